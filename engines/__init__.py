@@ -1,0 +1,1 @@
+"""Engines take a recorded graph and return a callable."""

@@ -1,0 +1,52 @@
+"""The contract between a deployable module and an engine.
+
+An engine is given one piece of a recording as a `torch.fx.Graph`:
+
+- Placeholders come first: the activations, then the weights. A weight's `meta["weight"]` is its name in the block.
+- Every other node is a `call_function` of a torch callable, with the arguments that the block passed, or an
+  `operator.getitem` on a call that returned several tensors. No node writes in place.
+- `meta["spec"]` describes each tensor. `meta["patch"]` names the converted patch that a node came from, if any.
+- The output is a tuple of nodes.
+
+The graph is shared: an engine that edits it works on a copy.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import fx
+
+from .derived import DerivedWeights
+
+Runner = Callable[[Sequence[torch.Tensor], Sequence[torch.Tensor]], list[torch.Tensor]]
+"""Activations and weights in, outputs out.
+
+The outputs belong to the caller, and no later call touches them. Those with four dimensions may be channels last;
+the others are contiguous. A runner keeps no reference to its arguments.
+"""
+
+
+class Unsupported(Exception):
+    """The engine cannot run this graph. The message is shown to the user as the reason for the fallback."""
+
+
+class Executable(ABC):
+    """A compiled graph, shared by all blocks of one structure."""
+
+    @abstractmethod
+    def bind(self, derived: DerivedWeights) -> Runner:
+        """A runner for one block. It is dropped as soon as one of that block's weights moves."""
+
+
+class Engine(ABC):
+    name: str
+    lossy = False
+
+    @abstractmethod
+    def refusal(self, device: torch.device, dtype: torch.dtype) -> str | None:
+        """Why the engine cannot drive such a model and what would mend that, or None if it can."""
+
+    @abstractmethod
+    def compile(self, graph: fx.Graph) -> Executable:
+        """Raises `Unsupported` for a graph that has to stay on torch."""

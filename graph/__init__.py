@@ -1,0 +1,1 @@
+"""Recording a block into fx graphs, and running and editing those graphs."""
