@@ -1,0 +1,62 @@
+"""What a torch call does besides returning a value: nothing, a write in place, or something unrepeatable."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+# All of these follow from a recording's key, so their answers can be frozen.
+_METADATA = frozenset(
+    "shape size ndim dim numel nelement dtype device stride layout is_contiguous is_floating_point is_complex is_cuda "
+    "is_cpu is_meta is_nested is_sparse requires_grad element_size itemsize __len__".split()
+)
+
+
+def name_of(function: Any) -> str:
+    name = getattr(function, "__name__", repr(function))
+    return function.__self__.__name__ if name in ("__get__", "__set__") else name
+
+
+def changes_nothing(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> bool:
+    if function is F.dropout:
+        return not kwargs["training"] or kwargs["p"] == 0
+    return name_of(function) in _METADATA and result is not None
+
+
+def out_of_place(function: Any, kwargs: dict[str, Any]) -> tuple[Callable[..., Any], dict[str, Any]] | None:
+    """The pure form of a call that writes to its first argument, or None for any other call."""
+    if kwargs.get("inplace"):
+        return function, {**kwargs, "inplace": False}
+    name = name_of(function)
+    if name.endswith("_") and not name.endswith("__") and function is getattr(torch.Tensor, name, None):
+        return getattr(torch.Tensor, name[:-1], function), kwargs
+    return None
+
+
+def is_unrepeatable(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Arguments that make an otherwise pure operation random, stateful or dependent on a tensor's values."""
+    if kwargs.get("out") is not None:
+        return True
+    if function is F.scaled_dot_product_attention:
+        return bool(args[4] if len(args) > 4 else kwargs.get("dropout_p"))
+    if function is F.batch_norm:
+        return bool(kwargs["training"])
+    if function is F.embedding:
+        return kwargs["max_norm"] is not None
+    if function is torch.Tensor.__getitem__:
+        indices = args[1] if isinstance(args[1], tuple) else (args[1],)
+        return any(isinstance(index, (torch.Tensor, list)) for index in indices)
+    if function is torch.where:
+        return len(args) + len(kwargs) == 1
+    if name_of(function) in _TAKE_NUMBERS:
+        return any(isinstance(item, torch.Tensor) and item.ndim == 0 for item in _leaves((*args, *kwargs.values())))
+    return name_of(function) == "repeat_interleave" and isinstance((*args[1:], kwargs.get("repeats"))[0], torch.Tensor)
+
+
+# These accept a tensor with no dimensions where a number is expected, and read it on the host.
+_TAKE_NUMBERS = frozenset("arange full zeros ones view reshape expand repeat narrow split chunk interpolate".split())
+
+
+def _leaves(items: Any) -> list[Any]:
+    return [leaf for item in items for leaf in (_leaves(item) if isinstance(item, (tuple, list)) else [item])]
