@@ -1,0 +1,28 @@
+"""The reader's one error, and the checks that raise it."""
+
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+_KINDS = {dict: "an object", list: "a list", str: "text", int: "a whole number"}
+
+
+class WorkflowError(ValueError):
+    """A workflow cannot be read or converted. The message is written for the user."""
+
+
+def expect(value: Any, kind: type[T], what: str) -> T:
+    """Return `value` if it has the JSON type `kind`."""
+    if not isinstance(value, kind):
+        found = "missing" if value is None else f"{value!r:.40}"
+        raise WorkflowError(f"{what} should be {_KINDS[kind]}, but is {found}.")
+    return value
+
+
+def objects(value: Any, what: str) -> list[dict[str, Any]]:
+    """Return a list of JSON objects, which may be left out when it is empty."""
+    return [expect(item, dict, f"Each of {what}") for item in expect(value or [], list, f"The list of {what}")]
+
+
+def node_label(node_id: str, class_type: str) -> str:
+    return f"node {node_id} ({class_type})"
