@@ -1,0 +1,65 @@
+"""Starts ComfyUI in this process by running its own `main.py`, up to the point where it would listen.
+
+The allocator, dynamic VRAM and everything else that `main.py` sets up are therefore as in a server.
+"""
+
+import importlib
+import logging
+import runpy
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from logging.handlers import BufferingHandler
+from pathlib import Path
+from unittest.mock import patch
+
+from .errors import RunnerError
+from .locate import has_gpu
+
+log = logging.getLogger("onediff_comfy.runner")
+
+
+def boot(folder: Path, scratch: Path, flags: Sequence[str]) -> list[str]:
+    """Returns the warnings that ComfyUI logged. What it writes goes under `scratch`, unless `flags` say otherwise."""
+    if "comfy.cli_args" in sys.modules:
+        raise RunnerError("ComfyUI is already imported, and it can start only once in a process")
+    on_gpu = has_gpu() and "--cpu" not in flags
+    if on_gpu and "torch" in sys.modules:
+        log.warning("torch was imported before ComfyUI started, so its allocator is not the one that a server has")
+
+    main = str(folder / "main.py")
+    argv = [main, *_headless_flags(scratch), *([] if on_gpu else ["--cpu"]), *flags]
+    sys.path.insert(0, str(folder))
+    # ComfyUI's logger would take over stdout and stderr, and the built-in `exit` would close stdin.
+    logger = importlib.import_module("app.logger")
+    with held_log() as warnings, patch.object(sys, "argv", argv), patch.object(logger, "setup_logger"):
+        try:
+            runpy.run_path(main, {"exit": sys.exit}, "__main__")
+        except SystemExit as stop:
+            if stop.code:
+                raise RunnerError(f"ComfyUI did not start with the flags {list(flags)}") from None
+        except ImportError as error:
+            remedy = f"{sys.executable} -m pip install -r {folder / 'requirements.txt'}"
+            raise RunnerError(f"ComfyUI cannot start: {error}. Install what it needs: {remedy}") from error
+    return warnings
+
+
+def _headless_flags(scratch: Path) -> list[str]:
+    flags = ["--quick-test-for-ci", "--disable-api-nodes", "--disable-all-custom-nodes"]
+    for flag, name in [("--output-directory", "output"), ("--user-directory", "user"), ("--front-end-root", "web")]:
+        (scratch / name).mkdir()
+        flags += [flag, str(scratch / name)]
+    return [*flags, "--temp-directory", str(scratch), "--database-url", "sqlite:///:memory:"]
+
+
+@contextmanager
+def held_log() -> Iterator[list[str]]:
+    """Collects the warnings that are logged inside, and shows them only to a verbose log."""
+    root = logging.getLogger()
+    buffer = BufferingHandler(capacity=sys.maxsize)
+    buffer.setLevel(logging.WARNING)
+    shown = root.handlers if root.isEnabledFor(logging.INFO) else []
+    warnings: list[str] = []
+    with patch.object(root, "handlers", [*shown, buffer]):
+        yield warnings
+    warnings += [record.getMessage() for record in buffer.buffer]

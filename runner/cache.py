@@ -1,0 +1,27 @@
+"""Where the runner keeps what it can make again."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from filelock import FileLock
+
+from .errors import RunnerError
+
+
+def cache_folder() -> Path:
+    if named := os.environ.get("ONEDIFF_COMFY_CACHE"):
+        return Path(named).absolute()
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "onediff-comfy"
+
+
+@contextmanager
+def locked(entry: Path) -> Iterator[None]:
+    """Keeps other processes away from a cache entry while it is checked or made."""
+    try:
+        entry.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(f"{entry}.lock"):
+            yield
+    except OSError as error:
+        raise RunnerError(f"cannot write {entry}: {error}. ONEDIFF_COMFY_CACHE names another folder") from error

@@ -1,0 +1,18 @@
+"""The errors that the runner shows to its user, each as one message."""
+
+
+class RunnerError(Exception):
+    """Something that the user can mend. The message names the cause."""
+
+
+class NodeError(RunnerError):
+    """A node is invalid, or it raised. In that case its exception is the `__cause__`."""
+
+    def __init__(self, node_id: str, class_type: str, cause: str) -> None:
+        super().__init__(f"node {node_id} ({class_type}): {cause}")
+        self.node_id = node_id
+        self.class_type = class_type
+
+
+class Interrupted(RunnerError):
+    """The run was stopped through ComfyUI's interrupt flag."""

@@ -1,0 +1,55 @@
+"""Finds the ComfyUI to run, and the GPU to run it on, without importing either."""
+
+import functools
+import importlib.util
+import os
+import runpy
+import subprocess
+from pathlib import Path
+
+from .errors import RunnerError
+from .pinned import COMFYUI, pinned_copy
+
+PACK = Path(__file__).absolute().parents[1]
+
+
+def find_comfyui(named: str | Path | None = None) -> Path:
+    """The named ComfyUI, else `COMFYUI_DIR`, else the one that the pack is installed in, else the pinned copy."""
+    if named := named or os.environ.get("COMFYUI_DIR"):
+        folder = Path(named).expanduser().resolve()
+        if not _is_comfyui(folder):
+            raise RunnerError(f"{folder} is not a ComfyUI folder: it lacks main.py or comfyui_version.py")
+    else:
+        folder = next(filter(_is_comfyui, PACK.parents), None) or pinned_copy()
+    version = comfyui_version(folder)
+    if _numbers(version) < _numbers(COMFYUI.version):
+        raise RunnerError(f"{folder} is ComfyUI {version}; update it to {COMFYUI.version} or later")
+    return folder
+
+
+def comfyui_version(folder: Path) -> str:
+    return str(runpy.run_path(str(folder / "comfyui_version.py"))["__version__"])
+
+
+def _is_comfyui(folder: Path) -> bool:
+    return (folder / "main.py").is_file() and (folder / "comfyui_version.py").is_file()
+
+
+def _numbers(version: str) -> list[int]:
+    return [int(part) for part in version.split(".") if part.isdecimal()]
+
+
+@functools.cache
+def has_gpu() -> bool:
+    """Whether there is an NVIDIA GPU, and a torch built for it."""
+    torch = importlib.util.find_spec("torch")
+    if torch is None or torch.origin is None or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return False
+    return bool(runpy.run_path(str(Path(torch.origin).with_name("version.py"))).get("cuda")) and driver_sees_gpu()
+
+
+def driver_sees_gpu() -> bool:
+    try:
+        return b"GPU " in subprocess.run(["nvidia-smi", "-L"], capture_output=True).stdout
+    except OSError:
+        return Path("/dev/nvidiactl").exists()

@@ -1,0 +1,85 @@
+"""Listens to a run in the place of ComfyUI's web page, and times its nodes and sampler steps."""
+
+import itertools
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+from unittest.mock import patch
+
+import comfy.model_management
+import latent_preview
+import torch
+from protocol import BinaryEventTypes
+
+
+class Observer:
+    def __init__(self, on_node: Callable[[str], None]) -> None:
+        self.statuses: dict[str, str] = {}
+        self.node_seconds: dict[str, float] = {}
+        self._on_node = on_node
+        self._node = ""
+        self._started = time.perf_counter()
+        self._steps: dict[str, list[list[_Instant]]] = {}
+
+    @contextmanager
+    def watching(self, server: Any) -> Iterator[None]:
+        # Progress messages are throttled, so steps are counted at the samplers' callback.
+        prepare = self._timed(latent_preview.prepare_callback)
+        with (
+            patch.object(server, "send_sync", self._receive),
+            patch.object(latent_preview, "prepare_callback", prepare),
+        ):
+            yield
+        self._enter("")
+
+    def step_seconds(self) -> dict[str, list[float]]:
+        return {
+            node: [end.since(start) for instants in runs for start, end in itertools.pairwise(instants)]
+            for node, runs in self._steps.items()
+        }
+
+    def _receive(self, event: str | int, data: Any, sid: str | None = None) -> None:
+        if event == "executing":
+            self._enter(data["display_node"])
+            self._on_node(self._node)
+        elif event == BinaryEventTypes.TEXT:
+            end = 4 + int.from_bytes(data[:4], "big")
+            self.statuses[data[4:end].decode()] = data[end:].decode()
+
+    def _enter(self, node: str) -> None:
+        now = time.perf_counter()
+        if self._node:
+            self.node_seconds[self._node] = self.node_seconds.get(self._node, 0.0) + now - self._started
+        self._node, self._started = node, now
+
+    def _timed(self, prepare_callback: Callable[..., Any]) -> Callable[..., Any]:
+        def prepare(*args: Any, **kwargs: Any) -> Callable[..., None]:
+            callback = prepare_callback(*args, **kwargs)
+            instants = [_Instant()]
+            self._steps.setdefault(self._node, []).append(instants)
+
+            def step(*step_args: Any) -> None:
+                callback(*step_args)
+                instants.append(_Instant())
+
+            return step
+
+        return prepare
+
+
+class _Instant:
+    """A point in time. On a GPU it is a point in the stream, so that taking it makes nothing wait."""
+
+    def __init__(self) -> None:
+        self._clock = time.perf_counter()
+        self._event = None
+        if comfy.model_management.get_torch_device().type == "cuda":
+            self._event = torch.cuda.Event(enable_timing=True)
+            self._event.record()
+
+    def since(self, start: "_Instant") -> float:
+        if self._event is None or start._event is None:
+            return self._clock - start._clock
+        self._event.synchronize()
+        return float(start._event.elapsed_time(self._event)) / 1000

@@ -1,0 +1,48 @@
+"""What a run produced."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    import torch
+
+    from ..deploy.report import Report
+
+Prompt = dict[str, dict[str, Any]]
+"""A workflow in API format: node id to `class_type` and `inputs`."""
+
+
+@dataclass(frozen=True)
+class Result:
+    """It holds every node's outputs, models included: drop it before expecting their memory back."""
+
+    prompt: Prompt
+    outputs: dict[str, list[list[Any]]]
+    """By node and output slot. ComfyUI keeps a list in each slot, nearly always of one value."""
+    images: list[Path]
+    reports: list[Report]
+    """What ran in graphs, one for each sped-up model."""
+    statuses: dict[str, str]
+    """The last line of text that each node showed."""
+    seconds: float
+    node_seconds: dict[str, float]
+    """For the nodes that ran, in the order in which they did. Those served from the cache are absent."""
+    step_seconds: dict[str, list[float]]
+    """For each sampler node that ran. Its first step includes loading the models."""
+
+    def output(self, node_id: str | int, index: int = 0) -> Any:
+        """The value at one of a node's outputs; a list if the node ran over a list."""
+        if str(node_id) not in self.outputs:
+            raise KeyError(f"node {node_id} did not run: it is not in the workflow, or no output node depends on it")
+        values = self.outputs[str(node_id)][index]
+        return values[0] if len(values) == 1 else values
+
+    @property
+    def latents(self) -> list[torch.Tensor]:
+        """The samples of each sampler node, in the workflow's order."""
+        samplers = [slots for node, slots in self.outputs.items() if "Sampler" in self.prompt[node]["class_type"]]
+        values = [value for slots in samplers if slots for value in slots[0]]
+        return [value["samples"] for value in values if isinstance(value, dict) and "samples" in value]

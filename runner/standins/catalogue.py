@@ -1,0 +1,114 @@
+"""The model families that have stand-ins, and the names of their files."""
+
+import re
+from dataclasses import dataclass, replace
+from typing import Any
+
+_SIZE_CONDITION = 256  # SDXL and SVD embed each number that they are conditioned on at this width.
+
+
+@dataclass(frozen=True)
+class Architecture:
+    family: str
+    """The class in `comfy.supported_models`."""
+    width: int
+    multipliers: tuple[int, ...]
+    depths: tuple[int, ...]
+    """Transformer blocks after each ResBlock, by level."""
+    middle_depth: int
+    text_widths: tuple[tuple[str, int], ...]
+    """The text encoders, whose outputs side by side are the context."""
+    context: int
+    adm: int | None = None
+    head_width: int | None = None
+    """None keeps the family's own heads."""
+    res_blocks: int = 2
+    in_channels: int = 4
+    linear_projections: bool = True
+    video: bool = False
+
+    def unet_config(self) -> dict[str, Any]:
+        """As ComfyUI would detect it in a file."""
+        config = {
+            "image_size": 32,
+            "use_spatial_transformer": True,
+            "legacy": False,
+            "in_channels": self.in_channels,
+            "out_channels": 4,
+            "model_channels": self.width,
+            "channel_mult": list(self.multipliers),
+            "num_res_blocks": [self.res_blocks] * len(self.multipliers),
+            "transformer_depth": [depth for depth in self.depths for _ in range(self.res_blocks)],
+            "transformer_depth_output": [depth for depth in self.depths for _ in range(self.res_blocks + 1)],
+            "transformer_depth_middle": self.middle_depth,
+            "context_dim": self.context,
+            "adm_in_channels": self.adm,
+            "num_classes": "sequential" if self.adm else None,
+            "use_linear_in_transformer": self.linear_projections,
+            "use_temporal_attention": self.video,
+            "use_temporal_resblock": self.video,
+        }
+        if self.video:
+            config |= {
+                "extra_ff_mix_layer": True,
+                "use_spatial_context": True,
+                "merge_strategy": "learned_with_images",
+                "video_kernel_size": [3, 1, 1],
+            }
+        return config
+
+
+def _full_and_tiny(full: Architecture, **changes: Any) -> dict[str, Architecture]:
+    """A tiny model keeps the levels and the placing of attention. It is 32 wide, with one ResBlock a level."""
+    text_widths = tuple((name, 32) for name, _ in full.text_widths)
+    # A pooled text embedding is part of the vector conditioning.
+    adm = full.adm and full.adm - dict(full.text_widths).get("clip_g", 0) + dict(text_widths).get("clip_g", 0)
+    tiny = replace(full, width=32, res_blocks=1, head_width=16, text_widths=text_widths, adm=adm)
+    return {"full": full, "tiny": replace(tiny, context=32 * max(len(text_widths), 1), **changes)}
+
+
+_SDXL = Architecture(
+    "SDXL", 320, (1, 2, 4), (0, 2, 10), 10, (("clip_l", 768), ("clip_g", 1280)), 2048, 1280 + 6 * _SIZE_CONDITION
+)
+_REFINER = Architecture(
+    "SDXLRefiner", 384, (1, 2, 4, 4), (0, 4, 4, 0), 4, (("clip_g", 1280),), 1280, 1280 + 5 * _SIZE_CONDITION
+)
+_SD15 = Architecture("SD15", 320, (1, 2, 4, 4), (1, 1, 1, 0), 1, (("clip_l", 768),), 768, linear_projections=False)
+_SD2 = Architecture("SD20", 320, (1, 2, 4, 4), (1, 1, 1, 0), 1, (("clip_h", 1024),), 1024)
+_SVD = replace(_SD2, family="SVD_img2vid", text_widths=(), adm=3 * _SIZE_CONDITION, in_channels=8, video=True)
+
+FAMILIES = {
+    "sdxl": _full_and_tiny(_SDXL, depths=(0, 1, 2), middle_depth=2),
+    "sdxl_inpaint": _full_and_tiny(replace(_SDXL, in_channels=9), depths=(0, 1, 2), middle_depth=2),
+    "ssd1b": _full_and_tiny(replace(_SDXL, family="SSD1B", depths=(0, 2, 4), middle_depth=-1), depths=(0, 1, 1)),
+    "refiner": _full_and_tiny(_REFINER, depths=(0, 1, 1, 0), middle_depth=1),
+    "sd15": _full_and_tiny(_SD15),
+    "sd15_inpaint": _full_and_tiny(replace(_SD15, in_channels=9)),
+    "sd2": _full_and_tiny(_SD2),
+    "svd": _full_and_tiny(_SVD),
+}
+
+_NAME = re.compile(rf"(tiny|full)(?:_({'|'.join(FAMILIES)}))?(_controlnet)?(?:_([a-z]))?\.safetensors")
+
+
+@dataclass(frozen=True)
+class StandIn:
+    size: str
+    family: str
+    is_controlnet: bool
+    variant: str
+    """A letter. Variants differ only in their seed."""
+
+    @property
+    def architecture(self) -> Architecture:
+        return FAMILIES[self.family][self.size]
+
+    @property
+    def folder(self) -> str:
+        return "controlnet" if self.is_controlnet else "checkpoints"
+
+
+def parse(name: str) -> StandIn | None:
+    """Reads `SIZE[_FAMILY][_controlnet][_LETTER].safetensors`. The family is SDXL unless it is named."""
+    match = _NAME.fullmatch(name)
+    return match and StandIn(match[1], match[2] or "sdxl", bool(match[3]), match[4] or "a")

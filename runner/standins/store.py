@@ -1,0 +1,51 @@
+"""Keeps stand-ins in the cache, and shows them to the ComfyUI in this process."""
+
+import logging
+from pathlib import Path
+
+from ..cache import cache_folder, locked
+from ..errors import RunnerError
+from ..result import Prompt
+from .catalogue import FAMILIES, StandIn, parse
+
+log = logging.getLogger("onediff_comfy.runner")
+
+_REVISION = 1  # Raise it when the same architecture is to give a different file.
+
+
+def provide(name: str) -> Path:
+    """The stand-in's file, made if it is absent or has changed. From now on ComfyUI's loaders offer it."""
+    stand_in = parse(name)
+    if stand_in is None:
+        form = f"(tiny|full)[_{'|_'.join(FAMILIES)}][_controlnet][_LETTER].safetensors"
+        raise RunnerError(f"{name!r} is not the name of a stand-in, which is {form}")
+
+    import folder_paths
+
+    from . import loading, weights
+
+    loading.enable()
+    path = cache_folder() / "stand-ins" / stand_in.folder / name
+    receipt, partial = path.with_suffix(".receipt"), path.with_suffix(".partial")
+    with locked(path):
+        if not (path.is_file() and receipt.is_file() and receipt.read_bytes() == _receipt(stand_in, path)):
+            log.info("Making the stand-in %s", path)
+            weights.write(stand_in, partial)
+            partial.replace(path)
+            receipt.write_bytes(_receipt(stand_in, path))
+            folder_paths.filename_list_cache.clear()
+    folder_paths.add_model_folder_path(stand_in.folder, str(path.parent))
+    return path
+
+
+def provide_named(prompt: Prompt) -> None:
+    """Provides the stand-ins that a workflow's loaders name."""
+    for node in prompt.values():
+        for key, value in node["inputs"].items():
+            if key.endswith("_name") and isinstance(value, str) and parse(value):
+                provide(value)
+
+
+def _receipt(stand_in: StandIn, path: Path) -> bytes:
+    status = path.stat()
+    return repr((_REVISION, stand_in.architecture, status.st_size, status.st_mtime_ns)).encode()

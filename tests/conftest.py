@@ -1,0 +1,27 @@
+import importlib.util
+import os
+import runpy
+from pathlib import Path
+
+import pytest
+
+# Test this checkout, installed or not.
+runpy.run_path(str(Path(__file__).parents[1] / "__main__.py"))["import_clone"]()
+
+from onediff_comfy.runner.locate import has_gpu  # noqa: E402
+
+pytest_plugins = ["onediff_comfy.runner.pytest_plugin"]
+
+if not has_gpu():
+    os.environ.setdefault("TRITON_INTERPRET", "1")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--require-oneflow", action="store_true", help="fail the OneFlow tests instead of skipping them")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not has_gpu():
+        pytest.skip("needs an NVIDIA GPU")
+    if item.get_closest_marker("oneflow") and importlib.util.find_spec("oneflow") is None:
+        (pytest.fail if item.config.getoption("--require-oneflow") else pytest.skip)("needs OneFlow")
