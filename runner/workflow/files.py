@@ -53,7 +53,8 @@ def _parse(data: bytes) -> dict[str, Any]:
         raise WorkflowError(f"the workflow is larger than the limit of {MAX_BYTES >> 20} MiB.")
     too_deep = f"the JSON is nested deeper than the limit of {MAX_DEPTH} levels."
     try:
-        document = json.loads(data)  # Given bytes, json detects UTF-8, -16 and -32, with or without a BOM.
+        # Given bytes, json detects UTF-8, -16 and -32, with or without a BOM.
+        document = json.loads(data, parse_float=_number)
     except UnicodeDecodeError as error:
         raise WorkflowError(
             f"neither a PNG nor Unicode text (bad byte at offset {error.start}). Save the workflow as UTF-8 JSON."
@@ -67,6 +68,12 @@ def _parse(data: bytes) -> dict[str, Any]:
     if _depth(document) > MAX_DEPTH:
         raise WorkflowError(too_deep)
     return document
+
+
+def _number(text: str) -> float:
+    """The page's JavaScript cannot tell 3.0 from 3, so either may be an id or a slot."""
+    value = float(text)
+    return int(value) if value.is_integer() and abs(value) < 2**53 else value
 
 
 def _depth(document: dict[str, Any]) -> int:

@@ -52,7 +52,9 @@ def widget_values(info: Mapping[str, Any], saved: Any, label: str) -> dict[str, 
     in_order = [] if by_name else expect(saved or [], list, f"The widgets_values of {label}")
     pending = [item for item in declared_inputs(info) if item.has_widget_type]
     # Front ends before 1.16 saved a placeholder for each socket that has a widget's type.
-    placeholders = len(in_order) == sum(1 + item.companions for item in pending)
+    # They predate dynamic combos, whose extra values could pass for placeholders.
+    count = sum(1 + item.companions for item in pending)
+    placeholders = len(in_order) == count and not any(item.branches for item in pending)
     values: dict[str, Any] = {}
     position = 0
     while pending:
