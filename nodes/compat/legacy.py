@@ -1,0 +1,58 @@
+"""Turns a row of the compatibility table into a ComfyUI node class."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from ...host import status
+from ..schema import CATEGORY, IGNORED, NODE_ID, Input
+
+Inputs = Mapping[str, Input]
+
+
+@dataclass(frozen=True)
+class Legacy:
+    title: str
+    description: str
+    required: Inputs | Callable[[], Inputs]
+    """A function where a list of files has to be read afresh."""
+    returns: tuple[str, ...] = ()
+    """A node that returns nothing is an output node."""
+    run: Callable[..., tuple[Any, ...]] | None = None
+    """Takes `node_id` and the inputs that are not ignored. Without it, the node hands on its inputs of the types
+    that it returns, and shows its description."""
+    optional: Inputs | None = None
+
+
+class _Node:
+    ROW: Legacy
+    CATEGORY = f"{CATEGORY}/compatibility"
+    DEPRECATED = True
+    FUNCTION = "execute"
+
+    @classmethod
+    def INPUT_TYPES(cls) -> dict[str, Any]:
+        required = cls.ROW.required() if callable(cls.ROW.required) else cls.ROW.required
+        return {"required": dict(required), "optional": dict(cls.ROW.optional or {}), "hidden": NODE_ID}
+
+    @classmethod
+    def VALIDATE_INPUTS(cls, graph: Any = None, static_mode: Any = None, backend: Any = None, mode: Any = None) -> bool:
+        """ComfyUI does not check the inputs named here against their lists, so any old value passes."""
+        return True
+
+    def execute(self, node_id: str | None = None, **inputs: Any) -> tuple[Any, ...]:
+        schema = self.INPUT_TYPES()
+        declared = schema["required"] | schema["optional"]
+        used = {
+            name: inputs[name] for name, spec in declared.items() if name in inputs and spec[1]["tooltip"] != IGNORED
+        }
+        if self.ROW.run:
+            return self.ROW.run(node_id=node_id, **used)
+        status.say(node_id, self.ROW.description)
+        by_type = {declared[name][0]: value for name, value in used.items()}
+        return tuple(by_type.get(kind) for kind in self.ROW.returns)
+
+
+def node_class(name: str, row: Legacy) -> type:
+    members = {"TITLE": f"{row.title} - OneDiff", "DESCRIPTION": row.description, "RETURN_TYPES": row.returns}
+    return type(name, (_Node,), {"ROW": row, "OUTPUT_NODE": not row.returns, **members})

@@ -1,0 +1,94 @@
+"""onediff's ids, inputs and widget order for the nodes that this pack has no need of itself."""
+
+from ..boosters import DEEP_CACHE_INPUTS, LOSSY
+from ..schema import BOOSTER, ENGINE, IGNORED, choice, socket, text, toggle
+from . import actions
+from .legacy import Inputs, Legacy
+
+_AUTOMATIC = "Does nothing: graphs are built and cached automatically. You can delete this node."
+_OUR_ENGINE = "Selects this pack's engine in place of {}. Its settings are ignored, and you can delete this node."
+
+_MODEL = {"model": socket("MODEL", "The diffusion model.")}
+_VAE = {"vae": socket("VAE", "The VAE.")}
+_CONTROL_NET = {"control_net": socket("CONTROL_NET", "The ControlNet.")}
+_SAMPLES = {"samples": socket("LATENT", "The latent.")}
+_STATIC_MODE = {"static_mode": choice(["enable", "disable"], IGNORED)}
+_GRAPH = {"graph": choice(["automatic"], IGNORED)}
+_FULLGRAPH = {"fullgraph": toggle(False, IGNORED)}
+_DOCS_LINK = {"docs_link": text("", IGNORED)}
+_ENGINE = {"engine": ENGINE}
+
+
+def _graph_loader(title: str, subject: Inputs) -> Legacy:
+    return Legacy(
+        f"{title} Graph Loader", _AUTOMATIC, {**subject, **_GRAPH}, tuple(kind for kind, _ in subject.values())
+    )
+
+
+def _graph_saver(title: str, sockets: Inputs, prefix: str) -> Legacy:
+    return Legacy(f"{title} Graph Saver", _AUTOMATIC, {**sockets, "filename_prefix": text(prefix, IGNORED)})
+
+
+TABLE = {
+    "ControlNetSpeedup": Legacy(
+        "ControlNet Speedup (0.12)",
+        "The old spelling of ControlNet Speedup. It does the same.",
+        _CONTROL_NET | _STATIC_MODE,
+        ("CONTROL_NET",),
+        actions.control_net,
+        _ENGINE,
+    ),
+    "SVDSpeedup": Legacy(
+        "SVD Speedup",
+        "Does the same as Model Speedup, which also takes Stable Video Diffusion.",
+        _MODEL | {"inplace": toggle(False, IGNORED), "cache_name": text("svd", IGNORED)},
+        ("MODEL",),
+        actions.model,
+        {"custom_booster": BOOSTER} | _ENGINE,
+    ),
+    "ModuleDeepCacheSpeedup": Legacy(
+        "Model DeepCache Speedup (lossy)",
+        f"Model Speedup with a DeepCache Booster built in. {LOSSY}",
+        _MODEL | _STATIC_MODE | DEEP_CACHE_INPUTS,
+        ("MODEL",),
+        actions.model_with_deep_cache,
+        _ENGINE,
+    ),
+    "OneDiffDeepCacheCheckpointLoaderSimple": Legacy(
+        "Load Checkpoint with DeepCache (lossy)",
+        f"Load Checkpoint - OneDiff with a DeepCache Booster built in. {LOSSY}",
+        lambda: actions.checkpoint_inputs() | _STATIC_MODE | DEEP_CACHE_INPUTS,
+        ("MODEL", "CLIP", "VAE"),
+        actions.checkpoint_with_deep_cache,
+        _ENGINE,
+    ),
+    "OneDiffTorchCompileBooster": Legacy(
+        "Torch Compile Booster",
+        _OUR_ENGINE.format("torch.compile"),
+        {
+            **_FULLGRAPH,
+            "dynamic": toggle(False, IGNORED),
+            "backend": choice(["inductor"], IGNORED),
+            "mode": choice(["default"], IGNORED),
+            "disable": toggle(False, IGNORED),
+            **_DOCS_LINK,
+        },
+        ("TorchCompileBooster",),
+    ),
+    "OneDiffNexfortBooster": Legacy(
+        "Nexfort Booster",
+        _OUR_ENGINE.format("nexfort"),
+        _FULLGRAPH | {"dynamic": toggle(True, IGNORED), "mode": choice(["default"], IGNORED)} | _DOCS_LINK,
+        ("TorchCompileBooster",),
+    ),
+    "ModelGraphLoader": _graph_loader("Model", _MODEL),
+    "VaeGraphLoader": _graph_loader("VAE", _VAE),
+    "ControlNetGraphLoader": _graph_loader("ControlNet", _CONTROL_NET),
+    "ModelGraphSaver": _graph_saver("Model", _SAMPLES | _MODEL, "unet"),
+    "VaeGraphSaver": _graph_saver("VAE", {"images": socket("IMAGE", "The pictures.")} | _VAE, "vae"),
+    "ControlNetGraphSaver": _graph_saver("ControlNet", _SAMPLES | _CONTROL_NET, "control_net"),
+    "BatchSizePatcher": Legacy(
+        "Batch Size Patcher", _AUTOMATIC, _MODEL | {"latent_image": socket("LATENT", IGNORED)}, ("MODEL",)
+    ),
+    "ResolutionSpeedupChecker": Legacy("Resolution Speedup Checker", _AUTOMATIC, _SAMPLES, ("LATENT",)),
+}
