@@ -1,0 +1,1 @@
+"""Runs recorded graphs as `flow.nn.Graph`s."""

@@ -1,0 +1,75 @@
+"""Runs an fx graph on OneFlow tensors, one converter a node, and holds each result against the recording."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from ...graph.interpret import Interpreter, Step
+from ...register_comfy.ops import Converter, converter_for
+from ..base import Unsupported
+from .edge import WrongFramework, describe, flow_dtype, kind
+
+
+class Lowering:
+    """The same code serves OneFlow's eager mode and the tracing of a graph."""
+
+    def __init__(self, graph: fx.Graph) -> None:
+        self._interpreter = Interpreter(graph, _converter)
+        self.placeholders = self._interpreter.placeholders
+        for step in self._interpreter.steps:
+            if any(isinstance(leaf, torch.Tensor) for leaf in _leaves((step.node.args, step.node.kwargs))):
+                raise WrongFramework(f"{describe(step.node)} is handed a torch tensor inside a OneFlow graph")
+
+    def __call__(self, flow: Any, inputs: Sequence[Any]) -> list[Any]:
+        return self._interpreter(inputs, lambda step, args, kwargs: _convert(flow, step, args, kwargs))
+
+
+def gist(error: BaseException) -> str:
+    """OneFlow's messages run to pages."""
+    text = re.sub(r"\x1b\[[\d;]*m", "", str(error)).strip()
+    if "Cannot find the kernel" in text:
+        return "it has no kernel for this device and type"
+    return f"{type(error).__name__}: {text.splitlines()[0][:200] if text else ''}"
+
+
+def _converter(node: Any) -> Converter:
+    converter = converter_for(node.target)
+    if converter is None:
+        raise Unsupported(f"{describe(node)} has no OneFlow converter")
+    return converter
+
+
+def _convert(flow: Any, step: Step, args: Any, kwargs: Any) -> Any:
+    def translate(argument: Any) -> Any:
+        if isinstance(argument, torch.dtype):
+            return flow_dtype(flow, argument)
+        if isinstance(argument, torch.device):
+            return flow.device(str(argument))
+        return argument
+
+    node = step.node
+    try:
+        args, kwargs = fx.node.map_aggregate((tuple(args), dict(kwargs)), translate)
+        result = step.function(flow, *args, **kwargs)
+        recorded = node.meta.get("spec")
+        wanted = recorded and (recorded.shape, flow_dtype(flow, recorded.dtype))
+    except NotImplementedError as error:
+        raise Unsupported(f"OneFlow cannot run {describe(node)}: it lacks {error}") from error
+    except Exception as error:
+        raise Unsupported(f"OneFlow cannot run {describe(node)}: {gist(error)}") from error
+
+    for leaf in [result] if wanted else _leaves(result):
+        if not isinstance(leaf, flow.Tensor):
+            raise WrongFramework(f"the converter for {describe(node)} returned a {kind(leaf)}, not a OneFlow tensor")
+    if wanted and (found := (tuple(result.shape), result.dtype)) != wanted:
+        raise Unsupported(f"the converter for {describe(node)} gave {found} where torch gives {wanted}")
+    return result
+
+
+def _leaves(tree: Any) -> list[Any]:
+    leaves: list[Any] = []
+    fx.node.map_aggregate(tree, leaves.append)
+    return leaves

@@ -1,0 +1,77 @@
+"""One `flow.nn.Graph`, built in two stages so that its memory is known before it is allocated."""
+
+import math
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+from ..base import Unsupported
+from .edge import wait_for_flow
+from .lowering import Lowering, gist
+
+_OVERHEAD_BYTES = 4 * 2**20
+_WIDTHS = {"bool": 1, "uint8": 1, "int8": 1, "float16": 2, "bfloat16": 2, "float32": 4, "int32": 4}
+
+
+class PlanFailed(Unsupported):
+    """After this, any further build would abort the process."""
+
+
+class StaticGraph:
+    def __init__(self, flow: Any, lowering: Lowering, samples: Sequence[Any]) -> None:
+        """Traces the graph. A missing kernel is found by a dry run, where it is no more than an exception."""
+        lowering(flow, samples)
+        wait_for_flow(flow)
+        self._graph = _graph_class(flow)(lowering)
+        try:
+            self._graph.build_graph(*samples)
+        except Unsupported:
+            raise
+        except Exception as error:
+            raise Unsupported(f"OneFlow could not trace a graph ({gist(error)})") from error
+        self.nbytes = _OVERHEAD_BYTES + _buffer_bytes(flow, self._graph._full_graph_proto)
+
+    def allocate(self) -> None:
+        try:
+            self._graph.finish_complie_and_init_runtime()
+        except Exception as error:
+            raise PlanFailed(f"OneFlow could not plan a graph ({gist(error)})") from error
+
+    def __call__(self, inputs: Sequence[Any]) -> Sequence[Any]:
+        return self._graph(*inputs)
+
+
+@cache
+def _graph_class(flow: Any) -> Any:
+    class Graph(flow.nn.Graph):
+        def __init__(self, lowering: Lowering) -> None:
+            super().__init__()
+            self._lowering = lowering
+            self._debug_min_s_level = 3  # Errors are raised; OneFlow need not print them too.
+
+        def build(self, *inputs: Any) -> list[Any]:
+            return self._lowering(flow, inputs)
+
+        def __del__(self) -> None:
+            """OneFlow's own finalizer resets global state, which breaks whichever graph is being built."""
+
+    return Graph
+
+
+def _buffer_bytes(flow: Any, job: Any) -> int:
+    """Every tensor in the job, since CPU graphs reuse no buffers. On a GPU this errs on the high side."""
+    blobs = job.helper.lbn2logical_blob_desc
+
+    def nbytes(name: str) -> int:
+        dtype = flow._oneflow_internal.deprecated.GetDTypeByDataType(blobs[name].data_type)
+        return math.prod(blobs[name].shape.dim) * _WIDTHS.get(str(dtype).removeprefix("oneflow."), 8)
+
+    total = sum(map(nbytes, blobs))
+    for op in job.net.op:
+        if op.HasField("output_conf"):
+            total += 3 * nbytes(f"{op.name}/out")
+        elif op.user_conf.op_type_name in ("conv1d", "conv2d", "conv3d"):
+            # The workspace in which one sample's input is unfolded.
+            weight, output = op.user_conf.input["weight"].s[0], op.user_conf.output["out"].s[0]
+            total += nbytes(weight) // blobs[weight].shape.dim[0] * math.prod(blobs[output].shape.dim[2:])
+    return total
