@@ -39,9 +39,12 @@ def boot(folder: Path, scratch: Path, flags: Sequence[str]) -> list[str]:
             if stop.code:
                 raise RunnerError(f"ComfyUI did not start with the flags {list(flags)}") from None
         except ImportError as error:
-            remedy = f"{sys.executable} -m pip install -r {folder / 'requirements.txt'}"
-            raise RunnerError(f"ComfyUI cannot start: {error}. Install what it needs: {remedy}") from error
+            raise RunnerError(f"ComfyUI cannot start: {error}. Run: {install_command(folder)}") from error
     return warnings
+
+
+def install_command(folder: Path) -> str:
+    return f"{sys.executable} -m pip install -r {folder / 'requirements.txt'}"
 
 
 def _headless_flags(scratch: Path) -> list[str]:

@@ -14,5 +14,9 @@ class NodeError(RunnerError):
         self.class_type = class_type
 
 
+class UnknownNode(RunnerError):
+    """A workflow uses a type of node that is not loaded."""
+
+
 class Interrupted(RunnerError):
     """The run was stopped through ComfyUI's interrupt flag."""

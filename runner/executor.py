@@ -1,6 +1,5 @@
 """ComfyUI's validator and executor, with their verdicts turned into exceptions."""
 
-import copy
 import inspect
 import time
 import uuid
@@ -17,7 +16,7 @@ from . import diagnosis
 from .boot import held_log
 from .errors import Interrupted
 from .observer import Observer
-from .result import Prompt, Result
+from .result import Outputs, Prompt, Result
 
 
 class Executor(execution.PromptExecutor):
@@ -32,19 +31,19 @@ class Executor(execution.PromptExecutor):
     ) -> None:
         self._failure = (error["node_id"], ex)
 
-    async def run(self, prompt: Prompt, extra_data: dict[str, Any], on_node: Callable[[str], None]) -> Result:
-        prompt = copy.deepcopy(prompt)  # ComfyUI writes into it.
+    async def run(self, prompt: Prompt, on_node: Callable[[str], None]) -> Result:
         prompt_id = self.server.last_prompt_id = str(uuid.uuid4())
         with held_log():
             _, error, output_nodes, node_errors = await execution.validate_prompt(prompt_id, prompt, None)
         if error or node_errors:
             raise diagnosis.invalid(prompt, error, node_errors)
 
+        self._failure = None
         take_reports()
         observer = Observer(on_node)
         started = time.perf_counter()
         with observer.watching(self.server):
-            await self.execute_async(prompt, prompt_id, {**extra_data, "client_id": "headless"}, output_nodes)
+            await self.execute_async(prompt, prompt_id, {"client_id": "headless"}, output_nodes)
         seconds = time.perf_counter() - started
 
         outputs = await self._outputs(prompt)
@@ -60,7 +59,7 @@ class Executor(execution.PromptExecutor):
             step_seconds=observer.step_seconds(),
         )
 
-    def _raise_failure(self, prompt: Prompt, outputs: dict[str, list[list[Any]]]) -> None:
+    def _raise_failure(self, prompt: Prompt, outputs: Outputs) -> None:
         if self._failure is None:
             return
         (node_id, cause), self._failure = self._failure, None
@@ -68,7 +67,7 @@ class Executor(execution.PromptExecutor):
             raise Interrupted(f"interrupted at node {node_id} ({prompt[node_id]['class_type']})")
         raise diagnosis.failed(prompt, outputs, node_id, cause) from cause
 
-    async def _outputs(self, prompt: Prompt) -> dict[str, list[list[Any]]]:
+    async def _outputs(self, prompt: Prompt) -> Outputs:
         outputs = {}
         for node_id in prompt:
             entry = self.caches.outputs.get(node_id)

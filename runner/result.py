@@ -14,14 +14,24 @@ if TYPE_CHECKING:
 Prompt = dict[str, dict[str, Any]]
 """A workflow in API format: node id to `class_type` and `inputs`."""
 
+Outputs = dict[str, list[list[Any]]]
+"""By node and output slot. ComfyUI keeps a list in each slot, nearly always of one value."""
+
+
+def is_link(value: Any) -> bool:
+    return isinstance(value, list)
+
+
+def is_sampler(node: dict[str, Any]) -> bool:
+    return "Sampler" in node["class_type"] and "latent_image" in node["inputs"]
+
 
 @dataclass(frozen=True)
 class Result:
     """It holds every node's outputs, models included: drop it before expecting their memory back."""
 
     prompt: Prompt
-    outputs: dict[str, list[list[Any]]]
-    """By node and output slot. ComfyUI keeps a list in each slot, nearly always of one value."""
+    outputs: Outputs
     images: list[Path]
     reports: list[Report]
     """What ran in graphs, one for each sped-up model."""
@@ -43,6 +53,6 @@ class Result:
     @property
     def latents(self) -> list[torch.Tensor]:
         """The samples of each sampler node, in the workflow's order."""
-        samplers = [slots for node, slots in self.outputs.items() if "Sampler" in self.prompt[node]["class_type"]]
+        samplers = [slots for node, slots in self.outputs.items() if is_sampler(self.prompt[node])]
         values = [value for slots in samplers if slots for value in slots[0]]
         return [value["samples"] for value in values if isinstance(value, dict) and "samples" in value]

@@ -20,6 +20,8 @@ class Architecture:
     """The text encoders, whose outputs side by side are the context."""
     context: int
     adm: int | None = None
+    output_depths: tuple[int, ...] | None = None
+    """For each block on the way up, the last one first, where they do not mirror the way down."""
     head_width: int | None = None
     """None keeps the family's own heads."""
     res_blocks: int = 2
@@ -29,6 +31,7 @@ class Architecture:
 
     def unet_config(self) -> dict[str, Any]:
         """As ComfyUI would detect it in a file."""
+        mirrored = [depth for depth in self.depths for _ in range(self.res_blocks + 1)]
         config = {
             "image_size": 32,
             "use_spatial_transformer": True,
@@ -39,7 +42,7 @@ class Architecture:
             "channel_mult": list(self.multipliers),
             "num_res_blocks": [self.res_blocks] * len(self.multipliers),
             "transformer_depth": [depth for depth in self.depths for _ in range(self.res_blocks)],
-            "transformer_depth_output": [depth for depth in self.depths for _ in range(self.res_blocks + 1)],
+            "transformer_depth_output": list(self.output_depths or mirrored),
             "transformer_depth_middle": self.middle_depth,
             "context_dim": self.context,
             "adm_in_channels": self.adm,
@@ -73,6 +76,7 @@ _SDXL = Architecture(
 _REFINER = Architecture(
     "SDXLRefiner", 384, (1, 2, 4, 4), (0, 4, 4, 0), 4, (("clip_g", 1280),), 1280, 1280 + 5 * _SIZE_CONDITION
 )
+_SSD1B = replace(_SDXL, family="SSD1B", depths=(0, 2, 4), middle_depth=-1, output_depths=(0, 0, 0, 1, 1, 2, 10, 4, 4))
 _SD15 = Architecture("SD15", 320, (1, 2, 4, 4), (1, 1, 1, 0), 1, (("clip_l", 768),), 768, linear_projections=False)
 _SD2 = Architecture("SD20", 320, (1, 2, 4, 4), (1, 1, 1, 0), 1, (("clip_h", 1024),), 1024)
 _SVD = replace(_SD2, family="SVD_img2vid", text_widths=(), adm=3 * _SIZE_CONDITION, in_channels=8, video=True)
@@ -80,7 +84,7 @@ _SVD = replace(_SD2, family="SVD_img2vid", text_widths=(), adm=3 * _SIZE_CONDITI
 FAMILIES = {
     "sdxl": _full_and_tiny(_SDXL, depths=(0, 1, 2), middle_depth=2),
     "sdxl_inpaint": _full_and_tiny(replace(_SDXL, in_channels=9), depths=(0, 1, 2), middle_depth=2),
-    "ssd1b": _full_and_tiny(replace(_SDXL, family="SSD1B", depths=(0, 2, 4), middle_depth=-1), depths=(0, 1, 1)),
+    "ssd1b": _full_and_tiny(_SSD1B, depths=(0, 1, 1), output_depths=(0, 0, 1, 1, 2, 1)),
     "refiner": _full_and_tiny(_REFINER, depths=(0, 1, 1, 0), middle_depth=1),
     "sd15": _full_and_tiny(_SD15),
     "sd15_inpaint": _full_and_tiny(replace(_SD15, in_channels=9)),

@@ -1,4 +1,9 @@
+import math
+
 import pytest
+
+from onediff_comfy.runner import standins
+from onediff_comfy.runner.errors import RunnerError
 
 
 def latent(comfyui, prompt):
@@ -29,3 +34,92 @@ def test_a_family_loads_whole_and_samples(comfyui, prompt, caplog, family, host_
     assert type(result.output("checkpoint").model).__name__ == host_class
     assert result.latents[0].isfinite().all() and result.output("decode").std() > 0.01
     assert not caplog.messages  # The loaders warn of missing weights, and the UNet of residuals that do not fit.
+
+
+def test_svd_samples_frames(comfyui, caplog):
+    import comfy.sample
+    import comfy.sd
+    import torch
+
+    model, _, vae, _ = comfy.sd.load_checkpoint_guess_config(str(comfyui.stand_in("tiny_svd.safetensors")))
+    noise = torch.randn(3, 4, 8, 8, generator=torch.Generator().manual_seed(0))
+    cond = [[torch.ones(1, 1, 32), {"concat_latent_image": noise[:1]}]]
+    with torch.inference_mode():
+        frames = comfy.sample.sample(model, noise, 2, 2.0, "euler", "karras", cond, cond, torch.zeros_like(noise))
+        assert vae.decode(frames).shape == (3, 64, 64, 3)
+    assert type(model.model).__name__ == "SVD_img2vid" and frames.isfinite().all() and not caplog.messages
+
+
+@pytest.mark.parametrize(
+    "node, name, value",
+    [
+        ("checkpoint", "ckpt_name", "tiny_sdxl_b.safetensors"),
+        ("controlnet", "control_net_name", "tiny_controlnet_b.safetensors"),
+        ("positive", "text", "a tree"),
+        ("apply", "strength", 0.5),
+        ("apply", "image", ["blank", 0]),
+    ],
+)
+def test_every_input_moves_the_latent_so_that_dropping_it_would_show(comfyui, prompt, node, name, value):
+    prompt["blank"] = {"class_type": "EmptyImage", "inputs": {"width": 64, "height": 64, "batch_size": 1, "color": 0}}
+    before = latent(comfyui, prompt)
+    prompt[node]["inputs"][name] = value
+    assert (latent(comfyui, prompt) - before).norm() > 0.01 * before.norm()
+
+
+@pytest.mark.parametrize(
+    "name, prefix, parameters",
+    [
+        ("full_sdxl", "model.", 2_567_463_684),
+        ("full_sdxl", "first_stage_model.", 83_653_863),
+        ("full_controlnet", "", 1_251_014_160),
+        ("full_sd15", "model.", 859_520_964),
+        ("full_sd2", "model.", 865_910_724),
+    ],
+)
+def test_full_size_is_the_size_of_the_real_model(comfyui, name, prefix, parameters):
+    from onediff_comfy.runner.standins.weights import shapes_of
+
+    shapes = shapes_of(standins.parse(f"{name}.safetensors"))
+    assert sum(math.prod(shape) for key, shape in shapes.items() if key.startswith(prefix)) == parameters
+
+
+@pytest.mark.parametrize("family", ["sdxl", "ssd1b", "refiner", "sd15", "sd2", "svd"])
+def test_a_real_file_of_the_same_shape_is_still_taken_for_the_real_thing(comfyui, family):
+    import comfy.model_detection
+    import comfy.supported_models
+    import torch
+
+    from onediff_comfy.runner.standins.weights import shapes_of
+
+    stand_in = standins.parse(f"full_{family}.safetensors")
+    weights = {key: torch.empty(shape, device="meta") for key, shape in shapes_of(stand_in).items()}
+    stock = getattr(comfy.supported_models, stand_in.architecture.family)
+
+    assert type(comfy.model_detection.model_config_from_unet(weights, "model.diffusion_model.")).__base__ is stock
+    del weights["stand_in"]
+    assert type(comfy.model_detection.model_config_from_unet(weights, "model.diffusion_model.")) is stock
+
+
+@pytest.mark.parametrize("damage", ["truncate", "overwrite", "delete"])
+def test_a_damaged_stand_in_is_made_again_the_same(comfyui, monkeypatch, tmp_path, damage):
+    import folder_paths
+
+    monkeypatch.setenv("ONEDIFF_COMFY_CACHE", str(tmp_path))
+    monkeypatch.setitem(folder_paths.folder_names_and_paths, "controlnet", ([], {".safetensors"}))
+    monkeypatch.setattr(folder_paths, "filename_list_cache", {})
+    path = comfyui.stand_in("tiny_controlnet.safetensors")
+    whole, inode = path.read_bytes(), path.stat().st_ino
+    assert comfyui.stand_in(path.name).stat().st_ino == inode
+
+    if damage == "delete":
+        path.unlink()
+    else:
+        path.write_bytes(whole[:1000] if damage == "truncate" else whole[:-2] + b"\xff\xff")
+
+    assert comfyui.stand_in(path.name).read_bytes() == whole
+
+
+def test_an_unknown_name_is_refused(comfyui):
+    with pytest.raises(RunnerError, match="not the name of a stand-in"):
+        comfyui.stand_in("tiny_flux.safetensors")

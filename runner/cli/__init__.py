@@ -1,0 +1,5 @@
+"""The `onediff-comfy` command."""
+
+from .main import main
+
+__all__ = ["main"]

@@ -1,0 +1,59 @@
+"""Tries each engine on a small network with the layers of a UNet, against torch."""
+
+import torch
+from torch import nn
+from torch.nn import functional
+
+from ...deploy.backends import ENGINES, NoEngine, choose, deploy_module
+from ..compare import relative_error
+from .outcome import Outcome
+
+_WIDTH = 64
+_TOLERANCES = {torch.float16: 5e-3, torch.bfloat16: 4e-2}
+_FLOAT32_TOLERANCE = {"cpu": 1e-4, "cuda": 2e-3}  # A GPU's convolutions round to TF32.
+
+
+class _Sample(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.convolve = nn.Sequential(nn.GroupNorm(8, _WIDTH), nn.SiLU(), nn.Conv2d(_WIDTH, _WIDTH, 3, padding=1))
+        self.mix = nn.Linear(_WIDTH, _WIDTH)
+        self.norm = nn.LayerNorm(_WIDTH)
+        self.project = nn.Linear(_WIDTH, 2 * _WIDTH)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        tokens = self.convolve(x).flatten(2).transpose(1, 2).contiguous()
+        value, gate = self.project(self.norm(tokens + self.mix(tokens))).chunk(2, dim=-1)
+        return value * functional.gelu(gate)
+
+
+def check_engines(outcome: Outcome, device: torch.device, dtype: torch.dtype) -> None:
+    """An engine that cannot run here is no failure. One that should run and does not is."""
+    engines = {}
+    for name, engine in ENGINES.items():
+        refusal = engine.refusal(device, dtype)
+        state, detail = ("unavailable", refusal) if refusal else check(name, device, dtype)
+        engines[name] = {"state": state, "detail": detail}
+        outcome.ok &= state != "broken"
+    outcome.add("engines", engines, *(f"Engine {name}: {e['state']}: {e['detail']}" for name, e in engines.items()))
+    try:
+        picked = choose("auto", device, dtype).name
+    except NoEngine:
+        picked = "stock"
+    outcome.add("auto", picked, f"auto picks {picked} for {str(dtype).removeprefix('torch.')} models on {device}")
+
+
+@torch.inference_mode()
+def check(engine: str, device: torch.device, dtype: torch.dtype) -> tuple[str, str]:
+    torch.manual_seed(0)
+    module = _Sample().to(device, dtype).eval()
+    try:
+        deployed = deploy_module(module, engine)
+        inputs = torch.randn(3, 2, _WIDTH, 16, 16, device=device, dtype=dtype)
+        error = max(relative_error(deployed(x.clone()), module(x)) for x in inputs)
+    except Exception as failure:  # Reporting it is this command's job.
+        return "broken", f"{type(failure).__name__}: {failure}"
+    if not deployed.report.in_graphs:
+        return "broken", deployed.report.line()
+    tolerance = _TOLERANCES.get(dtype) or _FLOAT32_TOLERANCE[device.type]
+    return "works" if error <= tolerance else "broken", f"its error against torch is {error:.1e}"

@@ -1,0 +1,82 @@
+"""Parses the command line, and turns a command's outcome into text and an exit status."""
+
+import argparse
+import json
+import logging
+import sys
+from collections.abc import Sequence
+from contextlib import redirect_stdout
+from pathlib import Path
+
+from ..errors import Interrupted, NodeError, RunnerError
+from . import doctor, run
+from .overrides import Override
+
+FAILED, INTERRUPTED = 1, 130
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    options = _parser().parse_args(argv)
+    _set_up_log(options.verbose)
+    try:
+        with redirect_stdout(sys.stderr):  # Nodes print; stdout is kept for the report.
+            outcome = options.command(options)
+    except (Interrupted, KeyboardInterrupt) as stop:
+        _complain(Interrupted(str(stop) or "interrupted"), options.json)
+        return INTERRUPTED
+    except RunnerError as error:
+        _complain(error, options.json)
+        return FAILED
+    print(json.dumps(outcome.data, indent=2) if options.json else "\n".join(outcome.lines))
+    return 0 if outcome.ok else FAILED
+
+
+def _complain(error: RunnerError, as_json: bool) -> None:
+    print(f"error: {error}", file=sys.stderr)
+    if as_json:
+        print(json.dumps({"error": str(error), "node": error.node_id if isinstance(error, NodeError) else None}))
+
+
+def _set_up_log(verbose: bool) -> None:
+    handler = logging.StreamHandler()
+    logging.basicConfig(level=logging.INFO if verbose else logging.WARNING, format="%(message)s", handlers=[handler])
+    logging.getLogger("onediff_comfy.runner").setLevel(logging.INFO)
+    if not verbose:
+        # ComfyUI logs a failing node's traceback as an error. The failure itself is reported in one message.
+        handler.addFilter(lambda record: record.name != "root" or record.levelno < logging.ERROR)
+
+
+def _parser() -> argparse.ArgumentParser:
+    common = argparse.ArgumentParser(add_help=False)
+    common.add_argument(
+        "--comfyui",
+        metavar="DIR",
+        help="default: $COMFYUI_DIR, else the ComfyUI that the pack is installed in, else a pinned copy",
+    )
+    common.add_argument("--json", action="store_true", help="print the report as JSON")
+    common.add_argument("--verbose", action="store_true", help="show ComfyUI's whole log, with tracebacks")
+
+    parser = argparse.ArgumentParser(prog="onediff-comfy", epilog="ComfyUI's own flags go in $COMFYUI_ARGS.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    command = commands.add_parser("run", parents=[common], help="run a workflow without a server")
+    command.set_defaults(command=run.run)
+    add = command.add_argument
+    add("workflow", nargs="?", type=Path, help="JSON in UI or API format, or a PNG; default: SDXL + SAG + ControlNet")
+    add("--output", metavar="DIR", type=Path, default=Path("output"), help="default: ./output")
+    add("--engine", help="auto, oneflow or cuda, for all of the pack's nodes")
+    add("--stand-ins", choices=["tiny", "full"], help="use seeded weights for checkpoints and ControlNets")
+    add("--compare", action="store_true", help="also run without the pack's nodes; report the error and the speed")
+    add(
+        "--set",
+        metavar="NODE.INPUT=VALUE",
+        type=Override.parse,
+        action="append",
+        default=[],
+        help="override an input; NODE is an id, a title or a type",
+    )
+    add("--pack", action="append", default=[], help="load another node pack: a path, or a name in custom_nodes")
+
+    command = commands.add_parser("doctor", parents=[common], help="check the installation and the engines")
+    command.set_defaults(command=doctor.doctor)
+    return parser

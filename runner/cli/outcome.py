@@ -1,0 +1,15 @@
+"""What a command has to say, once for people and once for scripts."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass
+class Outcome:
+    lines: list[str] = field(default_factory=list)
+    data: dict[str, Any] = field(default_factory=dict)
+    ok: bool = True
+
+    def add(self, key: str, value: Any, *lines: str) -> None:
+        self.data[key] = value
+        self.lines += lines

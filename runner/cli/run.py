@@ -1,0 +1,115 @@
+"""`onediff-comfy run`."""
+
+import argparse
+import logging
+import signal
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from ..compare import Comparison, compare
+from ..errors import RunnerError, UnknownNode
+from ..headless import Headless, read
+from ..locate import PACK
+from ..result import Prompt, Result
+from .outcome import Outcome
+from .overrides import Override
+from .publish import check_writable, publish
+from .substitute import TINY_SIDE, missing_models, model_inputs, substitute
+
+log = logging.getLogger("onediff_comfy.runner")
+
+OUR_WORKFLOW = PACK / "workflows" / "sdxl_sag_controlnet.json"
+
+
+def run(options: argparse.Namespace) -> Outcome:
+    document = read(options.workflow or OUR_WORKFLOW)  # Before ComfyUI starts, which takes seconds.
+    check_writable(options.output)
+    comfyui = Headless(options.comfyui, isolated=False)
+    log.info("ComfyUI %s at %s", comfyui.version, comfyui.folder)
+    for pack in options.pack:
+        comfyui.load_pack(pack)
+    try:
+        prompt = comfyui.prompt(document)
+    except UnknownNode as error:
+        raise RunnerError(f"{error} The runner loads another pack only if --pack names it.") from error
+    size = _edit(comfyui, prompt, options)
+
+    outcome = Outcome()
+    outcome.add("comfyui", comfyui.version)
+    with _interrupt_between_operations():
+        _report(outcome, comfyui.run(prompt, on_node=lambda node: _show_progress(prompt, node)))
+        files = publish(comfyui.outputs, options.output)
+        outcome.add("files", [str(file.absolute()) for file in files], *(f"Saved {file}" for file in files))
+        if options.compare:
+            log.info("Timing warm runs, with and without the pack's nodes")
+            _report_comparison(outcome, compare(comfyui, prompt))
+    noise = [f"The picture is noise: it comes from {size} stand-ins, which have random weights."] if size else []
+    outcome.add("stand_ins", size, *noise)
+    return outcome
+
+
+def _edit(comfyui: Headless, prompt: Prompt, options: argparse.Namespace) -> str | None:
+    """Applies `--engine`, `--set` and `--stand-ins`. Returns the size of the stand-ins, if any are used."""
+    info = comfyui.object_info()
+    ours = {node_id: node for node_id, node in prompt.items() if node["class_type"] in comfyui.our_nodes}
+    if not ours:
+        log.warning("The workflow has none of this pack's nodes, so it runs at stock speed")
+    for node_id, node in ours.items():
+        if options.engine and "engine" in info[node["class_type"]]["input"].get("optional", {}):
+            Override(node_id, "engine", options.engine).apply(prompt, info)
+    fixed = {(override.apply(prompt, info), override.input) for override in options.set}
+
+    size: str | None = options.stand_ins
+    chose_models = options.workflow or any((node_id, key) in fixed for node_id, key, _ in model_inputs(prompt))
+    if not (size or chose_models) and (missing := missing_models(prompt)):
+        log.info("Not in %s: %s", comfyui.models, ", ".join(missing))
+        size = "tiny"
+    if size:
+        log.info("Using %s stand-ins%s", size, f", at up to {TINY_SIDE} pixels a side" if size == "tiny" else "")
+        substitute(prompt, size, fixed, comfyui.temp)
+    return size
+
+
+def _show_progress(prompt: Prompt, node_id: str) -> None:
+    log.info("Running node %s (%s)", node_id, prompt[node_id]["class_type"])
+
+
+@contextmanager
+def _interrupt_between_operations() -> Iterator[None]:
+    """The first Ctrl-C acts like ComfyUI's Cancel button, which is safe at any moment. The second does not wait."""
+    import comfy.model_management
+
+    def cancel(*_: object) -> None:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        comfy.model_management.interrupt_current_processing()
+
+    previous = signal.signal(signal.SIGINT, cancel)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, previous)
+
+
+def _report(outcome: Outcome, result: Result) -> None:
+    outcome.add("reports", [report.as_dict() for report in result.reports], *(r.line() for r in result.reports))
+    outcome.add("seconds", result.seconds, f"Ran in {result.seconds:.1f} s, loading and building included")
+    outcome.add("node_seconds", result.node_seconds)
+    outcome.add("step_seconds", result.step_seconds)
+
+
+def _report_comparison(outcome: Outcome, comparison: Comparison) -> None:
+    ours, stock = comparison.ours, comparison.stock
+    data = {
+        "error": comparison.error if comparison.error < float("inf") else None,  # JSON has no infinity.
+        "step_ratio": comparison.step_ratio,
+        "step_seconds": {"ours": ours.step_seconds, "stock": stock.step_seconds},
+        "warm_seconds": {"ours": ours.seconds, "stock": stock.seconds},
+    }
+    outcome.add(
+        "compare",
+        data,
+        f"Latent error against stock: {comparison.error:.1e} (relative)",
+        f"Sampler step: {ours.step_seconds * 1000:.1f} ms, stock {stock.step_seconds * 1000:.1f} ms: "
+        f"{comparison.step_ratio:.2f} times stock's speed",
+        f"Warm run: {ours.seconds:.2f} s, stock {stock.seconds:.2f} s",
+    )

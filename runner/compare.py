@@ -1,0 +1,85 @@
+"""Runs a workflow with and without the pack's nodes, and measures the difference."""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from .errors import RunnerError
+from .headless import Headless
+from .result import Prompt, is_link
+from .workflow.widgets import declared_inputs
+
+if TYPE_CHECKING:
+    import torch
+
+_STOCK_LOADERS = {"ckpt_name": "CheckpointLoaderSimple", "control_net_name": "ControlNetLoader"}
+
+
+@dataclass(frozen=True)
+class WarmRun:
+    latents: list[torch.Tensor]
+    seconds: float
+    """The samplers and all that follows them."""
+    step_seconds: float
+    """The median sampler step."""
+
+
+@dataclass(frozen=True)
+class Comparison:
+    ours: WarmRun
+    stock: WarmRun
+
+    @property
+    def error(self) -> float:
+        """The largest relative error of any sampler's latent."""
+        return max(map(relative_error, self.ours.latents, self.stock.latents))
+
+    @property
+    def step_ratio(self) -> float:
+        return self.stock.step_seconds / self.ours.step_seconds
+
+
+def compare(comfyui: Headless, prompt: Prompt) -> Comparison:
+    stock = without_nodes(prompt, comfyui.our_nodes, comfyui.object_info())
+    return Comparison(_warm_run(comfyui, prompt), _warm_run(comfyui, stock))
+
+
+def relative_error(value: torch.Tensor, reference: torch.Tensor) -> float:
+    """In the L2 norm. It is infinite, never NaN, if either is not finite."""
+    error = (value.double() - reference.double()).norm() / reference.double().norm().clamp(min=1e-30)
+    return float(error.nan_to_num(nan=float("inf"), posinf=float("inf")))
+
+
+def without_nodes(prompt: Prompt, class_types: Collection[str], object_info: Mapping[str, Any]) -> Prompt:
+    """Loaders of those types become the stock ones. The other nodes give way to the input of their output's type."""
+    kept: Prompt = {}
+    sources: dict[str, Any] = {}
+    for node_id, node in prompt.items():
+        inputs, info = node["inputs"], object_info[node["class_type"]]
+        if node["class_type"] not in class_types:
+            kept[node_id] = node
+        elif file := next((key for key in _STOCK_LOADERS if key in inputs), None):
+            kept[node_id] = {"class_type": _STOCK_LOADERS[file], "inputs": {file: inputs[file]}}
+        else:
+            passed = (inputs.get(item.name) for item in declared_inputs(info) if item.kind in info["output"][:1])
+            sources[node_id] = next(passed, None)
+
+    def source(value: Any) -> Any:
+        return source(sources[value[0]]) if is_link(value) and value[0] in sources else value
+
+    return {
+        node_id: {**node, "inputs": {key: source(value) for key, value in node["inputs"].items()}}
+        for node_id, node in kept.items()
+    }
+
+
+def _warm_run(comfyui: Headless, prompt: Prompt) -> WarmRun:
+    comfyui.run(prompt)
+    result = comfyui.run(prompt, resample=True)
+    steps = [seconds for sampler in result.step_seconds.values() for seconds in sampler]
+    if not (steps and result.latents):
+        raise RunnerError("there is nothing to compare: no sampler in the workflow took a step")
+    return WarmRun(result.latents, result.seconds, statistics.median(steps))

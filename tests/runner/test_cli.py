@@ -1,0 +1,177 @@
+"""The commands, on the ComfyUI that the tests share. test_installed.py runs them in processes of their own."""
+
+import importlib.util
+import json
+import os
+import shutil
+import signal
+from types import SimpleNamespace
+
+import pytest
+from PIL import Image
+
+from onediff_comfy.runner.cli import doctor, main, run
+
+SMALL = [f"--set={value}" for value in ("KSampler.steps=2", "EmptyLatentImage.width=64", "EmptyLatentImage.height=64")]
+
+
+@pytest.fixture
+def cli(comfyui, prompt, monkeypatch, tmp_path, capsys):
+    """Runs a command line in a folder where `workflow.json` holds the `prompt` fixture as it then is."""
+    for command in (run, doctor):
+        monkeypatch.setattr(command, "Headless", lambda *args, **kwargs: comfyui)
+    monkeypatch.chdir(tmp_path)
+
+    def call(*arguments):
+        comfyui.free_memory()
+        shutil.rmtree(comfyui.outputs)
+        comfyui.outputs.mkdir()
+        (tmp_path / "workflow.json").write_text(json.dumps(prompt))
+        status = main(arguments)
+        out, err = capsys.readouterr()
+        return SimpleNamespace(status=status, out=out, err=err, json=json.loads(out) if "--json" in arguments else None)
+
+    return call
+
+
+def saved_inputs(done):
+    (file,) = done.json["files"]
+    return {node: value["inputs"] for node, value in json.loads(Image.open(file).info["prompt"]).items()}
+
+
+def test_our_workflow_runs_on_stand_ins_and_says_that_it_is_noise(cli, tmp_path):
+    done = cli("run", "--compare", *SMALL)
+
+    assert done.status == 0, done.err
+    assert [path.name for path in (tmp_path / "output").iterdir()] == ["sdxl_sag_controlnet_00001_.png"]
+    for words in ("The picture is noise", "UNet", "ControlNet", "error against stock", "times stock's speed"):
+        assert words in done.out
+
+
+def test_a_second_run_overwrites_nothing_even_where_comfyui_would(cli, tmp_path):
+    for seed in (1, 2):
+        cli("run", "workflow.json", "--set", "save.filename_prefix=%batch_num%", "--set", f"sampler.seed={seed}")
+    assert len({path.read_bytes() for path in (tmp_path / "output").iterdir()}) == 2
+
+
+def test_a_saved_picture_runs_again_to_the_same_picture(cli):
+    (first,) = cli("run", "workflow.json", "--json").json["files"]
+    (second,) = cli("run", first, "--json").json["files"]
+    assert first != second and Image.open(first).tobytes() == Image.open(second).tobytes()
+
+
+def test_set_finds_a_node_by_id_title_or_type_and_reads_the_value_by_its_type(cli, prompt):
+    prompt["positive"]["_meta"] = {"title": "Prompt 1.0"}
+    sets = ["Prompt 1.0.text=a=b.c", "negative.text=12", "KSampler.seed=12", "sampler.cfg=2"]
+
+    inputs = saved_inputs(cli("run", "workflow.json", "--json", *(f"--set={value}" for value in sets)))
+
+    assert (inputs["positive"]["text"], inputs["negative"]["text"]) == ("a=b.c", "12")
+    assert (inputs["sampler"]["seed"], inputs["sampler"]["cfg"]) == (12, 2.0)
+
+
+@pytest.mark.parametrize(
+    "override, node, words",
+    [
+        ("nonesuch.seed=1", None, "no node is called 'nonesuch'"),
+        ("CLIPTextEncode.text=a", None, "Choose an id from positive (CLIPTextEncode), negative"),
+        ("sampler.sed=1", "sampler", "those are: seed, steps"),
+        ("sampler.model=1", "sampler", "not an input that can be set"),
+        ("sampler.seed=1.5", "sampler", "seed must be a whole number"),
+        ("sampler.cfg=nan", "sampler", "cfg must be a number"),
+        ("sampler.steps=0", "sampler", "smaller than min"),
+        ("checkpoint.ckpt_name=mine.safetensors", "checkpoint", "the model mine.safetensors is not in"),
+    ],
+)
+def test_a_failure_is_one_message_and_writes_nothing(cli, tmp_path, override, node, words):
+    done = cli("run", "workflow.json", "--json", "--set", override)
+
+    assert (done.status, done.json["node"]) == (1, node)
+    assert words in done.json["error"] and done.err == f"error: {done.json['error']}\n"
+    assert not (tmp_path / "output").exists()
+
+
+def test_a_malformed_set_is_a_usage_error(cli, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        cli("run", "--set", "seed=1")
+    assert "NODE.INPUT=VALUE" in capsys.readouterr().err
+
+
+def test_broken_json_is_named(cli, tmp_path):
+    (tmp_path / "broken.json").write_text('{"nodes": [')
+    done = cli("run", "broken.json")
+    assert done.status == 1 and "broken.json: not valid JSON" in done.err
+
+
+def test_a_named_workflow_gets_no_stand_ins_unasked(cli):
+    done = cli("run", str(run.OUR_WORKFLOW))
+    assert done.status == 1 and "sd_xl_base_1.0.safetensors is not in" in done.err
+
+
+def test_stand_ins_follow_the_family_and_keep_the_proportions(cli, prompt):
+    prompt["checkpoint"]["inputs"]["ckpt_name"] = "v1-5-pruned-emaonly.ckpt"
+    prompt["picture"]["inputs"]["image"] = "absent.png"
+    prompt["empty"]["inputs"].update(width=2048, height=512)
+
+    done = cli("run", "workflow.json", "--json", "--stand-ins", "tiny")
+
+    inputs = saved_inputs(done)
+    assert done.json["stand_ins"] == "tiny" and Image.open(done.json["files"][0]).size == (256, 64)
+    assert inputs["checkpoint"]["ckpt_name"] == "tiny_sd15.safetensors"
+    assert inputs["controlnet"]["control_net_name"] == "tiny_sd15_controlnet.safetensors"
+
+
+def test_an_engine_that_does_not_exist_is_refused(cli):
+    done = cli("run", "--engine", "steam")
+    assert done.status == 1 and "steam" in done.err and "ModelSpeedup" in done.err
+
+
+def test_another_pack_is_loaded_when_it_is_named(cli, prompt, tmp_path):
+    (tmp_path / "renamed.py").write_text(
+        "import nodes\nNODE_CLASS_MAPPINGS = {'Dec': type('Dec', (nodes.VAEDecode,), {})}"
+    )
+    prompt["decode"]["class_type"] = "Dec"
+
+    assert "--pack" in cli("run", "workflow.json").err
+    assert cli("run", "workflow.json", "--pack", "renamed.py").status == 0
+
+
+def test_ctrl_c_stops_the_run(cli, monkeypatch, tmp_path):
+    monkeypatch.setattr(
+        run, "_show_progress", lambda _, node: node == "sampler" and os.kill(os.getpid(), signal.SIGINT)
+    )
+    done = cli("run", "workflow.json")
+    assert done.status == 130 and "interrupted at node sampler" in done.err
+    assert not (tmp_path / "output").exists()
+
+
+def test_the_doctor_checks_every_engine_that_can_run(cli):
+    import torch
+
+    done = cli("doctor", "--json")
+
+    usable = {"oneflow": importlib.util.find_spec("oneflow") is not None, "cuda": torch.cuda.is_available()}
+    if usable["cuda"]:
+        del usable["oneflow"]  # That depends on its build.
+    assert done.status == 0 and done.json["torch"] == torch.__version__
+    for name, can_run in usable.items():
+        assert done.json["engines"][name]["state"] == ("works" if can_run else "unavailable")
+    assert done.json["auto"] == next((k for k, v in done.json["engines"].items() if v["state"] == "works"), "stock")
+
+
+def test_the_doctor_fails_an_engine_that_does_not_work(cli, monkeypatch):
+    from onediff_comfy.deploy.backends import ENGINES
+    from onediff_comfy.engines.base import Engine, Unsupported
+
+    class Faulty(Engine):
+        name = "faulty"
+
+        def refusal(self, device, dtype):
+            return None
+
+        def compile(self, graph):
+            raise Unsupported("its kernels are missing")
+
+    monkeypatch.setitem(ENGINES, "faulty", Faulty())
+    done = cli("doctor")
+    assert done.status == 1 and "Engine faulty: broken" in done.out and "its kernels are missing" in done.out

@@ -1,0 +1,30 @@
+import importlib.util
+
+import pytest
+
+from onediff_comfy.runner.cli.substitute import substitute
+from onediff_comfy.runner.compare import relative_error, without_nodes
+from onediff_comfy.runner.locate import PACK, has_gpu
+
+WORKFLOWS = sorted((PACK / "workflows").rglob("*.json"))
+
+
+@pytest.mark.parametrize("path", WORKFLOWS, ids=lambda path: path.stem)
+def test_a_shipped_workflow_gives_the_stock_latent(comfyui, path):
+    comfyui.free_memory()
+    prompt = comfyui.prompt(path)
+    substitute(prompt, "tiny", (), comfyui.temp)
+    for node in prompt.values():
+        small = {"steps": 2, "width": 128, "height": 128}
+        node["inputs"].update({name: value for name, value in small.items() if name in node["inputs"]})
+
+    ours = comfyui.run(prompt)
+    stock = comfyui.run(without_nodes(prompt, comfyui.our_nodes, comfyui.object_info()))
+
+    assert ours.images and ours.latents and not stock.reports
+    for latent, reference in zip(ours.latents, stock.latents, strict=True):
+        assert relative_error(latent, reference) < (5e-2 if has_gpu() else 1e-4)  # A GPU computes in fp16.
+    if has_gpu() or importlib.util.find_spec("oneflow"):
+        assert ours.reports and all(report.in_graphs == report.blocks > 0 for report in ours.reports)
+    else:
+        assert ours.statuses and all("stock" in status for status in ours.statuses.values())
