@@ -1,0 +1,131 @@
+"""The pack as users install it, each time in a process of its own."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+from PIL import Image
+
+from onediff_comfy.runner.locate import PACK, find_comfyui
+
+SOURCE = ["deploy", "engines", "graph", "host", "nodes", "register_comfy", "runner", "web", "workflows"]
+PIP = [sys.executable, "-m", "pip"]
+OFFLINE = ["--no-deps", "--no-build-isolation", "--no-index"]
+SMALL = [f"--set={value}" for value in ("KSampler.steps=1", "EmptyLatentImage.width=64", "EmptyLatentImage.height=64")]
+
+
+def call(*command, cwd, **variables):
+    done = subprocess.run(command, cwd=cwd, env=os.environ | variables, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def copy_pack(target):
+    shutil.copytree(PACK, target, ignore=shutil.ignore_patterns(".*", "__pycache__", "build", "output", "*.egg-info"))
+    return target
+
+
+def files(folder):
+    paths = (path.relative_to(folder) for path in folder.rglob("*") if path.is_file())
+    return {path.as_posix() for path in paths if "__pycache__" not in path.parts}
+
+
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("wheel")
+    call(*PIP, "wheel", *OFFLINE, copy_pack(folder / "clone"), cwd=folder)
+    return next(folder.glob("*.whl"))
+
+
+@pytest.fixture(scope="module")
+def site(wheel):
+    call(*PIP, "install", *OFFLINE, "--target", "site", wheel, cwd=wheel.parent)
+    return wheel.parent / "site"
+
+
+def test_the_wheel_holds_the_whole_pack_in_one_package(wheel):
+    names = {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name}
+    source = {f"{folder}/{name}" for folder in SOURCE for name in files(wheel.parent / "clone" / folder)}
+    assert names == {f"onediff_comfy/{name}" for name in {"__init__.py", "__main__.py", *source}}
+
+
+def test_a_git_url_installs_what_the_wheel_does(site, tmp_path):
+    clone = copy_pack(tmp_path / "clone")
+    for command in (["init"], ["add", "."], ["-c", "user.name=test", "-c", "user.email=", "commit", "-m", "Test"]):
+        call("git", *command, cwd=clone)
+    call(*PIP, "install", *OFFLINE, "--target", "site", f"git+{clone.as_uri()}", cwd=tmp_path)
+    assert files(tmp_path / "site") == files(site)
+
+
+def test_the_installed_command_runs_our_workflow(site, tmp_path):
+    out = call(
+        site / "bin" / "onediff-comfy", "run", "--json", "--stand-ins=tiny", *SMALL, cwd=tmp_path, PYTHONPATH=site
+    )
+    (picture,) = map(Path, json.loads(out)["files"])
+    assert picture.parent == tmp_path / "output" and Image.open(picture).size == (64, 64)
+
+
+def test_a_clone_in_custom_nodes_uses_that_comfyui_and_leaves_it_as_it_was(tmp_path):
+    host = tmp_path / "Comfy UI"
+    theirs = ("models", "custom_nodes", "output", "user", "temp", ".git", "venv", ".venv", "extra_model_paths.yaml")
+    shutil.copytree(find_comfyui(), host, ignore=lambda at, _: theirs if Path(at) == find_comfyui() else ())
+    pack = copy_pack(host / "custom_nodes" / "any-name.1")
+    for name in ("onediff_comfy_nodes", "onediff_comfy_nodes.disabled"):
+        (host / "custom_nodes" / name).mkdir()
+        (host / "custom_nodes" / name / "__init__.py").write_text("NODES = ['OneDiffCheckpointLoaderSimple']")
+    before = files(host)
+
+    ran = json.loads(call(sys.executable, pack, "run", "--json", *SMALL, cwd=tmp_path, COMFYUI_DIR=""))
+    checked = json.loads(call(sys.executable, pack, "doctor", "--json", cwd=tmp_path, COMFYUI_DIR=""))
+
+    assert ran["stand_ins"] == "tiny" and files(host) == before
+    assert checked["comfyui"].endswith(str(host))
+    assert [warning.partition(" is ")[0] for warning in checked["warnings"] if "old onediff pack" in warning] == [
+        str(host / "custom_nodes" / "onediff_comfy_nodes")
+    ]
+
+
+def test_another_pack_can_test_itself_as_the_manual_says(site, tmp_path):
+    examples = re.findall(r"```python\n# (\S+)\n(.*?)```", (PACK / "docs" / "runner.md").read_text(), re.DOTALL)
+    pack = tmp_path / "my-pack"
+    (pack / "tests").mkdir(parents=True)
+    for name, code in examples:
+        (pack / name).write_text(code)
+    (pack / "__init__.py").write_text("from .nodes import NODE_CLASS_MAPPINGS")
+    (pack / "nodes.py").write_text("import nodes\nNODE_CLASS_MAPPINGS = {'Mine': type('Mine', (nodes.VAEDecode,), {})}")
+    (pack / "tests" / "workflow.json").write_text(
+        json.dumps(
+            {
+                "1": {"class_type": "CheckpointLoaderSimple", "inputs": {"ckpt_name": "tiny_sdxl.safetensors"}},
+                "2": {"class_type": "EmptyLatentImage", "inputs": {"width": 64, "height": 64, "batch_size": 1}},
+                "3": {"class_type": "Mine", "inputs": {"samples": ["2", 0], "vae": ["1", 2]}},
+                "4": {"class_type": "SaveImage", "inputs": {"images": ["3", 0], "filename_prefix": "mine"}},
+            }
+        )
+    )
+    assert "1 passed" in call(sys.executable, "-m", "pytest", "--confcutdir=tests", "tests", cwd=pack, PYTHONPATH=site)
+
+
+def test_importing_the_runner_leaves_the_allocator_to_comfyui(site, tmp_path):
+    code = "import sys, onediff_comfy.runner.cli, onediff_comfy.runner.pytest_plugin; print('torch' in sys.modules)"
+    assert call(sys.executable, "-c", code, cwd=tmp_path, PYTHONPATH=site) == "False\n"
+
+
+def test_the_three_lists_of_dependencies_agree(site):
+    metadata = next(site.glob("*.dist-info/METADATA")).read_text()
+    declared = [Requirement(line) for line in re.findall(r"^Requires-Dist: (.*)", metadata, re.MULTILINE)]
+    locked = re.findall(r"^(\S+)==(\S+)", (PACK / "requirements-lock.txt").read_text(), re.MULTILINE)
+    for wanted in declared:
+        assert any(name == canonicalize_name(wanted.name) and version in wanted.specifier for name, version in locked)
+
+    # ComfyUI-Manager installs each line on its own, into the user's environment.
+    for wanted in map(Requirement, (PACK / "requirements.txt").read_text().splitlines()):
+        assert wanted in declared and not wanted.name.startswith(("torch", "numpy", "oneflow"))

@@ -1,0 +1,51 @@
+"""Imports point one way."""
+
+import ast
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+LAYERS = ["runner", "nodes", "host", "deploy", "engines", "register_comfy", "graph"]
+
+COMFYUI = ["comfy", "comfy_api", "comfy_execution", "comfy_extras", "execution", "folder_paths", "nodes", "server"]
+IMPORTERS = {
+    **dict.fromkeys(COMFYUI, ("runner", "nodes", "host")),
+    "oneflow": ("engines", "register_comfy"),
+    "triton": ("engines",),
+    "onediff_comfy": (),  # ComfyUI loads the pack under another name.
+}
+
+
+def violations(source, package):
+    """The imports that a module in `package`, a tuple of folders, may not make."""
+    layer = package[0]
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.ImportFrom) and node.level:
+            base = [*package[: len(package) + 1 - node.level], *filter(None, (node.module or "").split("."))]
+            targets = base[:1] or [alias.name for alias in node.names]
+            yield from (target for target in targets if target not in LAYERS[LAYERS.index(layer) :])
+        elif isinstance(node, ast.Import | ast.ImportFrom):
+            names = [node.module] if isinstance(node, ast.ImportFrom) else [alias.name for alias in node.names]
+            yield from (name for name in names if layer not in IMPORTERS.get(name.split(".")[0], LAYERS))
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+def test_a_layer_imports_only_what_lies_below_it(layer):
+    files = [path.relative_to(ROOT) for path in (ROOT / layer).rglob("*.py")]
+    found = [(str(file), name) for file in files for name in violations((ROOT / file).read_bytes(), file.parts[:-1])]
+    assert files and not found
+
+
+@pytest.mark.parametrize(
+    "source, found",
+    [
+        ("from ...graph.spec import Spec\nfrom ..base import Engine\nfrom . import kernels\nimport triton", []),
+        ("from ...deploy.report import Report", ["deploy"]),
+        ("def late():\n    from ... import graph, host", ["host"]),
+        ("import comfy.ops", ["comfy.ops"]),
+        ("from onediff_comfy.graph import spec", ["onediff_comfy.graph"]),
+    ],
+)
+def test_the_check_sees_each_way_to_import(source, found):
+    assert list(violations(source, ("engines", "cuda"))) == found
