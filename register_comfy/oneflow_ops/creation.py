@@ -21,7 +21,7 @@ def arange(flow: Flow, *bounds: float, dtype: Any = None, device: Any = None, **
 @register_op(torch.full)
 def full(flow: Flow, size: Any, fill_value: float, dtype: Any = None, device: Any = None) -> Tensor:
     inferred = {bool: flow.bool, int: flow.int64, float: flow.float32}[type(fill_value)]
-    return flow._C.constant(tuple(size), fill_value, dtype=dtype or inferred, device=flow.device(device or "cpu"))
+    return flow._C.constant(tuple(size), fill_value, dtype=dtype or inferred, device=device or flow.device("cpu"))
 
 
 @register_op(torch.full_like)

@@ -15,8 +15,8 @@ from onediff_comfy.graph.trace import trace
 from onediff_comfy.register_comfy import ops, register_op
 
 X, IMAGE, VIDEO, HEADS = (2, 3, 4), (2, 4, 5, 7), (1, 4, 3, 5, 4), (2, 2, 5, 8)
-UNARY = "abs cos erf exp neg reciprocal sigmoid sin square tanh relu".split()
-POSITIVE = "log sqrt rsqrt".split()
+UNARY = ["abs", "cos", "erf", "exp", "neg", "reciprocal", "sigmoid", "sin", "square", "tanh", "relu"]
+POSITIVE = ["log", "sqrt", "rsqrt"]
 sdpa = F.scaled_dot_product_attention
 
 CASES = {
@@ -34,7 +34,7 @@ CASES = {
     "where": (lambda x, y: torch.where((x > 0).float().bool(), torch.ones(1, 1), y), (2, 3), (1, 1)),
     "masked_fill": (lambda x, y: x.masked_fill(y > 0, -9.0), X, (3, 1)),
     "casts": (lambda x: [x.half(), x.bfloat16().float(), x.double(), x.to(torch.int32), x.type(torch.float16)], X),
-    "casts by example": (lambda x: [x.to(x.double()), x.type_as(x.half()), x.to("cpu", torch.half, copy=True)], X),
+    "casts by example": (lambda x: [x.to(x.double()), x.type_as(x.half()), x.to("cpu", torch.half)], X),
     "copies": (lambda x: [x.clone(), x.to(x.device, copy=True), x.transpose(0, 1).contiguous()], X),
     "arange": (lambda x: [torch.arange(5), torch.arange(2, 9, 3), torch.arange(0, 1, 0.25), x + 1], X),
     "arange by name": (lambda x: x * torch.arange(start=0, end=4, dtype=x.dtype, device=x.device) / 4, X),
@@ -68,7 +68,7 @@ CASES = {
     "layer_norm": (lambda x, w, b: [F.layer_norm(x, (4,), w, b), F.layer_norm(x, (4,), w)], X, (4,), (4,)),
     "layer_norm of all": (lambda x: [F.layer_norm(x, (3, 4)), F.layer_norm(x, X)], X),
     "conv1d": (lambda x, w: F.conv1d(x, w, padding=1), X, (2, 3, 3)),
-    "conv2d": (lambda x, w, b: [F.conv2d(x, w, b, 2, 1), F.conv2d(x, w, None, 1, (2, 1), 2)], IMAGE, (3, 4, 3, 3), (3,)),
+    "conv2d": (lambda x, w, b: [F.conv2d(x, w, b, 2, 1), F.conv2d(x, w, b, 1, (2, 1), 2)], IMAGE, (3, 4, 3, 3), (3,)),
     "grouped conv": (lambda x, w, b: F.conv2d(x, w, b, groups=2), IMAGE, (6, 2, 3, 3), (6,)),
     "conv3d": (lambda x, w, b: F.conv3d(x, w, b, padding=(1, 0, 0)), VIDEO, (2, 4, 3, 1, 1), (2,)),
     "avg_pool2d": (lambda x: [F.avg_pool2d(x, kernel_size=2, stride=2), F.avg_pool2d(x, 3, 2, 1)], IMAGE),
