@@ -1,0 +1,13 @@
+"""ComfyUI's attention signature as one torch operation.
+
+ComfyUI's own functions choose chunk sizes from the free memory of the moment, which a recording must not freeze.
+"""
+
+import torch
+import torch.nn.functional as F
+
+
+def attention(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, heads: int) -> torch.Tensor:
+    batch, tokens, width = q.shape
+    q, k, v = (t.reshape(batch, -1, heads, width // heads).transpose(1, 2) for t in (q, k, v))
+    return F.scaled_dot_product_attention(q, k, v).transpose(1, 2).reshape(batch, tokens, width)

@@ -1,0 +1,37 @@
+"""The torch operations that may go into a graph.
+
+Each is a function of its arguments alone, draws no random numbers, reads no values on the host, and gives a shape
+that does not depend on values. An operation with a OneFlow converter counts too.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from .ops import is_registered
+
+_NAMES = """
+    add sub mul div true_divide neg pow abs exp log sqrt rsqrt square reciprocal sin cos tanh erf clamp clip lerp
+    minimum maximum where masked_fill eq ne lt le gt ge tril triu addcmul
+    __add__ __radd__ __sub__ __rsub__ __mul__ __rmul__ __truediv__ __rtruediv__ __rdiv__ __neg__ __pow__ __rpow__
+    __matmul__ __getitem__ __eq__ __ne__ __lt__ __le__ __gt__ __ge__
+    sum mean var std var_mean amax amin cumsum softmax log_softmax
+    linear matmul mm bmm addmm baddbmm einsum scaled_dot_product_attention embedding
+    conv1d conv2d conv3d conv_transpose1d conv_transpose2d avg_pool2d max_pool2d adaptive_avg_pool2d
+    interpolate pad pixel_shuffle pixel_unshuffle group_norm layer_norm batch_norm rms_norm normalize
+    silu gelu relu leaky_relu elu mish sigmoid softplus hardswish hardtanh glu
+    view reshape flatten unflatten permute transpose t movedim squeeze unsqueeze expand expand_as view_as
+    repeat repeat_interleave chunk split unbind narrow flip roll cat concat stack contiguous clone detach
+    to type type_as float half bfloat16 double bool
+    arange zeros ones full empty zeros_like ones_like full_like new_zeros new_ones
+""".split()
+
+_PURE = {getattr(space, name) for space in (torch, torch.Tensor, F) for name in _NAMES if hasattr(space, name)}
+# Unlike their namesakes in torch.nn.functional, these take positional switches that write in place.
+_PURE -= {torch.batch_norm, torch.embedding}
+
+
+def is_pure(function: Callable[..., Any]) -> bool:
+    return function in _PURE or is_registered(function)
