@@ -23,12 +23,16 @@ Runner = Callable[[Sequence[torch.Tensor], Sequence[torch.Tensor]], list[torch.T
 """Activations and weights in, outputs out.
 
 The outputs belong to the caller, and no later call touches them. Those with four dimensions may be channels last;
-the others are contiguous. A runner keeps no reference to its arguments.
+the others are contiguous. The activations may have any strides. A runner keeps no reference to its arguments.
 """
 
 
 class Unsupported(Exception):
     """The engine cannot run this graph. The message is shown to the user as the reason for the fallback."""
+
+
+def first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0][:200]
 
 
 class Executable(ABC):
@@ -50,3 +54,14 @@ class Engine(ABC):
     @abstractmethod
     def compile(self, graph: fx.Graph) -> Executable:
         """Raises `Unsupported` for a graph that has to stay on torch."""
+
+    def take_notes(self) -> Sequence[str]:
+        """What the user should hear about the last calls, such as a fast path that was given up."""
+        return ()
+
+    def held_memory(self) -> int:
+        """Bytes of device memory that `limit_memory` could give back."""
+        return 0
+
+    def limit_memory(self, nbytes: float) -> None:  # noqa: B027
+        """Gives back what is held beyond `nbytes`, and stays within that until told otherwise."""

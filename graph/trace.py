@@ -10,7 +10,9 @@ from .program import Piece
 from .recorder import Recorder
 
 
-def trace(function: Callable[..., Any], *tensors: torch.Tensor) -> tuple[fx.Graph, list[torch.Tensor], list[torch.Tensor]]:
+def trace(
+    function: Callable[..., Any], *tensors: torch.Tensor
+) -> tuple[fx.Graph, list[torch.Tensor], list[torch.Tensor]]:
     """The graph, with the activations and weights that its placeholders stand for."""
     weights = list(function.state_dict(keep_vars=True).items()) if isinstance(function, torch.nn.Module) else []
     recorder = Recorder(tensors, weights, vouched=lambda _: True, stranger=lambda _: None)

@@ -63,17 +63,3 @@ def fill(shape: Any, tensors: Sequence[Any] | dict[int, Any]) -> Any:
         return kind([fill(item, tensors) for item in content])
     fields = {name: fill(item, tensors) for name, item in content}
     return fields if kind is dict else kind(**fields)
-
-
-def map_tensors(function: Callable[[torch.Tensor], Any], value: Any) -> Any:
-    """Maps the tensors in tuples, lists and dicts. Containers in which nothing changed are kept, not copied."""
-    if isinstance(value, torch.Tensor):
-        return function(value)
-    kind = type(value)
-    if kind is tuple or kind is list:
-        items = [map_tensors(function, item) for item in value]
-        return value if all(new is old for new, old in zip(items, value, strict=True)) else kind(items)
-    if kind is dict:
-        entries = {name: map_tensors(function, item) for name, item in value.items()}
-        return value if all(entries[name] is item for name, item in value.items()) else entries
-    return value

@@ -1,0 +1,65 @@
+"""One CUDA graph, with the copies in and out that make it safe to share its memory with all the others."""
+
+import gc
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from ...graph.spec import Spec
+from .workspace import Workspace
+
+
+class Capture:
+    def __init__(
+        self,
+        program: Callable[[Sequence[Tensor]], list[Tensor]],
+        inputs: Sequence[Tensor],
+        outputs: Sequence[Spec],
+        workspace: Workspace,
+    ) -> None:
+        self._workspace = workspace
+        buffers = workspace.buffers([*map(Spec.of, inputs), *outputs])
+        self._inputs, self._outputs = buffers[: len(inputs)], buffers[len(inputs) :]
+
+        def run() -> None:
+            for buffer, result in zip(self._outputs, program(self._inputs), strict=True):
+                buffer.copy_(result)
+
+        # An exception inside a capture can abort the process, so whatever can fail gets its chance out here first.
+        self._load(inputs)
+        run()
+        self._graph = torch.cuda.CUDAGraph()
+        with _capturing(self._graph, workspace):
+            run()
+
+    def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        self._load(inputs)
+        self._graph.replay()
+        return [buffer.clone() for buffer in self._outputs]
+
+    def _load(self, inputs: Sequence[Tensor]) -> None:
+        for buffer, tensor in zip(self._inputs, inputs, strict=True):
+            buffer.copy_(tensor)
+
+
+@contextmanager
+def _capturing(graph: torch.cuda.CUDAGraph, workspace: Workspace) -> Iterator[None]:
+    """Unlike `torch.cuda.graph`, this does not wait for the GPU and empty the cache, which we would do for each block."""
+    collecting = gc.isenabled()
+    gc.disable()  # Collecting another graph in the middle of this one would invalidate it.
+    # torch keeps cuBLAS a scratch buffer for each stream and may free it at any time. Dropping it before and after
+    # makes it a temporary of this graph.
+    torch._C._cuda_clearCublasWorkspaces()
+    try:
+        with torch.cuda.stream(workspace.stream):
+            graph.capture_begin(workspace.pool, capture_error_mode="thread_local")
+            try:
+                yield
+            finally:
+                torch._C._cuda_clearCublasWorkspaces()
+                graph.capture_end()
+    finally:
+        if collecting:
+            gc.enable()

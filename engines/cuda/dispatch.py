@@ -1,0 +1,39 @@
+"""Gives each fused call its kernel, and its plain torch form when that kernel does not fit or does not work."""
+
+import logging
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import fx
+
+from ..base import first_line
+from .fused import Unfit
+
+log = logging.getLogger("onediff_comfy")
+
+Function = Callable[..., Any]
+
+
+def resolve(node: fx.Node, kernels: Mapping[Function, Function], notes: set[str]) -> Any:
+    plain: Any = node.target
+    if plain not in kernels:
+        return plain
+    failure: str | None = None
+
+    def call(*args: Any) -> Any:
+        nonlocal failure
+        if failure is None:
+            try:
+                return kernels[plain](*args)
+            except Unfit:
+                return plain(*args)
+            except torch.cuda.OutOfMemoryError:
+                raise
+            except Exception as error:  # A failed compile, or a shape that cuDNN rejects.
+                log.debug("The %s kernel failed", plain.__name__, exc_info=True)
+                failure = f"{plain.__name__} runs on torch because its kernel failed: {first_line(error)}"
+        notes.add(failure)
+        return plain(*args)
+
+    return call

@@ -1,0 +1,69 @@
+"""Launches Triton kernels by address.
+
+Triton's own launcher asks the driver about each tensor. Under cudaMallocAsync, memory allocated inside a capture is
+not mapped yet, so that question fails and takes the process down. Plain integers are passed on unasked.
+
+Sizes that follow from the picture are never specialised, so a new picture size compiles nothing.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import triton
+from torch import Tensor
+
+from ..fused import Unfit
+
+HALF = (torch.float16, torch.bfloat16)
+
+
+class Kernel:
+    def __init__(self, function: Any) -> None:
+        self.function = function
+        self._compiled: dict[tuple[Any, ...], tuple[Any, list[Any]]] = {}
+
+    def __call__(self, grid: tuple[int, int, int], *args: Any, **settings: Any) -> None:
+        """`settings` are the constexpr parameters, which come last in the signature, and Triton's launch options."""
+        if not isinstance(self.function, triton.JITFunction):  # Triton's interpreter
+            self.function[grid](*args, **settings)
+            return
+        values, traits = [], [torch.cuda.current_device(), *settings.values()]
+        for arg in args:
+            if type(arg) is int:
+                traits.append((arg == 1, arg % 16 == 0, arg >= 2**31))
+            elif isinstance(arg, Tensor):
+                dtype, arg = arg.dtype, arg.data_ptr()
+                traits.append((dtype, arg % 16 == 0))
+            elif type(arg) is not float:
+                traits.append((arg.base.dtype, *arg.block_shape))
+            values.append(arg)
+        key = tuple(traits)
+        if key not in self._compiled:
+            constexprs = [settings[name] for name in self.function.arg_names[len(args) :]]
+            self._compiled[key] = self.function.warmup(*args, grid=grid, **settings), constexprs
+        compiled, constexprs = self._compiled[key]
+        compiled[grid](*values, *constexprs)
+
+
+def kernel(*varying: str) -> Callable[[Any], Kernel]:
+    """`triton.jit`, with the names of the integers that must not be specialised."""
+    return lambda function: Kernel(triton.jit(function, do_not_specialize=varying))
+
+
+def require(condition: bool) -> None:
+    if not condition:
+        raise Unfit
+
+
+def cdiv(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def power_of_two(n: int) -> int:
+    return 1 << (n - 1).bit_length()
+
+
+def pixels(x: Tensor) -> Tensor:
+    """`x` in channels last, which the image kernels index as rows of channels."""
+    return x.contiguous(memory_format=torch.channels_last)

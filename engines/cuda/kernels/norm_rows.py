@@ -1,0 +1,38 @@
+"""A residual sum and its LayerNorm in one pass."""
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from .launch import kernel, power_of_two, require
+
+_WIDEST = 8192
+
+
+@kernel("has_residual")
+def _norm_rows(x, residual, gamma, beta, total, out, width, has_residual, eps, WIDTH: tl.constexpr):
+    column = tl.arange(0, WIDTH)
+    inside = column < width
+    at = tl.program_id(0).to(tl.int64) * width + column
+    summed = inside & (has_residual != 0)
+    value = tl.load(x + at, inside, 0.0).to(tl.float32) + tl.load(residual + at, summed, 0.0).to(tl.float32)
+    scale, offset = tl.load(gamma + column, inside), tl.load(beta + column, inside)
+    tl.store(total + at, value, summed)
+    centred = tl.where(inside, value - tl.sum(value, 0) / width, 0.0)
+    normal = centred * tl.rsqrt(tl.sum(centred * centred, 0) / width + eps)
+    tl.store(out + at, normal * scale.to(tl.float32) + offset.to(tl.float32), inside)
+
+
+def norm_rows(x: Tensor, residual: Tensor | None, gamma: Tensor, beta: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    width = x.shape[-1]
+    require(width <= _WIDEST)
+    x = x.contiguous()
+    total, out = x if residual is None else torch.empty_like(x), torch.empty_like(x)
+    padded = power_of_two(width)
+    _norm_rows(
+        (x.numel() // width, 1, 1),
+        x, x if residual is None else residual.contiguous(), gamma.contiguous(), beta.contiguous(), total, out,
+        width, int(residual is not None), float(eps),
+        WIDTH=padded, num_warps=max(1, padded // 512),
+    )  # fmt: skip
+    return total, out

@@ -1,0 +1,77 @@
+"""Convolutions in channels last, with their bias folded into whatever comes next."""
+
+from typing import Any
+
+from torch import fx
+
+from ....graph.edit import arguments, calls, insert, is_call, is_private, is_weight, replace
+from ....graph.spec import spec
+from .. import constants, fused
+from .patterns import same_shape, same_type, terms
+
+
+def split_convolutions(graph: fx.Graph) -> None:
+    for node in calls(graph, "conv2d"):
+        x, weight, bias, *geometry = arguments(
+            node, "input", "weight", bias=None, stride=1, padding=0, dilation=1, groups=1
+        )
+        if len(spec(x).shape) != 4 or not same_type(node, x, weight, bias or weight):
+            continue
+        stride, padding, _, groups = geometry
+        if spec(weight).shape[2:] == (1, 1) and _all(stride, 1) and _all(padding, 0) and groups == 1:
+            call: tuple[Any, ...] = (fused.pointwise, x, weight)
+        else:
+            laid = insert(node, constants.channels_last, weight, like=weight) if is_weight(weight) else weight
+            call = (fused.convolve, x, laid, *geometry)
+        if bias is None:
+            replace(node, *call)
+        else:
+            replace(node, fused.add_bias, insert(node, *call, like=node), bias, None, None)
+
+
+def fuse_residuals(graph: fx.Graph) -> None:
+    for node in calls(graph, "add"):
+        for first, second in terms(node):
+            x, bias = _without_bias(first)
+            if bias is not None and first is not second and same_shape(node, first, second):
+                replace(node, fused.add_bias, x, bias, *_without_bias(second))
+                break
+
+
+def fuse_group_norms(graph: fx.Graph) -> None:
+    for node in calls(graph, "group_norm"):
+        x, groups, gamma, beta, eps = arguments(node, "input", "num_groups", weight=None, bias=None, eps=1e-5)
+        if len(spec(x).shape) != 4 or not same_type(node, x, gamma, beta):
+            continue
+        x, shift = _without_shift(x)
+        x, bias = _without_bias(x)
+        user = next(iter(node.users), None)
+        last = user if len(node.users) == 1 and is_call(user, "silu") else node
+        replace(last, fused.norm_groups, x, bias, shift, groups, gamma, beta, eps, last is not node)
+
+
+def fuse_upsampling(graph: fx.Graph) -> None:
+    for node in calls(graph, "interpolate"):
+        x, _, factor, mode = arguments(node, "input", size=None, scale_factor=None, mode="nearest")
+        shape = spec(x).shape
+        doubled = len(shape) == 4 and spec(node).shape[2:] == (2 * shape[2], 2 * shape[3])
+        if doubled and mode == "nearest" and (factor is None or _all(factor, 2)) and same_type(node, x):
+            replace(node, fused.upsample, x)
+
+
+def _all(setting: Any, value: int) -> bool:
+    return all(item == value for item in (setting if isinstance(setting, (tuple, list)) else (setting,)))
+
+
+def _without_bias(node: fx.Node) -> tuple[Any, Any]:
+    if is_private(node, "add_bias") and node.args[2] is None:
+        return node.args[0], node.args[1]
+    return node, None
+
+
+def _without_shift(node: fx.Node) -> tuple[fx.Node, fx.Node | None]:
+    """Splits off a term with one value per image and channel, such as the time embedding."""
+    for x, shift in terms(node) if is_private(node, "add") else []:
+        if same_shape(node, x) and spec(shift).shape == (*spec(x).shape[:2], 1, 1):
+            return x, shift
+    return node, None

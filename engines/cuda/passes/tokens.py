@@ -1,0 +1,84 @@
+"""Fusions in transformer layers."""
+
+import math
+import operator
+from collections import defaultdict
+from typing import Any
+
+from torch import fx
+
+from ....graph.edit import arguments, calls, insert, is_call, is_private, is_weight, replace, replace_all
+from ....graph.spec import spec
+from .. import constants, fused
+from .patterns import same_shape, same_type, terms
+
+_FEW_ROWS = 1024
+_FEW_KEYS = 384
+
+
+def fuse_layer_norms(graph: fx.Graph) -> None:
+    for node in calls(graph, "layer_norm"):
+        x, shape, gamma, beta, eps = arguments(node, "input", "normalized_shape", weight=None, bias=None, eps=1e-5)
+        if len(shape) != 1 or not same_type(node, x, gamma, beta):
+            continue
+        operands = terms(x) if is_call(x, "add") and is_weight(gamma) and is_weight(beta) else []
+        if operands and same_shape(x, *operands[0]):
+            replace_all([x, node], fused.norm_rows, *operands[0], gamma, beta, eps)
+        else:
+            replace(node, operator.getitem, insert(node, fused.norm_rows, x, None, gamma, beta, eps), 1)
+
+
+def fuse_geglu(graph: fx.Graph) -> None:
+    for node in calls(graph, "mul"):
+        for value, activation in terms(node):
+            if (x := _halved(value, activation)) is None:
+                continue
+            product = arguments(x, "input", "weight", bias=None) if is_private(x, "linear") else None
+            if product and same_type(node, *product):
+                replace(node, fused.linear_geglu, *product)
+            else:
+                replace(node, fused.geglu, x)
+            break
+
+
+def _halved(value: fx.Node, activation: fx.Node) -> Any:
+    """The tensor whose first half is `value` and whose second half goes through the exact GELU to `activation`."""
+    if not (is_private(value, "getitem") and is_private(activation, "gelu")):
+        return None
+    gate, approximate = arguments(activation, "input", approximate="none")
+    halves = value.args[0]
+    if approximate != "none" or not is_private(gate, "getitem") or not is_call(halves, "chunk"):
+        return None
+    x, count, dim = arguments(halves, "input", "chunks", dim=0)
+    in_order = value.args == (halves, 0) and gate.args == (halves, 1)
+    return x if in_order and count == 2 and dim in (-1, len(spec(x).shape) - 1) and same_shape(value, gate) else None
+
+
+def merge_projections(graph: fx.Graph) -> None:
+    """Products of one input become one launch: Q, K and V, or the keys and values of all cross-attention layers."""
+    groups: dict[fx.Node, list[tuple[fx.Node, fx.Node]]] = defaultdict(list)
+    for node in calls(graph, "linear"):
+        x, weight, bias = arguments(node, "input", "weight", bias=None)
+        if bias is None and is_weight(weight) and len(spec(weight).shape) == 2 and same_type(node, x, weight):
+            groups[x].append((node, weight))
+    for members in groups.values():
+        if len(members) < 2:
+            continue
+        nodes, weights = zip(*members, strict=True)
+        x = arguments(nodes[0], "input")[0]  # An earlier merge may have replaced the group's input.
+        if x.op == "placeholder" and math.prod(spec(x).shape[:-1]) <= _FEW_ROWS and same_shape(*weights):
+            replace_all(nodes, fused.grouped_linear, x, insert(nodes[0], constants.address_table, *weights), *weights)
+        elif not any(user.op == "output" for node in nodes for user in node.users):
+            widths = [spec(weight).shape[0] for weight in weights]
+            replace_all(nodes, fused.stacked_linear, x, insert(nodes[0], constants.stacked, *weights), widths)
+
+
+def fuse_short_attention(graph: fx.Graph) -> None:
+    for node in calls(graph, "scaled_dot_product_attention"):
+        q, k, v, mask, _, causal, scale = arguments(
+            node, "query", "key", "value", attn_mask=None, dropout_p=0.0, is_causal=False, scale=None
+        )
+        shape, keys = spec(q).shape, spec(k).shape
+        plain = mask is None and not causal and len(shape) == 4 and same_shape(k, v) and same_type(node, q, k, v)
+        if plain and keys[:2] == shape[:2] and keys[2] <= _FEW_KEYS:
+            replace(node, fused.short_attention, q, k, v, shape[3] ** -0.5 if scale is None else scale)

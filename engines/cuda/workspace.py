@@ -1,0 +1,61 @@
+"""The memory that all captures on a device share. They run one after another, and none leaves anything in it."""
+
+import ctypes
+import functools
+import sys
+from collections import Counter
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ...graph.spec import Spec
+
+_SMALLEST_BUFFER = 1 << 16
+
+
+class Workspace:
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.stream = _capture_stream(device)
+        self.pool = torch.cuda.graph_pool_handle()
+        self.captures = 0
+        self.temporaries = 0
+        """Estimated bytes that the hungriest capture allocates while it runs."""
+        self._buffers: dict[tuple[int, int], Tensor] = {}
+
+    @property
+    def nbytes(self) -> int:
+        return self.temporaries + sum(buffer.nbytes for buffer in self._buffers.values())
+
+    def buffers(self, specs: Sequence[Spec]) -> list[Tensor]:
+        """Separate tensors for one capture's inputs and outputs. Images are channels last."""
+        taken: Counter[int] = Counter()
+        tensors = []
+        for spec in specs:
+            size = max(_SMALLEST_BUFFER, 1 << (spec.nbytes - 1).bit_length())
+            key = (size, taken[size])
+            taken[size] += 1
+            # An inference tensor could not be written by a later call from outside inference mode.
+            with torch.inference_mode(False):
+                if key not in self._buffers:
+                    self._buffers[key] = torch.empty(size, dtype=torch.uint8, device=self.device)
+                flat = self._buffers[key][: spec.nbytes].view(spec.dtype)
+                if len(spec.shape) == 4:
+                    batch, channels, height, width = spec.shape
+                    tensors.append(flat.view(batch, height, width, channels).permute(0, 3, 1, 2))
+                else:
+                    tensors.append(flat.view(spec.shape))
+        return tensors
+
+
+@functools.cache
+def _capture_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
+
+
+def trim(device: torch.device) -> None:
+    """Under cudaMallocAsync the driver keeps the memory of deleted graphs until it is asked for it."""
+    torch.cuda.synchronize(device)
+    if torch.cuda.get_allocator_backend() == "cudaMallocAsync":
+        ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1").cuDeviceGraphMemTrim(device.index)
