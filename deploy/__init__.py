@@ -1,0 +1,1 @@
+"""The deployable module: key, guard, cache and fallback."""

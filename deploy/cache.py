@@ -1,0 +1,29 @@
+"""A dict that forgets what was used least recently."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+from typing import Generic, TypeVar
+
+Entry = TypeVar("Entry")
+
+
+class Recent(Generic[Entry]):
+    def __init__(self, capacity: int, empty: Callable[[], Entry]) -> None:
+        self._capacity, self._empty = capacity, empty
+        self._entries: OrderedDict[Hashable, Entry] = OrderedDict()
+
+    def __getitem__(self, key: Hashable) -> Entry:
+        """The entry for `key`, which starts out empty."""
+        entry = self._entries.pop(key, None)
+        if entry is None:
+            entry = self._empty()
+            if len(self._entries) >= self._capacity:
+                self._entries.popitem(last=False)
+        self._entries[key] = entry
+        return entry
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def clear(self) -> None:
+        self._entries.clear()

@@ -1,0 +1,52 @@
+"""One call of a block, as the deployable module sees it."""
+
+from collections.abc import Callable, Hashable
+from typing import Any
+
+from torch import nn
+
+from ..graph.recorder import Recorder
+from ..graph.tree import flatten
+from .layout import stock_arguments
+from .report import Report
+
+OnCut = Callable[[Hashable, Any], Any]
+
+
+class Call:
+    """A call with tensors and plain values only. A host subclasses it for blocks that take patches."""
+
+    def __init__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """Raises `Unrecordable` for arguments that no key can stand for."""
+        self.module, self.args, self.kwargs = module, args, kwargs
+        outline, self.tensors = flatten((args, kwargs))
+        self.key: Hashable = (outline, tuple([(t.shape, t.dtype, t.device) for t in self.tensors]))
+
+    def use_stock_layout(self) -> None:
+        self.args, self.kwargs = stock_arguments(self.args, self.kwargs)
+        self.tensors = flatten((self.args, self.kwargs))[1]
+
+    def run(self, on_cut: OnCut, recorder: Recorder | None) -> Any:
+        """Runs the block's own code and gives the outcome: its result, with whatever else it left behind.
+
+        Opaque code is not called here but reported to `on_cut(site, arguments)`, which gives its result.
+        """
+        return self.module(*self.args, **self.kwargs)
+
+    def invoke(self, site: Hashable, arguments: Any) -> Any:
+        """Calls the opaque code at a cut."""
+        raise LookupError(f"this call has no opaque code at {site}")
+
+    def assumptions(self) -> Hashable:
+        """What `run` turned out to depend on beyond the key."""
+        return None
+
+    def meets(self, assumptions: Hashable) -> bool:
+        return True
+
+    def describe(self, outcome: Any, report: Report) -> None:
+        """Adds to the report what became of the patches in a replay."""
+
+    def finish(self, outcome: Any) -> Any:
+        """Applies an outcome's side effects and gives the block's result."""
+        return outcome

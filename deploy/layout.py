@@ -1,0 +1,17 @@
+"""Engines hand channels-last tensors from block to block. All other code gets the layout that stock gives it."""
+
+from typing import Any
+
+import torch
+
+
+def stock_layout(value: Any) -> Any:
+    if isinstance(value, torch.Tensor) and value.ndim == 4 and value.is_contiguous(memory_format=torch.channels_last):
+        return value.contiguous()
+    return value
+
+
+def stock_arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """A tensor that is passed twice stays one tensor."""
+    laid = {id(value): stock_layout(value) for value in (*args, *kwargs.values())}
+    return tuple(laid[id(value)] for value in args), {name: laid[id(value)] for name, value in kwargs.items()}

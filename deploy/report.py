@@ -1,0 +1,59 @@
+"""What ran in graphs and what did not, over one run of one model."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass
+class Report:
+    model: str
+    engine: str
+    recordings: int = 0
+    """Blocks recorded and built during this run."""
+    replays: int = 0
+    """Block calls that the engine answered."""
+    converted: set[str] = field(default_factory=set)
+    opaque: set[str] = field(default_factory=set)
+    """Patches that ran as Python between graph pieces."""
+    notes: set[str] = field(default_factory=set)
+    fallbacks: dict[str, set[str]] = field(default_factory=dict)
+    """The blocks that ran on stock code, by reason."""
+    replayed: set[str] = field(default_factory=set)
+
+    def fall_back(self, reason: str, *blocks: str) -> None:
+        self.fallbacks.setdefault(reason, set()).update(blocks)
+
+    @property
+    def blocks(self) -> int:
+        return len(self.replayed.union(*self.fallbacks.values()))
+
+    @property
+    def in_graphs(self) -> int:
+        """Blocks that never fell back."""
+        return len(self.replayed.difference(*self.fallbacks.values()))
+
+    def line(self) -> str:
+        if self.engine == "stock":
+            return f"{self.model} runs as stock because " + "; ".join(self.fallbacks)
+        parts = [f"{self.in_graphs}/{self.blocks} blocks in graphs, {self.recordings} built"] if self.blocks else []
+        if self.converted:
+            parts.append("converted: " + ", ".join(sorted(self.converted)))
+        if self.opaque:
+            parts.append("run as Python: " + ", ".join(sorted(self.opaque)))
+        parts += sorted(self.notes)
+        parts += [f"stock because {reason}" for reason in self.fallbacks]
+        return f"{self.model} on {self.engine}: " + "; ".join(parts)
+
+    def as_dict(self) -> dict[str, Any]:
+        return {
+            "model": self.model,
+            "engine": self.engine,
+            "blocks": self.blocks,
+            "in_graphs": self.in_graphs,
+            "recordings": self.recordings,
+            "replays": self.replays,
+            "converted": sorted(self.converted),
+            "opaque": sorted(self.opaque),
+            "notes": sorted(self.notes),
+            "fallbacks": {reason: sorted(blocks) for reason, blocks in self.fallbacks.items()},
+        }

@@ -1,0 +1,77 @@
+"""A light copy of a model in which blocks are swapped for deployable modules.
+
+The model's own forward still conducts, and the model itself is never changed. A twin is built for every call, so it
+cannot miss a layer that somebody has added or replaced.
+"""
+
+from collections import OrderedDict
+from collections.abc import Callable
+from enum import Enum, auto
+from typing import Any, TypeVar
+
+from torch import nn
+
+from .context import Context
+from .guard import has_own_forward
+from .module import DeployableBlock
+from .trust import source_of
+
+Module = TypeVar("Module", bound=nn.Module)
+
+
+class Role(Enum):
+    BLOCK = auto()
+    """Runs as a deployable module."""
+    CONDUCTOR = auto()
+    """Runs as it is, on children that may be swapped."""
+    OTHER = auto()
+    """Runs as it is, with its own children."""
+
+
+Cast = Callable[[str, nn.Module], Role]
+Wrap = Callable[[str, DeployableBlock], Callable[..., Any]]
+
+
+def stand_in(module: Module, forward: Callable[..., Any]) -> Module:
+    """An object of the same class, on the same weights, that calls `forward`. The hooks stay with `module`."""
+    return shallow(module, forward=forward, _forward_hooks=OrderedDict(), _forward_pre_hooks=OrderedDict())
+
+
+def shallow(module: Module, **changes: Any) -> Module:
+    twin = object.__new__(type(module))
+    vars(twin).update(vars(module), **changes)
+    return twin
+
+
+class Deployment:
+    """The deployable blocks of one model on one engine. It holds no reference to the model's root."""
+
+    def __init__(self, context: Context, cast: Cast) -> None:
+        self.context, self._cast = context, cast
+        self._blocks: dict[str, DeployableBlock] = {}
+
+    def twin(self, root: Module, wrap: Wrap = lambda path, block: block.forward, prefix: str = "") -> Module:
+        """`wrap` may put something between the conductor and a block."""
+        children: dict[str, nn.Module | None] = dict(root._modules)
+        for name, child in root._modules.items():
+            path = prefix + name
+            role = Role.OTHER if child is None else self._cast(path, child)
+            if child is None or role is Role.OTHER:
+                continue
+            if role is Role.BLOCK:
+                children[name] = stand_in(child, wrap(path, self._block(path, child)))
+            elif has_own_forward(child):
+                self.context.report.fall_back(f"a {type(child).__name__} has a torch hook or a replaced forward", path)
+            elif owner := self.context.policy.stranger(source_of(type(child).forward) or ""):
+                self.context.report.fall_back(f"{type(child).__name__} runs code from {owner}", path)
+            else:
+                children[name] = self.twin(child, wrap, path + ".")
+        twin = shallow(root, _modules=children)
+        vars(twin).pop("forward", None)
+        return twin
+
+    def _block(self, path: str, module: nn.Module) -> DeployableBlock:
+        block = self._blocks.get(path)
+        if block is None or block.module is not module:
+            block = self._blocks[path] = DeployableBlock(module, self.context, path)
+        return block
