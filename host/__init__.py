@@ -1,0 +1,1 @@
+"""The seams into ComfyUI."""

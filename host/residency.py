@@ -1,0 +1,68 @@
+"""Takes a model out of dynamic VRAM, where a weight has no address that lasts from one call to the next.
+
+The result is a second module under a plain ModelPatcher. The first one stays as it is for branches without our nodes.
+"""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+from ..deploy.twin import shallow
+from .seams import StaysStock
+
+_resident: weakref.WeakKeyDictionary[nn.Module, Any] = weakref.WeakKeyDictionary()
+
+_LOADER_STATE = ("_v", "_pin", "_prefetch", "dynamic_", "model_loaded_", "model_lowvram", "current_weight_patches")
+_CAST_STATE = ("comfy_cast_weights", "seed_key", "device")
+
+
+def reloaded(patcher: Any) -> Any:
+    """A clone of a UNet's patcher. A dynamic model is read again from its file, once, as ComfyUI provides."""
+
+    def reload() -> Any:
+        if patcher.cached_patcher_init is None:
+            raise StaysStock(
+                "its loader cannot load it without dynamic VRAM (start ComfyUI with --disable-dynamic-vram)"
+            )
+        return patcher.clone(disable_dynamic=True).get_clone_model_override()
+
+    return _clone(patcher, reload, 1)
+
+
+def copied(patcher: Any, room: int) -> Any:
+    """A clone of a ControlNet's or a VAE's patcher. `room` is how many times its size must fit in VRAM."""
+    return _clone(patcher, lambda: (_copy(patcher.model, patcher.backup, ""), ({}, {}, {}, set())), room)
+
+
+def _clone(patcher: Any, make: Callable[[], Any], room: int) -> Any:
+    import comfy.model_management as manager
+
+    if not (hasattr(patcher, "is_dynamic") and patcher.is_dynamic()):
+        return patcher.clone()
+    if patcher.injections or any("." in key or key in ("diffusion_model", "forward") for key in patcher.object_patches):
+        raise StaysStock("an earlier node is tied to the dynamically loaded model (put this node before it)")
+    if room * patcher.model_size() + manager.minimum_inference_memory() > manager.get_total_memory(patcher.load_device):
+        raise StaysStock("it is too large to stay in VRAM, so ComfyUI's dynamic loading serves it better")
+    if patcher.model not in _resident:
+        _resident[patcher.model] = make()
+    return patcher.clone(disable_dynamic=True, model_override=_resident[patcher.model])
+
+
+def _copy(module: Any, backup: dict[str, Any], prefix: str) -> nn.Module:
+    copy = shallow(module)
+    state = vars(copy)
+    for name, value in vars(module).items():
+        if name.startswith(_LOADER_STATE) or name.endswith("_function") or name in _CAST_STATE:
+            del state[name]
+        elif isinstance(value, (dict, list, set)):
+            state[name] = value.copy()
+    for name, tensor in (*module._parameters.items(), *module._buffers.items()):
+        if tensor is not None:
+            unpatched = backup[prefix + name].weight if prefix + name in backup else tensor
+            own = unpatched.detach().to("cpu", state.get(f"{name}_comfy_model_dtype"), copy=True)
+            setattr(copy, name, nn.Parameter(own, requires_grad=False) if name in module._parameters else own)
+    for name, child in module._modules.items():
+        copy._modules[name] = None if child is None else _copy(child, backup, f"{prefix}{name}.")
+    return copy

@@ -1,0 +1,61 @@
+"""Finds the patches in `transformer_options` that concern one transformer, and gives each a name that blocks share."""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any
+
+from ..graph.tree import Unrecordable, flatten
+from ..register_comfy.patches import Converter, converter_for
+
+BETWEEN_BLOCKS = frozenset(
+    "emb_patch input_block_patch input_block_patch_after_skip middle_block_after_patch output_block_patch "
+    "forward_timestep_embed_patch".split()
+)
+"""The UNet calls these itself. Any other slot, known today or not, is taken to be a transformer's."""
+
+Site = tuple[str, str, Hashable]
+
+
+@dataclass(frozen=True)
+class Patch:
+    function: Callable[..., Any]
+    converter: Converter | None = None
+    key: Hashable = None
+    """All that a recording freezes about it."""
+
+
+def patches_for(options: dict[str, Any]) -> dict[Site, Patch]:
+    found: dict[Site, Patch] = {}
+    for slot, functions in options.get("patches", {}).items():
+        if slot not in BETWEEN_BLOCKS:
+            if not isinstance(functions, (list, tuple)):
+                raise Unrecordable(f"the patch slot {slot} holds no list")
+            found.update((("patches", slot, i), _patch(function, options)) for i, function in enumerate(functions))
+    block = options.get("block")
+    for slot, table in options.get("patches_replace", {}).items():
+        for where, function in table.items():
+            if isinstance(where, tuple) and where[:2] == block:
+                found["patches_replace", slot, where[2:]] = _patch(function, options)
+    return found
+
+
+def slots_with(stubs: dict[Site, Callable[..., Any]], block: Any) -> dict[str, Any]:
+    """The inverse of `patches_for`: options that hold `stubs` where the patches were."""
+    options: dict[str, Any] = {"patches": {}, "patches_replace": {}}
+    for (kind, slot, place), stub in stubs.items():
+        if kind == "patches":
+            options[kind].setdefault(slot, []).append(stub)
+        else:
+            options[kind].setdefault(slot, {})[block + place] = stub
+    return options
+
+
+def _patch(function: Any, options: dict[str, Any]) -> Patch:
+    if converter := converter_for(function):
+        try:
+            read, tensors = flatten({name: options[name] for name in converter.reads if name in options})
+            if not tensors:
+                return Patch(function, converter, (converter, converter.settings(function), read))
+        except Unrecordable:
+            pass
+    return Patch(function)

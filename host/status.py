@@ -1,0 +1,59 @@
+"""Tells the user what is going on: a line on the node, and the same line in the log, once."""
+
+import dataclasses
+import logging
+import sys
+from collections import deque
+
+from ..deploy.cache import Recent
+from ..deploy.report import Report
+
+log = logging.getLogger("onediff_comfy")
+
+_reports: deque[Report] = deque(maxlen=256)
+_shown: Recent[dict[str, str]] = Recent(256, dict)
+_logged: Recent[set[str]] = Recent(256, set)
+
+
+def show(node_id: str | None, topic: str, text: str) -> None:
+    """A node has one line for each topic, since a checkpoint loader speaks for a UNet and a VAE."""
+    lines = _shown[node_id]
+    lines[topic] = text
+    server = getattr(getattr(sys.modules.get("server"), "PromptServer", None), "instance", None)
+    if node_id is not None and hasattr(server, "send_progress_text"):
+        server.send_progress_text("\n".join(lines.values()), node_id)  # type: ignore[union-attr]
+
+
+def say(node_id: str | None, text: str) -> None:
+    show(node_id, "", text)
+    _log_once(node_id, text, text, logging.INFO)
+
+
+def track(report: Report) -> None:
+    _reports.append(report)
+
+
+def publish(node_id: str | None, report: Report) -> None:
+    show(node_id, report.model, report.line())
+    gist = dataclasses.replace(report, recordings=0).line()
+    _log_once(node_id, gist, report.line(), logging.WARNING if report.fallbacks else logging.INFO)
+
+
+def stay_stock(node_id: str | None, model: str, reason: str) -> None:
+    report = Report(model, "stock")
+    report.fall_back(reason)
+    track(report)
+    publish(node_id, report)
+
+
+def take_reports() -> list[Report]:
+    """One report for each run of each sped-up model since the last call."""
+    reports = list(_reports)
+    _reports.clear()
+    return reports
+
+
+def _log_once(node_id: str | None, gist: str, text: str, level: int) -> None:
+    if gist not in _logged[node_id]:
+        _logged[node_id].add(gist)
+        log.log(level, "onediff-comfy: %s", text)

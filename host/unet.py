@@ -1,0 +1,121 @@
+"""The seam into the UNet: a DIFFUSION_MODEL wrapper that makes itself the innermost one."""
+
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+
+from ..deploy.layout import stock_arguments
+from ..deploy.trust import source_of
+from . import memory, residency
+from .accelerator import Accelerator
+from .blocks import diffusion_cast, policy
+from .seams import StaysStock, engine_for, missing_seam, or_stock
+from .settings import Settings
+from .slots import BETWEEN_BLOCKS
+from .weights import clock
+
+
+@or_stock("UNet")
+def accelerate(model: Any, settings: Settings) -> Any:
+    from comfy.ldm.modules.diffusionmodules.openaimodel import UNetModel
+    from comfy.patcher_extension import CallbacksMP, WrappersMP
+
+    if not isinstance(model.model.diffusion_model, UNetModel):
+        raise StaysStock(f"{type(model.model).__name__} is not one of Stable Diffusion's UNets")
+    dtype = model.get_model_object("manual_cast_dtype") or model.model_dtype()
+    engine = engine_for(settings, model.load_device, dtype)
+    wrapper = UNetWrapper(Accelerator("UNet", settings, engine, diffusion_cast()))
+
+    clone = residency.reloaded(model)
+    clone.remove_wrappers_with_key(WrappersMP.DIFFUSION_MODEL, memory.KEY)
+    clone.add_wrapper_with_key(WrappersMP.DIFFUSION_MODEL, memory.KEY, wrapper)
+    for event, callback in (
+        (CallbacksMP.ON_PRE_RUN, wrapper.before_run),
+        (CallbacksMP.ON_APPLY_HOOKS, clock.note_write),
+        (CallbacksMP.ON_CLEANUP, wrapper.after_run),
+    ):
+        clone.remove_callbacks_with_key(event, memory.KEY)
+        clone.add_callback_with_key(event, memory.KEY, callback)
+    clone.set_additional_models(memory.KEY, [memory.companion(engine, model.load_device)])
+    return clone
+
+
+class UNetWrapper:
+    def __init__(self, accelerator: Accelerator) -> None:
+        self._accelerator = accelerator
+        self._model: Callable[[], nn.Module | None] = lambda: None
+        self._conflict: str | None = None
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "UNetWrapper":
+        return self
+
+    def before_run(self, patcher: Any) -> None:
+        """Only now are the nodes after ours known."""
+        clock.note_write()
+        self._model = weakref.ref(patcher.model)
+        self._conflict = None
+        if "torch_compile_kwargs" in patcher.model_options:
+            self._conflict = "TorchCompileModel is applied too (remove one of the two)"
+        elif patcher.get_additional_models_with_key("multigpu"):
+            self._conflict = "the model is split over several GPUs"
+        if self._conflict:
+            self._accelerator.stand_aside(self._conflict)
+
+    def after_run(self, patcher: Any) -> None:
+        clock.note_write()
+        if not self._accelerator.has_run:
+            self._accelerator.stand_aside("the sampler never called the UNet's own forward")
+
+    def __call__(self, executor: Any, *args: Any, **kwargs: Any) -> Any:
+        if self._conflict:
+            return executor(*args, **kwargs)
+        try:  # Wrappers that were added after ours must still run, and they must run outside it.
+            innermost = partial(self._forward, executor.class_obj, executor.original)
+            rest = executor.new_class_executor(innermost, executor.class_obj, executor.wrappers, executor.idx + 1)
+        except (AttributeError, TypeError) as error:
+            self._accelerator.stand_aside(missing_seam(error))
+            return executor(*args, **kwargs)
+        return rest.execute(*args, **kwargs)
+
+    def _forward(self, unet: nn.Module, original: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        if objection := self._accelerator.objection(unet, original):
+            self._accelerator.stand_aside(objection)
+            return original(x, *args, **kwargs)
+        options = args[4] if len(args) > 4 else kwargs.get("transformer_options", {})
+        version, activations = clock.version(self._model()), partial(memory.sampling_activations, x)
+        with self._accelerator.deployed(unet, version, x.device, activations) as deployment, _stock_layouts(options):
+            # Samplers draw noise like this tensor, and the order of the draws follows its strides.
+            return original.__func__(deployment.twin(unet), x, *args, **kwargs).contiguous()
+
+
+@contextmanager
+def _stock_layouts(options: dict[str, Any]) -> Iterator[None]:
+    """ComfyUI's own patches between blocks take channels last. Other packs' may call `view`, so they are spared it."""
+    patches = options.get("patches", {})
+    spared = {slot: [_spared(patch) for patch in patches[slot]] for slot in BETWEEN_BLOCKS.intersection(patches)}
+    if not spared:
+        yield
+        return
+    options["patches"] = patches | spared
+    try:
+        yield
+    finally:
+        options["patches"] = patches
+
+
+def _spared(patch: Any) -> Any:
+    if isinstance(patch, tuple):  # A layer type and its handler.
+        return patch[0], _spared(patch[1])
+    if not policy().stranger(source_of(patch) or ""):
+        return patch
+
+    def call(*args: Any) -> Any:
+        if len(args) == 1 and isinstance(args[0], dict):
+            return patch(stock_arguments((), args[0])[1])
+        return patch(*stock_arguments(args, {})[0])
+
+    return call

@@ -1,0 +1,1 @@
+"""Node schemas, with a few lines of wiring each."""

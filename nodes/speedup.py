@@ -1,0 +1,78 @@
+"""The nodes that swap a model for its deployable twin. Each returns a clone."""
+
+from typing import Any
+
+from ..host import controlnet, unet, vae
+from ..host.settings import Boosters, Settings
+from .schema import BOOSTER, CATEGORY, ENGINE, IGNORED, NODE_ID, socket, toggle
+
+INPLACE = toggle(True, f"{IGNORED} Branches without this node always stay stock.")
+
+
+def settings(
+    engine: str = "auto", custom_booster: Boosters | None = None, node_id: str | None = None, inplace: Any = None
+) -> Settings:
+    return Settings(engine, node_id, custom_booster or Boosters())
+
+
+class ModelSpeedup:
+    TITLE = "Model Speedup"
+    DESCRIPTION = "Runs the UNet's blocks in graphs. The picture stays the same, with LoRAs and patches on either side."
+    CATEGORY = CATEGORY
+    RETURN_TYPES = ("MODEL",)
+    OUTPUT_TOOLTIPS = ("The same model, faster.",)
+    FUNCTION = "speed_up"
+
+    @classmethod
+    def INPUT_TYPES(cls) -> dict[str, Any]:
+        return {
+            "required": {"model": socket("MODEL", "SDXL or another Stable Diffusion UNet.")},
+            "optional": {"custom_booster": BOOSTER, "inplace": INPLACE, "engine": ENGINE},
+            "hidden": NODE_ID,
+        }
+
+    def speed_up(self, model: Any, **inputs: Any) -> tuple[Any]:
+        return (unet.accelerate(model, settings(**inputs)),)
+
+
+class ControlnetSpeedup:
+    TITLE = "ControlNet Speedup"
+    DESCRIPTION = "Runs a ControlNet's or Control-LoRA's blocks in graphs. The picture stays the same."
+    CATEGORY = CATEGORY
+    RETURN_TYPES = ("CONTROL_NET",)
+    OUTPUT_TOOLTIPS = ("The same ControlNet, faster. Connect it to Apply ControlNet.",)
+    FUNCTION = "speed_up"
+
+    @classmethod
+    def INPUT_TYPES(cls) -> dict[str, Any]:
+        return {
+            "required": {"control_net": socket("CONTROL_NET", "A ControlNet or a Control-LoRA.")},
+            "optional": {"inplace": INPLACE, "custom_booster": BOOSTER, "engine": ENGINE},
+            "hidden": NODE_ID,
+        }
+
+    def speed_up(self, control_net: Any, **inputs: Any) -> tuple[Any]:
+        return (controlnet.accelerate(control_net, settings(**inputs)),)
+
+
+class VaeSpeedup:
+    TITLE = "VAE Speedup"
+    DESCRIPTION = "Speeds up decoding, tiled decoding and encoding. The picture stays the same."
+    CATEGORY = CATEGORY
+    RETURN_TYPES = ("VAE",)
+    OUTPUT_TOOLTIPS = ("The same VAE, faster.",)
+    FUNCTION = "speed_up"
+
+    @classmethod
+    def INPUT_TYPES(cls) -> dict[str, Any]:
+        return {
+            "required": {"vae": socket("VAE", "A Stable Diffusion VAE.")},
+            "optional": {"custom_booster": BOOSTER, "inplace": INPLACE, "engine": ENGINE},
+            "hidden": NODE_ID,
+        }
+
+    def speed_up(self, **inputs: Any) -> tuple[Any]:
+        return (vae.accelerate(inputs.pop("vae"), settings(**inputs)),)
+
+
+NODES: dict[str, type] = {node.__name__: node for node in (ModelSpeedup, ControlnetSpeedup, VaeSpeedup)}

@@ -1,0 +1,27 @@
+"""The engines that this machine can test."""
+
+import pytest
+import torch
+from onediff_comfy.engines.cuda.engine import CudaEngine
+
+
+class CudaEngineOnCpu(CudaEngine):
+    """The real passes, weight copies and memory ledger, with each kernel's plain torch form and no capture."""
+
+    def refusal(self, device, dtype):
+        return None
+
+    def kernels(self):
+        return {}
+
+
+ON_CPU = CudaEngineOnCpu()
+
+ENGINES = ["cuda"] if torch.cuda.is_available() else ["cuda", pytest.param("oneflow", marks=pytest.mark.oneflow)]
+
+
+def make_cuda_runnable(monkeypatch):
+    from onediff_comfy.deploy import backends
+
+    if not torch.cuda.is_available():
+        monkeypatch.setitem(backends.ENGINES, "cuda", ON_CPU)
