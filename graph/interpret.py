@@ -9,7 +9,7 @@ from torch import fx
 class Step:
     """One call. `function` may be swapped between runs."""
 
-    __slots__ = ("node", "function", "slot", "args", "kwargs", "direct", "nested", "expired")
+    __slots__ = ("args", "direct", "expired", "function", "kwargs", "nested", "node", "slot")
 
     def __init__(self, node: fx.Node, function: Callable[..., Any], slots: dict[fx.Node, int]) -> None:
         self.node, self.function, self.slot = node, function, slots[node]

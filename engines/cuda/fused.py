@@ -6,7 +6,6 @@ They define what each kernel computes, and they run wherever a kernel does not f
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 

@@ -1,0 +1,82 @@
+"""Nodes that only the benchmark needs. Import this after ComfyUI has started."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from comfy.ldm.modules.attention import optimized_attention
+from comfy.patcher_extension import WrappersMP
+from safetensors import safe_open
+from safetensors.torch import save_file
+
+first_calls: list[torch.Tensor] = []
+"""Empty it, and it receives the UNet's next output."""
+
+
+class ModelNode:
+    RETURN_TYPES, FUNCTION = ("MODEL",), "apply"
+
+    @classmethod
+    def INPUT_TYPES(cls) -> dict[str, Any]:
+        return {"required": {"model": ("MODEL",)}}
+
+
+class FirstCall(ModelNode):
+    def apply(self, model: Any) -> tuple[Any]:
+        def keep(executor: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
+            output = executor(*args, **kwargs)
+            if not first_calls:
+                first_calls.append(output.clone())
+            return output
+
+        model = model.clone()
+        model.add_wrapper(WrappersMP.DIFFUSION_MODEL, keep)
+        return (model,)
+
+
+class ImagePrompt(ModelNode):
+    """Like IPAdapter: every cross-attention reads sigma on the host and attends to four more tokens."""
+
+    def apply(self, model: Any) -> tuple[Any]:
+        def patch(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, options: dict[str, Any]) -> torch.Tensor:
+            weight = 0.5 if options["sigmas"].cpu()[0].item() > 0.5 else 0.25
+            extra = optimized_attention(q, k[:, :4] * weight, v[:, :4] * weight, options["n_heads"])
+            return optimized_attention(q, k, v, options["n_heads"]) + extra
+
+        model = model.clone()
+        for block in [("middle", 0), *((side, index) for side in ("input", "output") for index in range(9))]:
+            model.set_model_attn2_replace(patch, *block)
+        return (model,)
+
+
+class Discard:
+    RETURN_TYPES, FUNCTION, OUTPUT_NODE = (), "discard", True
+
+    @classmethod
+    def INPUT_TYPES(cls) -> dict[str, Any]:
+        return {"required": {"value": ("*",)}}
+
+    @classmethod
+    def VALIDATE_INPUTS(cls, input_types: Any) -> bool:
+        return True
+
+    def discard(self, value: Any) -> tuple[()]:
+        return ()
+
+
+def write_lora(checkpoint: Path, lora: Path, rank: int = 16) -> None:
+    """A seeded LoRA on every attention layer."""
+    generator, tensors = torch.Generator().manual_seed(0), {}
+    with safe_open(checkpoint, "pt") as file:
+        for key in file.keys():  # noqa: SIM118
+            if key.startswith("model.diffusion_model.") and ".attn" in key and key.endswith(".weight"):
+                outputs, inputs = file.get_slice(key).get_shape()
+                name = "lora_unet_" + key.removeprefix("model.diffusion_model.").removesuffix(".weight").replace(
+                    ".", "_"
+                )
+                tensors[f"{name}.lora_up.weight"] = torch.randn(outputs, rank, generator=generator) * 0.05
+                tensors[f"{name}.lora_down.weight"] = torch.randn(rank, inputs, generator=generator) * inputs**-0.5
+    save_file(tensors, lora)
+
+
+NODES = {node.__name__: node for node in (FirstCall, ImagePrompt, Discard)}

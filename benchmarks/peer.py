@@ -1,0 +1,113 @@
+"""The strongest peer: Inductor on each block, channels last, and one CUDA graph around each whole model call.
+
+It gets every break: static shapes, no guards against LoRAs or patches, and SAG's map handed back by hand.
+"""
+
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any
+
+import torch
+from comfy.ldm.modules.attention import SpatialTransformer
+from comfy.ldm.modules.diffusionmodules.openaimodel import Downsample, ResBlock, Upsample
+from comfy.patcher_extension import WrappersMP
+from extra_nodes import ModelNode
+from torch import Tensor, nn
+from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
+
+from onediff_comfy.register_comfy.patches import cells
+
+torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = 512
+torch._dynamo.config.allow_unspec_int_on_nn_module = False
+
+
+@cache
+def _compiled(function: Callable[..., Any]) -> Any:
+    return torch.compile(function, dynamic=False)
+
+
+def _last(x: Tensor) -> Tensor:
+    return x.contiguous(memory_format=torch.channels_last)
+
+
+def _transformer_body(block: nn.Module, x: Tensor, context: Tensor, options: dict[str, Any]) -> Tensor:
+    return _last(SpatialTransformer.forward(block, x, context, options))
+
+
+def _transformer(block: nn.Module, x: Tensor, context: Tensor, options: dict[str, Any]) -> Tensor:
+    """Only a patched block sees options, since each new value would be compiled anew."""
+    patched = any(key[:2] == options.get("block") for key in options.get("patches_replace", {}).get("attn1", ()))
+    kept = {name: options[name] for name in ("block", "patches_replace", "cond_or_uncond")} if patched else {}
+    return _compiled(_transformer_body)(block, _last(x), context, kept)
+
+
+def _compile_blocks(model: nn.Module) -> None:
+    model.to(memory_format=torch.channels_last)
+    for block in model.modules():
+        if isinstance(block, SpatialTransformer):
+            block.forward = partial(_transformer, block)
+        elif isinstance(block, ResBlock):
+            block.forward = partial(_compiled(ResBlock._forward), block)
+        elif isinstance(block, (Upsample, Downsample)):
+            block.forward = partial(_compiled(type(block).forward), block)
+
+
+class Graphed:
+    """One CUDA graph for each set of input shapes."""
+
+    def __init__(self) -> None:
+        self._graphs: dict[Any, Any] = {}
+
+    def __call__(self, function: Callable[[Any], Any], inputs: Any) -> Any:
+        leaves, outline = tree_flatten(inputs)
+        key = tuple(getattr(leaf, "shape", None) for leaf in leaves)
+        if key not in self._graphs:
+            static = tree_map_only(Tensor, lambda t: _last(t).clone() if t.ndim == 4 else t.clone(), leaves)
+            function(tree_unflatten(static, outline))
+            graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(graph):
+                outputs = function(tree_unflatten(static, outline))
+            self._graphs[key] = graph, static, outputs
+        graph, static, outputs = self._graphs[key]
+        for buffer, leaf in zip(static, leaves, strict=True):
+            if isinstance(leaf, Tensor):
+                buffer.copy_(leaf)
+        graph.replay()
+        return outputs
+
+
+class PeerModel(ModelNode):
+    def apply(self, model: Any) -> tuple[Any]:
+        graphed = Graphed()
+
+        def wrapper(executor: Any, *args: Any) -> Tensor:
+            options = args[-1]
+            maps = [cells(sag)["attn_scores"] for sag in options.get("patches_replace", {}).get("attn1", {}).values()]
+            output, scores = graphed(
+                lambda given: (executor(*given, options), [c.cell_contents for c in maps]), args[:-1]
+            )
+            for cell, value in zip(maps, scores, strict=True):
+                cell.cell_contents = value
+            return output.contiguous()
+
+        model = model.clone()
+        _compile_blocks(model.model.diffusion_model)
+        model.add_wrapper(WrappersMP.DIFFUSION_MODEL, lambda executor, *args, **_: wrapper(executor, *args))
+        return (model,)
+
+
+class PeerControlNet:
+    RETURN_TYPES, FUNCTION = ("CONTROL_NET",), "apply"
+
+    @classmethod
+    def INPUT_TYPES(cls) -> dict[str, Any]:
+        return {"required": {"control_net": ("CONTROL_NET",)}}
+
+    def apply(self, control_net: Any) -> tuple[Any]:
+        network, graphed = control_net.control_model, Graphed()
+        _compile_blocks(network)
+        network.forward = lambda **inputs: graphed(lambda given: type(network).forward(network, **given), inputs)
+        return (control_net,)
+
+
+NODES = {node.__name__: node for node in (PeerModel, PeerControlNet)}

@@ -1,0 +1,150 @@
+"""One row of the speed benchmark: a ComfyUI of its own, in a process of its own. Nothing here imports torch early."""
+
+import contextlib
+import ctypes
+import os
+import runpy
+import statistics
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from workloads import LORA, WORKS, checkpoint_name, prompt
+
+_ROW_FLAGS = {"peer": ["--disable-cuda-malloc"], "fp32": ["--force-fp32"]}
+_GRAPH_MEMORY_RESERVED = 2
+
+_state: dict[str, Any] = {}
+
+
+def start(row: str, size: str, flags: Sequence[str], environment: dict[str, str]) -> None:
+    os.environ.update(environment, TQDM_DISABLE="1")
+    runpy.run_path(str(Path(__file__).parents[1] / "__main__.py"))["import_clone"]()
+    from onediff_comfy.runner.headless import Headless
+
+    comfyui = Headless(flags=[*flags, *_ROW_FLAGS.get(row, [])])
+    _state.update(comfyui=comfyui, row=row, size=size)
+
+    import extra_nodes
+    import torch
+
+    comfyui.add_nodes(extra_nodes.NODES)
+    if row == "peer":
+        import peer
+
+        comfyui.add_nodes(peer.NODES)
+    elif row == "fp32":
+        torch.backends.cudnn.allow_tf32 = False
+    elif row == "graphs":
+        from onediff_comfy.deploy.backends import ENGINES
+
+        ENGINES["cuda"].kernels = lambda: "this row measures CUDA graphs alone"  # type: ignore[attr-defined]
+
+
+def _prompt(name: str) -> dict[str, Any]:
+    return prompt(WORKS[name], _state["row"], _state["size"])
+
+
+def prepare(names: Sequence[str]) -> None:
+    """Writes the files that the works need, and runs the first one's loaders."""
+    import extra_nodes
+
+    comfyui = _state["comfyui"]
+    files = {name: comfyui.stand_in(checkpoint_name(WORKS[name], _state["size"])) for name in names}
+    if "lora" in files:
+        extra_nodes.write_lora(files["lora"], comfyui.models / "loras" / LORA)
+    loaders = {key: node for key, node in _prompt(names[0]).items() if key in ("checkpoint", "net", "cat", "dog")}
+    comfyui.run(loaders | {f"see {key}": {"class_type": "Discard", "inputs": {"value": [key, 0]}} for key in loaders})
+
+
+def first_image(name: str) -> float:
+    return _state["comfyui"].run(_prompt(name)).seconds
+
+
+def measure(name: str, first_call: Path) -> dict[str, Any]:
+    """A first run, which includes every wait, and two warm ones."""
+    import extra_nodes
+    import torch
+
+    comfyui, on_gpu = _state["comfyui"], torch.cuda.is_available()
+    if on_gpu:
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+    first = comfyui.run(_prompt(name), resample=True)
+    extra_nodes.first_calls.clear()
+    warm = [comfyui.run(_prompt(name), resample=True) for _ in range(2)]
+    torch.save(extra_nodes.first_calls[0].float().cpu(), first_call)
+    steps = [1000 * seconds for run in warm for seconds in run.step_seconds["sampler"][1:]]
+    low, median, high = statistics.quantiles(steps, n=4)
+    return {
+        "step_ms": median,
+        "spread_ms": high - low,
+        "sampler_s": min(run.node_seconds["sampler"] for run in warm),
+        "decode_ms": 1000 * min(run.node_seconds["decode"] for run in warm),
+        "first_s": first.seconds,
+        "warm_s": warm[-1].seconds,
+        "first_nodes_s": first.node_seconds,
+        "peak_gib": (torch.cuda.max_memory_reserved() + _graph_memory()) / 2**30 if on_gpu else 0.0,
+        "repeatable": all(torch.equal(first.latents[0], run.latents[0]) for run in warm),
+        "finite": bool(first.output("decode").isfinite().all()),
+        "status": [report.line() for report in first.reports],
+    }
+
+
+def reference(name: str, first_call: Path) -> float:
+    """Saves the first model call of one step, and gives that step's floating-point operations."""
+    import extra_nodes
+    import torch
+    from torch.utils.flop_counter import FlopCounterMode
+
+    nodes = _prompt(name)
+    nodes["sampler"]["inputs"]["steps"] = 1
+    nodes["end"]["inputs"]["value"] = ["sampler", 0]
+    _state["comfyui"].run(nodes)
+    extra_nodes.first_calls.clear()
+    with FlopCounterMode(display=False) as counter:
+        _state["comfyui"].run(nodes, resample=True)
+    torch.save(extra_nodes.first_calls[0].cpu(), first_call)
+    return counter.get_total_flops()
+
+
+def error(found: Path, exact: Path) -> float:
+    import torch
+
+    from onediff_comfy.runner.compare import relative_error
+
+    return relative_error(torch.load(found), torch.load(exact))
+
+
+def machine() -> dict[str, Any]:
+    """The card, and the best rate that it reaches on a large fp16 product."""
+    import torch
+
+    facts = {"comfyui": _state["comfyui"].version, "torch": torch.__version__, "card": "CPU", "tflops": float("nan")}
+    if torch.cuda.is_available():
+        x, times = torch.randn(8192, 8192, dtype=torch.float16, device="cuda"), []
+        for _ in range(10):
+            begin, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+            begin.record(), x @ x.T, end.record(), end.synchronize()
+            times.append(begin.elapsed_time(end))
+        facts |= {"card": torch.cuda.get_device_name(), "tflops": 2 * 8192**3 / min(times) / 1e9}
+        facts["allocator"] = torch.cuda.get_allocator_backend()
+    return facts
+
+
+def profile(name: str) -> dict[str, tuple[float, int]]:
+    """Milliseconds and launches of each kernel over a warm run, its decode included."""
+    from torch.profiler import ProfilerActivity, profile
+
+    with profile(activities=[ProfilerActivity.CUDA]) as trace:
+        _state["comfyui"].run(_prompt(name), resample=True)
+    kernels = sorted(trace.key_averages(), key=lambda event: -event.self_device_time_total)
+    return {event.key[:120]: (event.self_device_time_total / 1000, event.count) for event in kernels[:50]}
+
+
+def _graph_memory() -> int:
+    """Under cudaMallocAsync, torch does not count what the driver reserves for graphs."""
+    reserved = ctypes.c_uint64()
+    with contextlib.suppress(OSError):
+        ctypes.CDLL("libcuda.so.1").cuDeviceGetGraphMemAttribute(0, _GRAPH_MEMORY_RESERVED, ctypes.byref(reserved))
+    return reserved.value

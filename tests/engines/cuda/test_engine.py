@@ -1,0 +1,112 @@
+import gc
+
+import pytest
+import torch
+
+from onediff_comfy.engines.cuda import fused
+from onediff_comfy.engines.cuda.capture import Capture
+from support.blocks import CLOSE, Residual, Transformer, deployed, distance, ready
+
+BLOCKS = pytest.mark.parametrize("kind", [Residual, Transformer])
+
+
+def assert_right(block, inputs):
+    replays = block.report.replays
+    assert distance(block(*inputs), block.module(*inputs)) < CLOSE
+    assert block.report.replays == replays + 1, block.report.line()
+
+
+def captures():
+    return sum(type(thing) is Capture for thing in gc.get_objects())
+
+
+@BLOCKS
+@pytest.mark.parametrize("version", [None, 1], ids=["no copies", "copies"])
+def test_replays_follow_their_inputs_and_keep_earlier_results(engine, kind, version):
+    block = deployed(ready(kind()), engine, version)
+    calls = [block.module.inputs() for _ in range(3)]
+    results = [block(*inputs) for inputs in calls]
+    for inputs, result in zip(calls, results, strict=True):
+        assert distance(result, block.module(*inputs)) < CLOSE
+    assert torch.equal(block(*calls[0]), results[0])
+    assert (block.report.recordings, block.report.replays, block.report.notes) == (1, 4, set())
+    assert captures() == torch.cuda.is_available()
+
+
+@BLOCKS
+def test_weight_copies_follow_a_new_version(engine, kind):
+    block = deployed(ready(kind()), engine, version=1)
+    inputs = block.module.inputs()
+    before = block(*inputs)
+    assert engine.held_memory() > 0
+    for weight in block.module.parameters():
+        weight.mul_(-1.5)
+    block.context.version = 2
+    assert_right(block, inputs)
+    assert distance(before, block.module(*inputs)) > 0.1
+
+
+def test_copies_are_given_up_before_graphs(engine):
+    block = deployed(ready(Transformer()), engine, version=1)
+    inputs = block.module.inputs()
+    engine.limit_memory(200 << 20)
+    assert_right(block, inputs)
+    assert block.report.notes == {"weights are re-laid on each call because VRAM is short"}
+    assert captures() == torch.cuda.is_available()
+    engine.limit_memory(1)
+    assert_right(block, inputs)
+    assert captures() == 0 and engine.held_memory() < 100
+    engine.limit_memory(4 << 30)
+    assert_right(block, inputs)
+    assert engine.held_memory() > 10_000
+
+
+def test_a_failed_kernel_falls_back_for_that_operation_alone(engine, monkeypatch):
+    def rejected(*args):
+        raise RuntimeError("CUDNN_STATUS_NOT_SUPPORTED\nand much more")
+
+    kernels = {**engine.kernels(), fused.convolve: rejected}
+    monkeypatch.setattr(engine, "kernels", lambda: kernels)
+    block = deployed(ready(Residual()), engine)
+    for _ in range(2):
+        assert_right(block, block.module.inputs())
+    assert block.report.notes == {"convolve runs on torch because its kernel failed: CUDNN_STATUS_NOT_SUPPORTED"}
+
+
+@BLOCKS
+def test_without_triton_graphs_are_unfused_and_say_so(engine, kind, monkeypatch):
+    monkeypatch.setattr(engine, "kernels", lambda: "Triton is missing")
+    block = deployed(ready(kind()), engine)
+    for _ in range(2):
+        assert_right(block, block.module.inputs())
+    assert block.report.notes == {"graphs are not fused because Triton is missing"}
+
+
+@pytest.mark.gpu
+def test_graphs_survive_each_others_deletion_and_an_emptied_cache(engine):
+    blocks = [deployed(ready(Transformer(256)), engine, version=1) for _ in range(3)]
+    for size in (3, 9):
+        for index in range(3):
+            assert_right(blocks[index], blocks[index].module.inputs(size))
+    del blocks[:2]
+    gc.collect()
+    torch.cuda.empty_cache()
+    bystander = torch.ones(64 << 20, device="cuda")
+    assert_right(blocks[0], blocks[0].module.inputs(3))
+    assert bystander.min() == bystander.max() == 1
+
+
+@pytest.mark.gpu
+def test_a_new_size_compiles_no_kernel(engine, monkeypatch):
+    import triton
+
+    blocks = [deployed(ready(kind()), engine, version=1) for kind in (Residual, Transformer)]
+    for block in blocks:
+        assert_right(block, block.module.inputs(20))
+    compiled = []
+    monkeypatch.setattr(
+        triton.knobs.runtime, "jit_post_compile_hook", lambda **details: compiled.append(details["repr"])
+    )
+    for block in blocks:
+        assert_right(block, block.module.inputs(33))
+    assert not compiled

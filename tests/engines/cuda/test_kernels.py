@@ -1,0 +1,94 @@
+"""Each kernel against its plain torch form: on the GPU if there is one, else through Triton's interpreter."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from onediff_comfy.engines.cuda import fused
+from support.kernel_cases import cases
+
+pytest.importorskip("triton")
+
+from onediff_comfy.engines.cuda.kernels import KERNELS, linear_geglu
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+# The interpreter computes with numpy, which has no bfloat16.
+DTYPES = [torch.float16, torch.float32, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)]
+TOLERANCE = {torch.float16: 1e-3, torch.bfloat16: 8e-3, torch.float32: 2e-5}
+ONLY_HALF = (fused.grouped_linear, fused.short_attention)
+
+
+def tensors(result):
+    return [result] if isinstance(result, torch.Tensor) else list(result)
+
+
+def assert_matches(result, plain, args, dtype, at_least=0):
+    exact = [a.double() if isinstance(a, torch.Tensor) and a.is_floating_point() else a for a in args]
+    for ours, reference in zip(tensors(result), tensors(plain(*exact)), strict=True):
+        assert (ours.shape, ours.dtype) == (reference.shape, dtype)
+        assert (ours.double() - reference).norm() <= max(at_least, TOLERANCE[dtype]) * reference.norm()
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("name", cases(torch.float32, "cpu"))
+def test_kernel_matches_torch(name, dtype, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    monkeypatch.setattr(linear_geglu, "is_hopper", lambda device: True)
+    plain, args = cases(dtype, DEVICE)[name]
+    before = [a.clone() for a in args if isinstance(a, torch.Tensor)]
+    if plain in ONLY_HALF and dtype == torch.float32:
+        with pytest.raises(fused.Unfit):
+            KERNELS[plain](*args)
+        return
+    # On the flat area, one step of float32 at the mean is already 2e-4 of the deviation.
+    assert_matches(KERNELS[plain](*args), plain, args, dtype, at_least=1e-3 if "flat" in name else 0)
+    assert all(map(torch.equal, before, [a for a in args if isinstance(a, torch.Tensor)]))
+
+
+def test_every_kernel_has_a_case():
+    assert {plain for plain, _ in cases(torch.float32, "cpu").values()} == KERNELS.keys()
+
+
+def test_other_cards_take_the_plain_product(monkeypatch):
+    monkeypatch.setattr(linear_geglu, "is_hopper", lambda device: False)
+    monkeypatch.setattr(linear_geglu, "_linear_geglu", None)
+    plain, args = cases(torch.float16, DEVICE)["product and geglu"]
+    assert_matches(KERNELS[plain](*args), plain, args, torch.float16)
+
+
+def test_gelu_is_the_exact_one_not_the_tanh():
+    gate = torch.linspace(-9, 9, 4001, device=DEVICE)
+    ours = KERNELS[fused.geglu](torch.cat([torch.ones_like(gate), gate])[None])[0]
+    assert (ours - torch.nn.functional.gelu(gate.double())).abs().max() < 2e-6
+    assert (ours - torch.nn.functional.gelu(gate, approximate="tanh")).abs().max() > 1e-4
+
+
+@pytest.mark.gpu
+def test_offsets_do_not_overflow_past_two_billion_elements():
+    if torch.cuda.mem_get_info()[0] < 20 << 30:
+        pytest.skip("needs 20 GB of free VRAM")
+    small = torch.randn(1, 128, 2112, 2048, dtype=torch.float16, device="cuda")
+    large = KERNELS[fused.upsample](small)
+    assert large.numel() > 2**31
+    assert torch.equal(large[:, :, -1, ::2], small[:, :, -1])
+    one = torch.ones(128, dtype=torch.float16, device="cuda")
+    assert torch.equal(KERNELS[fused.add_bias](large, one, None, None)[:, :, -1], large[:, :, -1] + 1)
+    normal = KERNELS[fused.norm_groups](large, None, None, 32, one, one * 0, 1e-5, False)
+    torch.testing.assert_close(normal[:, :, -1], large[:, :, -1], atol=2e-2, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("capability", "dtype"), [(80, "float16"), (86, "bfloat16"), (89, "float16"), (90, "bfloat16")]
+)
+def test_kernels_compile_for(capability, dtype):
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [sys.executable, str(Path(__file__).with_name("compile_for.py")), str(capability), dtype]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    compiled = set(done.stdout.split())
+    assert {"_moments", "_norm_rows", "_geglu", "_short_attention", "_grouped_linear"} <= compiled
+    assert ("_linear_geglu" in compiled) == (capability == 90)

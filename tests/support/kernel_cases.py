@@ -1,0 +1,55 @@
+"""Arguments for each kernel, with awkward shapes and strides."""
+
+import torch
+
+from onediff_comfy.engines.cuda import constants, fused
+
+
+def cases(dtype, device):
+    """Name to (plain function, arguments)."""
+    generator = torch.Generator().manual_seed(0)
+
+    def draw(*shape, scale=1.0):
+        return (torch.randn(shape, generator=generator) * scale).to(device, dtype)
+
+    def image(*shape):
+        return draw(*shape).contiguous(memory_format=torch.channels_last)
+
+    def heads(batch, tokens, count, width):
+        return draw(batch, tokens, count, width).transpose(1, 2)
+
+    def norm(x, groups, bias=False, shift=False, silu=False):
+        n, c = x.shape[:2]
+        extras = draw(c) if bias else None, draw(n, c, 1, 1) if shift else None
+        return fused.norm_groups, (x, *extras, groups, draw(c), draw(c), 1e-5, silu)
+
+    def grouped(*shape, width, count):
+        weights = [draw(width, shape[-1], scale=0.1) for _ in range(count)]
+        return fused.grouped_linear, (draw(*shape), constants.address_table(*weights), *weights)
+
+    def attend(batch, count, queries, keys, width):
+        q, k, v = (heads(batch, tokens, count, width) for tokens in (queries, keys, keys))
+        return fused.short_attention, (q, k, v, width**-0.5)
+
+    flat = torch.full((1, 32, 24, 24), 200.0).to(device, dtype)
+    flat[:, :, 5, 7] += 2
+    sliced = draw(2, 9, 3, 2, 16)
+    return {
+        "bias": (fused.add_bias, (image(2, 80, 5, 7), draw(80), None, None)),
+        "bias and residuals": (fused.add_bias, (image(1, 32, 9, 5), draw(32), draw(1, 32, 9, 5), draw(32))),
+        "convolution": (fused.convolve, (draw(2, 16, 7, 5), draw(32, 16, 3, 3, scale=0.1), (2, 2), (1, 1), (1, 1), 1)),
+        "groups": norm(image(2, 96, 13, 11), 8),
+        "groups with everything": norm(draw(2, 80, 9, 15), 8, bias=True, shift=True, silu=True),
+        "groups of one pixel": norm(image(1, 64, 1, 1), 2, shift=True),
+        "groups on a flat area": norm(flat, 4),
+        "rows": (fused.norm_rows, (draw(2, 5, 80), None, draw(80), draw(80), 1e-5)),
+        "rows and residual": (fused.norm_rows, (draw(3, 640) + 9, draw(640, 3).T, draw(640), draw(640), 1e-5)),
+        "geglu": (fused.geglu, (draw(2, 3, 2400, scale=3),)),
+        "product and geglu": (fused.linear_geglu, (draw(3, 50, 80), draw(256, 80, scale=0.2), draw(256))),
+        "grouped products": grouped(2, 77, 128, width=80, count=3),
+        "attention": attend(2, 2, 70, 77, 64),
+        "attention with odd heads": attend(1, 3, 9, 154, 40),
+        "attention on one token": attend(2, 1, 5, 1, 16),
+        "attention on slices": (fused.short_attention, (*(t.transpose(1, 2) for t in sliced.unbind(2)), 0.25)),
+        "upsampling": (fused.upsample, (image(2, 80, 3, 7),)),
+    }
