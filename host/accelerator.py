@@ -57,6 +57,10 @@ class Accelerator:
         self.report.fall_back(reason)
         self._publish()
 
+    def note(self, text: str) -> None:
+        self.report.notes.add(text)
+        self._publish()
+
     @contextmanager
     def deployed(
         self, root: nn.Module, version: Hashable, device: torch.device, activations: Callable[[], float]

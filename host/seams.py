@@ -17,6 +17,8 @@ log = logging.getLogger("onediff_comfy")
 
 Accelerate = Callable[[Any, Settings], Any]
 
+NO_DEEP_CACHE = "DeepCache is not applied"
+
 
 class StaysStock(Exception):
     """The message is the reason, and the remedy if there is one."""
@@ -28,13 +30,14 @@ def or_stock(model: str) -> Callable[[Accelerate], Accelerate]:
     def decorate(accelerate: Accelerate) -> Accelerate:
         @functools.wraps(accelerate)
         def guarded(stock: Any, settings: Settings) -> Any:
+            missed = f"; {NO_DEEP_CACHE}" if model == "UNet" and settings.boosters.deep_cache else ""
             try:
                 return accelerate(stock, settings)
             except StaysStock as reason:
-                status.stay_stock(settings.node_id, model, str(reason))
+                status.stay_stock(settings.node_id, model, str(reason) + missed)
             except (ImportError, AttributeError, TypeError) as error:
                 log.debug("A seam into ComfyUI is missing", exc_info=True)
-                status.stay_stock(settings.node_id, model, missing_seam(error))
+                status.stay_stock(settings.node_id, model, missing_seam(error) + missed)
             return stock
 
         return guarded

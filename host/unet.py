@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -13,7 +13,8 @@ from ..deploy.trust import source_of
 from . import memory, residency
 from .accelerator import Accelerator
 from .blocks import diffusion_cast, policy
-from .seams import StaysStock, engine_for, missing_seam, or_stock
+from .deepcache import FeatureCache
+from .seams import NO_DEEP_CACHE, StaysStock, engine_for, missing_seam, or_stock
 from .settings import Settings
 from .slots import BETWEEN_BLOCKS
 from .weights import clock
@@ -28,11 +29,16 @@ def accelerate(model: Any, settings: Settings) -> Any:
         raise StaysStock(f"{type(model.model).__name__} is not one of Stable Diffusion's UNets")
     dtype = model.get_model_object("manual_cast_dtype") or model.model_dtype()
     engine = engine_for(settings, model.load_device, dtype)
-    wrapper = UNetWrapper(Accelerator("UNet", settings, engine, diffusion_cast()))
+    deep_cache = settings.boosters.deep_cache
+    cache = FeatureCache(deep_cache, model.model.diffusion_model) if deep_cache and deep_cache.interval > 1 else None
+    wrapper = UNetWrapper(Accelerator("UNet", settings, engine, diffusion_cast()), cache)
 
     clone = residency.reloaded(model)
     clone.remove_wrappers_with_key(WrappersMP.DIFFUSION_MODEL, memory.KEY)
     clone.add_wrapper_with_key(WrappersMP.DIFFUSION_MODEL, memory.KEY, wrapper)
+    clone.remove_wrappers_with_key(WrappersMP.PREDICT_NOISE, memory.KEY)
+    if cache:
+        clone.add_wrapper_with_key(WrappersMP.PREDICT_NOISE, memory.KEY, cache.step)
     for event, callback in (
         (CallbacksMP.ON_PRE_RUN, wrapper.before_run),
         (CallbacksMP.ON_APPLY_HOOKS, clock.note_write),
@@ -45,8 +51,8 @@ def accelerate(model: Any, settings: Settings) -> Any:
 
 
 class UNetWrapper:
-    def __init__(self, accelerator: Accelerator) -> None:
-        self._accelerator = accelerator
+    def __init__(self, accelerator: Accelerator, cache: FeatureCache | None = None) -> None:
+        self._accelerator, self._cache = accelerator, cache
         self._model: Callable[[], nn.Module | None] = lambda: None
         self._conflict: str | None = None
 
@@ -57,6 +63,8 @@ class UNetWrapper:
         """Only now are the nodes after ours known."""
         clock.note_write()
         self._model = weakref.ref(patcher.model)
+        if self._cache:
+            self._cache.start(patcher)
         self._conflict = None
         if "torch_compile_kwargs" in patcher.model_options:
             self._conflict = "TorchCompileModel is applied too (remove one of the two)"
@@ -69,6 +77,10 @@ class UNetWrapper:
         clock.note_write()
         if not self._accelerator.has_run:
             self._accelerator.stand_aside("the sampler never called the UNet's own forward")
+        if self._cache:
+            if not self._cache.applied:
+                self._accelerator.note(NO_DEEP_CACHE)
+            self._cache.clear()
 
     def __call__(self, executor: Any, *args: Any, **kwargs: Any) -> Any:
         if self._conflict:
@@ -88,8 +100,10 @@ class UNetWrapper:
         options = args[4] if len(args) > 4 else kwargs.get("transformer_options", {})
         version, activations = clock.version(self._model()), partial(memory.sampling_activations, x)
         with self._accelerator.deployed(unet, version, x.device, activations) as deployment, _stock_layouts(options):
-            # Samplers draw noise like this tensor, and the order of the draws follows its strides.
-            return original.__func__(deployment.twin(unet), x, *args, **kwargs).contiguous()
+            twin, control = deployment.twin(unet), args[3] if len(args) > 3 else kwargs.get("control")
+            with self._cache.call(twin, control, options, deployment.context.report) if self._cache else nullcontext():
+                # Samplers draw noise like this tensor, and the order of the draws follows its strides.
+                return original.__func__(twin, x, *args, **kwargs).contiguous()
 
 
 @contextmanager

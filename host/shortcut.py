@@ -1,0 +1,63 @@
+"""One UNet call that either keeps its deep features or jumps over the blocks that make them.
+
+The UNet's own forward conducts a twin, whose lists of blocks are shortened under it by two ordinary patches. A skipped
+block therefore costs nothing, and neither do its concatenation, its control residual and its patches.
+"""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+_DOWN, _UP = "input_block_patch_after_skip", "output_block_patch"
+
+
+@dataclass(frozen=True)
+class Features:
+    """What the deep blocks hand to the first output block above them."""
+
+    hidden: Tensor
+    transformer_index: int
+
+
+class Shortcut:
+    def __init__(self, twin: Any, depth: int, control: Any, kept: dict[Hashable, Features], name: Hashable) -> None:
+        """Input blocks 0 to `depth` always run, and so do the output blocks that take their skips."""
+        self._depth, self._control, self._kept, self._name = depth, control, kept, name
+        self._deep_outputs = len(twin.output_blocks) - depth - 1
+        self._features: Features | None = None
+        self._layers = vars(twin)
+        self._layers.update(input_blocks=list(twin.input_blocks), output_blocks=list(twin.output_blocks))
+
+    def among(self, patches: dict[str, Any]) -> dict[str, Any]:
+        """Ours are the last patch on the way down and the first on the way up."""
+        return patches | {_DOWN: [*patches.get(_DOWN, ()), self._down], _UP: [self._up, *patches.get(_UP, ())]}
+
+    def _down(self, h: Tensor, options: dict[str, Any]) -> Tensor:
+        if options["block"][1] == self._depth:
+            self._name = (self._name, h.shape)  # Not known earlier, because Deep Shrink may change it.
+            self._features = self._kept.get(self._name)
+            if self._features:
+                self._drop_deep_blocks()
+                options["transformer_index"] = self._features.transformer_index
+        return h
+
+    def _drop_deep_blocks(self) -> None:
+        del self._layers["input_blocks"][self._depth + 1 :]
+        del self._layers["output_blocks"][: self._deep_outputs]
+        self._layers["middle_block"] = None
+        for place, count in (("middle", 1), ("output", self._deep_outputs)):
+            residuals = (self._control or {}).get(place, [])
+            del residuals[max(0, len(residuals) - count) :]  # The UNet takes them from the end.
+
+    def _up(self, h: Tensor, skip: Tensor, options: dict[str, Any]) -> tuple[Tensor, Tensor]:
+        """The features are copied both ways, because patches such as FreeU edit them in place."""
+        position = options["block"][1]
+        if self._features:
+            options["block"] = ("output", position + self._deep_outputs)
+            if position == 0:
+                h = self._features.hidden.clone()
+        elif position == self._deep_outputs:
+            self._kept[self._name] = Features(h.clone(), options["transformer_index"])
+        return h, skip

@@ -1,0 +1,301 @@
+"""DeepCache against a plain reference of the method, which runs every block of the stock UNet and swaps one tensor."""
+
+import gc
+import weakref
+
+import pytest
+import torch
+
+from onediff_comfy.deploy import backends
+from onediff_comfy.host import shortcut
+from onediff_comfy.runner.errors import RunnerError
+from support.engines import ENGINES, make_cuda_runnable
+
+LOSSY = "DeepCache (lossy) runs the whole UNet once in {} steps"
+NOT_APPLIED = "DeepCache is not applied"
+
+
+class Node:
+    """A node that edits a clone of a model. Its inputs are integers."""
+
+    RETURN_TYPES, FUNCTION, WIDGETS = ("MODEL",), "run", ()
+
+    @classmethod
+    def INPUT_TYPES(cls):
+        return {"required": {"model": ("MODEL",), **dict.fromkeys(cls.WIDGETS, ("INT", {}))}}
+
+    def run(self, model, **widgets):
+        clone = model.clone()
+        self.edit(clone, **widgets)
+        return (clone,)
+
+
+class ReferenceDeepCache(Node):
+    """Caches steps `first` to `last`. The nth call of a step reuses what the nth call of the last whole step kept."""
+
+    WIDGETS = ("interval", "depth", "first", "last", "also_whole")
+
+    def edit(self, model, interval, depth, first, last, also_whole):
+        step, call, kept = 0, 0, {}
+
+        def count(args):
+            nonlocal step, call
+            step, call = step + 1, 0
+            return args["denoised"]
+
+        def forward(executor, x, timesteps, context, y, control, options, **kwargs):
+            nonlocal call
+            call += 1
+            reuse = first <= step <= last and (step - first) % interval and step != also_whole
+
+            def swap(h, skip, options):
+                if options["block"][1] == len(executor.class_obj.output_blocks) - depth - 1:
+                    if reuse:
+                        return kept[call].clone(), skip
+                    kept[call] = h.clone()
+                return h, skip
+
+            patches = options.get("patches", {})
+            swapping = {"output_block_patch": [swap, *patches.get("output_block_patch", [])]}
+            options = options | {"patches": patches | swapping}
+            if reuse:  # SAG's patch is in a skipped block, so its map is that of the last whole step.
+                options["patches_replace"] = {}
+            return executor(x, timesteps, context, y, control, options, **kwargs)
+
+        model.add_wrapper_with_key("diffusion_model", "reference", forward)
+        model.set_model_sampler_post_cfg_function(count)
+
+
+class TwoTiles(Node):
+    def edit(self, model):
+        def tiled(apply_model, args):
+            return torch.cat([apply_model(x, args["timestep"], **args["c"]) for x in args["input"].chunk(2, 3)], 3)
+
+        model.set_model_unet_function_wrapper(tiled)
+
+
+class ScaleByPlace(Node):
+    """Depends on the numbers that the UNet gives its blocks and transformers."""
+
+    def edit(self, model):
+        def patch(h, skip, options):
+            return h * (1 + options["block"][1] / 10), skip * (1 + options["transformer_index"] / 10)
+
+        model.set_model_output_block_patch(patch)
+
+
+class AfterMiddle(Node):
+    def edit(self, model):
+        model.set_model_patch(lambda args: {"h": args["h"]}, "middle_block_after_patch")
+
+
+@pytest.fixture(autouse=True)
+def _nodes(comfyui, monkeypatch):
+    make_cuda_runnable(monkeypatch)
+    comfyui.add_nodes({node.__name__: node for node in Node.__subclasses__()})
+
+
+def workflow(tail, patches=(), family="sdxl", control=None, area=False, batch=1, **sampler):
+    """`tail` and `patches` are model nodes, as a class and its inputs."""
+    nodes = {
+        "checkpoint": ("CheckpointLoaderSimple", {"ckpt_name": f"tiny_{family}.safetensors"}),
+        "positive": ("CLIPTextEncode", {"text": "a cat", "clip": ["checkpoint", 1]}),
+        "negative": ("CLIPTextEncode", {"text": "fog", "clip": ["checkpoint", 1]}),
+        "latent": ("EmptyLatentImage", {"width": 128, "height": 128, "batch_size": batch}),
+    }
+    model, conds = ["checkpoint", 0], {"positive": ["positive", 0], "negative": ["negative", 0]}
+    for index, (kind, inputs) in enumerate([*patches, *tail]):
+        inputs = {"model": model, **inputs}
+        if widgets := inputs.pop("deep_cache", None):
+            nodes["cache"] = ("OneFlowDeepcacheBooster", widgets)
+            nodes["boosters"] = ("OneDiffModelBooster", {"deepcache_booster": ["cache", 0]})
+            inputs["custom_booster"] = ["boosters", 0]
+        nodes[f"model{index}"], model = (kind, inputs), [f"model{index}", 0]
+    if area:
+        box = {"width": 64, "height": 64, "x": 64, "y": 0, "strength": 1.0}
+        nodes["area"] = ("ConditioningSetArea", {"conditioning": ["negative", 0], **box})
+        nodes["both"] = ("ConditioningCombine", {"conditioning_1": ["positive", 0], "conditioning_2": ["area", 0]})
+        conds["positive"] = ["both", 0]
+    if control:
+        nodes["net"] = ("ControlNetLoader", {"control_net_name": "tiny_controlnet.safetensors"})
+        nodes["hint"] = ("EmptyImage", {"width": 64, "height": 64, "batch_size": 1, "color": 5000})
+        applied = {"control_net": ["net", 0], "image": ["hint", 0], "strength": 1.0, "start_percent": 0.0}
+        nodes["control"] = ("ControlNetApplyAdvanced", {**conds, **applied, "end_percent": control})
+        conds = {"positive": ["control", 0], "negative": ["control", 1]}
+    sampler = {"seed": 1, "steps": 5, "cfg": 3.0, "sampler_name": "euler", "scheduler": "simple", **sampler}
+    nodes["sample"] = ("KSampler", {"model": model, **conds, "latent_image": ["latent", 0], "denoise": 1.0, **sampler})
+    nodes["save"] = ("SaveLatent", {"samples": ["sample", 0], "filename_prefix": "deepcache"})
+    return {name: {"class_type": kind, "inputs": inputs} for name, (kind, inputs) in nodes.items()}
+
+
+def ours(engine, interval=3, layer=0, block=1, start=0, end=1000):
+    widgets = {"cache_interval": interval, "cache_layer_id": layer, "cache_block_id": block}
+    return [("ModelSpeedup", {"engine": engine, "deep_cache": {**widgets, "start_step": start, "end_step": end}})]
+
+
+def reference(interval=3, depth=2, first=0, last=99, also_whole=-1):
+    widgets = {"interval": interval, "depth": depth, "first": first, "last": last, "also_whole": also_whole}
+    return [("ReferenceDeepCache", widgets)]
+
+
+def distance(a, b):
+    return float((a.latents[0] - b.latents[0]).norm() / b.latents[0].norm())
+
+
+def is_single_precision(result):
+    return result.output("checkpoint").model_dtype() == torch.float32
+
+
+def tolerance(result):
+    return 2e-4 if is_single_precision(result) else 1e-2
+
+
+def report_of(result, engine):
+    (report,) = result.reports
+    assert report.engine == engine and report.replays and not report.fallbacks
+    return report
+
+
+def assert_follows(comfyui, engine, cache=None, expected=None, **setting):
+    cache = cache or {}
+    found = comfyui.run(workflow(ours(engine, **cache), **setting), resample=True)
+    # In half precision, rounding can flip a cell of SAG's mask, so there the reference runs on the same kernels.
+    kernels = [] if is_single_precision(found) else [("ModelSpeedup", {"engine": engine})]
+    wanted = comfyui.run(workflow([*kernels, *reference(**expected or {})], **setting))
+    exact = comfyui.run(workflow([], **setting))
+    assert LOSSY.format(cache.get("interval", 3)) in report_of(found, engine).line()
+    assert distance(found, wanted) < tolerance(found)
+    assert distance(exact, wanted) > 4 * distance(found, wanted)
+
+
+def shrink(block, end):
+    methods = {"downscale_method": "bicubic", "upscale_method": "bicubic", "downscale_after_skip": True}
+    inputs = {"block_number": block, "downscale_factor": 2.0, "start_percent": 0.0, "end_percent": end}
+    return "PatchModelAddDownscale", inputs | methods
+
+
+SAG = ("SelfAttentionGuidance", {"scale": 0.5, "blur_sigma": 2.0})
+PAG = ("PerturbedAttentionGuidance", {"scale": 2.0})
+FREEU = ("FreeU_V2", {"b1": 1.3, "b2": 1.4, "s1": 0.9, "s2": 0.2})
+WINDOWS = {"context_length": 2, "context_overlap": 0, "context_schedule": "standard_static", "context_stride": 1}
+WINDOWS |= {"closed_loop": False, "fuse_method": "pyramid", "dim": 0}
+
+SETTINGS = {
+    "plain": {},
+    "controlnet": {"control": 1.0},
+    "sag and controlnet": {"patches": [SAG], "control": 1.0},
+    "pag": {"patches": [PAG]},
+    "freeu": {"patches": [FREEU]},
+    "block numbers": {"patches": [("ScaleByPlace", {})]},
+    "area": {"area": True},
+    "tiles": {"patches": [("TwoTiles", {})]},
+    # ComfyUI 0.3.75 can window a batch only if it is as long as the list of sigmas.
+    "context windows": {"patches": [("ContextWindowsManual", WINDOWS)], "batch": 6},
+    "two calls a step": {"sampler_name": "heun", "steps": 3},
+    "deep shrink below the cut": {"patches": [shrink(3, 1.0)]},
+    "sd15": {"family": "sd15"},
+}
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize("name", SETTINGS)
+def test_it_follows_the_reference(comfyui, engine, name):
+    assert_follows(comfyui, engine, **SETTINGS[name])
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize("interval, layer, block, depth", [(2, 0, 0, 1), (5, 1, 1, 3), (3, 2, 2, 5)])
+def test_the_widgets_choose_the_steps_and_the_blocks(comfyui, engine, interval, layer, block, depth):
+    cache = {"interval": interval, "layer": layer, "block": block}
+    assert_follows(comfyui, engine, cache, {"interval": interval, "depth": depth}, control=1.0)
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_steps_outside_the_range_run_whole(comfyui, engine):
+    """The five steps lie at 0, 200, 400, 600 and 800."""
+    assert_follows(comfyui, engine, {"interval": 5, "start": 100, "end": 700}, {"interval": 5, "first": 1, "last": 3})
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize("change", [{"patches": [shrink(1, 0.1)]}, {"control": 0.1}], ids=["shape", "controlnet"])
+def test_a_call_that_changes_runs_whole(comfyui, engine, change):
+    assert_follows(comfyui, engine, expected={"also_whole": 1}, **change)
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_cond_and_uncond_run_apart_keep_their_own_features_beside_sag_and_pag(comfyui, engine, monkeypatch):
+    monkeypatch.setattr("comfy.samplers.can_concat_cond", lambda a, b: a is b)  # As when memory is short.
+    assert_follows(comfyui, engine, patches=[SAG, PAG], seed=2)
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_interval_one_is_no_cache(comfyui, engine):
+    found = comfyui.run(workflow(ours(engine, interval=1)), resample=True)
+    exact = comfyui.run(workflow([("ModelSpeedup", {"engine": engine})]), resample=True)
+    assert torch.equal(found.latents[0], exact.latents[0])
+    assert "DeepCache" not in report_of(found, engine).line()
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_skipped_blocks_and_their_concatenations_do_not_run(comfyui, engine, monkeypatch):
+    from comfy.ldm.modules.diffusionmodules import openaimodel
+
+    visited, run_block = [], openaimodel.forward_timestep_embed
+
+    def watched(layers, x, emb, context, options, *args, **kwargs):
+        visited.append(options["block"])
+        return run_block(layers, x, emb, context, options, *args, **kwargs)
+
+    monkeypatch.setattr(openaimodel, "forward_timestep_embed", watched)
+    report_of(comfyui.run(workflow(ours(engine, block=0), steps=2), resample=True), engine)
+    whole = [*(("input", i) for i in range(6)), ("middle", 0), *(("output", i) for i in range(6))]
+    assert visited == [*whole, ("input", 0), ("input", 1), ("output", 4), ("output", 5)]
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_each_run_starts_afresh_and_leaves_no_tensor_behind(comfyui, engine, monkeypatch):
+    kept, features = [], shortcut.Features
+
+    def watched(hidden, transformer_index):
+        kept.append(weakref.ref(hidden))
+        return features(hidden, transformer_index)
+
+    monkeypatch.setattr(shortcut, "Features", watched)
+    gc.disable()
+    try:
+        first, second = (comfyui.run(workflow(ours(engine)), resample=True) for _ in range(2))
+        assert [tensor() for tensor in kept] == [None] * 4
+    finally:
+        gc.enable()
+    assert "model0" not in second.node_seconds and report_of(second, engine)
+    assert torch.equal(first.latents[0], second.latents[0])
+
+
+def test_a_later_speed_up_node_without_the_booster_is_exact(comfyui):
+    found = comfyui.run(workflow([*ours("cuda"), ("ModelSpeedup", {"engine": "cuda"})]))
+    assert distance(found, comfyui.run(workflow([]))) < tolerance(found)
+    assert "DeepCache" not in report_of(found, "cuda").line()
+
+
+def test_it_stands_down_for_a_patch_that_may_count_blocks(comfyui):
+    setting = {"patches": [("AfterMiddle", {})]}
+    found = comfyui.run(workflow(ours("cuda"), **setting))
+    assert distance(found, comfyui.run(workflow([], **setting))) < tolerance(found)
+    assert NOT_APPLIED in report_of(found, "cuda").line() and NOT_APPLIED in found.statuses["model1"]
+
+
+def test_without_an_engine_it_says_that_it_is_not_applied(comfyui, monkeypatch):
+    for engine in backends.ENGINES.values():
+        monkeypatch.setattr(type(engine), "refusal", lambda *_: "there is none here")
+    found = comfyui.run(workflow(ours("auto")))
+    assert torch.equal(found.latents[0], comfyui.run(workflow([])).latents[0])
+    assert NOT_APPLIED in found.statuses["model0"]
+
+
+@pytest.mark.parametrize(
+    "cache, message",
+    [({"layer": 3}, "cache_layer_id is 3; this UNet takes 0 to 2"), ({"block": 5}, "cache_block_id is 5.*0 to 4")],
+)
+def test_a_block_that_the_unet_lacks_is_an_error(comfyui, cache, message):
+    with pytest.raises(RunnerError, match=message):
+        comfyui.run(workflow(ours("cuda", **cache)))
