@@ -10,8 +10,9 @@ from torch import fx
 
 from ...graph.spec import spec
 from ..base import Unsupported
-from .edge import carrier, describe, flow_dtype, to_flow
+from .edge import carrier, flow_dtype, to_flow
 from .lowering import Lowering
+from .mixing import describe
 from .segments import structure
 from .static_graph import PlanFailed, StaticGraph
 

@@ -3,28 +3,8 @@
 from typing import Any
 
 import torch
-from torch import fx
-
-from ...graph.effects import name_of
-from ..base import Unsupported
 
 _SHARED = ("float16", "bfloat16", "float32", "float64", "uint8", "int8", "int32", "int64", "bool")
-
-
-class WrongFramework(Unsupported, TypeError):
-    """A torch tensor where a OneFlow tensor belongs, or the reverse."""
-
-
-def describe(node: fx.Node) -> str:
-    """The operation as an error names it. An input goes by the first operation that reads it."""
-    if node.op == "placeholder":
-        return describe(next(iter(node.users)))
-    patch = node.meta.get("patch")
-    return f"the operation {name_of(node.target)}" + (f" (in the patch {patch})" if patch else "")
-
-
-def kind(value: Any) -> str:
-    return f"{type(value).__module__.partition('.')[0]}.{type(value).__name__}"
 
 
 def carrier(dtype: torch.dtype) -> torch.dtype:

@@ -12,6 +12,7 @@ from ..base import Engine, Executable, Runner, Unsupported
 from ..derived import DerivedWeights
 from . import cache, edge, runtime, support
 from .lowering import Lowering
+from .mixing import WrongFramework, describe, kind
 from .segments import Segment, segments
 from .static_graph import StaticGraph
 
@@ -67,7 +68,7 @@ class Chain(Executable):
         given = {node: x for node, x in zip(self._placeholders, (*activations, *weights), strict=True) if node.users}
         for node, tensor in given.items():
             if not isinstance(tensor, torch.Tensor):
-                raise edge.WrongFramework(f"{edge.describe(node)} is handed a {edge.kind(tensor)}, not a torch tensor")
+                raise WrongFramework(f"{describe(node)} is handed a {kind(tensor)}, not a torch tensor")
         with runtime.lock:
             try:
                 return self._launch(given)

@@ -10,7 +10,8 @@ from torch import fx
 from ...graph.interpret import Interpreter, Step
 from ...register_comfy.ops import Converter, converter_for
 from ..base import Unsupported
-from .edge import WrongFramework, describe, flow_dtype, kind
+from .edge import flow_dtype
+from .mixing import NoTorchTensors, WrongFramework, describe, kind, leaves, refuse_torch_tensors
 
 
 class Lowering:
@@ -20,8 +21,7 @@ class Lowering:
         self._interpreter = Interpreter(graph, _converter)
         self.placeholders = self._interpreter.placeholders
         for step in self._interpreter.steps:
-            if any(isinstance(leaf, torch.Tensor) for leaf in _leaves((step.node.args, step.node.kwargs))):
-                raise WrongFramework(f"{describe(step.node)} is handed a torch tensor inside a OneFlow graph")
+            refuse_torch_tensors(step.node, step.function)
 
     def __call__(self, flow: Any, inputs: Sequence[Any]) -> list[Any]:
         return self._interpreter(inputs, lambda step, args, kwargs: _convert(flow, step, args, kwargs))
@@ -53,23 +53,20 @@ def _convert(flow: Any, step: Step, args: Any, kwargs: Any) -> Any:
     node = step.node
     try:
         args, kwargs = fx.node.map_aggregate((tuple(args), dict(kwargs)), translate)
-        result = step.function(flow, *args, **kwargs)
+        with NoTorchTensors(node):
+            result = step.function(flow, *args, **kwargs)
         recorded = node.meta.get("spec")
         wanted = recorded and (recorded.shape, flow_dtype(flow, recorded.dtype))
+    except WrongFramework:
+        raise
     except NotImplementedError as error:
         raise Unsupported(f"OneFlow cannot run {describe(node)}: it lacks {error}") from error
     except Exception as error:
         raise Unsupported(f"OneFlow cannot run {describe(node)}: {gist(error)}") from error
 
-    for leaf in [result] if wanted else _leaves(result):
+    for leaf in [result] if wanted else leaves(result):
         if not isinstance(leaf, flow.Tensor):
             raise WrongFramework(f"the converter for {describe(node)} returned a {kind(leaf)}, not a OneFlow tensor")
     if wanted and (found := (tuple(result.shape), result.dtype)) != wanted:
         raise Unsupported(f"the converter for {describe(node)} gave {found} where torch gives {wanted}")
     return result
-
-
-def _leaves(tree: Any) -> list[Any]:
-    leaves: list[Any] = []
-    fx.node.map_aggregate(tree, leaves.append)
-    return leaves

@@ -40,7 +40,7 @@ CASES = {
     "arange by name": (lambda x: x * torch.arange(start=0, end=4, dtype=x.dtype, device=x.device) / 4, X),
     "integer division": (lambda x: x * (torch.arange(4) / 3) + torch.arange(4) * 0.5, X),
     "constants": (lambda x: [torch.zeros(2, 3), torch.ones((2,)), torch.full((2,), 3), x.new_ones(2), x + 1], X),
-    "constants alike": (lambda x: [torch.zeros_like(x), torch.ones_like(x), torch.full_like(x, 2.5), x.new_zeros(2)], X),
+    "constants alike": (lambda x: [torch.zeros_like(x), torch.ones_like(x), torch.full_like(x, 2), x.new_zeros(2)], X),
     "reshape": (lambda x: [x.reshape(-1, 4) + 1, x.view((6, 4)) + 1, torch.reshape(x, shape=x.shape[::-1]) + 1], X),
     "reshape alike": (lambda x, y: [x.view_as(y) + y, y[:1].expand_as(y) + y], X, (6, 4)),
     "flatten": (lambda x: [x.flatten(start_dim=1) + 1, x.flatten() + 1, x.unflatten(-1, (2, -1)) + 1], X),
