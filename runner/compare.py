@@ -20,7 +20,7 @@ _STOCK_LOADERS = {"ckpt_name": "CheckpointLoaderSimple", "control_net_name": "Co
 
 @dataclass(frozen=True)
 class WarmRun:
-    latents: list[torch.Tensor]
+    samples: dict[str, list[torch.Tensor]]
     seconds: float
     """The samplers and all that follows them."""
     step_seconds: float
@@ -34,8 +34,12 @@ class Comparison:
 
     @property
     def error(self) -> float:
-        """The largest relative error of any sampler's latent."""
-        return max(map(relative_error, self.ours.latents, self.stock.latents))
+        """The largest relative error of any sampler's latent. One that feeds only the pack's nodes has no stock run."""
+        return max(
+            relative_error(latent, reference)
+            for node, references in self.stock.samples.items()
+            for latent, reference in zip(self.ours.samples[node], references, strict=True)
+        )
 
     @property
     def step_ratio(self) -> float:
@@ -82,4 +86,4 @@ def _warm_run(comfyui: Headless, prompt: Prompt) -> WarmRun:
     steps = [seconds for sampler in result.step_seconds.values() for seconds in sampler]
     if not (steps and result.latents):
         raise RunnerError("there is nothing to compare: no sampler in the workflow took a step")
-    return WarmRun(result.latents, result.seconds, statistics.median(steps))
+    return WarmRun(result.samples, result.seconds, statistics.median(steps))

@@ -51,8 +51,15 @@ class Result:
         return values[0] if len(values) == 1 else values
 
     @property
+    def samples(self) -> dict[str, list[torch.Tensor]]:
+        """By sampler node, what it sampled: one latent, unless it ran over a list."""
+        samplers = {node: slots[0] for node, slots in self.outputs.items() if slots and is_sampler(self.prompt[node])}
+        return {
+            node: [value["samples"] for value in values if isinstance(value, dict) and "samples" in value]
+            for node, values in samplers.items()
+        }
+
+    @property
     def latents(self) -> list[torch.Tensor]:
         """The samples of each sampler node, in the workflow's order."""
-        samplers = [slots for node, slots in self.outputs.items() if is_sampler(self.prompt[node])]
-        values = [value for slots in samplers if slots for value in slots[0]]
-        return [value["samples"] for value in values if isinstance(value, dict) and "samples" in value]
+        return [latent for latents in self.samples.values() for latent in latents]

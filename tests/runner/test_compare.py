@@ -26,6 +26,15 @@ def test_a_node_that_changes_the_picture_shows_as_an_error(comfyui, prompt, monk
     assert compare(comfyui, prompt).error > 0.01
 
 
+def test_latents_are_paired_by_node(comfyui, prompt):
+    other = {"class_type": "KSampler", "inputs": prompt["sampler"]["inputs"] | {"seed": 2}}
+    sink = {"samples": ["other", 0], "model": ["checkpoint", 0], "filename_prefix": "unet"}
+    assert (
+        compare(comfyui, {"other": other, "sink": {"class_type": "ModelGraphSaver", "inputs": sink}} | prompt).error
+        == 0
+    )
+
+
 def test_there_must_be_a_sampler(comfyui, prompt):
     prompt["decode"]["inputs"]["samples"] = ["empty", 0]
     with pytest.raises(RunnerError, match="nothing to compare"):

@@ -120,6 +120,17 @@ def test_a_damaged_stand_in_is_made_again_the_same(comfyui, monkeypatch, tmp_pat
     assert comfyui.stand_in(path.name).read_bytes() == whole
 
 
+def test_dynamic_vram_changes_no_shape(comfyui, monkeypatch):
+    from onediff_comfy.runner.standins.weights import shapes_of
+
+    memory = pytest.importorskip("comfy.memory_management", reason="this ComfyUI has no dynamic VRAM")
+    stand_in = standins.parse("tiny_sdxl.safetensors")
+    monkeypatch.setattr(memory, "aimdo_enabled", False)
+    plain = shapes_of(stand_in)
+    monkeypatch.setattr(memory, "aimdo_enabled", True)
+    assert shapes_of(stand_in) == plain
+
+
 def test_an_unknown_name_is_refused(comfyui):
     with pytest.raises(RunnerError, match="not the name of a stand-in"):
         comfyui.stand_in("tiny_flux.safetensors")
