@@ -8,6 +8,7 @@ from ...host import status
 from ..schema import CATEGORY, IGNORED, NODE_ID, Input
 
 Inputs = Mapping[str, Input]
+Run = Callable[..., tuple[Any, ...]]
 
 
 @dataclass(frozen=True)
@@ -18,7 +19,7 @@ class Legacy:
     """A function where a list of files has to be read afresh."""
     returns: tuple[str, ...] = ()
     """A node that returns nothing is an output node."""
-    run: Callable[..., tuple[Any, ...]] | None = None
+    run: Run | None = None
     """Takes `node_id` and the inputs that are not ignored. Without it, the node hands on its inputs of the types
     that it returns, and shows its description."""
     optional: Inputs | None = None
@@ -55,4 +56,5 @@ class _Node:
 
 def node_class(name: str, row: Legacy) -> type:
     members = {"TITLE": f"{row.title} - OneDiff", "DESCRIPTION": row.description, "RETURN_TYPES": row.returns}
-    return type(name, (_Node,), {"ROW": row, "OUTPUT_NODE": not row.returns, **members})
+    outputs = {"OUTPUT_NODE": not row.returns, "OUTPUT_TOOLTIPS": (row.description,) * len(row.returns)}
+    return type(name, (_Node,), {"ROW": row, **members, **outputs})

@@ -1,9 +1,13 @@
 """onediff's ids, inputs and widget order for the nodes that this pack has no need of itself."""
 
-from ..boosters import DEEP_CACHE_INPUTS, LOSSY
+from typing import Any
+
+from ...host.settings import Boosters
+from ..boosters import DEEP_CACHE_INPUTS, LOSSY, deep_cache
+from ..loaders import OneDiffCheckpointLoaderSimple
 from ..schema import BOOSTER, ENGINE, IGNORED, choice, socket, text, toggle
-from . import actions
-from .legacy import Inputs, Legacy
+from ..speedup import ControlnetSpeedup, ModelSpeedup
+from .legacy import Inputs, Legacy, Run
 
 _AUTOMATIC = "Does nothing: graphs are built and cached automatically. You can delete this node."
 _OUR_ENGINE = "Selects this pack's engine in place of {}. Its settings are ignored, and you can delete this node."
@@ -17,6 +21,14 @@ _GRAPH = {"graph": choice(["automatic"], IGNORED)}
 _FULLGRAPH = {"fullgraph": toggle(False, IGNORED)}
 _DOCS_LINK = {"docs_link": text("", IGNORED)}
 _ENGINE = {"engine": ENGINE}
+
+
+def _with_deep_cache(run: Run) -> Run:
+    def boosted(**inputs: Any) -> tuple[Any, ...]:
+        booster = Boosters(deep_cache=deep_cache(**{name: inputs.pop(name) for name in DEEP_CACHE_INPUTS}))
+        return run(custom_booster=booster, **inputs)
+
+    return boosted
 
 
 def _graph_loader(title: str, subject: Inputs) -> Legacy:
@@ -35,7 +47,7 @@ TABLE = {
         "The old spelling of ControlNet Speedup. It does the same.",
         _CONTROL_NET | _STATIC_MODE,
         ("CONTROL_NET",),
-        actions.control_net,
+        ControlnetSpeedup().speed_up,
         _ENGINE,
     ),
     "SVDSpeedup": Legacy(
@@ -43,7 +55,7 @@ TABLE = {
         "Does the same as Model Speedup, which also takes Stable Video Diffusion.",
         _MODEL | {"inplace": toggle(False, IGNORED), "cache_name": text("svd", IGNORED)},
         ("MODEL",),
-        actions.model,
+        ModelSpeedup().speed_up,
         {"custom_booster": BOOSTER} | _ENGINE,
     ),
     "ModuleDeepCacheSpeedup": Legacy(
@@ -51,15 +63,15 @@ TABLE = {
         f"Model Speedup with a DeepCache Booster built in. {LOSSY}",
         _MODEL | _STATIC_MODE | DEEP_CACHE_INPUTS,
         ("MODEL",),
-        actions.model_with_deep_cache,
+        _with_deep_cache(ModelSpeedup().speed_up),
         _ENGINE,
     ),
     "OneDiffDeepCacheCheckpointLoaderSimple": Legacy(
         "Load Checkpoint with DeepCache (lossy)",
         f"Load Checkpoint - OneDiff with a DeepCache Booster built in. {LOSSY}",
-        lambda: actions.checkpoint_inputs() | _STATIC_MODE | DEEP_CACHE_INPUTS,
+        lambda: OneDiffCheckpointLoaderSimple.INPUT_TYPES()["required"] | _STATIC_MODE | DEEP_CACHE_INPUTS,
         ("MODEL", "CLIP", "VAE"),
-        actions.checkpoint_with_deep_cache,
+        _with_deep_cache(OneDiffCheckpointLoaderSimple().load),
         _ENGINE,
     ),
     "OneDiffTorchCompileBooster": Legacy(
