@@ -1,7 +1,12 @@
-"""The process's OneFlow graphs. None is ever dropped, because OneFlow would not give its memory back."""
+"""The process's OneFlow graphs, within a memory budget.
 
+OneFlow cannot free one graph's memory, only that of all graphs at once. So a full cache is emptied, and a workflow
+that is too large for it keeps the graphs that fit and is refused the rest.
+"""
+
+import logging
 import os
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Hashable
 from typing import Any
 
@@ -14,11 +19,15 @@ from .edge import carrier, flow_dtype, to_flow
 from .lowering import Lowering
 from .mixing import describe
 from .segments import structure
-from .static_graph import PlanFailed, StaticGraph
+from .static_graph import PlanFailed, StaticGraph, free_all
+
+log = logging.getLogger("onediff_comfy")
 
 BUDGET_VARIABLE = "ONEDIFF_COMFY_ONEFLOW_BUDGET_GB"
-MAX_GRAPHS = 1200
-"""Each graph takes three of OneFlow's 4096 CPU streams, and running out of them aborts the process."""
+MAX_GRAPHS = 600
+"""Each graph takes three threads and three of OneFlow's 4096 CPU streams; running out of those aborts the process."""
+RECENT_REQUESTS = 2000
+"""A graph is in use if it is among this many last requests: a few sampler steps of SDXL with SAG and a ControlNet."""
 
 
 def default_budget(device: torch.device) -> float:
@@ -35,44 +44,75 @@ def default_budget(device: torch.device) -> float:
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 3
 
 
+class Blueprint:
+    """All that is needed to build a graph, or to build it again."""
+
+    def __init__(self, graph: fx.Graph) -> None:
+        specs = [spec(node) for node in graph.nodes if "spec" in node.meta]
+        if any(0 in found.shape for found in specs):
+            raise Unsupported("OneFlow cannot run a graph with an empty tensor")
+        self.lowering, self.key, self.device = Lowering(graph), structure(graph), specs[0].device
+        self.nbytes = sum(found.nbytes for found in specs) // 2
+        """A low guess, until the graph has been traced."""
+
+
 class GraphCache:
     def __init__(self) -> None:
-        self.nbytes: Counter[torch.device] = Counter()
+        self.builds = 0
         self._graphs: dict[Hashable, StaticGraph] = {}
+        self._nbytes: Counter[torch.device] = Counter()
+        self._recent: deque[int] = deque(maxlen=RECENT_REQUESTS)
         self._failure: str | None = None
 
-    def __len__(self) -> int:
-        return len(self._graphs)
+    def nbytes(self, device: torch.device) -> int:
+        return self._nbytes[device]
 
-    def get(self, flow: Any, graph: fx.Graph, device: torch.device, budget: float) -> StaticGraph:
-        key = structure(graph)
-        if key not in self._graphs:
-            self._graphs[key] = self._build(flow, graph, device, budget)
-        return self._graphs[key]
+    def get(self, flow: Any, blueprint: Blueprint, budget: float) -> StaticGraph:
+        try:
+            return self._graphs.get(blueprint.key) or self._build(flow, blueprint, budget)
+        finally:
+            self._recent.append(hash(blueprint.key))
 
-    def _build(self, flow: Any, graph: fx.Graph, device: torch.device, budget: float) -> StaticGraph:
-        lowering = Lowering(graph)
+    def clear(self, flow: Any) -> bool:
+        """Whether it could: graphs that are not ours would not survive."""
+        if not free_all(flow):
+            return False
+        self._graphs.clear()
+        self._nbytes.clear()
+        return True
+
+    def _build(self, flow: Any, blueprint: Blueprint, budget: float) -> StaticGraph:
         if self._failure:
             raise Unsupported(f"{self._failure}, and can build no more until a restart")
-        if len(self) >= MAX_GRAPHS:
-            raise Unsupported(f"OneFlow holds its limit of {MAX_GRAPHS} graphs until a restart")
-        self._require(sum(spec(node).nbytes for node in graph.nodes if "spec" in node.meta) // 2, device, budget)
-        built = StaticGraph(flow, lowering, [_sample(flow, node) for node in lowering.placeholders])
-        self._require(built.nbytes, device, budget)
-        self.nbytes[device] += built.nbytes
+        while True:
+            self._make_room(flow, blueprint, budget)
+            lowering = blueprint.lowering
+            graph = StaticGraph(flow, lowering, [_sample(flow, node) for node in lowering.placeholders])
+            blueprint.nbytes = graph.nbytes
+            if not self._shortage(blueprint, budget):
+                break
+        self._nbytes[blueprint.device] += graph.nbytes
         try:
-            built.allocate()
+            graph.allocate()
         except PlanFailed as failure:
             self._failure = str(failure)
             raise
-        return built
+        self._graphs[blueprint.key] = graph
+        self.builds += 1
+        return graph
 
-    def _require(self, nbytes: int, device: torch.device, budget: float) -> None:
-        if self.nbytes[device] + nbytes > budget:
-            raise Unsupported(
-                f"OneFlow's graphs would pass their memory budget of {budget / 2**30:.3g} GB "
-                f"(restart to empty it, or raise {BUDGET_VARIABLE})"
-            )
+    def _shortage(self, blueprint: Blueprint, budget: float) -> str | None:
+        if self._nbytes[blueprint.device] + blueprint.nbytes > budget:
+            return f"need more than their memory budget of {budget / 2**30:.3g} GB (raise {BUDGET_VARIABLE})"
+        return f"number more than {MAX_GRAPHS}" if len(self._graphs) >= MAX_GRAPHS else None
+
+    def _make_room(self, flow: Any, blueprint: Blueprint, budget: float) -> None:
+        if shortage := self._shortage(blueprint, budget):
+            # When this graph and all the held ones are in use, emptying the cache would only repeat on every step.
+            all_in_use = set(self._recent).issuperset(map(hash, (blueprint.key, *self._graphs)))
+            if blueprint.nbytes > budget or all_in_use or not self.clear(flow):
+                raise Unsupported(f"OneFlow's graphs {shortage}")
+            log.info("OneFlow's graphs would %s, so they were freed and are built again as needed.", shortage)
 
 
 def _sample(flow: Any, placeholder: fx.Node) -> Any:

@@ -7,11 +7,9 @@ from typing import Any
 import torch
 from torch import fx
 
-from ...graph.spec import spec
-from ..base import Engine, Executable, Runner, Unsupported
+from ..base import Engine, Executable, Runner
 from ..derived import DerivedWeights
 from . import cache, edge, runtime, support
-from .lowering import Lowering
 from .mixing import WrongFramework, describe, kind
 from .segments import Segment, segments
 from .static_graph import StaticGraph
@@ -35,27 +33,27 @@ class OneFlowEngine(Engine):
         return support.refusal(device, dtype)
 
     def compile(self, graph: fx.Graph) -> Executable:
-        parts = segments(graph)
-        for part in parts:
-            Lowering(part.graph)  # A missing converter should be found before memory is spent on other parts.
-        if any(0 in spec(node).shape for node in graph.nodes if "spec" in node.meta):
-            raise Unsupported("OneFlow cannot run a graph with an empty tensor")
-        device = next(spec(node).device for node in graph.nodes if "spec" in node.meta)
-        budget = cache.default_budget(device) if self.budget is None else self.budget
+        links = [(part, cache.Blueprint(part.graph)) for part in segments(graph)]
         with runtime.lock:
-            flow, before = runtime.load(), len(cache.graphs)
-            try:
-                links = [(part, cache.graphs.get(flow, part.graph, device, budget)) for part in parts]
-            finally:
-                self.counters.graphs_built += len(cache.graphs) - before
-        return Chain(flow, graph, links, self.counters)
+            flow = runtime.load()
+            for _, blueprint in links:
+                self.graph(flow, blueprint)
+        return Chain(self, flow, graph, links)
+
+    def graph(self, flow: Any, blueprint: cache.Blueprint) -> StaticGraph:
+        """Built now, if it is new or has been freed since. The caller holds the lock."""
+        budget = cache.default_budget(blueprint.device) if self.budget is None else self.budget
+        before = cache.graphs.builds
+        graph = cache.graphs.get(flow, blueprint, budget)
+        self.counters.graphs_built += cache.graphs.builds - before
+        return graph
 
 
 class Chain(Executable):
     def __init__(
-        self, flow: Any, graph: fx.Graph, links: list[tuple[Segment, StaticGraph]], counters: Counters
+        self, engine: OneFlowEngine, flow: Any, graph: fx.Graph, links: list[tuple[Segment, cache.Blueprint]]
     ) -> None:
-        self._flow, self._links, self._counters = flow, links, counters
+        self._engine, self._flow, self._links = engine, flow, links
         nodes = list(graph.nodes)
         self._placeholders = [node for node in nodes if node.op == "placeholder"]
         self._outputs: list[fx.Node] = list(nodes[-1].args[0])
@@ -78,9 +76,10 @@ class Chain(Executable):
 
     def _launch(self, given: dict[fx.Node, torch.Tensor]) -> list[torch.Tensor]:
         values = {node: edge.to_flow(self._flow, tensor) for node, tensor in given.items()}
-        for number, (part, graph) in enumerate(self._links):
+        for number, (part, blueprint) in enumerate(self._links):
             if number:
                 edge.wait_for_flow(self._flow)
+            graph = self._engine.graph(self._flow, blueprint)
             values.update(zip(part.outputs, graph([values[node] for node in part.inputs]), strict=True))
-            self._counters.graph_calls += 1
+            self._engine.counters.graph_calls += 1
         return [edge.to_torch(self._flow, values[node]) for node in self._outputs]

@@ -1,9 +1,10 @@
 """One `flow.nn.Graph`, built in two stages so that its memory is known before it is allocated."""
 
+import ctypes
 import math
 from collections.abc import Sequence
 from functools import cache
-from typing import Any
+from typing import Any, ClassVar
 
 from ..base import Unsupported
 from .edge import wait_for_flow
@@ -32,6 +33,7 @@ class StaticGraph:
         self.nbytes = _OVERHEAD_BYTES + _buffer_bytes(flow, self._graph._full_graph_proto)
 
     def allocate(self) -> None:
+        type(self._graph).allocated.append(self._graph)
         try:
             self._graph.finish_complie_and_init_runtime()
         except Exception as error:
@@ -41,10 +43,28 @@ class StaticGraph:
         return self._graph(*inputs)
 
 
+def free_all(flow: Any) -> bool:
+    """Ends every graph and restarts OneFlow's session, which owns their memory, unless others have made graphs too."""
+    ours = _graph_class(flow)
+    if sum(flow.nn.Graph._child_init_cnt.values()) != ours.made:
+        return False
+    wait_for_flow(flow)
+    while ours.allocated:
+        ours.allocated.pop()._c_nn_graph = None
+    flow.framework.session_context.GetDefaultSession().Reset()
+    flow.cuda.empty_cache()  # Despite its name, for the CPU too.
+    ctypes.CDLL(None).malloc_trim(0)
+    return True
+
+
 @cache
 def _graph_class(flow: Any) -> Any:
     class Graph(flow.nn.Graph):
+        made = 0
+        allocated: ClassVar[list[Any]] = []
+
         def __init__(self, lowering: Lowering) -> None:
+            Graph.made += 1
             super().__init__()
             self._lowering = lowering
             self._debug_min_s_level = 3  # Errors are raised; OneFlow need not print them too.

@@ -1,7 +1,7 @@
 import pytest
 
 from onediff_comfy.engines.derived import DerivedWeights
-from onediff_comfy.engines.oneflow import cache
+from onediff_comfy.engines.oneflow import cache, runtime
 from onediff_comfy.engines.oneflow.engine import OneFlowEngine
 from onediff_comfy.graph.trace import trace
 from onediff_comfy.register_comfy import ops
@@ -24,9 +24,10 @@ def run(engine):
 
 
 @pytest.fixture
-def empty_cache(monkeypatch):
+def empty_cache():
     """For counting builds whatever ran before."""
-    monkeypatch.setattr(cache, "graphs", cache.GraphCache())
+    assert cache.graphs.clear(runtime.load())
+    cache.graphs._recent.clear()
     return cache.graphs
 
 

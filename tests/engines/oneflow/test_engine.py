@@ -1,4 +1,4 @@
-"""The engine's side of the contract, the sharing of graphs, and the budget."""
+"""The engine's side of the contract, and the sharing of graphs."""
 
 import gc
 import weakref
@@ -9,9 +9,7 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
-from onediff_comfy.engines.base import Unsupported
 from onediff_comfy.engines.derived import DerivedWeights
-from onediff_comfy.engines.oneflow import cache
 from onediff_comfy.graph.trace import trace
 
 pytestmark = pytest.mark.oneflow
@@ -128,33 +126,3 @@ def test_threads_may_build_and_call_at_once(engine):
     graphs = [trace(lambda x, factor=factor: x * factor, torch.zeros(3))[0] for factor in factors]
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(work, graphs, factors)) == [list(range(20))] * 4
-
-
-def test_past_the_budget_new_graphs_are_refused_and_old_ones_still_run(engine, run, empty_cache):
-    x = torch.randn(2**20)
-    run(torch.sin, x)
-    held = empty_cache.nbytes[x.device]
-    assert held > 2 * x.nbytes
-    engine.budget = 1.9 * held
-    with pytest.raises(Unsupported, match=f"memory budget.*{cache.BUDGET_VARIABLE}"):
-        run(torch.cos, x)
-    assert (empty_cache.nbytes[x.device], engine.counters.graphs_built) == (held, 1)
-    assert_close(run(torch.sin, x), [x.sin()])
-    engine.budget = 2 * held
-    assert_close(run(torch.cos, x), [x.cos()])
-
-
-@pytest.mark.parametrize(
-    ("setting", "message"), [("0.001", "budget of 0.001 GB"), ("lots", "must be a number"), ("nan", "must be a number")]
-)
-def test_the_environment_sets_the_budget(run, empty_cache, monkeypatch, setting, message):
-    monkeypatch.setenv(cache.BUDGET_VARIABLE, setting)
-    with pytest.raises(Unsupported, match=message):
-        run(torch.sin, torch.zeros(3))
-
-
-def test_the_number_of_graphs_is_bounded(run, empty_cache, monkeypatch):
-    monkeypatch.setattr(cache, "MAX_GRAPHS", 1)
-    run(torch.sin, torch.zeros(3))
-    with pytest.raises(Unsupported, match="limit of 1 graphs"):
-        run(torch.cos, torch.zeros(3))

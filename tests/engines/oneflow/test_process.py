@@ -101,6 +101,33 @@ for function in (torch.digamma, torch.exp, torch.lgamma, torch.cos, torch.sinc, 
     assert all(part in line for part, line in zip(expected, lines, strict=True)), lines
 
 
+def test_memory_stays_within_the_budget_and_another_packs_graph_is_never_freed():
+    script = """
+os.environ["ONEDIFF_COMFY_ONEFLOW_BUDGET_GB"] = "0.25"
+resident = []
+for extra in range(16):
+    x = torch.zeros(2**22 + extra)
+    build(torch.cos)()
+    resident.append(int(open("/proc/self/statm").read().split()[1]) * os.sysconf("SC_PAGE_SIZE"))
+print(max(resident) - resident[0] < 2**28)
+
+import oneflow as flow
+
+class Theirs(flow.nn.Graph):
+    def build(self, y):
+        return y + 1
+
+theirs = Theirs()
+theirs(flow.ones(1))
+try:
+    for function in (torch.sin, torch.exp, torch.tanh):
+        build(function)
+except Unsupported as reason:
+    print("memory budget" in str(reason), theirs(flow.ones(1)).item())
+"""
+    assert python("-c", PRELUDE + script).stdout == "True\nTrue 2.0\n"
+
+
 def test_short_graphs_survive_a_soak():
     done = python(str(ROOT / "benchmarks" / "oneflow_soak.py"), "--calls", "4000")
     assert "4,000 calls of 4 graphs, all correct" in done.stdout
