@@ -108,7 +108,7 @@ class Headless:
             return to_prompt(read(workflow), self.object_info())
         except WorkflowError as error:
             if str(error).startswith("Unknown node type"):
-                raise UnknownNode(f"{error} {self.import_failures()}".strip()) from error
+                raise UnknownNode(f"{error}\n{self.import_failures()}".strip()) from error
             raise RunnerError(str(error)) from error
 
     def run(

@@ -42,8 +42,13 @@ def _set_up_log(verbose: bool) -> None:
     logging.basicConfig(level=logging.INFO if verbose else logging.WARNING, format="%(message)s", handlers=[handler])
     logging.getLogger("onediff_comfy.runner").setLevel(logging.INFO)
     if not verbose:
-        # ComfyUI logs a failing node's traceback as an error. The failure itself is reported in one message.
-        handler.addFilter(lambda record: record.name != "root" or record.levelno < logging.ERROR)
+        handler.addFilter(lambda record: not _reported_later(record))
+
+
+def _reported_later(record: logging.LogRecord) -> bool:
+    """ComfyUI's traceback of a failing node, or the status line of one of ours."""
+    is_traceback = record.name == "root" and record.levelno >= logging.ERROR
+    return is_traceback or (record.name == "onediff_comfy" and record.module == "status")
 
 
 def _parser() -> argparse.ArgumentParser:

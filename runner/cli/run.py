@@ -31,7 +31,7 @@ def run(options: argparse.Namespace) -> Outcome:
     try:
         prompt = comfyui.prompt(document)
     except UnknownNode as error:
-        raise RunnerError(f"{error} The runner loads another pack only if --pack names it.") from error
+        raise RunnerError(f"{error}\nThe runner loads another pack only if --pack names it.") from error
     size = _edit(comfyui, prompt, options)
 
     outcome = Outcome()

@@ -7,11 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from .. import standins
-from ..result import Prompt
+from ..result import Prompt, is_link
 
 TINY_SIDE = 256
 """Tiny stand-ins are for a quick run on any machine, so larger pictures are scaled down to this."""
 
+_VAE_OUTPUT = 2
 _FOLDERS = {"ckpt_name": "checkpoints", "control_net_name": "controlnet"}
 _FAMILIES_BY_FILE_NAME = {
     "refiner": "refiner",
@@ -42,8 +43,9 @@ def missing_models(prompt: Prompt) -> list[str]:
 def substitute(prompt: Prompt, size: str, fixed: Collection[tuple[str, str]], temp: Path) -> None:
     """Edits the prompt, except for the `fixed` inputs. Files that differed get stand-ins that differ."""
     models = list(model_inputs(prompt))
+    checkpoints = {node_id: name for node_id, key, name in models if key == "ckpt_name"}
     # A ControlNet has to fit the first checkpoint, whatever it is called.
-    base = next((_family(name) for _, key, name in models if key == "ckpt_name"), "sdxl").removesuffix("_inpaint")
+    base = next(map(_family, checkpoints.values()), "sdxl").removesuffix("_inpaint")
     seen: dict[str, list[str]] = {}
     for node_id, key, name in models:
         if (node_id, key) not in fixed:
@@ -57,6 +59,8 @@ def substitute(prompt: Prompt, size: str, fixed: Collection[tuple[str, str]], te
     for node_id, node in prompt.items():
         if node["class_type"] == "LoadImage" and (node_id, "image") not in fixed:
             _replace_missing_picture(node["inputs"], temp)
+        elif node["class_type"] == "VAELoader" and (node_id, "vae_name") not in fixed and checkpoints:
+            _relink(prompt, node_id, [next(iter(checkpoints)), _VAE_OUTPUT])
         elif node["class_type"] == "EmptyLatentImage" and size == "tiny":
             _shrink(node["inputs"], [side for side in ("width", "height") if (node_id, side) not in fixed])
 
@@ -64,6 +68,11 @@ def substitute(prompt: Prompt, size: str, fixed: Collection[tuple[str, str]], te
 def _family(file_name: str) -> str:
     matches = (family for pattern, family in _FAMILIES_BY_FILE_NAME.items() if re.search(pattern, file_name.lower()))
     return next(matches, "sdxl")
+
+
+def _relink(prompt: Prompt, old_source: str, link: list[Any]) -> None:
+    for inputs in (node["inputs"] for node in prompt.values()):
+        inputs.update({key: list(link) for key, value in inputs.items() if is_link(value) and value[0] == old_source})
 
 
 def _replace_missing_picture(inputs: dict[str, Any], temp: Path) -> None:

@@ -111,6 +111,8 @@ def test_a_named_workflow_gets_no_stand_ins_unasked(cli):
 def test_stand_ins_follow_the_family_and_keep_the_proportions(cli, prompt):
     prompt["checkpoint"]["inputs"]["ckpt_name"] = "v1-5-pruned-emaonly.ckpt"
     prompt["picture"]["inputs"]["image"] = "absent.png"
+    prompt["vae"] = {"class_type": "VAELoader", "inputs": {"vae_name": "absent.safetensors"}}
+    prompt["decode"]["inputs"]["vae"] = ["vae", 0]
     prompt["empty"]["inputs"].update(width=2048, height=512)
 
     done = cli("run", "workflow.json", "--json", "--stand-ins", "tiny")

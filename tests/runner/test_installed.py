@@ -73,6 +73,19 @@ def test_the_installed_command_runs_our_workflow(site, tmp_path):
     assert picture.parent == tmp_path / "output" and Image.open(picture).size == (64, 64)
 
 
+def test_a_node_that_fails_gives_one_message_and_no_traceback(prompt, tmp_path):
+    prompt["controlnet"]["inputs"]["control_net_name"] = "tiny_sd15_controlnet.safetensors"
+    prompt["picture"] = {"class_type": "EmptyImage", "inputs": {"width": 8, "height": 8, "batch_size": 1, "color": 0}}
+    (tmp_path / "workflow.json").write_text(json.dumps(prompt))
+
+    done = subprocess.run([sys.executable, PACK, "run", "workflow.json"], cwd=tmp_path, capture_output=True, text=True)
+
+    assert (done.returncode, done.stdout) == (1, "") and "Traceback" not in done.stderr
+    assert done.stderr.splitlines()[-1].startswith(
+        "error: node controlnet (ControlNetLoader): the ControlNet tiny_sd15"
+    )
+
+
 def test_a_clone_in_custom_nodes_uses_that_comfyui_and_leaves_it_as_it_was(tmp_path):
     host = tmp_path / "Comfy UI"
     theirs = ("models", "custom_nodes", "output", "user", "temp", ".git", "venv", ".venv", "extra_model_paths.yaml")
