@@ -16,7 +16,8 @@ _TOLERANCE_LOSSY = 0.3
 
 
 def is_finite(outcome: Any) -> bool:
-    return all(bool(tensor.isfinite().all()) for tensor in flatten(outcome)[1])
+    floats = [tensor for tensor in flatten(outcome)[1] if tensor.is_floating_point() and tensor.numel()]
+    return all(math.isfinite(extreme) for tensor in floats for extreme in torch.aminmax(tensor))
 
 
 def check(outcome: Any, expected: Any, *, lossy: bool) -> None:

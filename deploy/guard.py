@@ -1,10 +1,7 @@
-"""Notices any change to a block since it was recorded: attributes, children, hooks, code and weight addresses.
-
-The checks run before every replay, so they are comparisons of whole lists and dicts, which Python does in C.
-"""
+"""Notices any change to a block since it was recorded: attributes, children, hooks, code, weight addresses."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from itertools import chain, compress
 from operator import attrgetter, itemgetter
 from types import FunctionType, MethodType
@@ -14,8 +11,9 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from .structure import Structure, attributes
+from .structure import attributes, structure
 from .trust import Stranger, source_of
+from .watch import Contents, Watch, containers_in
 
 _TABLES = itemgetter("_parameters", "_buffers")
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks")
@@ -28,17 +26,20 @@ class Guard:
         modules = dict(block.named_modules(remove_duplicate=False))
         self._modules = list(modules.values())
         self._classes = list(map(type, self._modules))
-        self._states = [vars(module) for module in self._modules]
-        helpers = [value for state in self._states for value in attributes(state).values() if _is_helper(value)]
+        states = [vars(module) for module in self._modules]
+        helpers = [value for state in states for value in attributes(state).values() if _is_helper(value)]
         classes = list(dict.fromkeys(base for value in (*self._modules, *helpers) for base in type(value).__mro__[:-1]))
         files = dict.fromkeys([F, *(sys.modules[c.__module__] for c in classes if c.__module__ in sys.modules)])
         code: list[Mapping[str, Any]] = [vars(space) for space in (*classes, *files)]
 
-        self._live = [*self._states, *map(vars, helpers)]
-        self._saved = list(map(_copy_state, self._live))
-        self._code, self._saved_code = code, list(map(dict, code))
+        watched = [*states, *map(vars, helpers)]
+        nested = containers_in(value for state in watched for value in attributes(state).values())
+        self._state = Watch([*watched, *nested, *(state[name] for state in states for name in ("_modules", *_HOOKS))])
+        self._code = Watch(code)
 
-        entries = self._entries()
+        # Weights are watched by address. A reference would keep their memory after ComfyUI has let go of it.
+        self._tables = Contents(table for state in states for table in _TABLES(state))
+        entries = self._tables.now() or []
         names = [f"{path}.{name}".lstrip(".") for path, m in modules.items() for name in chain(*_TABLES(vars(m)))]
         self._types = list(map(type, entries))
         self._present = [entry is not None for entry in entries]
@@ -46,25 +47,33 @@ class Guard:
         weights = list(compress(entries, self._present))
         self.devices = {weight.device for weight in weights}
         self.objection = _replaced_code(modules, classes, stranger) or _odd_weight(weights)
-        self._addresses = None if self.objection else _addresses(weights)
-        self.structure = None if self.objection else Structure(modules, code, self.names, weights)
+        self._addresses, self._layouts = (None, None) if self.objection else (_addresses(weights), _layouts(weights))
+        self._version: Hashable = None
+        self.structure = None if self.objection else structure(modules, code, self.names, weights)
 
-    def weights(self) -> list[torch.Tensor] | None:
-        """The block's weights if it is still as it was, else None."""
-        return self.weights_if_same_state() if _same(self._code, self._saved_code) else None
+    def weights(self, version: Hashable = None) -> list[torch.Tensor] | None:
+        """The block's weights if it is still as it was, else None.
 
-    def weights_if_same_state(self) -> list[torch.Tensor] | None:
+        A weight gets another layout at its old address only by being freed and loaded again, which changes `version`.
+        """
+        return self.weights_if_same_state(version) if self._code.holds() else None
+
+    def weights_if_same_state(self, version: Hashable = None) -> list[torch.Tensor] | None:
         """Leaves out the code, whose globals a first call may fill lazily."""
-        if not _same(self._live, self._saved) or list(map(type, self._modules)) != self._classes:
+        if not self._state.holds() or list(map(type, self._modules)) != self._classes:
             return None
-        entries = self._entries()
-        if list(map(type, entries)) != self._types:
+        entries = self._tables.now()
+        if entries is None or list(map(type, entries)) != self._types:
             return None
         weights = list(compress(entries, self._present))
-        return weights if self.objection or _addresses(weights) == self._addresses else None
-
-    def _entries(self) -> list[Any]:
-        return list(chain.from_iterable(map(dict.values, chain.from_iterable(map(_TABLES, self._states)))))
+        if self.objection:
+            return weights
+        if _addresses(weights) != self._addresses:
+            return None
+        if (version is None or version != self._version) and _layouts(weights) != self._layouts:
+            return None
+        self._version = version
+        return weights
 
 
 def has_own_forward(module: nn.Module) -> bool:
@@ -80,15 +89,18 @@ def has_own_forward(module: nn.Module) -> bool:
     return (forward is not None and not restored) or any(state[hooks] for hooks in _HOOKS)
 
 
-def _same(live: list[Any], saved: list[Any]) -> bool:
-    try:
-        return live == saved
-    except (RuntimeError, ValueError):  # A tensor or an array was replaced, and `==` gave no single answer.
-        return False
+def hooked(modules: Iterable[nn.Module]) -> str | None:
+    for module in filter(has_own_forward, modules):
+        return f"a {type(module).__name__} has a torch hook or a replaced forward"
+    return None
 
 
-def _addresses(weights: list[torch.Tensor]) -> list[list[Any]]:
-    return [list(map(read, weights)) for read in (torch.Tensor.data_ptr, torch.Tensor.stride, _LAYOUT)]
+def _addresses(weights: list[torch.Tensor]) -> list[int]:
+    return list(map(torch.Tensor.data_ptr, weights))
+
+
+def _layouts(weights: list[torch.Tensor]) -> list[list[Any]]:
+    return [list(map(read, weights)) for read in (torch.Tensor.stride, _LAYOUT)]
 
 
 def _is_helper(value: object) -> bool:
@@ -96,22 +108,12 @@ def _is_helper(value: object) -> bool:
     return hasattr(value, "__dict__") and not isinstance(value, (torch.Tensor, type, FunctionType, MethodType, dict))
 
 
-def _copy_state(state: dict[str, Any]) -> dict[str, Any]:
-    watched = (*attributes(state), *(name for name in ("_modules", *_HOOKS) if name in state))
-    return {**state, **{name: _copy(state[name]) for name in watched}}
-
-
-def _copy(value: Any) -> Any:
-    if type(value) is list:
-        return [_copy(item) for item in value]
-    return dict(value) if isinstance(value, dict) else set(value) if type(value) is set else value
-
-
 def _replaced_code(modules: dict[str, nn.Module], classes: list[type], stranger: Stranger) -> str | None:
-    for module in modules.values():
-        if has_own_forward(module):
-            return f"a {type(module).__name__} has a torch hook or a replaced forward"
+    if objection := hooked(modules.values()):
+        return objection
     for kind in classes:
+        if kind is nn.Module:  # transformers adds a helper to it. The recorder still refuses any such code that runs.
+            continue
         for member in vars(kind).values():
             if isinstance(member, FunctionType) and (owner := stranger(source_of(member) or "")):
                 return f"{kind.__name__} runs code from {owner}"

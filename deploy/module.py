@@ -22,7 +22,7 @@ from .cache import Recent
 from .call import Call
 from .check import check, is_finite
 from .context import Context
-from .guard import Guard
+from .guard import Guard, hooked
 from .journal import Journal, PatchFailed
 from .layout import stock_arguments
 from .onediff import DeployableModule
@@ -35,6 +35,7 @@ MAX_VARIANTS = 4
 """Recordings per key that differ only in what a patch returned."""
 MAX_KEYS_PER_BLOCK = 12
 MAX_KEYS = 400
+_KEEPS_STATE = "the block changes its own state when it is called"
 
 
 @dataclass
@@ -53,6 +54,7 @@ class DeployableBlock(DeployableModule):
         super().__init__()
         self.module, self.context, self.name = module, context, name
         self._guard: Guard | None = None
+        self._keeps_state = False
         self._derived = DerivedWeights()
         self._replays: Recent[dict[Recording, Replay]] = Recent(MAX_KEYS_PER_BLOCK, dict)
 
@@ -83,12 +85,22 @@ class DeployableBlock(DeployableModule):
 
     def is_unchanged(self) -> bool:
         """Whether the block is still the pure function that it was on its last call, short of new weight values."""
-        return self._guard is not None and not self._guard.objection and self._guard.weights() is not None
+        return (
+            self._guard is not None
+            and not self._guard.objection
+            and self._guard.weights(self.context.version) is not None
+        )
 
     def _guarded(self, call: Call) -> tuple[Guard, list[Tensor]]:
-        weights = self._guard.weights() if self._guard else None
+        if self._keeps_state:
+            raise Unrecordable(_KEEPS_STATE)
+        weights = self._guard.weights(self.context.version) if self._guard else None
         if self._guard is None or weights is None:
             self._forget()
+            self._guard = None
+            # Such code often keeps tensors on the block, so a guard would hold them and be rebuilt on every call.
+            if objection := hooked(self.module.modules()):
+                raise Unrecordable(objection)
             self._guard = Guard(self.module, self.context.policy.stranger)
             weights = self._guard.weights() or []
         if objection := self._guard.objection or _ambient_objection(call.tensors, weights, self._guard):
@@ -130,7 +142,8 @@ class DeployableBlock(DeployableModule):
             lambda: call.run(lambda site, given: recorder.cut(site, given, partial(on_cut, site, given)), recorder)
         )
         if guard.weights_if_same_state() is None:
-            recorder.refuse("the block changes its own state when it is called")
+            self._keeps_state = True  # For good: a later call may write what is already there, and so go unnoticed.
+            recorder.refuse(_KEEPS_STATE)
         reason = "torch's own result is not finite, so the engine's cannot be checked"
         try:
             program = recorder.program(eager)

@@ -1,4 +1,4 @@
-"""The two things that we take from onediff. Without it the pack still works, but `onediff.compile` is not there to call."""
+"""The two things that we take from onediff. The nodes work without it."""
 
 import importlib.util
 from collections.abc import Callable

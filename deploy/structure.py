@@ -21,29 +21,22 @@ def attributes(state: Mapping[str, Any]) -> dict[str, Any]:
 
 
 class Structure:
-    """Holds no tensor and no module, so a cached recording keeps no model alive."""
+    """There is one for each description, so comparing two is comparing their identities."""
 
-    def __init__(
-        self,
-        modules: Mapping[str, nn.Module],
-        code: Iterable[Mapping[str, Any]],
-        names: list[str],
-        weights: list[torch.Tensor],
-    ) -> None:
-        self._key = (
-            tuple(
-                (path, type(module), _describe(attributes(vars(module)), _DEPTH)) for path, module in modules.items()
-            ),
-            tuple(_identity(member) for space in code for member in space.values() if callable(member)),
-            tuple(zip(names, map(Spec.of, weights), strict=True)),
-        )
-        self._hash = hash(self._key)
 
-    def __hash__(self) -> int:
-        return self._hash
+# A description holds no tensor and no module, so a cached recording keeps no model alive.
+_structures: weakref.WeakValueDictionary[Hashable, Structure] = weakref.WeakValueDictionary()
 
-    def __eq__(self, other: object) -> bool:
-        return self is other or (isinstance(other, Structure) and self._key == other._key)
+
+def structure(
+    modules: Mapping[str, nn.Module], code: Iterable[Mapping[str, Any]], names: list[str], weights: list[torch.Tensor]
+) -> Structure:
+    description = (
+        tuple((path, type(module), _describe(attributes(vars(module)), _DEPTH)) for path, module in modules.items()),
+        tuple(_identity(member) for space in code for member in space.values() if callable(member)),
+        tuple(zip(names, map(Spec.of, weights), strict=True)),
+    )
+    return _structures.setdefault(description, Structure())
 
 
 def _describe(value: Any, depth: int) -> Hashable:
