@@ -18,7 +18,7 @@ from workloads import WORKS
 
 PEER_WORKS = ("headline", "plain", "portrait", "batch4", "large", "sd15")
 ROW_WORKS = {
-    "stock": [name for name, work in WORKS.items() if not work.booster],
+    "stock": [name for name, work in WORKS.items() if not work.booster and name != "plain30"],
     "ours": list(WORKS),
     "restarted": ["headline"],
     "graphs": ["headline", "plain"],

@@ -35,7 +35,7 @@ def markdown(results: dict[str, Any]) -> str:
             section("Error against fp32", lambda entry: f"{entry['error']:.2e}" if "error" in entry else ""),
             section("Peak VRAM, GiB", lambda entry: f"{entry['peak_gib']:.2f}"),
             section("First image (warm), s", lambda entry: f"{entry['first_s']:.1f} ({entry['warm_s']:.1f})", waits),
-            section("Same seed, same latent", lambda entry: "yes" if entry["repeatable"] else "no"),
+            section("Warm runs equal (first too)", lambda entry: f"{entry['repeatable']} ({entry['first_repeats']})"),
         ]
     )
 

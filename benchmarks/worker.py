@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import gc
 import os
 import runpy
 import statistics
@@ -67,10 +68,14 @@ def measure(name: str, first_call: Path) -> dict[str, Any]:
     import torch
 
     comfyui, on_gpu = _state["comfyui"], torch.cuda.is_available()
-    if on_gpu:
-        torch.cuda.empty_cache()
-        torch.cuda.reset_peak_memory_stats()
-    first = comfyui.run(_prompt(name), resample=True)
+
+    def forget_earlier_peaks(node: str) -> None:
+        if on_gpu and node == "sampler":
+            torch.cuda.empty_cache()
+            torch.cuda.reset_peak_memory_stats()
+
+    gc.collect()
+    first = comfyui.run(_prompt(name), resample=True, on_node=forget_earlier_peaks)
     extra_nodes.first_calls.clear()
     warm = [comfyui.run(_prompt(name), resample=True) for _ in range(2)]
     torch.save(extra_nodes.first_calls[0].float().cpu(), first_call)
@@ -85,7 +90,8 @@ def measure(name: str, first_call: Path) -> dict[str, Any]:
         "warm_s": warm[-1].seconds,
         "first_nodes_s": first.node_seconds,
         "peak_gib": (torch.cuda.max_memory_reserved() + _graph_memory()) / 2**30 if on_gpu else 0.0,
-        "repeatable": all(torch.equal(first.latents[0], run.latents[0]) for run in warm),
+        "repeatable": torch.equal(*(run.latents[0] for run in warm)),
+        "first_repeats": torch.equal(first.latents[0], warm[0].latents[0]),
         "finite": bool(first.output("decode").isfinite().all()),
         "status": [report.line() for report in first.reports],
     }

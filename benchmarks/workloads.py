@@ -21,29 +21,31 @@ class Work:
     steps: int = STEPS
 
 
-_DEEP_CACHE = {"cache_interval": 3, "cache_layer_id": 0, "cache_block_id": 1, "start_step": 0, "end_step": 1000}
-_FP8 = {
-    "quantized_conv_percentage": 100,
-    "quantized_linear_percentage": 100,
-    "conv_compute_density_threshold": 100,
-    "linear_compute_density_threshold": 300,
-}
+_SAG = "SelfAttentionGuidance", {"scale": 0.5, "blur_sigma": 2}
+_DEEP_CACHE = "deepcache_booster", "OneFlowDeepcacheBooster", {
+    "cache_interval": 3, "cache_layer_id": 0, "cache_block_id": 1, "start_step": 0, "end_step": 1000,
+}  # fmt: skip
+_FP8 = "quantization_booster", "OneDiffOnlineQuantizationBooster", {
+    "quantized_conv_percentage": 100, "quantized_linear_percentage": 100,
+    "conv_compute_density_threshold": 100, "linear_compute_density_threshold": 300,
+}  # fmt: skip
 
 WORKS = {
-    "headline": Work("SAG + ControlNet", control=True, patch=("SelfAttentionGuidance", {"scale": 0.5, "blur_sigma": 2})),
+    "headline": Work("SAG + ControlNet", control=True, patch=_SAG),
     "plain": Work("Plain SDXL"),
     "pag": Work("PAG", patch=("PerturbedAttentionGuidance", {"scale": 3.0})),
     "freeu": Work("FreeU", patch=("FreeU_V2", {"b1": 1.3, "b2": 1.4, "s1": 0.9, "s2": 0.2})),
     "opaque": Work("Opaque patch in 70 layers", patch=("ImagePrompt", {})),
-    "deepcache": Work("DeepCache 3, lossy", booster=("deepcache_booster", "OneFlowDeepcacheBooster", _DEEP_CACHE), steps=30),
-    "fp8": Work("fp8, lossy", booster=("quantization_booster", "OneDiffOnlineQuantizationBooster", _FP8)),
+    "plain30": Work("Plain SDXL, 30 steps", steps=30),
+    "deepcache": Work("DeepCache 3, 30 steps, lossy", booster=_DEEP_CACHE, steps=30),
+    "fp8": Work("fp8, lossy", booster=_FP8),
     "portrait": Work("832x1216", 832, 1216),
     "batch4": Work("Batch 4", batch=4, steps=8),
     "large": Work("2048x2048", 2048, 2048, steps=6),
     "lora": Work("LoRA", patch=("LoraLoaderModelOnly", {"lora_name": LORA, "strength_model": 1.0})),
     "checkpoint": Work("Second checkpoint", variant="_b"),
     "sd15": Work("SD 1.5 at 512", 512, 512, family="sd15"),
-}  # fmt: skip
+}
 
 
 def checkpoint_name(work: Work, size: str) -> str:

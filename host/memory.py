@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from ..deploy.backends import ENGINES
 from ..engines.base import Engine
 
 KEY = "onediff_comfy"
@@ -19,9 +20,13 @@ class OnediffGraphs(nn.Module):
         self.engine = engine
 
 
-@functools.cache
 def companion(engine: Engine, device: torch.device) -> Any:
     """A patcher without weights that stands for the engine's memory. Load it with the model."""
+    return _companion(ENGINES[engine.name], device)  # A quantising engine shares the exact one's memory.
+
+
+@functools.cache
+def _companion(engine: Engine, device: torch.device) -> Any:
     from comfy.model_patcher import ModelPatcher
 
     class Companion(ModelPatcher):

@@ -10,6 +10,7 @@ import torch
 from ..deploy.backends import NoEngine, choose
 from ..engines.base import Engine, first_line
 from ..engines.cuda.engine import CudaEngine
+from ..engines.cuda.passes.fp8 import Selection
 from . import status
 from .settings import Settings
 
@@ -49,7 +50,7 @@ def missing_seam(error: Exception) -> str:
     return f"this ComfyUI lacks something that onediff-comfy relies on ({first_line(error)}); update both"
 
 
-def engine_for(settings: Settings, device: torch.device, dtype: torch.dtype) -> Engine:
+def engine_for(settings: Settings, device: torch.device, dtype: torch.dtype, *, transformers: bool = True) -> Engine:
     """An engine that was asked for by name and cannot run is an error."""
     from comfy.cli_args import args
 
@@ -59,6 +60,11 @@ def engine_for(settings: Settings, device: torch.device, dtype: torch.dtype) -> 
         if settings.engine != "auto":
             raise
         raise StaysStock(str(reason)) from None
-    if isinstance(engine, CudaEngine) and getattr(args, "disable_cuda_graphs", False):
-        engine.capture = False
+    if isinstance(engine, CudaEngine):
+        engine.capture = not getattr(args, "disable_cuda_graphs", False)
+        engine.expect(dtype, transformers=transformers)
+    if transformers and (wanted := settings.boosters.quantization):
+        if isinstance(engine, CudaEngine) and engine.has_fp8():
+            return engine.quantized(Selection(wanted.linear_percentage, wanted.linear_density))
+        status.say(settings.node_id, "Quantization runs exact: fp8 needs the cuda engine and an RTX 40 series or newer")
     return engine

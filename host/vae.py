@@ -25,7 +25,8 @@ def accelerate(vae: Any, settings: Settings) -> Any:
 
     if not isinstance(getattr(vae.first_stage_model, "decoder", None), Decoder):
         raise StaysStock(f"{type(vae.first_stage_model).__name__} is not Stable Diffusion's kind of VAE")
-    accelerator = Accelerator("VAE", settings, engine_for(settings, vae.device, vae.vae_dtype), vae_cast())
+    engine = engine_for(settings, vae.device, vae.vae_dtype, transformers=False)
+    accelerator = Accelerator("VAE", settings, engine, vae_cast())
     clone = copy.copy(vae)
     clone.patcher = residency.copied(vae.patcher, 1)
     memory.declare_beside(clone.patcher, accelerator.engine)

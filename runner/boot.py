@@ -26,6 +26,7 @@ def boot(folder: Path, scratch: Path, flags: Sequence[str]) -> list[str]:
     on_gpu = has_gpu() and "--cpu" not in flags
     if on_gpu and "torch" in sys.modules:
         log.warning("torch was imported before ComfyUI started, so its allocator is not the one that a server has")
+        flags = [*flags, "--disable-cuda-malloc"]  # torch refuses to start with any but the one that it has by now.
 
     main = str(folder / "main.py")
     argv = [main, *_headless_flags(scratch), *([] if on_gpu else ["--cpu"]), *flags]

@@ -14,18 +14,20 @@ from .workspace import Workspace
 class Capture:
     def __init__(
         self,
-        program: Callable[[Sequence[Tensor]], list[Tensor]],
+        program: Callable[[Sequence[Tensor], Sequence[Tensor]], list[Tensor]],
         inputs: Sequence[Tensor],
         outputs: Sequence[Spec],
         workspace: Workspace,
     ) -> None:
+        """`program` takes the inputs, and buffers that it may use for its outputs."""
         self._workspace = workspace
         buffers = workspace.buffers([*map(Spec.of, inputs), *outputs])
         self._inputs, self._outputs = buffers[: len(inputs)], buffers[len(inputs) :]
 
         def run() -> None:
-            for buffer, result in zip(self._outputs, program(self._inputs), strict=True):
-                buffer.copy_(result)
+            for buffer, result in zip(self._outputs, program(self._inputs, self._outputs), strict=True):
+                if result is not buffer:
+                    buffer.copy_(result)
 
         # An exception inside a capture can abort the process, so whatever can fail gets its chance out here first.
         self._load(inputs)
@@ -40,13 +42,13 @@ class Capture:
         return [buffer.clone() for buffer in self._outputs]
 
     def _load(self, inputs: Sequence[Tensor]) -> None:
-        for buffer, tensor in zip(self._inputs, inputs, strict=True):
-            buffer.copy_(tensor)
+        if inputs:
+            torch._foreach_copy_(self._inputs, list(inputs))
 
 
 @contextmanager
 def _capturing(graph: torch.cuda.CUDAGraph, workspace: Workspace) -> Iterator[None]:
-    """Unlike `torch.cuda.graph`, this does not wait for the GPU and empty the cache, which we would do for each block."""
+    """Unlike `torch.cuda.graph`, this does not wait for the GPU and empty the cache: that would be once a block."""
     collecting = gc.isenabled()
     gc.disable()  # Collecting another graph in the middle of this one would invalidate it.
     # torch keeps cuBLAS a scratch buffer for each stream and may free it at any time. Dropping it before and after

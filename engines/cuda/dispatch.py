@@ -21,19 +21,19 @@ def resolve(node: fx.Node, kernels: Mapping[Function, Function], notes: set[str]
         return plain
     failure: str | None = None
 
-    def call(*args: Any) -> Any:
+    def call(*args: Any, **kwargs: Any) -> Any:
         nonlocal failure
         if failure is None:
             try:
-                return kernels[plain](*args)
+                return kernels[plain](*args, **kwargs)
             except Unfit:
-                return plain(*args)
+                return plain(*args, **kwargs)
             except torch.cuda.OutOfMemoryError:
                 raise
             except Exception as error:  # A failed compile, or a shape that cuDNN rejects.
                 log.debug("The %s kernel failed", plain.__name__, exc_info=True)
                 failure = f"{plain.__name__} runs on torch because its kernel failed: {first_line(error)}"
         notes.add(failure)
-        return plain(*args)
+        return plain(*args, **kwargs)
 
     return call

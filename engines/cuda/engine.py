@@ -1,16 +1,17 @@
 """The CUDA engine: fusion passes, Triton kernels, CUDA graphs."""
 
-import functools
+import copy
 from collections.abc import Mapping, Sequence
 
 import torch
 from torch import fx
 
 from ...graph.edit import copied
-from ..base import Engine, Executable, first_line
+from ..base import Engine, Executable
+from . import startup
 from .dispatch import Function
 from .ledger import ledger
-from .passes import fuse
+from .passes import fp8, fuse
 from .runner import CudaExecutable
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32)
@@ -23,7 +24,8 @@ class CudaEngine(Engine):
         self.capture = True
         """False launches the same kernels without CUDA graphs."""
         self._notes: set[str] = set()
-        self._unfused: str | None = None
+        self._selection: fp8.Selection | None = None
+        self._quantized: dict[fp8.Selection, CudaEngine] = {}
 
     def refusal(self, device: torch.device, dtype: torch.dtype) -> str | None:
         if device.type != "cuda" or torch.version.cuda is None:
@@ -32,18 +34,34 @@ class CudaEngine(Engine):
 
     def kernels(self) -> Mapping[Function, Function] | str:
         """The kernels, or why there are none."""
-        return _triton_kernels()
+        return startup.kernels()
+
+    def expect(self, dtype: torch.dtype, *, transformers: bool) -> None:
+        """Starts on the kernels that such a model will need."""
+        startup.compile_ahead(dtype, transformers)
+
+    def has_fp8(self) -> bool:
+        return torch.cuda.get_device_capability() >= (8, 9)
+
+    def quantized(self, selection: fp8.Selection) -> "CudaEngine":
+        """A lossy engine that shares this one's memory."""
+        if selection not in self._quantized:
+            engine = self._quantized[selection] = copy.copy(self)
+            engine.lossy, engine._selection, engine._notes = True, selection, set()
+        return self._quantized[selection]
 
     def compile(self, graph: fx.Graph) -> Executable:
-        graph, kernels = copied(graph), self.kernels()
+        graph, kernels, remarks = copied(graph), self.kernels(), []
         if isinstance(kernels, str):
-            self._unfused, kernels = f"graphs are not fused because {kernels}", {}
+            remarks, kernels = [f"graphs are not fused because {kernels}"], {}
         else:
             fuse(graph)
-        return CudaExecutable(graph, kernels, self._notes, lambda: self.capture)
+            if self._selection and fp8.quantize(graph, self._selection):
+                remarks = ["fp8 products (lossy)"]
+        return CudaExecutable(graph, kernels, self._notes, remarks, lambda: self.capture)
 
     def take_notes(self) -> Sequence[str]:
-        notes = [*self._notes, *filter(None, [self._unfused])]
+        notes = list(self._notes)
         self._notes.clear()
         return notes
 
@@ -52,20 +70,3 @@ class CudaEngine(Engine):
 
     def limit_memory(self, nbytes: float) -> None:
         ledger.limit(nbytes)
-
-
-@functools.cache
-def _triton_kernels() -> Mapping[Function, Function] | str:
-    if torch.cuda.get_device_capability() < (8, 0):
-        return "Triton needs an RTX 30 series card or newer"
-    try:
-        import triton
-
-        from .kernels import KERNELS
-
-        triton.runtime.driver.active.get_current_target()  # Builds Triton's driver module, which takes a C compiler.
-    except ImportError:
-        return "Triton 3.4 or later is missing (pip install triton, or triton-windows on Windows)"
-    except Exception as error:
-        return f"Triton does not start: {first_line(error)}"
-    return KERNELS

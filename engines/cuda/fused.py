@@ -6,8 +6,12 @@ They define what each kernel computes, and they run wherever a kernel does not f
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+FP8 = torch.float8_e4m3fn
+FP8_MAX = 448.0
 
 
 class Unfit(Exception):
@@ -23,7 +27,10 @@ def pointwise(x: Tensor, weight: Tensor) -> Tensor:
     return F.linear(x.permute(0, 2, 3, 1), weight.flatten(1)).permute(0, 3, 1, 2)
 
 
-def add_bias(x: Tensor, bias: Tensor, residual: Tensor | None, residual_bias: Tensor | None) -> Tensor:
+def add_bias(
+    x: Tensor, bias: Tensor, residual: Tensor | None, residual_bias: Tensor | None, out: Tensor | None = None
+) -> Tensor:
+    """`out` is a channels-last tensor that may be used for the result."""
     x = x + bias[:, None, None]
     if residual is None:
         return x
@@ -52,6 +59,13 @@ def norm_rows(x: Tensor, residual: Tensor | None, gamma: Tensor, beta: Tensor, e
     return x, F.layer_norm(x, x.shape[-1:], gamma, beta, eps)
 
 
+def norm_rows_fp8(
+    x: Tensor, residual: Tensor | None, gamma: Tensor, beta: Tensor, eps: float, scale: Tensor
+) -> tuple[Tensor, Tensor]:
+    total, normal = norm_rows(x, residual, gamma, beta, eps)
+    return total, to_fp8(normal, scale)
+
+
 def geglu(x: Tensor) -> Tensor:
     value, gate = x.chunk(2, dim=-1)
     return value * F.gelu(gate)
@@ -76,3 +90,32 @@ def short_attention(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
 def upsample(x: Tensor) -> Tensor:
     """Nearest neighbour, to twice the size."""
     return F.interpolate(x, scale_factor=2.0, mode="nearest")
+
+
+def to_fp8(x: Tensor, scale: Tensor) -> Tensor:
+    """An fp8 tensor always travels with a scale, a float32 number by which it is to be multiplied."""
+    return (x.float() / scale).clamp(-FP8_MAX, FP8_MAX).to(FP8)
+
+
+def fp8_scale(peak: Tensor) -> Tensor:
+    return peak.float().clamp(min=1e-12) / FP8_MAX
+
+
+def linear_fp8(
+    x: Tensor, x_scale: Tensor, weight: Tensor, weight_scale: Tensor, bias: Tensor | None, dtype: torch.dtype
+) -> Tensor:
+    product = F.linear(x.float(), weight.float()) * (x_scale * weight_scale)
+    return (product if bias is None else product + bias).to(dtype)
+
+
+def linear_geglu_fp8(
+    x: Tensor, x_scale: Tensor, weight: Tensor, weight_scale: Tensor, bias: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The result, and numbers whose greatest is its largest magnitude."""
+    result = geglu(linear_fp8(x, x_scale, weight, weight_scale, bias, bias.dtype))
+    return result, result.abs().amax().float()[None]
+
+
+def quantize(x: Tensor, peaks: Tensor) -> tuple[Tensor, Tensor]:
+    scale = fp8_scale(peaks.amax())
+    return to_fp8(x, scale), scale

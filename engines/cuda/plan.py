@@ -14,7 +14,7 @@ _CUBLAS_SCRATCH = 40 << 20
 
 # A replay copies its inputs and outputs. It pays when the launches that it saves would take longer than that.
 _FEWEST_LAUNCHES = 3
-_BYTES_WORTH_A_LAUNCH = 2 << 20
+_BYTES_WORTH_A_LAUNCH = 8 << 20
 
 
 @dataclass(frozen=True)

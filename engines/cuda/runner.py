@@ -2,30 +2,38 @@
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, fx
 
-from ...graph.interpret import Interpreter
+from ...graph.interpret import Interpreter, Step
 from ...graph.spec import spec
 from ..base import Executable
 from ..derived import DerivedWeights
 from .capture import Capture
 from .constants import lift
 from .dispatch import Function, resolve
+from .fused import add_bias
 from .ledger import ledger
 from .plan import plan
 
 
 class CudaExecutable(Executable):
     def __init__(
-        self, graph: fx.Graph, kernels: Mapping[Function, Function], notes: set[str], may_capture: Callable[[], bool]
+        self,
+        graph: fx.Graph,
+        kernels: Mapping[Function, Function],
+        notes: set[str],
+        remarks: Sequence[str],
+        may_capture: Callable[[], bool],
     ) -> None:
+        """Each call adds `remarks`, and any of its own, to the engine's `notes`."""
         self.plan = plan(graph)
         self.constants = lift(graph)
         self.interpreter = Interpreter(graph, lambda node: resolve(node, kernels, notes))
         self.outputs = [spec(node) for node in self.interpreter.outputs]
-        self.notes, self.may_capture = notes, may_capture
+        self.notes, self.remarks, self.may_capture = notes, remarks, may_capture
 
     def bind(self, derived: DerivedWeights) -> "CudaRunner":
         return CudaRunner(self, derived)
@@ -42,7 +50,7 @@ class CudaRunner:
     def release(self) -> None:
         self._kept: list[Tensor | None] | None = None
         self._capture: Capture | None = None
-        self._notes: set[str] = set()
+        self._notes = set(self._executable.remarks)
 
     def __call__(self, activations: Sequence[Tensor], weights: Sequence[Tensor]) -> list[Tensor]:
         with torch.cuda.device(self._device.index if self._device.type == "cuda" else -1):
@@ -80,10 +88,24 @@ class CudaRunner:
                 self._derived.get(constant.key, partial(constant.compute, weights))
         self._version = self._derived.version
 
-    def _run(self, weights: Sequence[Tensor], activations: Sequence[Tensor]) -> list[Tensor]:
+    def _run(
+        self, weights: Sequence[Tensor], activations: Sequence[Tensor], into: Sequence[Tensor] = ()
+    ) -> list[Tensor]:
         pairs = zip(self._executable.constants, self._kept or (), strict=True)
         constants = [constant.compute(weights) if kept is None else kept for constant, kept in pairs]
-        return self._executable.interpreter([*activations, *weights, *constants])
+        interpreter = self._executable.interpreter
+        call = partial(_call_into, dict(zip(interpreter.outputs, into, strict=True))) if into else None
+        return interpreter([*activations, *weights, *constants], call)
+
+
+def _call_into(buffers: dict[fx.Node, Tensor], step: Step, args: Any, kwargs: Any) -> Any:
+    """Blocks end in a sum, which can just as well be written where it is wanted."""
+    buffer = buffers.get(step.node)
+    if buffer is not None and step.node.target is add_bias:
+        return step.function(*args, out=buffer)
+    if buffer is not None and step.node.target is Tensor.add:
+        return torch.add(*args, **kwargs, out=buffer)
+    return step.function(*args, **kwargs)
 
 
 def _owned(outputs: list[Tensor], activations: Sequence[Tensor], weights: Sequence[Tensor]) -> list[Tensor]:

@@ -14,6 +14,12 @@ class CudaEngineOnCpu(CudaEngine):
     def kernels(self):
         return {}
 
+    def expect(self, dtype, *, transformers):
+        pass
+
+    def has_fp8(self):
+        return True
+
 
 ON_CPU = CudaEngineOnCpu()
 

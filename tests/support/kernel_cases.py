@@ -45,11 +45,24 @@ def cases(dtype, device):
         "rows": (fused.norm_rows, (draw(2, 5, 80), None, draw(80), draw(80), 1e-5)),
         "rows and residual": (fused.norm_rows, (draw(3, 640) + 9, draw(640, 3).T, draw(640), draw(640), 1e-5)),
         "geglu": (fused.geglu, (draw(2, 3, 2400, scale=3),)),
-        "product and geglu": (fused.linear_geglu, (draw(3, 50, 80), draw(256, 80, scale=0.2), draw(256))),
+        "product and geglu": (fused.linear_geglu, (draw(3, 50, 80), draw(512, 80, scale=0.2), draw(512))),
         "grouped products": grouped(2, 77, 128, width=80, count=3),
         "attention": attend(2, 2, 70, 77, 64),
         "attention with odd heads": attend(1, 3, 9, 154, 40),
         "attention on one token": attend(2, 1, 5, 1, 16),
         "attention on slices": (fused.short_attention, (*(t.transpose(1, 2) for t in sliced.unbind(2)), 0.25)),
         "upsampling": (fused.upsample, (image(2, 80, 3, 7),)),
+    }
+
+
+def fp8_cases(dtype, device):
+    x, weight, bias = cases(dtype, device)["product and geglu"][1]
+    gamma, beta = 1 + weight[0], weight[1]
+    scale = constants.norm_scale(gamma, beta)
+    operands = fused.to_fp8(x, scale), scale, constants.weight_fp8(weight), constants.weight_scale(weight), bias
+    return {
+        "rows": (fused.norm_rows_fp8, (x, x.flip(0), gamma, beta, 1e-5, scale)),
+        "product": (fused.linear_fp8, (*operands, dtype)),
+        "product and geglu": (fused.linear_geglu_fp8, operands),
+        "quantize": (fused.quantize, (x, x.abs().amax((1, 2)).float())),
     }

@@ -26,14 +26,17 @@ def _add_bias(
     tl.store(out + at, total, inside)
 
 
-def add_bias(x: Tensor, bias: Tensor, residual: Tensor | None, residual_bias: Tensor | None) -> Tensor:
+def add_bias(
+    x: Tensor, bias: Tensor, residual: Tensor | None, residual_bias: Tensor | None, out: Tensor | None = None
+) -> Tensor:
     channels = x.shape[1]
     require(channels % 16 == 0)
-    x, bias = pixels(x), bias.contiguous()
-    out, rows = torch.empty_like(x), x.numel() // channels
+    x, bias, rows = pixels(x), bias.contiguous(), x.numel() // channels
+    out = torch.empty_like(x) if out is None else out
     _add_bias(
         (cdiv(rows, _ROWS) * cdiv(channels, _COLUMNS), 1, 1),
-        x, bias, x if residual is None else pixels(residual), bias if residual_bias is None else residual_bias.contiguous(),
+        x, bias, x if residual is None else pixels(residual),
+        bias if residual_bias is None else residual_bias.contiguous(),
         out, rows, channels, int(residual is not None), int(residual_bias is not None),
         ROWS=_ROWS, COLUMNS=_COLUMNS,
     )  # fmt: skip

@@ -7,6 +7,8 @@ Sizes that follow from the picture are never specialised, so a new picture size 
 """
 
 from collections.abc import Callable
+from contextvars import ContextVar
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -16,6 +18,16 @@ from torch import Tensor
 from ..fused import Unfit
 
 HALF = (torch.float16, torch.bfloat16)
+
+rehearsal: ContextVar[list[Callable[[], Any]] | None] = ContextVar("rehearsal", default=None)
+"""While it holds a list, nothing is launched: each launch adds a function that compiles its kernel."""
+
+
+@cache
+def hopper_cores() -> int:
+    """The number of multiprocessors if the card is a Hopper, else 0."""
+    card = torch.cuda.get_device_properties(torch.cuda.current_device()) if torch.cuda.is_available() else None
+    return card.multi_processor_count if card and card.major == 9 else 0
 
 
 class Kernel:
@@ -27,6 +39,9 @@ class Kernel:
         """`settings` are the constexpr parameters, which come last in the signature, and Triton's launch options."""
         if not isinstance(self.function, triton.JITFunction):  # Triton's interpreter
             self.function[grid](*args, **settings)
+            return
+        if (launches := rehearsal.get()) is not None:
+            launches.append(partial(self.function.warmup, *args, grid=grid, **settings))
             return
         values, traits = [], [torch.cuda.current_device(), *settings.values()]
         for arg in args:

@@ -1,5 +1,6 @@
 """Compiles every kernel for a card that need not be present, and prints their names."""
 
+import contextlib
 import runpy
 import sys
 from pathlib import Path
@@ -16,22 +17,23 @@ SHARED_MEMORY = {80: 163 << 10, 86: 99 << 10, 89: 99 << 10, 90: 227 << 10}
 def main(capability, dtype):
     sys.path.insert(0, str(TESTS))
     runpy.run_path(str(TESTS.parent / "__main__.py"))["import_clone"]()
-    from onediff_comfy.engines.cuda import kernels
-    from support.kernel_cases import cases
-
-    def compile_only(kernel, grid, *args, **settings):
-        compiled = kernel.function.warmup(*args, grid=grid, **settings)
-        assert compiled.asm["cubin"] and compiled.metadata.shared <= SHARED_MEMORY[capability]
-        print(compiled.name)
+    from onediff_comfy.engines.cuda import fused
+    from onediff_comfy.engines.cuda.kernels import KERNELS, launch
+    from support.kernel_cases import cases, fp8_cases
 
     target = GPUTarget("cuda", capability, 32)
     triton.runtime.driver.set_active(
         SimpleNamespace(get_current_target=lambda: target, get_current_device=lambda: 0, get_current_stream=lambda _: 0)
     )
-    kernels.launch.Kernel.__call__ = compile_only
-    kernels.linear_geglu.is_hopper = lambda device: capability == 90
-    for plain, args in cases(dtype, "cpu").values():
-        kernels.KERNELS[plain](*args)
+    launch.hopper_cores = lambda: 132 if capability == 90 else 0
+    launch.rehearsal.set(launches := [])
+    for plain, args in [*cases(dtype, "cpu").values(), *(fp8_cases(dtype, "cpu").values() if capability >= 89 else ())]:
+        with contextlib.suppress(fused.Unfit):
+            KERNELS[plain](*args)
+    for warm_up in launches:
+        compiled = warm_up()
+        assert compiled.asm["cubin"] and compiled.metadata.shared <= SHARED_MEMORY[capability], compiled.name
+        print(compiled.name)
 
 
 if __name__ == "__main__":

@@ -5,6 +5,8 @@ import torch
 
 from onediff_comfy.engines.cuda import fused
 from onediff_comfy.engines.cuda.capture import Capture
+from onediff_comfy.engines.cuda.passes import fp8, fuse
+from onediff_comfy.graph.trace import trace
 from support.blocks import CLOSE, Residual, Transformer, deployed, distance, ready
 
 BLOCKS = pytest.mark.parametrize("kind", [Residual, Transformer])
@@ -110,3 +112,22 @@ def test_a_new_size_compiles_no_kernel(engine, monkeypatch):
     for block in blocks:
         assert_right(block, block.module.inputs(33))
     assert not compiled
+
+
+@pytest.mark.parametrize(("percentage", "density", "products"), [(100, 0, 4), (50, 0, 2), (100, 70, 3), (0, 0, 0)])
+def test_fp8_is_close_follows_its_weights_and_takes_the_chosen_layers(engine, percentage, density, products):
+    module, selection = ready(Transformer()), fp8.Selection(percentage, density)
+    inputs = module.inputs()
+    graph = trace(module, *inputs)[0]
+    fuse(graph)
+    assert fp8.quantize(graph, selection) == products
+    graph.lint()
+
+    block = deployed(module, engine.quantized(selection), version=1)
+    for block.context.version in (1, 2):
+        error = distance(block(*inputs) - inputs[0], module(*inputs) - inputs[0])
+        assert 0.01 < error < 0.15 if products else error < 0.01
+        for weight in module.parameters():
+            weight.mul_(-1.25)
+    assert block.report.replays == 2
+    assert block.report.notes == ({"fp8 products (lossy)"} if products else set())

@@ -9,11 +9,11 @@ import pytest
 import torch
 
 from onediff_comfy.engines.cuda import fused
-from support.kernel_cases import cases
+from support.kernel_cases import cases, fp8_cases
 
 pytest.importorskip("triton")
 
-from onediff_comfy.engines.cuda.kernels import KERNELS, linear_geglu
+from onediff_comfy.engines.cuda.kernels import KERNELS, launch, linear_geglu
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 # The interpreter computes with numpy, which has no bfloat16.
@@ -37,7 +37,7 @@ def assert_matches(result, plain, args, dtype, at_least=0):
 @pytest.mark.parametrize("name", cases(torch.float32, "cpu"))
 def test_kernel_matches_torch(name, dtype, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
-    monkeypatch.setattr(linear_geglu, "is_hopper", lambda device: True)
+    monkeypatch.setattr(launch, "hopper_cores", lambda: 3)
     plain, args = cases(dtype, DEVICE)[name]
     before = [a.clone() for a in args if isinstance(a, torch.Tensor)]
     if plain in ONLY_HALF and dtype == torch.float32:
@@ -50,11 +50,28 @@ def test_kernel_matches_torch(name, dtype, monkeypatch):
 
 
 def test_every_kernel_has_a_case():
-    assert {plain for plain, _ in cases(torch.float32, "cpu").values()} == KERNELS.keys()
+    every = [*cases(torch.float32, "cpu").values(), *fp8_cases(torch.float16, "cpu").values()]
+    assert {plain for plain, _ in every} == KERNELS.keys()
+
+
+@pytest.mark.parametrize("cores", [3, 0], ids=["hopper", "ada"])
+@pytest.mark.parametrize("name", fp8_cases(torch.float16, "cpu"))
+def test_fp8_kernel_matches_torch(name, cores, monkeypatch):
+    monkeypatch.setattr(launch, "hopper_cores", lambda: cores)
+    plain, args = fp8_cases(torch.float16, DEVICE)[name]
+    if DEVICE == "cpu" and (plain is fused.linear_fp8 or not cores):
+        pytest.skip("cuBLAS needs a GPU")
+    for ours, reference in zip(tensors(KERNELS[plain](*args)), tensors(plain(*args)), strict=True):
+        assert ours.dtype == reference.dtype
+        if ours.ndim == 1:
+            ours, reference = ours.max(), reference.max()
+        # Values near a boundary round either way, and the interpreter does not round to nearest.
+        tolerance = (1e-2 if DEVICE == "cuda" else 0.15) if ours.dtype == fused.FP8 else 5e-3
+        assert (ours.float() - reference.float()).norm() <= tolerance * reference.float().norm()
 
 
 def test_other_cards_take_the_plain_product(monkeypatch):
-    monkeypatch.setattr(linear_geglu, "is_hopper", lambda device: False)
+    monkeypatch.setattr(launch, "hopper_cores", lambda: 0)
     monkeypatch.setattr(linear_geglu, "_linear_geglu", None)
     plain, args = cases(torch.float16, DEVICE)["product and geglu"]
     assert_matches(KERNELS[plain](*args), plain, args, torch.float16)

@@ -1,0 +1,15 @@
+"""cuBLAS's fp8 product, with one scale a tensor, which it applies for free."""
+
+import torch
+from torch import Tensor
+
+from .launch import require
+
+
+def linear_fp8(
+    x: Tensor, x_scale: Tensor, weight: Tensor, weight_scale: Tensor, bias: Tensor | None, dtype: torch.dtype
+) -> Tensor:
+    require(x.is_cuda)
+    rows = x.reshape(-1, x.shape[-1])
+    product = torch._scaled_mm(rows, weight.T, x_scale, weight_scale, bias, out_dtype=dtype, use_fast_accum=True)
+    return product.view(*x.shape[:-1], -1)
