@@ -4,7 +4,7 @@ from typing import Any
 
 from ..host import status
 from ..host.settings import Boosters, DeepCache, Quantization
-from .schema import CATEGORY, NODE_ID, integer, socket
+from .schema import CATEGORY, IGNORED, NODE_ID, integer, socket
 
 LOSSY = "Lossy: it changes the picture, and its effect on real pictures has not been measured."
 
@@ -51,14 +51,15 @@ class OneDiffOnlineQuantizationBooster:
 
     @classmethod
     def INPUT_TYPES(cls) -> dict[str, Any]:
-        share = "The share of eligible {} to quantise, in percent."
-        density = "{} that do less arithmetic than this for each value they move stay exact."
+        share = "The share of each block's eligible linear layers to quantise, in percent."
+        density = "Linear layers that do less arithmetic than this for each value they move stay exact."
+        convolutions = f"{IGNORED} Convolutions stay exact."
         return {
             "required": {
-                "quantized_conv_percentage": integer(100, 0, 100, share.format("convolutions")),
-                "quantized_linear_percentage": integer(100, 0, 100, share.format("linear layers")),
-                "conv_compute_density_threshold": integer(100, 0, 2000, density.format("Convolutions")),
-                "linear_compute_density_threshold": integer(300, 0, 2000, density.format("Linear layers")),
+                "quantized_conv_percentage": integer(100, 0, 100, convolutions),
+                "quantized_linear_percentage": integer(100, 0, 100, share),
+                "conv_compute_density_threshold": integer(100, 0, 2000, convolutions),
+                "linear_compute_density_threshold": integer(300, 0, 2000, density),
             }
         }
 
