@@ -16,7 +16,7 @@ from torch import fx
 from ...graph.spec import spec
 from ..base import Unsupported
 from .edge import carrier, flow_dtype, to_flow
-from .lowering import Lowering
+from .lowering import Lowering, gist
 from .mixing import describe
 from .segments import structure
 from .static_graph import PlanFailed, StaticGraph, free_all
@@ -28,6 +28,8 @@ MAX_GRAPHS = 600
 """Each graph takes three threads and three of OneFlow's 4096 CPU streams; running out of those aborts the process."""
 RECENT_REQUESTS = 2000
 """A graph is in use if it is among this many last requests: a few sampler steps of SDXL with SAG and a ControlNet."""
+_MAX_AXES = 8
+"""A graph cannot transpose more. A dry run does not notice, because an eager transpose is only a view."""
 
 
 def default_budget(device: torch.device) -> float:
@@ -49,8 +51,8 @@ class Blueprint:
 
     def __init__(self, graph: fx.Graph) -> None:
         specs = [spec(node) for node in graph.nodes if "spec" in node.meta]
-        if any(0 in found.shape for found in specs):
-            raise Unsupported("OneFlow cannot run a graph with an empty tensor")
+        if any(0 in found.shape or len(found.shape) > _MAX_AXES for found in specs):
+            raise Unsupported(f"OneFlow cannot run a graph with an empty tensor, or one of over {_MAX_AXES} axes")
         self.lowering, self.key, self.device = Lowering(graph), structure(graph), specs[0].device
         self.nbytes = sum(found.nbytes for found in specs) // 2
         """A low guess, until the graph has been traced."""
@@ -120,7 +122,7 @@ def _sample(flow: Any, placeholder: fx.Node) -> Any:
     try:
         flow_dtype(flow, carrier(dtype))
     except NotImplementedError as error:
-        raise Unsupported(f"OneFlow cannot run {describe(placeholder)}: it lacks {error}") from None
+        raise Unsupported(f"OneFlow cannot run {describe(placeholder)}: {gist(error)}") from None
     return to_flow(flow, torch.zeros(shape, dtype=carrier(dtype), device=device))
 
 

@@ -32,7 +32,8 @@ def gist(error: BaseException) -> str:
     text = re.sub(r"\x1b\[[\d;]*m", "", str(error)).strip()
     if "Cannot find the kernel" in text:
         return "it has no kernel for this device and type"
-    return f"{type(error).__name__}: {text.splitlines()[0][:200] if text else ''}"
+    line = text.partition("\n")[0][:200]
+    return f"not supported: {line}" if isinstance(error, NotImplementedError) else f"{type(error).__name__}: {line}"
 
 
 def _converter(node: Any) -> Converter:
@@ -59,8 +60,6 @@ def _convert(flow: Any, step: Step, args: Any, kwargs: Any) -> Any:
         wanted = recorded and (recorded.shape, flow_dtype(flow, recorded.dtype))
     except WrongFramework:
         raise
-    except NotImplementedError as error:
-        raise Unsupported(f"OneFlow cannot run {describe(node)}: it lacks {error}") from error
     except Exception as error:
         raise Unsupported(f"OneFlow cannot run {describe(node)}: {gist(error)}") from error
 

@@ -40,6 +40,8 @@ def avg_pool2d(
     count_include_pad: bool = True,
     divisor_override: int | None = None,
 ) -> Tensor:
+    if input.ndim != 4:
+        raise NotImplementedError("pooling without a batch")
     window = (per_axis(value, 2) for value in (kernel_size, stride or kernel_size, padding))
     return flow._C.avg_pool2d(input, *window, ceil_mode, count_include_pad, divisor_override or 0)
 

@@ -42,7 +42,7 @@ def getitem(flow: Flow, input: Tensor, index: Any) -> Tensor:
 
 @register_op(*spellings("narrow"))
 def narrow(flow: Flow, input: Tensor, dim: int, start: int, length: int) -> Tensor:
-    return flow.narrow(input, dim, start, length)
+    return flow.narrow(input, dim, start % input.shape[dim], length)
 
 
 @register_op(*spellings("split"))

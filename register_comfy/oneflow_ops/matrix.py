@@ -20,6 +20,11 @@ def linear(flow: Flow, input: Tensor, weight: Tensor, bias: Tensor = None) -> Te
 
 @register_op(*spellings("matmul", "__matmul__"))
 def matmul(flow: Flow, input: Tensor, other: Tensor) -> Tensor:
+    # OneFlow aborts the process on some products with a vector.
+    if other.ndim == 1:
+        return matmul(flow, input, other.unsqueeze(1)).squeeze(-1)
+    if input.ndim == 1:
+        return matmul(flow, input.unsqueeze(0), other).squeeze(-2)
     if not input.is_cuda and input.dtype in (flow.float16, flow.bfloat16):
         # There is no such CPU kernel, but a Control-LoRA multiplies its factors in the type of its file.
         return flow.matmul(input.float(), other.float()).to(input.dtype)
