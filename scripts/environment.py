@@ -57,7 +57,7 @@ def main(versions: list[str]) -> None:
         print(f"Setting up {folder}. The first time, this downloads about 4 GB.", file=sys.stderr)
         step(f"cannot make {folder}; on Debian and Ubuntu, install python3-venv", base, "-m", "venv", str(folder))
         uv = ["uv", "pip", "install", "--python", str(python)]
-        install = uv if output_of("uv", "--version") else [str(python), "-m", "pip", "install"]
+        install = uv if output_of("uv", "--version") else [str(python), "-m", "pip", "install", "--no-compile"]
         step(f"cannot install {LOCK.name}; the cause is above", *install, "--no-deps", "-r", str(LOCK))
         installed.write_bytes(LOCK.read_bytes())
     print(python)
