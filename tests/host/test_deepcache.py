@@ -179,6 +179,9 @@ PAG = ("PerturbedAttentionGuidance", {"scale": 2.0})
 FREEU = ("FreeU_V2", {"b1": 1.3, "b2": 1.4, "s1": 0.9, "s2": 0.2})
 WINDOWS = {"context_length": 2, "context_overlap": 0, "context_schedule": "standard_static", "context_stride": 1}
 WINDOWS |= {"closed_loop": False, "fuse_method": "pyramid", "dim": 0}
+# Later versions of ComfyUI ask for these too.
+WINDOWS |= dict.fromkeys(("freenoise", "causal_window_fix", "split_conds_to_windows"), False)
+WINDOWS |= dict.fromkeys(("latent_retain_index_list", "cond_retain_index_list"), "")
 
 SETTINGS = {
     "plain": {},
