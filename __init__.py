@@ -13,4 +13,8 @@ def __getattr__(name: str) -> Any:
         from .nodes import catalogue
 
         return getattr(catalogue, name)
+    if name == "deploy_pipeline":
+        from .deploy.diffusers import deploy_pipeline
+
+        return deploy_pipeline
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

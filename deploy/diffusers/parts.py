@@ -1,0 +1,46 @@
+"""Which of diffusers' modules are models, blocks and conductors, and whose code may be recorded."""
+
+import importlib.util
+from pathlib import Path
+
+from diffusers import AutoencoderKL, ControlNetModel, UNet2DConditionModel
+from diffusers.models.attention_processor import Attention
+from diffusers.models.autoencoders.vae import Decoder, Encoder
+from diffusers.models.controlnets.controlnet import ControlNetConditioningEmbedding
+from diffusers.models.controlnets.multicontrolnet import MultiControlNetModel
+from diffusers.models.downsampling import Downsample2D
+from diffusers.models.embeddings import TimestepEmbedding
+from diffusers.models.resnet import ResnetBlock2D
+from diffusers.models.transformers.transformer_2d import Transformer2DModel
+from diffusers.models.unets import unet_2d_blocks
+from diffusers.models.upsampling import Upsample2D
+from torch import nn
+
+from ..trust import trusting
+from ..twin import Role
+
+CONTROLNETS = (ControlNetModel, MultiControlNetModel)
+
+_BLOCKS = (
+    *(ResnetBlock2D, Transformer2DModel, Attention, Upsample2D, Downsample2D),
+    *(TimestepEmbedding, ControlNetConditioningEmbedding, nn.Conv2d, nn.GroupNorm),
+)
+# All take channels last, and none writes to itself in its forward, which would be lost with the twin.
+_CONDUCTORS = (nn.ModuleList, nn.SiLU, ControlNetModel, Encoder, Decoder)
+
+_LIBRARIES = filter(None, map(importlib.util.find_spec, ("diffusers", "peft")))
+stranger = trusting(*(Path(library.origin).parent for library in _LIBRARIES if library.origin))
+
+
+def entry_points(model: object) -> tuple[str, ...]:
+    """The methods through which a pipeline runs `model`, or none if it cannot be deployed."""
+    if isinstance(model, AutoencoderKL):
+        return "encode", "decode"
+    return ("__call__",) if isinstance(model, (UNet2DConditionModel, *CONTROLNETS)) else ()
+
+
+def role(module: nn.Module) -> Role:
+    if isinstance(module, _BLOCKS):
+        return Role.BLOCK
+    conducts = isinstance(module, _CONDUCTORS) or type(module).__module__ == unet_2d_blocks.__name__
+    return Role.CONDUCTOR if conducts else Role.OTHER
