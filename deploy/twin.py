@@ -7,12 +7,14 @@ cannot miss a layer that somebody has added or replaced.
 from collections import OrderedDict
 from collections.abc import Callable
 from enum import Enum, auto
+from functools import partial
 from typing import Any, TypeVar
 
 from torch import nn
 
 from .context import Context
 from .guard import has_own_forward
+from .layout import stock_arguments
 from .module import DeployableBlock
 from .trust import source_of
 
@@ -34,7 +36,14 @@ Wrap = Callable[[str, DeployableBlock], Callable[..., Any]]
 
 def stand_in(module: Module, forward: Callable[..., Any]) -> Module:
     """An object of the same class, on the same weights, that calls `forward`. The hooks stay with `module`."""
-    return shallow(module, forward=forward, _forward_hooks=OrderedDict(), _forward_pre_hooks=OrderedDict())
+    return shallow(
+        module, forward=forward, _forward_hooks=OrderedDict(), _forward_pre_hooks=OrderedDict(), _original=module
+    )
+
+
+def original(module: Module) -> Module:
+    """What `module` stands in for, or itself."""
+    return vars(module).get("_original", module)
 
 
 def shallow(module: Module, **changes: Any) -> Module:
@@ -55,23 +64,36 @@ class Deployment:
         children: dict[str, nn.Module | None] = dict(root._modules)
         for name, child in root._modules.items():
             path = prefix + name
-            role = Role.OTHER if child is None else self._cast(path, child)
-            if child is None or role is Role.OTHER:
+            if child is None:
                 continue
+            role = self._cast(path, child)
             if role is Role.BLOCK:
                 children[name] = stand_in(child, wrap(path, self._block(path, child)))
-            elif has_own_forward(child):
-                self.context.report.fall_back(f"a {type(child).__name__} has a torch hook or a replaced forward", path)
-            elif owner := self.context.policy.stranger(source_of(type(child).forward) or ""):
-                self.context.report.fall_back(f"{type(child).__name__} runs code from {owner}", path)
-            else:
+            elif role is Role.CONDUCTOR and self._may_conduct(path, child):
                 children[name] = self.twin(child, wrap, path + ".")
+            elif self.context.policy.channels_last:
+                children[name] = stand_in(child, partial(_call_in_stock_layout, child))
         twin = shallow(root, _modules=children)
         vars(twin).pop("forward", None)
         return twin
+
+    def _may_conduct(self, path: str, module: nn.Module) -> bool:
+        if has_own_forward(module):
+            reason = f"a {type(module).__name__} has a torch hook or a replaced forward"
+        elif owner := self.context.policy.stranger(source_of(type(module).forward) or ""):
+            reason = f"{type(module).__name__} runs code from {owner}"
+        else:
+            return True
+        self.context.report.fall_back(reason, path)
+        return False
 
     def _block(self, path: str, module: nn.Module) -> DeployableBlock:
         block = self._blocks.get(path)
         if block is None or block.module is not module:
             block = self._blocks[path] = DeployableBlock(module, self.context, path)
         return block
+
+
+def _call_in_stock_layout(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    args, kwargs = stock_arguments(args, kwargs)
+    return module(*args, **kwargs)

@@ -1,22 +1,20 @@
 """The seam into the UNet: a DIFFUSION_MODEL wrapper that makes itself the innermost one."""
 
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
 
-from ..deploy.layout import stock_arguments
-from ..deploy.trust import source_of
 from . import memory, residency
 from .accelerator import Accelerator
-from .blocks import diffusion_cast, policy
+from .between_blocks import strangers_spared
+from .blocks import diffusion_cast
 from .deepcache import FeatureCache
 from .seams import NO_DEEP_CACHE, StaysStock, engine_for, missing_seam, or_stock
 from .settings import Settings
-from .slots import BETWEEN_BLOCKS
 from .weights import clock
 
 
@@ -99,37 +97,10 @@ class UNetWrapper:
             return original(x, *args, **kwargs)
         options = args[4] if len(args) > 4 else kwargs.get("transformer_options", {})
         version, activations = clock.version(self._model()), partial(memory.sampling_activations, x)
-        with self._accelerator.deployed(unet, version, x.device, activations) as deployment, _stock_layouts(options):
+        with self._accelerator.deployed(unet, version, x.device, activations) as deployment:
+            report = deployment.context.report
             twin, control = deployment.twin(unet), args[3] if len(args) > 3 else kwargs.get("control")
-            with self._cache.call(twin, control, options, deployment.context.report) if self._cache else nullcontext():
+            shortcut = self._cache.call(twin, control, options, report) if self._cache else nullcontext()
+            with strangers_spared(options, report), shortcut:
                 # Samplers draw noise like this tensor, and the order of the draws follows its strides.
                 return original.__func__(twin, x, *args, **kwargs).contiguous()
-
-
-@contextmanager
-def _stock_layouts(options: dict[str, Any]) -> Iterator[None]:
-    """ComfyUI's own patches between blocks take channels last. Other packs' may call `view`, so they are spared it."""
-    patches = options.get("patches", {})
-    spared = {slot: [_spared(patch) for patch in patches[slot]] for slot in BETWEEN_BLOCKS.intersection(patches)}
-    if not spared:
-        yield
-        return
-    options["patches"] = patches | spared
-    try:
-        yield
-    finally:
-        options["patches"] = patches
-
-
-def _spared(patch: Any) -> Any:
-    if isinstance(patch, tuple):  # A layer type and its handler.
-        return patch[0], _spared(patch[1])
-    if not policy().stranger(source_of(patch) or ""):
-        return patch
-
-    def call(*args: Any) -> Any:
-        if len(args) == 1 and isinstance(args[0], dict):
-            return patch(stock_arguments((), args[0])[1])
-        return patch(*stock_arguments(args, {})[0])
-
-    return call

@@ -1,0 +1,62 @@
+"""ComfyUI's own patches between blocks take channels-last tensors and stand-in layers. Other packs' get stock's."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from ..deploy.layout import stock_arguments, stock_layout
+from ..deploy.report import Report
+from ..deploy.trust import source_of
+from ..deploy.twin import original
+from .blocks import policy
+from .slots import BETWEEN_BLOCKS
+
+_BEFORE_SKIP, _AFTER_SKIP = "input_block_patch", "input_block_patch_after_skip"
+
+
+@contextmanager
+def strangers_spared(options: dict[str, Any], report: Report) -> Iterator[None]:
+    """Around one call of a twin with these `transformer_options`."""
+    patches = options.get("patches", {})
+    slots = BETWEEN_BLOCKS.intersection(patches)
+    if not slots:
+        yield
+        return
+    spared = {slot: [_spared(patch, report) for patch in patches[slot]] for slot in slots}
+    if any(map(_owner, patches.get(_AFTER_SKIP, ()))):
+        # An edit in place reaches the skip tensor too, so the two must stay one tensor.
+        spared[_BEFORE_SKIP] = [*spared.get(_BEFORE_SKIP, ()), lambda h, _: stock_layout(h)]
+    options["patches"] = patches | spared
+    try:
+        yield
+    finally:
+        options["patches"] = patches
+
+
+def _owner(patch: Any) -> str | None:
+    return policy().stranger(source_of(patch) or "")
+
+
+def _spared(patch: Any, report: Report) -> Any:
+    if isinstance(patch, tuple):  # A layer type and its handler.
+        return patch[0], _spared_handler(patch[1], report)
+    if not _owner(patch):
+        return patch
+
+    def call(*args: Any) -> Any:
+        if len(args) == 1 and isinstance(args[0], dict):
+            return patch(stock_arguments((), args[0])[1])
+        return patch(*stock_arguments(args, {})[0])
+
+    return call
+
+
+def _spared_handler(handler: Any, report: Report) -> Any:
+    if not (owner := _owner(handler)):
+        return handler
+
+    def call(layer: Any, *args: Any) -> Any:
+        report.notes.add(f"{owner} runs each {type(layer).__name__} itself")
+        return handler(original(layer), *stock_arguments(args, {})[0])
+
+    return call
