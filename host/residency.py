@@ -11,8 +11,9 @@ from torch import nn
 
 from ..deploy.twin import shallow
 from .seams import StaysStock
+from .tampering import Blueprint, blueprint, is_untouched
 
-_resident: weakref.WeakKeyDictionary[nn.Module, Any] = weakref.WeakKeyDictionary()
+_resident: weakref.WeakKeyDictionary[nn.Module, tuple[Any, Blueprint]] = weakref.WeakKeyDictionary()
 
 _LOADER_STATE = ("_v", "_pin", "_prefetch", "dynamic_", "model_loaded_", "model_lowvram", "current_weight_patches")
 _CAST_STATE = ("comfy_cast_weights", "seed_key", "device")
@@ -46,8 +47,14 @@ def _clone(patcher: Any, make: Callable[[], Any], room: int) -> Any:
     if room * patcher.model_size() + manager.minimum_inference_memory() > manager.get_total_memory(patcher.load_device):
         raise StaysStock("it is too large to stay in VRAM, so ComfyUI's dynamic loading serves it better")
     if patcher.model not in _resident:
-        _resident[patcher.model] = make()
-    return patcher.clone(disable_dynamic=True, model_override=_resident[patcher.model])
+        made = make()
+        _resident[patcher.model] = made, blueprint(made[0])
+    override, as_made = _resident[patcher.model]
+    if not is_untouched(patcher.model, as_made):
+        manager.unload_model_and_clones(patcher)  # Undoes the object patches of the clone that ran last.
+        if not is_untouched(patcher.model, as_made):
+            raise StaysStock("an earlier node changed the dynamically loaded model (put this node before it)")
+    return patcher.clone(disable_dynamic=True, model_override=override)
 
 
 def _copy(module: Any, backup: dict[str, Any], prefix: str) -> nn.Module:
