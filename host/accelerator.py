@@ -28,7 +28,7 @@ class Accelerator:
         self.model, self.settings, self.engine, self._cast = model, settings, engine, cast
         self._policy = dataclasses.replace(policy(), on_build=self._show_progress)
         self._report: Report | None = None
-        self._run: int | None = None
+        self._run = clock.run()  # Also finds out now, while the node can still give up, whether ComfyUI can tell.
         self._line = ""
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Accelerator":

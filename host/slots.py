@@ -8,8 +8,14 @@ from ..graph.tree import Unrecordable, flatten
 from ..register_comfy.patches import Converter, converter_for
 
 BETWEEN_BLOCKS = frozenset(
-    "emb_patch input_block_patch input_block_patch_after_skip middle_block_after_patch output_block_patch "
-    "forward_timestep_embed_patch".split()
+    [
+        "emb_patch",
+        "input_block_patch",
+        "input_block_patch_after_skip",
+        "middle_block_after_patch",
+        "output_block_patch",
+        "forward_timestep_embed_patch",
+    ]
 )
 """The UNet calls these itself. Any other slot, known today or not, is taken to be a transformer's."""
 
@@ -21,7 +27,7 @@ class Patch:
     function: Callable[..., Any]
     converter: Converter | None = None
     key: Hashable = None
-    """All that a recording freezes about it."""
+    """All that a recording freezes about it, or for an opaque patch its name."""
 
 
 def patches_for(options: dict[str, Any]) -> dict[Site, Patch]:
@@ -58,4 +64,5 @@ def _patch(function: Any, options: dict[str, Any]) -> Patch:
                 return Patch(function, converter, (converter, converter.settings(function), read))
         except Unrecordable:
             pass
-    return Patch(function)
+    # With its name in the key, one patch's odd results cannot use up the recordings of another in the same slot.
+    return Patch(function, None, getattr(function, "__qualname__", type(function).__qualname__))

@@ -15,6 +15,10 @@ class _Clock:
         self._runs = 0
         self._writes = 0
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_Clock":
+        """A deep copy of a model carries our callbacks, and they must go on reporting here."""
+        return self
+
     def run(self) -> int | None:
         """A number for the execution of the current node, or None outside ComfyUI's executor."""
         from comfy_execution.utils import get_executing_context
