@@ -1,0 +1,39 @@
+import logging
+
+import pytest
+import torch
+
+from onediff_comfy.deploy import backends
+from support import adapters
+from support.engines import ENGINES, make_cuda_runnable
+from support.rig import Rig
+
+
+@pytest.fixture(scope="session")
+def stocked_comfyui(comfyui):
+    adapters.write_all(comfyui)
+    return comfyui
+
+
+@pytest.fixture(params=ENGINES)
+def rig(request, stocked_comfyui, monkeypatch):
+    make_cuda_runnable(monkeypatch)
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    return Rig(stocked_comfyui, request.param)
+
+
+@pytest.fixture
+def new_engine(rig, monkeypatch):
+    """The rig's engine, with nothing recorded yet. What a test does to it stays out of the other tests."""
+    engine = type(backends.ENGINES[rig.engine])()
+    monkeypatch.setitem(backends.ENGINES, rig.engine, engine)
+    return engine
+
+
+@pytest.fixture
+def logged(caplog):
+    """Gives the lines that the pack has logged at a level or above."""
+    caplog.set_level(logging.INFO, "onediff_comfy")
+    return lambda level=logging.INFO: [
+        record.getMessage() for record in caplog.records if record.name == "onediff_comfy" and record.levelno >= level
+    ]

@@ -1,0 +1,130 @@
+"""Under dynamic VRAM our nodes work on a second module, which must lose nothing that was done to the first.
+
+Where ComfyUI has the feature but it is off, as on a CPU, the models only claim to be dynamic, and only to our nodes.
+"""
+
+import pytest
+import torch
+
+from support.rig import has_dynamic_vram, vae_dtype
+from support.workflows import FAST, checkpoint, control, custom_node, fast_net, lora, node, patch, picture, sag
+
+PLAIN = picture(FAST)
+
+
+@pytest.fixture(autouse=True)
+def dynamic(rig, monkeypatch):
+    from comfy.model_patcher import ModelPatcher
+    from comfy_execution.utils import get_executing_context
+
+    if not hasattr(ModelPatcher, "is_dynamic"):
+        pytest.skip(f"ComfyUI {rig.comfyui.version} has no dynamic VRAM")
+    given = {}
+
+    def is_dynamic(patcher):
+        context = get_executing_context()
+        ours = context is not None and "Speedup" in context.node_id
+        return ours and given.setdefault(context, id(patcher.model)) == id(patcher.model)
+
+    if not has_dynamic_vram():
+        monkeypatch.setattr(ModelPatcher, "is_dynamic", is_dynamic)
+
+
+@custom_node
+def same_module(first, second):
+    first, second = (getattr(each, "control_model_wrapped", each).model for each in (first, second))
+    return first is second
+
+
+def test_all_three_models_are_sped_up_with_loras_and_patches_from_before(rig):
+    def workflow(*chain):
+        latent = picture(*chain, controls=[control()])
+        return node.VAEDecode(samples=latent, vae=node.VaeSpeedup(vae=checkpoint()[2]))
+
+    sampling = patch("ModelSamplingDiscrete", sampling="v_prediction")
+    _, *later = rig.follows(
+        workflow(FAST),
+        workflow(lora("a"), FAST),
+        workflow(lora("conv"), patch("FreeU_V2"), sampling, FAST, lora("b")),
+        workflow(FAST),
+        dtype=vae_dtype(),
+    )
+    assert not any(run.recordings for run in later)
+    assert not rig.ours(same_module(checkpoint(), FAST(checkpoint()))).value
+    assert not rig.ours(same_module(fast_net().inputs["control_net"], fast_net())).value
+
+
+def test_the_file_is_read_again_only_once(rig):
+    assert rig.ours(same_module(FAST(checkpoint()), FAST(sag()(checkpoint())))).value
+
+
+def test_a_model_that_stock_has_already_run_with_a_lora(rig):
+    rig.comfyui.free_memory()
+    rig.stock(picture(lora("conv"), controls=[control()]), fresh=True)
+    rig.follows(picture(FAST, controls=[control()]), baseline=picture(lora("conv"), controls=[control()]))
+
+
+def circular(network):
+    for module in network.modules():
+        if isinstance(module, torch.nn.Conv2d):
+            module.padding_mode = "circular"
+
+
+def hooked(network):
+    network.middle_block[0].register_forward_hook(lambda module, args, result: -result)
+
+
+def with_own_forward(network):
+    forward = network.middle_block[0].forward
+    network.middle_block[0].forward = lambda *args: -forward(*args)
+
+
+def with_another_layer(network):
+    network.middle_block.append(torch.nn.Tanh())
+
+
+def with_another_class(network):
+    class Inverting(type(network.middle_block[0])):
+        def forward(self, *args):
+            return -super().forward(*args)
+
+    network.middle_block[0].__class__ = Inverting
+
+
+CHANGES = {each.__name__: each for each in (circular, hooked, with_own_forward, with_another_layer, with_another_class)}
+
+
+@custom_node
+def changed_in_place(loaded, kind):
+    """Many packs change the loader's own module."""
+    CHANGES[kind](loaded.control_model if hasattr(loaded, "control_model") else loaded.model.diffusion_model)
+    return loaded
+
+
+@pytest.fixture
+def discarded_afterwards(rig):
+    yield
+    rig.comfyui.free_memory()
+
+
+@pytest.mark.parametrize("kind", CHANGES)
+def test_a_change_in_place_before_our_node_is_not_lost(rig, kind, discarded_afterwards):
+    model = node.UNETLoader(unet_name="unet.safetensors")
+    changed = picture(FAST, model=changed_in_place(model, kind))
+    rig.stock(changed)
+    rig.stock(PLAIN, fresh=True)  # The executor's cache drops the changed model.
+    rig.follows(picture(FAST, model=model))
+    (run,) = rig.follows(changed, baseline=PLAIN, in_graphs=False)
+    assert "put this node before it" in run.unet.line()
+
+
+def test_a_controlnet_changed_in_place_after_its_first_run(rig, discarded_afterwards):
+    loaded = fast_net().inputs["control_net"]
+    plain = picture(FAST, controls=[control()])
+    changed = picture(
+        FAST, controls=[control(node.ControlnetSpeedup(control_net=changed_in_place(loaded, "circular")))]
+    )
+    rig.stock(plain)
+    rig.stock(changed)
+    rig.stock(PLAIN, fresh=True)  # The executor's cache drops the changed ControlNet.
+    rig.follows(plain, changed, in_graphs=False)

@@ -1,0 +1,194 @@
+"""Packs that change the modules themselves: replaced forwards, torch hooks, attributes, globals and added layers."""
+
+import copy
+from contextlib import ExitStack, contextmanager
+from types import MethodType
+from unittest.mock import patch as replaced
+
+import pytest
+import torch
+
+from support.third_party import during_runs, note, resident
+from support.workflows import FAST, custom_node, node, picture, text
+
+PLAIN = picture(FAST)
+
+
+def scaled(forward, amount):
+    def scaled_forward(*args, **kwargs):
+        result = forward(*args, **kwargs)
+        note("forward", {}, result)
+        return result * amount
+
+    return scaled_forward
+
+
+def inner_forward(unet, amount):
+    """Reference-only control does this to every transformer layer."""
+    layer = unet.middle_block[1].transformer_blocks[0]
+    return replaced.object(layer, "forward", scaled(layer.forward, amount))
+
+
+def block_forward(unet, amount):
+    return replaced.object(unet.middle_block[0], "forward", scaled(unet.middle_block[0].forward, amount))
+
+
+def class_forward(unet, amount):
+    kind = type(unet.output_blocks[1][2])
+    return replaced.object(kind, "forward", scaled(kind.forward, amount))
+
+
+def torch_class_forward(unet, amount):
+    """AnimateDiff does this to GroupNorm."""
+    return replaced.object(torch.nn.LayerNorm, "forward", scaled(torch.nn.LayerNorm.forward, amount))
+
+
+def attention_function(unet, amount):
+    from comfy.ldm.modules import attention
+
+    return replaced.object(attention, "optimized_attention", scaled(attention.optimized_attention, amount))
+
+
+def unet_forward(unet, amount):
+    return replaced.object(unet, "_forward", scaled(unet._forward, amount))
+
+
+def conv_method(unet, amount):
+    """One way to make tiles seamless."""
+    conv = unet.input_blocks[2][0].op
+    return replaced.object(conv, "_conv_forward", MethodType(scaled(type(conv)._conv_forward, amount), conv))
+
+
+def output_hook(unet, amount):
+    return unet.middle_block[0].out_layers.register_forward_hook(scaled(lambda _, args, result: result, amount))
+
+
+def input_hook(unet, amount):
+    def hook(module, args):
+        note("hook", {}, *args)
+        return (args[0].view(len(args[0]), -1).mul(amount).view(args[0].shape), *args[1:])
+
+    return unet.middle_block[2].register_forward_pre_hook(hook)
+
+
+def global_hook(unet, amount):
+    def hook(module, args, result):
+        return result * amount if module is unet.middle_block[0] else None
+
+    return torch.nn.modules.module.register_module_forward_hook(hook)
+
+
+class Motion(torch.nn.Module):
+    def __init__(self, amount):
+        super().__init__()
+        self.amount = amount
+
+    def forward(self, x):
+        note("motion", {}, x)
+        return x.view(len(x), -1).mul(self.amount).view(x.shape)
+
+
+@contextmanager
+def added_layer(unet, amount):
+    """Like AnimateDiff's motion modules."""
+    unet.input_blocks[3].append(Motion(amount))
+    try:
+        yield
+    finally:
+        del unet.input_blocks[3][-1]
+
+
+@contextmanager
+def circular_padding(unet, amount):
+    """The other way to make tiles seamless."""
+    with ExitStack() as stack:
+        for module in unet.modules():
+            if isinstance(module, torch.nn.Conv2d):
+                stack.enter_context(replaced.object(module, "padding_mode", "circular" if amount > 0 else "reflect"))
+        yield
+
+
+# With the blocks that must leave their graphs. None stands for several.
+CHANGES = {
+    inner_forward: {"middle_block.1"},
+    block_forward: {"middle_block.0"},
+    class_forward: {"output_blocks.1.2", "output_blocks.3.2"},
+    torch_class_forward: None,
+    attention_function: None,
+    unet_forward: None,
+    conv_method: {"input_blocks.2.0"},
+    output_hook: {"middle_block.0"},
+    input_hook: {"middle_block.2"},
+    global_hook: None,
+    added_layer: set(),
+    circular_padding: set(),
+}
+
+
+@custom_node
+def changed(model, kind, amount):
+    change = next(change for change in CHANGES if change.__name__ == kind)
+    return during_runs(model, lambda unet: change(unet, amount))
+
+
+@pytest.mark.parametrize("change", CHANGES, ids=lambda change: change.__name__)
+def test_changed_code_takes_effect_and_is_forgotten_when_it_goes(rig, change):
+    def workflow(amount):
+        return picture(resident, FAST, lambda model: changed(model, change.__name__, amount))
+
+    plain = picture(resident, FAST)
+    _, *runs, after = rig.follows(plain, workflow(0.3), workflow(-1.0), plain, in_graphs=False)
+    for run in runs:
+        if CHANGES[change] is None:
+            assert run.unet.fallbacks
+        else:
+            assert set().union(*run.unet.fallbacks.values()) == CHANGES[change] and run.unet.in_graphs
+    after.assert_all_in_graphs(rig.engine)
+    assert after.recordings == 0
+
+
+@custom_node
+def object_patched(model, amount):
+    """Like Token Perturbation Guidance: ComfyUI installs the forward, and leaves the old one on the instance."""
+    clone, name = model.clone(), "diffusion_model.middle_block.1.transformer_blocks.1"
+    layer = clone.get_model_object(name)
+    clone.add_object_patch(f"{name}.forward", scaled(MethodType(type(layer).forward, layer), amount))
+    return clone
+
+
+@pytest.mark.parametrize("order", ["before", "after"])
+def test_an_object_patch_on_a_forward(rig, order):
+    chain = (FAST, lambda model: object_patched(model, 2.0))
+    workflow = picture(*(chain[::-1] if order == "before" else chain))
+    _, run, after = rig.follows(PLAIN, workflow, PLAIN, in_graphs=False)
+    assert run.unet.fallbacks
+    after.assert_all_in_graphs(rig.engine)
+
+
+@custom_node
+def switched_in_mid_run(model):
+    def switch(executor, x, *args, **kwargs):
+        late = args[4]["sigmas"][0] < 1
+        with circular_padding(executor.class_obj, 1) if late else ExitStack():
+            return executor(x, *args, **kwargs)
+
+    clone = model.clone()
+    clone.add_wrapper("diffusion_model", switch)
+    return clone
+
+
+def test_an_attribute_that_changes_in_mid_run(rig):
+    rig.follows(picture(FAST, switched_in_mid_run), baseline=PLAIN)
+
+
+@custom_node
+def deep_copy(model):
+    """Seamless-tiling nodes offer this, to leave the loader's model alone."""
+    return copy.deepcopy(model)
+
+
+def test_a_deep_copy_of_a_sped_up_model_still_follows_hook_loras(rig):
+    rig.comfyui.free_memory()
+    hooks = node.CreateHookLoraModelOnly(lora_name="conv.safetensors")
+    hooked = node.ConditioningSetProperties(cond_NEW=text("a house"), hooks=hooks)
+    rig.follows(picture(resident, FAST, deep_copy, positive=hooked), baseline=PLAIN)

@@ -1,0 +1,189 @@
+"""What we hold is declared, bounded and given back, and ComfyUI may move the weights whenever it likes."""
+
+import ctypes
+import gc
+import sys
+import weakref
+
+import pytest
+import torch
+
+from onediff_comfy.deploy import backends
+from onediff_comfy.deploy.recording import Recording, Replay
+from onediff_comfy.host import memory
+from support.rig import vae_dtype
+from support.third_party import foreign, resident
+from support.workflows import FAST, checkpoint, control, custom_node, fast_net, lora, node, picture, sag
+
+PLAIN = picture(FAST)
+MB = 1 << 20
+
+cuda_engine_only = pytest.mark.parametrize("rig", ["cuda"], indirect=True)
+
+
+def decoded(samples, family="sdxl"):
+    return node.VAEDecode(samples=samples, vae=node.VaeSpeedup(vae=checkpoint(family)[2]))
+
+
+def declared():
+    import comfy.model_management as manager
+
+    return [loaded for loaded in manager.current_loaded_models if isinstance(loaded.real_model(), memory.OnediffGraphs)]
+
+
+@cuda_engine_only
+@pytest.mark.parametrize(
+    "workflow", [PLAIN, picture(controls=[control()]), decoded(picture())], ids=["UNet", "ControlNet", "VAE"]
+)
+def test_our_memory_is_declared_and_goes_when_comfyui_unloads(rig, workflow):
+    import comfy.model_management as manager
+
+    engine = backends.ENGINES["cuda"]
+    manager.unload_all_models()
+    (first,) = rig.follows(workflow, dtype=vae_dtype())
+    (companion,) = declared()
+    assert companion.model_loaded_memory() == engine.held_memory() > 0
+
+    rig.stock(PLAIN, fresh=True)  # A sibling clone is now the one loaded.
+    manager.unload_all_models()
+    assert engine.held_memory() == 0 and not declared()
+    (second,) = rig.follows(workflow, dtype=vae_dtype())
+    assert second.recordings == 0 and torch.equal(second.value, first.value)
+
+
+@cuda_engine_only
+def test_comfyui_can_take_part_of_our_memory(rig):
+    engine = backends.ENGINES["cuda"]
+    rig.follows(PLAIN)
+    held = engine.held_memory()
+    declared()[0].model_unload(held // 2)
+    assert engine.held_memory() <= held - held // 2
+    rig.follows(picture(FAST, lora("conv")), baseline=PLAIN)
+
+
+@cuda_engine_only
+def test_without_room_for_copies_the_picture_still_follows_a_lora(rig, monkeypatch):
+    with monkeypatch.context() as short:
+        short.setattr(memory, "sampling_activations", lambda latent: 1 << 50)
+        for run in rig.follows(PLAIN, picture(FAST, lora("conv"))):
+            assert "VRAM is short" in run.unet.line()
+        assert backends.ENGINES["cuda"].held_memory() < 1 << 14  # Tables of addresses.
+    (run,) = rig.follows(PLAIN)
+    assert "VRAM is short" not in run.unet.line()
+
+
+_watched = []
+
+
+@custom_node
+def watched(samples, model, control_net, vae):
+    """Takes a weak reference to each network and to one of its inner blocks."""
+    networks = (model.model.diffusion_model, control_net.control_model_wrapped.model, vae.patcher.model)
+    _watched[:] = [weakref.ref(module) for network in networks for module in (network, [*network.modules()][-1])]
+    return samples
+
+
+def test_no_model_outlives_free_memory(rig):
+    net, family = fast_net("tiny_controlnet_b"), "sdxl_b"
+    latent = picture(lora("a"), FAST, sag(), foreign("keeps_state"), family=family, controls=[control(net)], steps=2)
+    pictures = decoded(latent, family)
+    run = rig.ours(watched(pictures, latent.inputs["model"], net, pictures.inputs["vae"]))
+    run.assert_all_in_graphs(rig.engine)
+    assert all(reference() is not None for reference in _watched)
+    rig.comfyui.free_memory()
+    gc.collect()  # A model is the key to what was built for it, which therefore goes one collection later.
+    assert [reference() for reference in _watched] == [None] * 6
+
+
+@custom_node
+def half_unloaded(model):
+    """After the first step, as when another model needs the room. ComfyUI tells nobody."""
+
+    def predict(executor, x, sigma, options, *args, **kwargs):
+        patcher = executor.class_obj.model_patcher
+        if sigma[0] == options["transformer_options"]["sample_sigmas"][1]:
+            patcher.partially_unload(patcher.offload_device, patcher.loaded_size() // 2)
+        return executor(x, sigma, options, *args, **kwargs)
+
+    clone = model.clone()
+    clone.add_wrapper("predict_noise", predict)
+    return clone
+
+
+def test_half_of_the_weights_leave_in_mid_run(rig):
+    model = node.UNETLoader(unet_name="unet.safetensors")
+    workflow = picture(resident, lora("conv"), FAST, half_unloaded, model=model)
+    run, after = rig.follows(workflow, picture(resident, lora("a"), FAST, model=model), in_graphs=False)
+    assert 0 < run.unet.in_graphs < run.unet.blocks
+    after.assert_all_in_graphs(rig.engine)
+
+
+@pytest.mark.gpu
+def test_weights_that_stay_offloaded(rig, monkeypatch):
+    import comfy.model_management as manager
+
+    def workflow(name):
+        return picture(resident, FAST, lora(name), controls=[control()])
+
+    rig.follows(workflow("a"))
+    with monkeypatch.context() as low:
+        manager.unload_all_models()
+        low.setattr(manager, "vram_state", manager.VRAMState.NO_VRAM)
+        for run in rig.follows(workflow("conv"), workflow("a"), in_graphs=False):
+            assert any("weights are not all on" in reason for reason in run.unet.fallbacks)
+    manager.unload_all_models()
+    rig.follows(workflow("conv"), baseline=workflow("a"))
+
+
+@cuda_engine_only
+def test_recordings_stop_piling_up(rig):
+    def alive_after(widths):
+        for width in widths:
+            rig.ours(picture(FAST, size=(width, 32), cfg=1.0, steps=1)).assert_all_in_graphs(rig.engine)
+        gc.collect()
+        return sum(type(item) in (Recording, Replay) for item in gc.get_objects())
+
+    rig.comfyui.free_memory()
+    full = alive_after(range(32, 32 * 25, 32))
+    assert alive_after(range(32 * 25, 32 * 31, 32)) <= full
+
+
+def vram():
+    """This process's alone. Under cudaMallocAsync the memory of graphs is the driver's, not torch's."""
+    torch.cuda.synchronize()
+    reserved_for_graphs, attribute = ctypes.c_uint64(), 2
+    driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    assert not driver.cuDeviceGetGraphMemAttribute(
+        torch.cuda.current_device(), attribute, ctypes.byref(reserved_for_graphs)
+    )
+    return torch.cuda.memory_reserved() + reserved_for_graphs.value
+
+
+@pytest.mark.gpu
+def test_vram_comes_back_after_free_memory(rig):
+    workflows = [
+        decoded(picture(FAST, lora(name), controls=[control()], size=size, batch=2, steps=2))
+        for name, size in [("a", (1024, 1024)), ("conv", (832, 1216))]
+    ]
+    rig.comfyui.free_memory()
+    start = vram()
+    rig.stock(workflows[0], fresh=True)
+    rig.comfyui.free_memory()
+    stock = vram()
+    for workflow in workflows:
+        rig.ours(workflow).assert_all_in_graphs(rig.engine)
+    assert vram() > stock + 200 * MB
+    rig.comfyui.free_memory()
+    assert vram() <= stock + 200 * MB and vram() <= start + 200 * MB
+    assert backends.ENGINES["cuda"].held_memory() == 0
+
+
+@pytest.mark.gpu
+def test_vram_stops_growing_over_fifty_sizes(rig):
+    used = []
+    for number in range(50):
+        workflow = picture(FAST, size=(256 + 8 * number, 648 - 8 * number), cfg=1.0, steps=2)
+        rig.follows(workflow) if number % 10 == 9 else rig.ours(workflow).assert_all_in_graphs(rig.engine)
+        torch.cuda.empty_cache()
+        used.append(vram())
+    assert max(used[35:]) <= max(used[:35]) + 64 * MB, [nbytes // MB for nbytes in used]

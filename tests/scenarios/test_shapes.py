@@ -1,0 +1,98 @@
+"""Sizes, batches, prompt lengths, areas and model families."""
+
+import pytest
+import torch
+
+from support.adapters import draw
+from support.workflows import FAST, checkpoint, control, custom_node, fast_net, image, node, picture, sag, text
+
+PLAIN = picture(FAST)
+
+
+def test_sizes_that_are_multiples_of_eight_alone(rig):
+    """The last two differ only in the size that the upsamplers are asked for."""
+    sizes = [(128, 128), (104, 152), (120, 120), (128, 128)]
+    runs = rig.follows(*(picture(FAST, size=size, controls=[control()]) for size in sizes))
+    assert runs[-1].recordings == 0
+
+
+def test_batches_and_cfg_one(rig):
+    runs = rig.follows(PLAIN, picture(FAST, batch=2), PLAIN, picture(FAST, cfg=1.0), picture(FAST, cfg=1.0, batch=2))
+    assert runs[2].recordings == runs[4].recordings == 0
+
+
+def test_a_long_prompt_is_not_cut_short(rig):
+    long = "a house by the sea " * 20
+    runs = rig.follows(PLAIN, picture(FAST, positive=long + "at night"), picture(FAST, positive=long + "in snow " * 20))
+    assert runs[2].recordings == 0
+
+
+def test_area_and_masked_conditioning(rig):
+    def with_extra(cond):
+        return picture(FAST, positive=node.ConditioningCombine(conditioning_1=text("a house"), conditioning_2=cond))
+
+    half = node.FeatherMask(mask=node.SolidMask(width=128, height=128), left=128)
+    runs = rig.follows(
+        with_extra(node.ConditioningSetArea(conditioning=text("the moon"), strength=4.0)),
+        with_extra(node.ConditioningSetArea(conditioning=text("the moon"), strength=4.0, x=64, y=64)),
+        with_extra(node.ConditioningSetMask(conditioning=text("the moon"), mask=half, strength=4.0)),
+        baseline=PLAIN,
+    )
+    assert runs[1].recordings == 0
+
+
+def test_the_same_seed_gives_the_same_bits(rig):
+    workflow = picture(FAST, sag(), controls=[control()])
+    first, _, again = (rig.ours(each) for each in (workflow, picture(FAST, seed=2), workflow))
+    again.assert_all_in_graphs(rig.engine)
+    assert torch.equal(first.value, again.value)
+
+
+@pytest.mark.parametrize("family", ["sd15", "sd2", "refiner", "ssd1b"])
+def test_a_family_of_unets(rig, family):
+    controls = [control(fast_net("tiny_sd15_controlnet"))] if family == "sd15" else []
+    _, second = rig.follows(*(picture(FAST, family=family, controls=controls, seed=seed, steps=2) for seed in (1, 2)))
+    assert second.recordings == 0
+
+
+@pytest.mark.parametrize("family", ["sdxl_inpaint", "sd15_inpaint"])
+def test_an_inpainting_model(rig, family):
+    def workflow(pixels):
+        conds = node.InpaintModelConditioning(
+            positive=text("a house", family),
+            negative=text("fog", family),
+            vae=checkpoint(family)[2],
+            pixels=pixels,
+            mask=node.FeatherMask(mask=node.SolidMask(width=128, height=128), left=128),
+            noise_mask=False,
+        )
+        return picture(FAST, family=family, positive=conds[0], negative=conds[1], steps=2)
+
+    rig.follows(workflow(image()), workflow(image(inverted=True)))
+
+
+@custom_node
+def video_conditioning(seed):
+    first_frame = {"concat_latent_image": 16 * draw(f"{seed} frame", 1, 4, 8, 8), "motion_bucket_id": 127, "fps": 6}
+    return [[6 * draw(seed, 1, 1, 32), first_frame]]
+
+
+def test_stable_video_diffusion(rig):
+    def workflow(seed, *chain):
+        conds = {"positive": video_conditioning(seed), "negative": video_conditioning("none")}
+        model = node.ImageOnlyCheckpointLoader(ckpt_name="tiny_svd.safetensors")
+        return picture(FAST, *chain, model=model, size=(64, 64), batch=3, steps=2, **conds)
+
+    def ramp(model):
+        return node.VideoLinearCFGGuidance(model=model)
+
+    rig.follows(workflow("a"), workflow("b"), workflow("b", ramp))
+
+
+def test_another_architecture_passes_through_with_a_notice(rig):
+    model = node.UNETLoader(unet_name="mmdit.safetensors")
+    latent = node.EmptySD3LatentImage(width=64, height=64)
+    workflow = picture(FAST, model=model, latent=latent)
+    run = rig.ours(workflow)
+    assert torch.equal(run.value, rig.stock(workflow).value) and run.value.isfinite().all()
+    assert run.statuses == ["UNet runs as stock because SD3 is not one of Stable Diffusion's UNets"]

@@ -1,0 +1,144 @@
+import copy
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from onediff_comfy.deploy.module import DeployableBlock
+from support.adapters import draw
+from support.rig import distance, has_dynamic_vram, tolerance, vae_dtype
+from support.workflows import checkpoint, custom_node, image, node
+
+_PREFIX = "first_stage_model."
+
+
+def vae(family="sdxl"):
+    return node.VaeSpeedup(vae=checkpoint(family)[2])
+
+
+@custom_node
+def latent(seed, batch=1, height=8, width=8):
+    return {"samples": draw(seed, batch * 4 * height * width).mul(20).view(batch, 4, height, width)}
+
+
+def decoded(samples, autoencoder=None):
+    return node.VAEDecode(samples=samples, vae=autoencoder or vae())
+
+
+def test_decoding_follows_the_latent_and_the_checkpoint(rig):
+    _, *later, _ = rig.follows(
+        decoded(latent("a")),
+        decoded(latent("b")),
+        decoded(latent("b"), vae("sdxl_b")),
+        decoded(latent("b", 2, 5, 9)),
+        dtype=vae_dtype(),
+    )
+    assert [run.recordings for run in later] == [0, 0]
+
+
+def test_tiled_decoding(rig):
+    def workflow(seed):
+        return node.VAEDecodeTiled(samples=latent(seed, 1, 8, 12), vae=vae(), tile_size=64, overlap=0)
+
+    _, second = rig.follows(workflow("a"), workflow("b"), dtype=vae_dtype())
+    assert second.recordings == 0 and second.vae.replays > 3 * second.vae.blocks
+
+
+def encoded(pixels, autoencoder=None):
+    return node.VAEEncode(pixels=pixels, vae=autoencoder or vae())
+
+
+def flat(color, side=64):
+    return node.EmptyImage(width=side, height=side, color=color)
+
+
+def test_encoding_follows_the_picture(rig):
+    pictures = [image((64, 64)), image((64, 64), inverted=True)]
+    _, second = rig.follows(*map(encoded, pictures), dtype=vae_dtype())
+    assert second.recordings == 0
+
+
+@custom_node
+def vae_in(precision):
+    import comfy.sd
+    import folder_paths
+
+    file = load_file(folder_paths.get_full_path("checkpoints", "tiny_sdxl.safetensors"))
+    weights = {name.removeprefix(_PREFIX): weight for name, weight in file.items() if name.startswith(_PREFIX)}
+    return comfy.sd.VAE(sd=weights, dtype=getattr(torch, precision))
+
+
+@pytest.mark.parametrize("color", [0, 0xFFFFFF, 0x808080])
+@pytest.mark.parametrize("precision, side", [("float32", 64), pytest.param("float16", 1024, marks=pytest.mark.gpu)])
+def test_flat_areas_are_encoded_as_well_as_in_stock(rig, color, precision, side):
+    """With so little variance stock's own rounding is large, so both are measured against a wider type."""
+    workflow = encoded(flat(color, side), node.VaeSpeedup(vae=vae_in(precision)))
+    wider = "float32" if torch.cuda.is_available() else "float64"
+    exact = rig.stock(encoded(flat(color, side), vae_in(wider))).value
+    stocks_error = distance(rig.stock(workflow).value, exact)
+    rig.ours(encoded(image((side, side)), workflow.inputs["vae"]))  # The flat picture is then a replay, and unchecked.
+    run = rig.ours(workflow)
+    run.assert_all_in_graphs(rig.engine)
+    assert run.recordings == 0
+    assert distance(run.value, exact) <= 2 * stocks_error + 10 * tolerance(getattr(torch, precision))
+
+
+def test_running_out_of_memory_leads_to_comfyuis_tiling(rig, monkeypatch):
+    import comfy.model_management
+
+    forward = DeployableBlock.forward
+
+    def short_of_memory(block, x, *args, **kwargs):
+        if x.shape[-1] > 8 * 128:  # Wider than any of ComfyUI's tiles.
+            raise getattr(comfy.model_management, "OOM_EXCEPTION", torch.cuda.OutOfMemoryError)("out of memory")
+        return forward(block, x, *args, **kwargs)
+
+    samples = latent("a", 1, 1, 136)
+    monkeypatch.setattr(DeployableBlock, "forward", short_of_memory)
+    run = rig.ours(decoded(samples))
+    run.assert_all_in_graphs(rig.engine)
+    error = distance(run.value, rig.stock(tiled_as_after_a_failure(samples, vae())).value)
+    assert error <= tolerance(vae_dtype()) and 2 * error < distance(run.value, rig.stock(decoded(samples)).value)
+
+
+@custom_node
+def tiled_as_after_a_failure(samples, autoencoder):
+    return autoencoder.decode_tiled(samples["samples"])
+
+
+@custom_node
+def seamless(autoencoder):
+    """What seamless-tiling packs do to decode."""
+    clone = copy.deepcopy(autoencoder)
+    for module in clone.first_stage_model.modules():
+        if isinstance(module, torch.nn.Conv2d):
+            module.padding_mode = "circular"
+    return clone
+
+
+@custom_node
+def with_inverting_decoder(autoencoder, samples):
+    """Like Tiled VAE, which replaces the decoder's forward."""
+    decoder = autoencoder.first_stage_model.decoder
+    forward = decoder.forward
+    decoder.forward = lambda z: -forward(z)
+    try:
+        return autoencoder.decode(samples["samples"])
+    finally:
+        del decoder.forward
+
+
+def test_a_replaced_decoder_forward_is_used(rig):
+    plain = decoded(latent("a"))
+    _, run, after = rig.follows(
+        plain, with_inverting_decoder(vae(), latent("a")), plain, dtype=vae_dtype(), in_graphs=False
+    )
+    assert list(run.vae.fallbacks.values()) == [{"decoder"}]
+    after.assert_all_in_graphs(rig.engine)
+
+
+def test_a_changed_copy_of_the_vae_leaves_the_original_alone(rig):
+    if has_dynamic_vram():
+        pytest.skip("the comparison would have to copy a dynamically loaded VAE")
+    plain = decoded(latent("a"))
+    rig.follows(plain, decoded(latent("a"), seamless(vae())), plain, dtype=vae_dtype())

@@ -1,0 +1,151 @@
+"""Queues workflows in one ComfyUI, with and without our nodes, and compares what comes out."""
+
+import json
+import uuid
+from dataclasses import dataclass
+from unittest import mock
+
+import torch
+
+from .workflows import CUSTOM_NODES, OURS, to_prompt
+
+CALLS = []
+"""Test patches note each of their calls here."""
+
+_ROUNDING = {torch.float32: 1e-4, torch.float16: 1.5e-2, torch.bfloat16: 8e-2}
+_MODELS = {"ModelSpeedup": "UNet", "ControlnetSpeedup": "ControlNet", "VaeSpeedup": "VAE"}
+
+_stock_runs = {}
+_schemas = {}
+
+
+def distance(found, wanted):
+    assert found.shape == wanted.shape and found.dtype == wanted.dtype
+    return float((found.double() - wanted.double()).norm() / wanted.double().norm())
+
+
+def unet_dtype():
+    import comfy.model_management
+
+    return comfy.model_management.unet_dtype()
+
+
+def vae_dtype():
+    """For a decoded picture, which has been through the UNet too."""
+    import comfy.model_management as manager
+
+    own = manager.vae_dtype(manager.vae_device(), [torch.bfloat16, torch.float32])
+    return max(own, unet_dtype(), key=_ROUNDING.get)
+
+
+def has_dynamic_vram():
+    import comfy
+
+    return getattr(getattr(comfy, "memory_management", None), "aimdo_enabled", False)
+
+
+def tolerance(dtype):
+    """How far rounding alone takes a result that was computed in `dtype`."""
+    return max(_ROUNDING[dtype], 5e-4 if torch.cuda.is_available() else 0)
+
+
+@dataclass
+class Run:
+    """Holds no model."""
+
+    value: torch.Tensor
+    reports: list
+    statuses: list
+    calls: list
+    sped_up: set
+
+    def _report(self, model):
+        (report,) = (report for report in self.reports if report.model == model)
+        return report
+
+    unet = property(lambda self: self._report("UNet"))
+    controlnet = property(lambda self: self._report("ControlNet"))
+    vae = property(lambda self: self._report("VAE"))
+
+    @property
+    def recordings(self):
+        return sum(report.recordings for report in self.reports)
+
+    def assert_all_in_graphs(self, engine):
+        assert self.sped_up and {report.model for report in self.reports} == self.sped_up
+        for report in self.reports:
+            assert report.engine == engine and not report.fallbacks, report.line()
+            assert report.replays >= report.in_graphs == report.blocks > 0, report.line()
+
+
+class Rig:
+    def __init__(self, comfyui, engine):
+        self.comfyui, self.engine = comfyui, engine
+        self._tag = "-" + uuid.uuid4().hex[:6]  # Each test has nodes of its own, which have said nothing yet.
+
+    def require(self, class_type):
+        import nodes
+        import pytest
+
+        if class_type not in nodes.NODE_CLASS_MAPPINGS:
+            pytest.skip(f"ComfyUI {self.comfyui.version} has no {class_type}")
+
+    def ours(self, workflow):
+        return self._run(*self._prompt(workflow, self.engine))
+
+    def stock(self, workflow, *, fresh=False):
+        """Remembered between tests, unless it is `fresh`."""
+        prompt, output = self._prompt(workflow, None)
+        if fresh:
+            return self._run(prompt, output)
+        key = json.dumps(prompt)
+        if key not in _stock_runs:
+            _stock_runs[key] = self._run(prompt, output)
+        return _stock_runs[key]
+
+    def follows(self, *workflows, baseline=None, in_graphs=True, dtype=None, thresholds=False):
+        """Queues `workflows` one after another. Each must give stock's result, and its patches stock's calls.
+
+        Each must also differ from the one before it, and the first from `baseline`, by clearly more than it differs
+        from stock, so that a dropped or stale change cannot pass. Stock runs first, to stay out of the sequence.
+        A function among them is called at that point.
+        `thresholds` is for patches that sort or threshold activations, where half precision tips a few decisions.
+        """
+        previous = baseline and self.stock(baseline)
+        wanted = [None if callable(workflow) else self.stock(workflow) for workflow in workflows]
+        dtype = dtype or unet_dtype()
+        limit, margin = (0.2, 2) if thresholds and dtype != torch.float32 else (tolerance(dtype), 4)
+        runs = []
+        for workflow, stock in zip(workflows, wanted, strict=True):
+            if callable(workflow):
+                workflow()
+                continue
+            run, number = self.ours(workflow), len(runs) + 1
+            error = distance(run.value, stock.value)
+            assert error <= limit, f"queue {number} is not stock's: {[report.line() for report in run.reports]}"
+            if previous and previous.value.shape == stock.value.shape:
+                change = distance(previous.value, stock.value)
+                assert change > max(margin * error, 1e-3), f"queue {number} changes too little to prove anything"
+            assert run.calls == stock.calls
+            if in_graphs:
+                run.assert_all_in_graphs(self.engine)
+            runs.append(run)
+            previous = stock
+        return runs
+
+    def _prompt(self, workflow, engine):
+        if not CUSTOM_NODES.keys() <= _schemas.keys():
+            self.comfyui.add_nodes(CUSTOM_NODES)
+            _schemas.update(self.comfyui.object_info())
+        return to_prompt(workflow, _schemas, engine, self._tag)
+
+    def _run(self, prompt, output):
+        for node in prompt.values():
+            if node["class_type"].startswith(("VAEDecode", "VAEEncode")):
+                node["inputs"]["again"] = uuid.uuid4().hex  # Reaches only the key of ComfyUI's cache.
+        CALLS.clear()
+        with mock.patch.object(self.comfyui, "object_info", lambda: _schemas):  # It takes longer than a tiny run.
+            result = self.comfyui.run(prompt, resample=True)
+        statuses = [text for node_id, text in result.statuses.items() if node_id.endswith(self._tag)]
+        sped_up = {_MODELS[node["class_type"]] for node in prompt.values() if node["class_type"] in OURS}
+        return Run(result.output(output), result.reports, statuses, CALLS.copy(), sped_up)
