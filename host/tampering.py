@@ -16,7 +16,7 @@ def blueprint(root: nn.Module) -> Blueprint:
     """The root's own attributes are left out, since ComfyUI keeps its books there."""
     return {
         path: (type(module).__qualname__, {name: v for name, v in vars(module).items() if _is_setting(name, v)})
-        for path, module in root.named_modules()
+        for path, module in root.named_modules(remove_duplicate=False)
         if path
     }
 
