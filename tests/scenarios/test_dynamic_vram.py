@@ -7,7 +7,19 @@ import pytest
 import torch
 
 from support.rig import has_dynamic_vram, vae_dtype
-from support.workflows import FAST, checkpoint, control, custom_node, fast_net, lora, node, patch, picture, sag
+from support.workflows import (
+    FAST,
+    checkpoint,
+    control,
+    custom_node,
+    fast_net,
+    lora,
+    node,
+    patch,
+    picture,
+    sag,
+    stock_net,
+)
 
 PLAIN = picture(FAST)
 
@@ -51,7 +63,7 @@ def test_all_three_models_are_sped_up_with_loras_and_patches_from_before(rig):
     )
     assert not any(run.recordings for run in later)
     assert not rig.ours(same_module(checkpoint(), FAST(checkpoint()))).value
-    assert not rig.ours(same_module(fast_net().inputs["control_net"], fast_net())).value
+    assert not rig.ours(same_module(stock_net(), fast_net())).value
 
 
 def test_the_file_is_read_again_only_once(rig):
@@ -119,11 +131,9 @@ def test_a_change_in_place_before_our_node_is_not_lost(rig, kind, discarded_afte
 
 
 def test_a_controlnet_changed_in_place_after_its_first_run(rig, discarded_afterwards):
-    loaded = fast_net().inputs["control_net"]
+    net = node.ControlnetSpeedup(control_net=changed_in_place(stock_net(), "circular"))
     plain = picture(FAST, controls=[control()])
-    changed = picture(
-        FAST, controls=[control(node.ControlnetSpeedup(control_net=changed_in_place(loaded, "circular")))]
-    )
+    changed = picture(FAST, controls=[control(net)])
     rig.stock(plain)
     rig.stock(changed)
     rig.stock(PLAIN, fresh=True)  # The executor's cache drops the changed ControlNet.

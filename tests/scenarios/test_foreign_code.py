@@ -8,6 +8,7 @@ from unittest.mock import patch as replaced
 import pytest
 import torch
 
+from onediff_comfy.runner.errors import NodeError
 from support.third_party import during_runs, note, resident
 from support.workflows import FAST, custom_node, node, picture, text
 
@@ -189,6 +190,10 @@ def deep_copy(model):
 
 def test_a_deep_copy_of_a_sped_up_model_still_follows_hook_loras(rig):
     rig.comfyui.free_memory()
+    try:
+        rig.stock(picture(deep_copy))
+    except NodeError:
+        pytest.skip(f"no model can be deep-copied in ComfyUI {rig.comfyui.version}")
     hooks = node.CreateHookLoraModelOnly(lora_name="conv.safetensors")
     hooked = node.ConditioningSetProperties(cond_NEW=text("a house"), hooks=hooks)
-    rig.follows(picture(resident, FAST, deep_copy, positive=hooked), baseline=PLAIN)
+    rig.follows(picture(FAST, deep_copy, positive=hooked), baseline=PLAIN)

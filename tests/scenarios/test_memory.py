@@ -85,7 +85,7 @@ def watched(samples, model, control_net, vae):
 
 def test_no_model_outlives_free_memory(rig):
     net, family = fast_net("tiny_controlnet_b"), "sdxl_b"
-    latent = picture(lora("a"), FAST, sag(), foreign("keeps_state"), family=family, controls=[control(net)], steps=2)
+    latent = picture(lora("a"), FAST, sag(), foreign("draws_noise"), family=family, controls=[control(net)], steps=2)
     pictures = decoded(latent, family)
     run = rig.ours(watched(pictures, latent.inputs["model"], net, pictures.inputs["vae"]))
     run.assert_all_in_graphs(rig.engine)

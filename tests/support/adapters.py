@@ -1,4 +1,4 @@
-"""Seeded stand-ins for the files that people add to a checkpoint. They fit the tiny SDXL and load through stock nodes."""
+"""Seeded stand-ins for the files that people add to a checkpoint. They fit the tiny SDXL."""
 
 import math
 import zlib
