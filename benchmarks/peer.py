@@ -42,7 +42,7 @@ def _transformer(block: nn.Module, x: Tensor, context: Tensor, options: dict[str
 
 
 def _compile_blocks(model: nn.Module) -> None:
-    model.to(memory_format=torch.channels_last)
+    model.eval().to(memory_format=torch.channels_last)
     for block in model.modules():
         if isinstance(block, SpatialTransformer):
             block.forward = partial(_transformer, block)

@@ -2,6 +2,7 @@
 
 import logging
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
@@ -46,9 +47,8 @@ class DeployedModule(DeployableBlock):
         self._said: set[str] = set()
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        sample = next(self.module.parameters(), None)
-        if sample is None:
-            sample = next((a for a in (*args, *kwargs.values()) if isinstance(a, torch.Tensor)), torch.empty(0))
+        candidates = chain(self.module.parameters(), args, kwargs.values(), [torch.empty(0)])
+        sample = next(value for value in candidates if isinstance(value, torch.Tensor))
         try:
             self.context.engine = choose(self._wanted, sample.device, sample.dtype)
         except NoEngine as reason:

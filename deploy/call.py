@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from ..graph.recorder import Recorder
 from ..graph.tree import flatten
@@ -13,14 +13,19 @@ from .report import Report
 OnCut = Callable[[Hashable, Any], Any]
 
 
+def keyed(arguments: Any) -> tuple[Hashable, list[Tensor]]:
+    """All that a recording may depend on in `arguments`, and their tensors. Engines take any strides."""
+    outline, tensors = flatten(arguments)
+    return (outline, tuple([(tensor.shape, tensor.dtype, tensor.device) for tensor in tensors])), tensors
+
+
 class Call:
     """A call with tensors and plain values only. A host subclasses it for blocks that take patches."""
 
     def __init__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """Raises `Unrecordable` for arguments that no key can stand for."""
         self.module, self.args, self.kwargs = module, args, kwargs
-        outline, self.tensors = flatten((args, kwargs))
-        self.key: Hashable = (outline, tuple([(t.shape, t.dtype, t.device) for t in self.tensors]))
+        self.key, self.tensors = keyed((args, kwargs))
 
     def use_stock_layout(self) -> None:
         self.args, self.kwargs = stock_arguments(self.args, self.kwargs)

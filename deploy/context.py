@@ -1,15 +1,18 @@
 """What the blocks of one model share."""
 
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import nn
 
 from ..engines.base import Engine
+from .cache import Recent
 from .call import Call
 from .report import Report
 from .trust import Stranger, trust_all
+
+MAX_JOINS = 8
 
 
 @dataclass(frozen=True)
@@ -26,9 +29,21 @@ class Policy:
 
 
 @dataclass
+class Seen:
+    """One kind of call of the whole model."""
+
+    calls: int = 0
+    joined: Any = None
+
+
+@dataclass
 class Context:
     engine: Engine
     policy: Policy
     report: Report
     version: Hashable = None
     """Changes whenever the weights' values may have; None if nobody can tell."""
+    joins: Recent[Seen] = field(default_factory=lambda: Recent(MAX_JOINS, Seen))
+    """Emptied whenever a block changes, because joined graphs read what the blocks keep."""
+    on_replay: Callable[..., None] | None = None
+    """Is told of each block's replay while the model is being joined."""

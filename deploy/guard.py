@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Hashable, Iterable, Mapping
+from functools import cached_property
 from itertools import chain, compress
 from operator import attrgetter, itemgetter
 from types import FunctionType, MethodType
@@ -10,8 +11,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.modules import module as torch_module
 
-from .structure import attributes, structure
+from .structure import Structure, attributes, structure
 from .trust import Stranger, source_of
 from .watch import Contents, Watch, containers_in
 
@@ -47,9 +49,15 @@ class Guard:
         weights = list(compress(entries, self._present))
         self.devices = {weight.device for weight in weights}
         self.objection = _replaced_code(modules, classes, stranger) or _odd_weight(weights)
-        self._addresses, self._layouts = (None, None) if self.objection else (_addresses(weights), _layouts(weights))
+        self._addresses = None if self.objection else _addresses(weights)
+        self._layouts = None if self.objection else _layouts(weights)
         self._version: Hashable = None
-        self.structure = None if self.objection else structure(modules, code, self.names, weights)
+        self._named, self._spaces = modules, code
+
+    @cached_property
+    def structure(self) -> Structure:
+        """Ask while the block is still as it was."""
+        return structure(self._named, self._spaces, self.names, self.weights_in_place() or [])
 
     def weights(self, version: Hashable = None) -> list[torch.Tensor] | None:
         """The block's weights if it is still as it was, else None.
@@ -62,18 +70,37 @@ class Guard:
         """Leaves out the code, whose globals a first call may fill lazily."""
         if not self._state.holds() or list(map(type, self._modules)) != self._classes:
             return None
+        weights = self.weights_in_place()
+        if weights is None or self.objection or (version is not None and version == self._version):
+            return weights
+        if _layouts(weights) != self._layouts:
+            return None
+        self._version = version
+        return weights
+
+    def weights_in_place(self) -> list[torch.Tensor] | None:
+        """The least that must hold for a captured graph to be safe to launch."""
         entries = self._tables.now()
         if entries is None or list(map(type, entries)) != self._types:
             return None
         weights = list(compress(entries, self._present))
-        if self.objection:
-            return weights
-        if _addresses(weights) != self._addresses:
-            return None
-        if (version is None or version != self._version) and _layouts(weights) != self._layouts:
-            return None
-        self._version = version
-        return weights
+        return weights if self.objection or _addresses(weights) == self._addresses else None
+
+
+def ambient_objection(inputs: list[torch.Tensor], weights: list[torch.Tensor], guard: Guard) -> str | None:
+    """What speaks against a replay in the circumstances of the call, whatever the block is."""
+    if not inputs or any(type(tensor) not in _WEIGHT_TYPES for tensor in inputs):
+        return "its inputs are not plain tensors"
+    device = inputs[0].device
+    if guard.devices - {device} or any(tensor.device != device for tensor in inputs):
+        return f"its weights are not all on {device} (free some VRAM, or leave out --lowvram)"
+    if torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks:
+        return "a global torch hook is set"
+    if torch.is_autocast_enabled(device.type):
+        return "autocast is on"
+    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (*inputs, *weights)):
+        return "gradients are needed (call it under torch.no_grad)"
+    return None
 
 
 def has_own_forward(module: nn.Module) -> bool:

@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules import module as torch_module
 
 from ..engines.base import Unsupported, first_line
 from ..engines.derived import DerivedWeights
@@ -22,7 +21,7 @@ from .cache import Recent
 from .call import Call
 from .check import check, is_finite
 from .context import Context
-from .guard import Guard, hooked
+from .guard import Guard, ambient_objection, hooked
 from .journal import Journal, PatchFailed
 from .layout import stock_arguments
 from .onediff import DeployableModule
@@ -35,6 +34,7 @@ MAX_VARIANTS = 4
 """Recordings per key that differ only in what a patch returned."""
 MAX_KEYS_PER_BLOCK = 12
 MAX_KEYS = 400
+_TOO_LARGE_TO_COPY = 256 << 20
 _KEEPS_STATE = "the block changes its own state when it is called"
 
 
@@ -91,6 +91,19 @@ class DeployableBlock(DeployableModule):
             and self._guard.weights(self.context.version) is not None
         )
 
+    def catch_up(self) -> bool:
+        """Brings what is derived from the weights up to date. False if the block has changed in another way."""
+        if not (self._guard and self.is_unchanged()):
+            return False
+        self._derived.follow(self.context.version, zip(self._guard.names, self.weights(), strict=True))
+        return True
+
+    def weights(self) -> list[Tensor]:
+        weights = self._guard.weights_in_place() if self._guard else None
+        if weights is None:
+            raise LookupError(f"the weights of {self.name} have moved")
+        return weights
+
     def _guarded(self, call: Call) -> tuple[Guard, list[Tensor]]:
         if self._keeps_state:
             raise Unrecordable(_KEEPS_STATE)
@@ -103,12 +116,14 @@ class DeployableBlock(DeployableModule):
                 raise Unrecordable(objection)
             self._guard = Guard(self.module, self.context.policy.stranger)
             weights = self._guard.weights() or []
-        if objection := self._guard.objection or _ambient_objection(call.tensors, weights, self._guard):
+        if objection := self._guard.objection or ambient_objection(call.tensors, weights, self._guard):
             raise Unrecordable(objection)
-        self._derived.version = self.context.version
+        self._derived.follow(self.context.version, zip(self._guard.names, weights, strict=True))
         return self._guard, weights
 
     def _forget(self) -> None:
+        if self._guard:
+            self.context.joins.clear()
         self._replays.clear()
         self._derived.clear()
 
@@ -148,7 +163,7 @@ class DeployableBlock(DeployableModule):
         try:
             program = recorder.program(eager)
             if is_finite(eager):
-                recording = Recording(program, engine, call.assumptions())
+                recording = Recording(program, engine.compile, call.assumptions())
                 outcome = self._replay(recording, call.key, inputs, weights, journal)
                 check(outcome, eager, lossy=engine.lossy)
                 entry.recordings.append(recording)
@@ -161,7 +176,8 @@ class DeployableBlock(DeployableModule):
         return eager
 
     def _lay_out(self, call: Call) -> None:
-        if self.context.policy.channels_last:
+        # A copy of one of the VAE's largest tensors would set the peak of the whole workflow's memory.
+        if self.context.policy.channels_last and sum(tensor.nbytes for tensor in call.tensors) < _TOO_LARGE_TO_COPY:
             call.use_stock_layout()
 
     def _replay(
@@ -171,7 +187,10 @@ class DeployableBlock(DeployableModule):
         if recording not in replays:
             replays[recording] = Replay(recording, self._derived)
         recorded_layout = not self.context.policy.channels_last
-        return replays[recording](inputs, weights, journal.reader(), recorded_layout=recorded_layout)
+        outcome = replays[recording](inputs, weights, journal.reader(), recorded_layout=recorded_layout)
+        if self.context.on_replay:
+            self.context.on_replay(self, replays[recording], inputs, outcome)
+        return outcome
 
     def _count(self, call: Call, outcome: Any) -> Any:
         call.describe(outcome, self.report)
@@ -193,18 +212,3 @@ class DeployableBlock(DeployableModule):
             entry.refusal = f"the engine failed with {type(fault).__name__}: {first_line(fault)}"
             entry.recordings.clear()
         return entry.refusal
-
-
-def _ambient_objection(inputs: list[Tensor], weights: list[Tensor], guard: Guard) -> str | None:
-    if not inputs or any(type(tensor) not in (Tensor, nn.Parameter) for tensor in inputs):
-        return "its inputs are not plain tensors"
-    device = inputs[0].device
-    if guard.devices - {device} or any(tensor.device != device for tensor in inputs):
-        return f"its weights are not all on {device} (free some VRAM, or leave out --lowvram)"
-    if torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks:
-        return "a global torch hook is set"
-    if torch.is_autocast_enabled(device.type):
-        return "autocast is on"
-    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (*inputs, *weights)):
-        return "gradients are needed (call it under torch.no_grad)"
-    return None

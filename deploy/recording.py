@@ -1,11 +1,12 @@
 """A program compiled for an engine, and its replay for one block."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
+from torch import fx
 
-from ..engines.base import Engine, Runner
+from ..engines.base import Executable, Runner
 from ..engines.derived import DerivedWeights
 from ..graph.program import Cut, Piece, Program
 from ..graph.spec import Spec
@@ -20,9 +21,11 @@ class Diverged(Exception):
 class Recording:
     """Shared by all blocks of one structure."""
 
-    def __init__(self, program: Program, engine: Engine, assumptions: Hashable) -> None:
+    def __init__(
+        self, program: Program, compile_piece: Callable[[fx.Graph], Executable], assumptions: Hashable
+    ) -> None:
         self.program, self.assumptions = program, assumptions
-        self.executables = [engine.compile(step.graph) for step in program.steps if isinstance(step, Piece)]
+        self.executables = [compile_piece(step.graph) for step in program.steps if isinstance(step, Piece)]
 
 
 class Replay:

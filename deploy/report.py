@@ -12,6 +12,8 @@ class Report:
     """Blocks recorded and built during this run."""
     replays: int = 0
     """Block calls that the engine answered."""
+    joined: int = 0
+    """Calls of the model that ran as one graph."""
     converted: set[str] = field(default_factory=set)
     opaque: set[str] = field(default_factory=set)
     """Patches that ran as Python between graph pieces."""
@@ -22,6 +24,17 @@ class Report:
 
     def fall_back(self, reason: str, *blocks: str) -> None:
         self.fallbacks.setdefault(reason, set()).update(blocks)
+
+    def add(self, other: "Report") -> None:
+        self.recordings += other.recordings
+        self.replays += other.replays
+        self.joined += other.joined
+        self.converted |= other.converted
+        self.opaque |= other.opaque
+        self.notes |= other.notes
+        self.replayed |= other.replayed
+        for reason, blocks in other.fallbacks.items():
+            self.fall_back(reason, *blocks)
 
     @property
     def blocks(self) -> int:
@@ -52,6 +65,7 @@ class Report:
             "in_graphs": self.in_graphs,
             "recordings": self.recordings,
             "replays": self.replays,
+            "joined": self.joined,
             "converted": sorted(self.converted),
             "opaque": sorted(self.opaque),
             "notes": sorted(self.notes),

@@ -31,16 +31,21 @@ _structures: weakref.WeakValueDictionary[Hashable, Structure] = weakref.WeakValu
 def structure(
     modules: Mapping[str, nn.Module], code: Iterable[Mapping[str, Any]], names: list[str], weights: list[torch.Tensor]
 ) -> Structure:
-    description = (
-        tuple((path, type(module), _describe(attributes(vars(module)), _DEPTH)) for path, module in modules.items()),
+    description: Any = (
+        tuple((path, type(module), describe(module)) for path, module in modules.items()),
         tuple(_identity(member) for space in code for member in space.values() if callable(member)),
         tuple(zip(names, map(Spec.of, weights), strict=True)),
     )
     return _structures.setdefault(description, Structure())
 
 
+def describe(module: nn.Module) -> Hashable:
+    """A module's own attributes."""
+    return _describe(attributes(vars(module)), _DEPTH)
+
+
 def _describe(value: Any, depth: int) -> Hashable:
-    kind = type(value)
+    kind: Any = type(value)
     if kind in PLAIN:
         return kind, value
     if isinstance(value, torch.Tensor):
@@ -62,5 +67,5 @@ def _identity(value: object) -> Hashable:
         reference = weakref.ref(value)
         hash(reference)
     except TypeError:
-        return id(value), type(value)
+        return id(value)
     return reference

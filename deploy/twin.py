@@ -68,7 +68,7 @@ class Deployment:
                 continue
             role = self._cast(path, child)
             if role is Role.BLOCK:
-                children[name] = stand_in(child, wrap(path, self._block(path, child)))
+                children[name] = stand_in(child, wrap(path, self.block(path, child)))
             elif role is Role.CONDUCTOR and self._may_conduct(path, child):
                 children[name] = self.twin(child, wrap, path + ".")
             elif self.context.policy.channels_last:
@@ -87,7 +87,7 @@ class Deployment:
         self.context.report.fall_back(reason, path)
         return False
 
-    def _block(self, path: str, module: nn.Module) -> DeployableBlock:
+    def block(self, path: str, module: nn.Module) -> DeployableBlock:
         block = self._blocks.get(path)
         if block is None or block.module is not module:
             block = self._blocks[path] = DeployableBlock(module, self.context, path)

@@ -46,6 +46,8 @@ class Executable(ABC):
 class Engine(ABC):
     name: str
     lossy = False
+    joins = False
+    """Whether `join` is worth trying."""
 
     @abstractmethod
     def refusal(self, device: torch.device, dtype: torch.dtype) -> str | None:
@@ -54,6 +56,10 @@ class Engine(ABC):
     @abstractmethod
     def compile(self, graph: fx.Graph) -> Executable:
         """Raises `Unsupported` for a graph that has to stay on torch."""
+
+    def join(self, graph: fx.Graph) -> Executable:
+        """Like `compile`, for the graph of a whole model, some of whose nodes call this engine's own runners."""
+        raise Unsupported(f"the {self.name} engine runs a model block by block")
 
     def take_notes(self) -> Sequence[str]:
         """What the user should hear about the last calls, such as a fast path that was given up."""

@@ -30,7 +30,8 @@ def out_of_place(function: Any, kwargs: dict[str, Any]) -> tuple[Callable[..., A
         return function, {**kwargs, "inplace": False}
     name = name_of(function)
     if name.endswith("_") and not name.endswith("__") and function is getattr(torch.Tensor, name, None):
-        return getattr(torch.Tensor, name[:-1], function), kwargs
+        pure: Any = getattr(torch.Tensor, name[:-1], function)
+        return pure, kwargs
     return None
 
 

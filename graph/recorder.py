@@ -71,8 +71,7 @@ class Recorder(TorchFunctionMode):
         """Ends the current piece and calls `run` unwatched, as every replay will."""
         if self._objection:
             return run()
-        self._paused = True
-        try:
+        with self.paused():
             result = run()
             try:
                 handed = self._hand_on(arguments)
@@ -87,6 +86,24 @@ class Recorder(TorchFunctionMode):
             self._stretches[-1].cut = Cut(site, handed, returned, specs, numbers)
             self._stretches.append(Stretch())
             return fill(returned, tensors)
+
+    def include(
+        self, function: Callable[..., Any], inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]
+    ) -> None:
+        """Writes down a call that ran unwatched, and for which the caller vouches. Its outputs are new tensors."""
+        try:
+            reads = [self._value(tensor) for tensor in inputs]
+        except Unrecordable as objection:
+            self.refuse(str(objection))
+        else:
+            made = [self._track(tensor, Storage(len(self._stretches))) for tensor in outputs]
+            self._stretches[-1].ops.append(Op(function, tuple(reads), {}, reads, made, None))
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        self._paused = True
+        try:
+            yield
         finally:
             self._paused = False
 

@@ -24,7 +24,7 @@ class Constant:
 
 def outline(value: Any, number: Callable[[torch.Tensor], int]) -> Hashable:
     """`value` with each tensor replaced by its number. Equal outlines mean equal types too: 1 is not 1.0."""
-    kind = type(value)
+    kind: Any = type(value)
     if kind in PLAIN or kind is Constant:
         return kind, value
     if isinstance(value, torch.Tensor):

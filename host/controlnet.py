@@ -9,10 +9,12 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from ..deploy import whole
+from ..deploy.call import keyed
 from ..deploy.guard import has_own_forward
 from ..deploy.memo import Memo
-from ..deploy.module import DeployableBlock
 from ..deploy.twin import stand_in
+from ..graph.tree import Unrecordable
 from . import memory, residency
 from .accelerator import Accelerator
 from .blocks import HINT, diffusion_cast
@@ -50,7 +52,7 @@ def accelerate(control_net: Any, settings: Settings) -> Any:
 
 
 def _copy_control_lora(source: Any, accelerator: Accelerator) -> Any:
-    """A Control-LoRA builds its network from the UNet's weights before every run, and its copies keep nothing of ours."""
+    """A Control-LoRA builds its network from the UNet's weights before every run. Its copies keep nothing of ours."""
     clone = type(source).copy(source)
 
     def pre_run(*args: Any, **kwargs: Any) -> None:
@@ -77,10 +79,34 @@ class Forward:
             return network(x, *args, **kwargs)
         version = clock.version(network) if self._owns_weights else None
         with accelerator.deployed(network, version, x.device, partial(memory.sampling_activations, x)) as deployment:
-            return deployment.twin(network, self._wrap).forward(x, *args, **kwargs)
+            block = deployment.block(HINT, network.get_submodule(HINT))
+            # The hint's embedding is convolutions alone, which ignore the timestep and the prompt that they are passed.
+            plain = all(hasattr(m, "kernel_size") or isinstance(m, nn.SiLU) for m in block.module.children())
+            embed = (lambda hint: self._hint(block, hint, None)) if plain else None
+            call = ControlNetCall((x, *args), kwargs, embed)
+            if call.key and accelerator.engine.joins:
+                return whole.run(deployment, network, call)
+            return call.conduct(deployment.twin(network))
 
-    def _wrap(self, path: str, block: DeployableBlock) -> Callable[..., Any]:
-        """The hint's embedding is convolutions alone, which ignore the timestep and the prompt that they are passed."""
-        if path == HINT and all(hasattr(m, "kernel_size") or isinstance(m, nn.SiLU) for m in block.module.children()):
-            return lambda hint, *_: self._hint(block, hint, None)
-        return block.forward
+
+class ControlNetCall(whole.ModelCall):
+    """The hint is embedded beforehand, so that a joined graph takes the kept embedding as one more input."""
+
+    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any], embed: Callable[[Tensor], Tensor] | None) -> None:
+        self._args, self._kwargs, self._embed = args, kwargs, embed
+        self._hint, self._embedded = kwargs.get("hint"), None
+        if embed and isinstance(self._hint, Tensor) and self._hint.ndim == 4 and "control_type" not in kwargs:
+            self._embedded = embed(self._hint)
+        try:
+            self.key, self.tensors = keyed((args, kwargs, self._embedded))
+        except Unrecordable:
+            self.key = None
+
+    def conduct(self, twin: Any) -> Any:
+        if self._embed:
+            twin._modules[HINT] = stand_in(twin._modules[HINT], self._embedding)
+        return twin.forward(*self._args, **self._kwargs)
+
+    def _embedding(self, hint: Tensor, *_: Any) -> Tensor:
+        assert self._embed is not None
+        return self._embed(hint) if self._embedded is None or hint is not self._hint else self._embedded

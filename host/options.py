@@ -1,4 +1,4 @@
-"""The `transformer_options` that a block sees while it is recorded."""
+"""The `transformer_options` that a block or a whole UNet sees while it is recorded."""
 
 from typing import Any
 
@@ -26,3 +26,33 @@ class WatchedOptions(dict[str, Any]):
             return self[name]
         except KeyError:
             return default
+
+
+class NotedOptions(dict[str, Any]):
+    """A full copy that notes what is `written` to it, and in `asked` what is looked up without having been."""
+
+    def __init__(self, live: dict[str, Any], asked: set[str]) -> None:
+        super().__init__(live)
+        self.written: dict[str, Any] = {}
+        self._asked = asked
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        self.written[name] = value
+        super().__setitem__(name, value)
+
+    def update(self, values: Any) -> None:  # type: ignore[override]
+        self.written.update(values)
+        super().update(values)
+
+    def __contains__(self, name: Any) -> bool:
+        if name not in self.written:
+            self._asked.add(name)
+        return super().__contains__(name)
+
+    def __getitem__(self, name: str) -> Any:
+        if name not in self:
+            raise KeyError(name)
+        return super().__getitem__(name)
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return super().__getitem__(name) if name in self else default

@@ -19,6 +19,8 @@ BETWEEN_BLOCKS = frozenset(
 )
 """The UNet calls these itself. Any other slot, known today or not, is taken to be a transformer's."""
 
+SLOTS = ("patches", "patches_replace")
+
 Site = tuple[str, str, Hashable]
 
 
@@ -36,12 +38,12 @@ def patches_for(options: dict[str, Any]) -> dict[Site, Patch]:
         if slot not in BETWEEN_BLOCKS:
             if not isinstance(functions, (list, tuple)):
                 raise Unrecordable(f"the patch slot {slot} holds no list")
-            found.update((("patches", slot, i), _patch(function, options)) for i, function in enumerate(functions))
+            found.update((("patches", slot, i), classify(function, options)) for i, function in enumerate(functions))
     block = options.get("block")
     for slot, table in options.get("patches_replace", {}).items():
         for where, function in table.items():
             if isinstance(where, tuple) and where[:2] == block:
-                found["patches_replace", slot, where[2:]] = _patch(function, options)
+                found["patches_replace", slot, where[2:]] = classify(function, options)
     return found
 
 
@@ -56,7 +58,7 @@ def slots_with(stubs: dict[Site, Callable[..., Any]], block: Any) -> dict[str, A
     return options
 
 
-def _patch(function: Any, options: dict[str, Any]) -> Patch:
+def classify(function: Any, options: dict[str, Any]) -> Patch:
     if converter := converter_for(function):
         try:
             read, tensors = flatten({name: options[name] for name in converter.reads if name in options})

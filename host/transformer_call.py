@@ -19,10 +19,9 @@ from ..graph.tree import Constant
 from ..register_comfy.attention import attention
 from ..register_comfy.patches import cells
 from .options import WatchedOptions
-from .slots import Site, patches_for, slots_with
+from .slots import SLOTS, Site, patches_for, slots_with
 
 _OVERRIDE = "optimized_attention_override"
-_SLOTS = ("patches", "patches_replace")
 _ATTENTION = "attention"
 _EXACT_ATTENTION = {f"attention_{kind}" for kind in ("basic", "sub_quad", "split", "pytorch", "xformers", "flash")}
 _ATTENTION_OPTIONS = {"attn_precision", "transformer_options", "_inside_attn_wrapper"}
@@ -71,7 +70,7 @@ class TransformerCall(Call):
         return frozenset(self.asked)
 
     def meets(self, assumptions: Any) -> bool:
-        return assumptions.isdisjoint(self.options)
+        return not any(name in self.options for name in assumptions)
 
     def invoke(self, site: Any, arguments: Any) -> Any:
         args = [self._live(value) for value in arguments[0]]
@@ -92,7 +91,7 @@ class TransformerCall(Call):
             self.options.update(value.added)
             return self.options
         if value.copy not in self._copies:  # Patches in one layer share one dict, and some leave notes in it.
-            self._copies[value.copy] = {k: v for k, v in self.options.items() if k not in _SLOTS} | value.added
+            self._copies[value.copy] = {k: v for k, v in self.options.items() if k not in SLOTS} | value.added
         return self._copies[value.copy]
 
     def describe(self, outcome: Outcome, report: Report) -> None:
@@ -102,7 +101,7 @@ class TransformerCall(Call):
     def finish(self, outcome: Outcome) -> Any:
         self.options.update(outcome.written)
         for site, name, value in outcome.exports:
-            cells(self.patches[site].function)[name].cell_contents = value  # type: ignore[arg-type]
+            cells(self.patches[site].function)[name].cell_contents = value
         return outcome.result
 
 
@@ -141,7 +140,7 @@ class _Run:
         assert converter is not None
         read = {name: call.options[name] for name in converter.reads if name in call.options}
         args = tuple(WatchedOptions(read | _added(a), call.options, call.asked) if _is_options(a) else a for a in args)
-        exported = {name: cell for name, cell in cells(patch.function).items() if name in converter.exports}  # type: ignore[arg-type]
+        exported = {name: cell for name, cell in cells(patch.function).items() if name in converter.exports}
         before = {name: cell.cell_contents for name, cell in exported.items()}
         with self._recorder.converting(converter.name) if self._recorder else nullcontext():
             result = converter.convert(patch.function, *args)
@@ -163,4 +162,4 @@ def _is_options(value: Any) -> bool:
 
 
 def _added(options: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in options.items() if name not in (*_SLOTS, _OVERRIDE, "block")}
+    return {name: value for name, value in options.items() if name not in (*SLOTS, _OVERRIDE, "block")}

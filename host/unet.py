@@ -8,6 +8,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from ..deploy import whole
+from ..graph.tree import Unrecordable
 from . import memory, residency
 from .accelerator import Accelerator
 from .between_blocks import strangers_spared
@@ -15,6 +17,7 @@ from .blocks import diffusion_cast
 from .deepcache import FeatureCache
 from .seams import NO_DEEP_CACHE, StaysStock, engine_for, missing_seam, or_stock
 from .settings import Settings
+from .unet_call import UNetCall
 from .weights import clock
 
 
@@ -92,15 +95,25 @@ class UNetWrapper:
         return rest.execute(*args, **kwargs)
 
     def _forward(self, unet: nn.Module, original: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        """The result is made contiguous, because samplers draw noise like it and the draws follow its strides."""
         if objection := self._accelerator.objection(unet, original):
             self._accelerator.stand_aside(objection)
             return original(x, *args, **kwargs)
         options = args[4] if len(args) > 4 else kwargs.get("transformer_options", {})
         version, activations = clock.version(self._model()), partial(memory.sampling_activations, x)
         with self._accelerator.deployed(unet, version, x.device, activations) as deployment:
+            if call := self._joinable(original, (x, *args), kwargs):
+                return whole.run(deployment, unet, call).contiguous()
             report = deployment.context.report
             twin, control = deployment.twin(unet), args[3] if len(args) > 3 else kwargs.get("control")
             shortcut = self._cache.call(twin, control, options, report) if self._cache else nullcontext()
             with strangers_spared(options, report), shortcut:
-                # Samplers draw noise like this tensor, and the order of the draws follows its strides.
                 return original.__func__(twin, x, *args, **kwargs).contiguous()
+
+    def _joinable(self, original: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> UNetCall | None:
+        if self._cache or not self._accelerator.engine.joins:
+            return None
+        try:
+            return UNetCall(original.__func__, args, kwargs)
+        except Unrecordable:
+            return None

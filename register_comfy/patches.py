@@ -57,5 +57,5 @@ def converter_for(patch: object) -> Converter | None:
     return None
 
 
-def cells(patch: FunctionType) -> dict[str, CellType]:
+def cells(patch: Callable[..., Any]) -> dict[str, CellType]:
     return dict(zip(patch.__code__.co_freevars, patch.__closure__ or (), strict=True))

@@ -1,7 +1,7 @@
 """Calls whose arguments are all weights. They are lifted out of the graph, so that their results can be kept."""
 
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, fx
 
 from ...graph.spec import Spec, spec
+from ..derived import Recipe
 from .fused import FP8, fp8_scale
 
 
@@ -44,19 +45,18 @@ _NBYTES: dict[Any, Callable[[list[Spec]], int]] = {
     weight_fp8: lambda sources: sum(math.prod(source.shape) for source in sources),
     weight_scale: lambda sources: 4,
     norm_scale: lambda sources: 4,
-    address_table: lambda sources: 0,  # It is always kept, and it does not depend on the weights' values.
+    address_table: lambda sources: 0,  # So it is always kept.
 }
 
 
 @dataclass(frozen=True)
 class Constant:
-    function: Callable[..., Tensor]
-    sources: tuple[int, ...]
-    key: Hashable
+    recipe: Recipe
+    positions: tuple[int, ...]
     nbytes: int
 
-    def compute(self, weights: Sequence[Tensor]) -> Tensor:
-        return self.function(*[weights[position] for position in self.sources])
+    def sources(self, weights: Sequence[Tensor]) -> list[Tensor]:
+        return [weights[position] for position in self.positions]
 
 
 def lift(graph: fx.Graph) -> list[Constant]:
@@ -67,10 +67,11 @@ def lift(graph: fx.Graph) -> list[Constant]:
     constants = []
     lifted = [node for node in graph.nodes if node.target in _NBYTES]
     for node in lifted:
-        sources: list[fx.Node] = list(node.args)  # type: ignore[arg-type]
-        key = (node.target, *(source.meta["weight"] for source in sources))
-        nbytes = _NBYTES[node.target]([spec(source) for source in sources])
-        constants.append(Constant(node.target, tuple(positions[source] for source in sources), key, nbytes))
+        function: Any = node.target
+        sources: Any = node.args
+        recipe = Recipe(function, tuple(source.meta["weight"] for source in sources), function is not address_table)
+        nbytes = _NBYTES[function]([spec(source) for source in sources])
+        constants.append(Constant(recipe, tuple(positions[source] for source in sources), nbytes))
         with graph.inserting_before(first_call):
             node.replace_all_uses_with(graph.placeholder(node.name + "_kept"))
     for node in lifted:

@@ -7,11 +7,12 @@ import torch
 from torch import fx
 
 from ...graph.edit import copied
-from ..base import Engine, Executable
+from ..base import Engine, Executable, Unsupported
 from . import startup
 from .dispatch import Function
 from .ledger import ledger
 from .passes import fp8, fuse
+from .plan import piece_plan, whole_plan
 from .runner import CudaExecutable
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32)
@@ -19,6 +20,7 @@ _DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 
 class CudaEngine(Engine):
     name = "cuda"
+    joins = True
 
     def __init__(self) -> None:
         self.capture = True
@@ -58,7 +60,13 @@ class CudaEngine(Engine):
             fuse(graph)
             if self._selection and fp8.quantize(graph, self._selection):
                 remarks = ["fp8 products (lossy)"]
-        return CudaExecutable(graph, kernels, self._notes, remarks, lambda: self.capture)
+        return CudaExecutable(graph, piece_plan(graph, capture=self.capture), kernels, self._notes, remarks)
+
+    def join(self, graph: fx.Graph) -> Executable:
+        plan = whole_plan(graph) if self.capture else None
+        if plan is None:
+            raise Unsupported("the model is better run block by block")
+        return CudaExecutable(copied(graph), plan, {}, self._notes)
 
     def take_notes(self) -> Sequence[str]:
         notes = list(self._notes)

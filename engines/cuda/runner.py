@@ -1,6 +1,7 @@
 """One piece of one block on the GPU: its kept weight copies, and its capture if it has one."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
@@ -9,31 +10,33 @@ from torch import Tensor, fx
 
 from ...graph.interpret import Interpreter, Step
 from ...graph.spec import spec
-from ..base import Executable
+from ..base import Executable, Unsupported
 from ..derived import DerivedWeights
 from .capture import Capture
 from .constants import lift
 from .dispatch import Function, resolve
 from .fused import add_bias
 from .ledger import ledger
-from .plan import plan
+from .plan import Plan
+
+_nested = ContextVar("nested", default=False)
+"""Whether a whole model's graph is calling, and capturing whatever is launched."""
 
 
 class CudaExecutable(Executable):
     def __init__(
         self,
         graph: fx.Graph,
+        plan: Plan,
         kernels: Mapping[Function, Function],
         notes: set[str],
-        remarks: Sequence[str],
-        may_capture: Callable[[], bool],
+        remarks: Sequence[str] = (),
     ) -> None:
         """Each call adds `remarks`, and any of its own, to the engine's `notes`."""
-        self.plan = plan(graph)
+        self.plan, self.notes, self.remarks = plan, notes, remarks
         self.constants = lift(graph)
         self.interpreter = Interpreter(graph, lambda node: resolve(node, kernels, notes))
         self.outputs = [spec(node) for node in self.interpreter.outputs]
-        self.notes, self.remarks, self.may_capture = notes, remarks, may_capture
 
     def bind(self, derived: DerivedWeights) -> "CudaRunner":
         return CudaRunner(self, derived)
@@ -43,59 +46,61 @@ class CudaRunner:
     def __init__(self, executable: CudaExecutable, derived: DerivedWeights) -> None:
         self._executable, self._derived = executable, derived
         self._device = executable.outputs[0].device
-        self._version: Hashable = None
         self.release()
         ledger.holders.add(self)
 
     def release(self) -> None:
         self._kept: list[Tensor | None] | None = None
         self._capture: Capture | None = None
+        self._calls = 0
         self._notes = set(self._executable.remarks)
 
     def __call__(self, activations: Sequence[Tensor], weights: Sequence[Tensor]) -> list[Tensor]:
-        with torch.cuda.device(self._device.index if self._device.type == "cuda" else -1):
+        plan, on_gpu, outermost = self._executable.plan, self._device.type == "cuda", not _nested.get()
+        self._calls += outermost
+        due = on_gpu and outermost and self._calls == plan.capture_on_call
+        with torch.cuda.device(self._device.index if on_gpu else -1):
+            if due:
+                ledger.renew_if_worn()
             if self._kept is None:
-                self._prepare(activations, weights)
-            elif self._version != self._derived.version:
-                self._refresh(weights)
-            self._executable.notes.update(self._notes)
-            if self._capture:
+                self._keep_constants(weights)
+            if due:
+                self._try_to_capture(activations, weights)
+            if self._notes:
+                self._executable.notes.update(self._notes)
+            if self._capture and outermost:
                 return self._capture(activations)
+            if plan.only_captured and on_gpu:
+                raise Unsupported("there is no room for a graph of the whole model")
             return _owned(self._run(weights, activations), activations, weights)
 
-    def _prepare(self, activations: Sequence[Tensor], weights: Sequence[Tensor]) -> None:
-        executable, derived = self._executable, self._derived
-        ledger.renew_if_worn()
-        missing = sum(constant.nbytes for constant in executable.constants if constant.key not in derived)
+    def _keep_constants(self, weights: Sequence[Tensor]) -> None:
+        constants, derived = self._executable.constants, self._derived
+        missing = sum(constant.nbytes for constant in constants if constant.recipe not in derived)
         keep = derived.version is not None and ledger.admit_copies(derived, missing)
         if derived.version is not None and not keep:
             self._notes.add("weights are re-laid on each call because VRAM is short")
-        self._version = derived.version
-        self._kept = [
-            derived.get(c.key, partial(c.compute, weights)) if keep or not c.nbytes else None
-            for c in executable.constants
-        ]
-        if self._device.type == "cuda" and executable.plan.worth_capturing and executable.may_capture():
-            temporaries = executable.plan.temporaries + (0 if keep else missing)
-            if workspace := ledger.admit_capture(self._device, executable.plan.edges, temporaries):
-                self._capture = Capture(partial(self._run, weights), activations, executable.outputs, workspace)
-            else:
-                self._notes.add("some kernels are launched one by one because VRAM is short")
+        self._kept = [derived.get(c.recipe, c.sources(weights)) if keep or not c.nbytes else None for c in constants]
 
-    def _refresh(self, weights: Sequence[Tensor]) -> None:
-        for constant, kept in zip(self._executable.constants, self._kept or (), strict=True):
-            if kept is not None and constant.nbytes:
-                self._derived.get(constant.key, partial(constant.compute, weights))
-        self._version = self._derived.version
+    def _try_to_capture(self, activations: Sequence[Tensor], weights: Sequence[Tensor]) -> None:
+        executable = self._executable
+        pairs = zip(executable.constants, self._kept or (), strict=True)
+        temporaries = executable.plan.temporaries + sum(constant.nbytes for constant, kept in pairs if kept is None)
+        if workspace := ledger.admit_capture(self._device, executable.plan.edges, temporaries):
+            self._capture = Capture(partial(self._run, weights), activations, executable.outputs, workspace)
+        elif not executable.plan.only_captured:
+            self._notes.add("some kernels are launched one by one because VRAM is short")
 
-    def _run(
-        self, weights: Sequence[Tensor], activations: Sequence[Tensor], into: Sequence[Tensor] = ()
-    ) -> list[Tensor]:
+    def _run(self, weights: Sequence[Tensor], activations: Sequence[Tensor], into: Sequence[Tensor] = ()) -> list[Any]:
         pairs = zip(self._executable.constants, self._kept or (), strict=True)
-        constants = [constant.compute(weights) if kept is None else kept for constant, kept in pairs]
+        constants = [c.recipe.function(*c.sources(weights)) if kept is None else kept for c, kept in pairs]
         interpreter = self._executable.interpreter
         call = partial(_call_into, dict(zip(interpreter.outputs, into, strict=True))) if into else None
-        return interpreter([*activations, *weights, *constants], call)
+        token = _nested.set(True)
+        try:
+            return interpreter([*activations, *weights, *constants], call)
+        finally:
+            _nested.reset(token)
 
 
 def _call_into(buffers: dict[fx.Node, Tensor], step: Step, args: Any, kwargs: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+
 from onediff_comfy.engines.cuda.engine import CudaEngine
 
 

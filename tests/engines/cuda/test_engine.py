@@ -39,7 +39,7 @@ def test_replays_follow_their_inputs_and_keep_earlier_results(engine, kind, vers
 def test_weight_copies_follow_a_new_version(engine, kind):
     block = deployed(ready(kind()), engine, version=1)
     inputs = block.module.inputs()
-    before = block(*inputs)
+    before = [block(*inputs) for _ in range(3)][-1]
     assert engine.held_memory() > 0
     for weight in block.module.parameters():
         weight.mul_(-1.5)
@@ -52,7 +52,8 @@ def test_copies_are_given_up_before_graphs(engine):
     block = deployed(ready(Transformer()), engine, version=1)
     inputs = block.module.inputs()
     engine.limit_memory(200 << 20)
-    assert_right(block, inputs)
+    for _ in range(3):
+        assert_right(block, inputs)
     assert block.report.notes == {"weights are re-laid on each call because VRAM is short"}
     assert captures() == torch.cuda.is_available()
     engine.limit_memory(1)
@@ -70,7 +71,7 @@ def test_a_failed_kernel_falls_back_for_that_operation_alone(engine, monkeypatch
     kernels = {**engine.kernels(), fused.convolve: rejected}
     monkeypatch.setattr(engine, "kernels", lambda: kernels)
     block = deployed(ready(Residual()), engine)
-    for _ in range(2):
+    for _ in range(4):
         assert_right(block, block.module.inputs())
     assert block.report.notes == {"convolve runs on torch because its kernel failed: CUDNN_STATUS_NOT_SUPPORTED"}
 
@@ -79,7 +80,7 @@ def test_a_failed_kernel_falls_back_for_that_operation_alone(engine, monkeypatch
 def test_without_triton_graphs_are_unfused_and_say_so(engine, kind, monkeypatch):
     monkeypatch.setattr(engine, "kernels", lambda: "Triton is missing")
     block = deployed(ready(kind()), engine)
-    for _ in range(2):
+    for _ in range(4):
         assert_right(block, block.module.inputs())
     assert block.report.notes == {"graphs are not fused because Triton is missing"}
 
@@ -87,7 +88,7 @@ def test_without_triton_graphs_are_unfused_and_say_so(engine, kind, monkeypatch)
 @pytest.mark.gpu
 def test_graphs_survive_each_others_deletion_and_an_emptied_cache(engine):
     blocks = [deployed(ready(Transformer(256)), engine, version=1) for _ in range(3)]
-    for size in (3, 9):
+    for size in (3, 3, 3, 9, 9, 9):
         for index in range(3):
             assert_right(blocks[index], blocks[index].module.inputs(size))
     del blocks[:2]

@@ -1,0 +1,168 @@
+"""Joins the replays of a model's blocks, and the conductor's few operations between them, into one graph.
+
+Calling each block costs the host a fraction of a millisecond, and the GPU idles for as long after every sync. A call
+that comes again, and in which no Python is needed between the launches, is therefore recorded as a whole. It launches
+the same kernels as before, so the result is the same to the bit.
+"""
+
+import logging
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from functools import partial
+from types import MethodType
+from typing import Any
+
+from torch import Tensor, nn
+
+from ..engines.derived import DerivedWeights
+from ..graph.program import Cut
+from ..graph.recorder import Recorder
+from ..graph.tree import flatten
+from ..register_comfy.pure_ops import is_pure
+from .check import check
+from .guard import Guard, ambient_objection
+from .module import DeployableBlock
+from .recording import Recording, Replay
+from .report import Report
+from .structure import describe
+from .twin import Deployment, stand_in
+
+log = logging.getLogger("onediff_comfy")
+
+_TRIES = (2, 16, 128)
+"""The calls on which a join is tried. What spoils one may pass."""
+
+
+class ModelCall(ABC):
+    """A call of a model with no opaque patch in it."""
+
+    key: Hashable
+    tensors: list[Tensor]
+
+    @abstractmethod
+    def conduct(self, twin: nn.Module) -> Any:
+        """Runs the model's forward on `twin`, leaves the arguments as they are, and gives the outcome."""
+
+    def assumptions(self) -> Hashable:
+        """What `conduct` turned out to depend on beyond the key."""
+        return None
+
+    def meets(self, assumptions: Hashable) -> bool:
+        return True
+
+    def finish(self, outcome: Any) -> Any:
+        """Applies an outcome's side effects and gives the model's result."""
+        return outcome
+
+
+@dataclass
+class Joined:
+    replay: Replay
+    guard: Guard
+    attributes: Hashable
+    blocks: list[DeployableBlock]
+    report: Report
+    version: Hashable
+
+
+def run(deployment: Deployment, root: nn.Module, call: ModelCall) -> Any:
+    seen = deployment.context.joins[call.key]
+    calls, joined = seen.calls, seen.joined
+    if joined and call.meets(joined.replay.recording.assumptions):
+        if (outcome := _replay(deployment, joined, root, call)) is not None:
+            return call.finish(outcome)
+        seen.joined = joined = None
+        calls = 0
+    if calls + 1 in _TRIES and not joined:
+        outcome, joined = _record(deployment, root, call)
+    else:
+        outcome = call.conduct(deployment.twin(root))
+    if seen is deployment.context.joins[call.key]:
+        seen.calls, seen.joined = calls + 1, joined
+    else:  # A block had changed, and all was forgotten.
+        deployment.context.joins[call.key].calls = 1
+    return call.finish(outcome)
+
+
+def _replay(deployment: Deployment, joined: Joined, root: nn.Module, call: ModelCall) -> Any:
+    """None if the graph no longer holds."""
+    context = deployment.context
+    context.policy.poll()
+    weights = joined.guard.weights_in_place()
+    if weights is None or ambient_objection(call.tensors, [], joined.guard):
+        return None
+    try:
+        if context.version is None or context.version != joined.version:
+            if not all(block.catch_up() for block in joined.blocks):
+                return None
+            joined.version = context.version
+        outcome = joined.replay(call.tensors, weights, _no_cuts, recorded_layout=False)
+    except Exception:
+        log.debug("A joined graph failed", exc_info=True)
+        return None
+    # The rest of the guard runs while the GPU does. A replay has no side effects, so a stale one is simply dropped.
+    if joined.guard.weights(context.version) is None or describe(root) != joined.attributes:
+        return None
+    context.report.add(joined.report)
+    return outcome
+
+
+def _record(deployment: Deployment, root: nn.Module, call: ModelCall) -> tuple[Any, Joined | None]:
+    context = deployment.context
+    guard = Guard(_detached(root), context.policy.stranger)
+    weights = guard.weights_in_place() or []
+    if guard.objection or ambient_objection(call.tensors, weights, guard):
+        return call.conduct(deployment.twin(root)), None
+
+    recorder = Recorder(call.tensors, list(zip(guard.names, weights, strict=True)), is_pure, context.policy.stranger)
+    blocks: list[DeployableBlock] = []
+    report, own = context.report, Report(context.report.model, context.report.engine)
+
+    def include(block: DeployableBlock, replay: Replay, inputs: list[Tensor], outcome: Any) -> None:
+        if any(isinstance(step, Cut) for step in replay.recording.program.steps):
+            recorder.refuse("a block is cut")
+        recorder.include(_as_operation(block, replay), inputs, flatten(outcome)[1])
+        blocks.append(block)
+
+    def unwatched(block: DeployableBlock, *args: Any, **kwargs: Any) -> Any:
+        with recorder.paused():
+            return block.forward(*args, **kwargs)
+
+    context.report, context.on_replay = own, include
+    try:
+        twin = deployment.twin(root, lambda path, block: partial(unwatched, block))
+        outcome = recorder.watch(lambda: call.conduct(twin))
+    finally:
+        context.report, context.on_replay = report, None
+        report.add(own)
+    if own.fallbacks or own.recordings or guard.weights_if_same_state() is None:
+        return outcome, None
+    try:
+        replay = Replay(Recording(recorder.program(outcome), context.engine.join, call.assumptions()), DerivedWeights())
+        check(replay(call.tensors, weights, _no_cuts, recorded_layout=False), outcome, lossy=False)
+    except Exception as objection:
+        log.debug("The %s runs block by block: %s", report.model, objection)
+        return outcome, None
+    own.joined = 1
+    return outcome, Joined(replay, guard, describe(root), blocks, own, context.version)
+
+
+def _as_operation(block: DeployableBlock, replay: Replay) -> Callable[..., list[Tensor]]:
+    def replay_block(*inputs: Tensor) -> list[Tensor]:
+        return flatten(replay(inputs, block.weights(), _no_cuts, recorded_layout=False))[1]
+
+    return replay_block
+
+
+def _no_cuts(site: Hashable, arguments: Any) -> Any:
+    raise LookupError(f"a joined graph has no cut at {site}")
+
+
+def _detached(root: nn.Module) -> nn.Module:
+    """The root's class, children and weights, in an object that does not keep the root alive."""
+    copy = stand_in(root, root.forward)
+    for name, value in list(vars(copy).items()):
+        if value is root or isinstance(value, MethodType):
+            del vars(copy)[name]
+    return copy

@@ -1,0 +1,90 @@
+"""A call of the UNet in which every patch is a converted one, so that it can become one graph."""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+
+from ..deploy.call import keyed
+from ..deploy.whole import ModelCall
+from ..graph.tree import Unrecordable, flatten
+from ..register_comfy.patches import cells
+from .options import NotedOptions
+from .slots import BETWEEN_BLOCKS, SLOTS, Patch, classify
+
+_CONTROL, _OPTIONS = 4, 5
+
+
+@dataclass
+class Outcome:
+    result: Tensor
+    written: dict[str, Any]
+    exports: list[tuple[int, str, Any]]
+    residuals_left: dict[str, int]
+
+
+class UNetCall(ModelCall):
+    def __init__(self, forward: Callable[..., Tensor], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """Raises `Unrecordable` if the call needs Python between its launches."""
+        if len(args) != _OPTIONS + 1 or not isinstance(args[_OPTIONS], dict):
+            raise Unrecordable("the arguments are not the usual ones")
+        self._forward, self._args, self._kwargs = forward, args[:_CONTROL], kwargs
+        self._control, self._options = args[_CONTROL:]
+        self._patches = _converted_patches(self._options)
+        self._asked: set[str] = set()
+        key, self.tensors = keyed((args[:_OPTIONS], kwargs))
+        self.key = (key, tuple([(place, patch.key) for place, patch in self._patches]))
+
+    def conduct(self, twin: nn.Module) -> Outcome:
+        options = NotedOptions(self._options, self._asked)
+        control = self._control and {place: list(residuals) for place, residuals in self._control.items()}
+        before = self._exports()
+        result = self._forward(twin, *self._args, control, options, **self._kwargs)
+        exports = [now for now, old in zip(self._exports(), before, strict=True) if now[2] is not old[2]]
+        return Outcome(result, options.written, exports, {place: len(left) for place, left in (control or {}).items()})
+
+    def _exports(self) -> list[tuple[int, str, Any]]:
+        return [
+            (index, name, cells(patch.function)[name].cell_contents)
+            for index, (_, patch) in enumerate(self._patches)
+            for name in (patch.converter.exports if patch.converter else ())
+        ]
+
+    def assumptions(self) -> Hashable:
+        """The options that were looked at, and what they were."""
+        names = tuple(self._asked.difference(SLOTS))
+        return names, self._values(names)
+
+    def meets(self, assumptions: Any) -> bool:
+        try:
+            return bool(self._values(assumptions[0]) == assumptions[1])
+        except Unrecordable:
+            return False
+
+    def _values(self, names: tuple[str, ...]) -> Hashable:
+        values, tensors = flatten({name: self._options[name] for name in names if name in self._options})
+        if tensors:
+            raise Unrecordable("the model reads a tensor from its options")
+        return values
+
+    def finish(self, outcome: Outcome) -> Tensor:
+        self._options.update(outcome.written)
+        for index, name, value in outcome.exports:
+            cells(self._patches[index][1].function)[name].cell_contents = value
+        for place, left in outcome.residuals_left.items():
+            del self._control[place][left:]  # The UNet takes them from the end.
+        return outcome.result
+
+
+def _converted_patches(options: dict[str, Any]) -> list[tuple[Hashable, Patch]]:
+    found: list[tuple[Hashable, Patch]] = []
+    for kind in SLOTS:
+        for slot, table in options.get(kind, {}).items():
+            if slot in BETWEEN_BLOCKS or not isinstance(table, (list, dict)):
+                raise Unrecordable("a patch runs between the blocks")
+            for place, function in table.items() if isinstance(table, dict) else enumerate(table):
+                found.append(((kind, slot, place), patch := classify(function, options)))
+                if patch.converter is None:
+                    raise Unrecordable("a patch is opaque")
+    return found

@@ -1,0 +1,106 @@
+"""From its third call on, a model without opaque patches is one graph. It must follow every change all the same."""
+
+import pytest
+import torch
+
+from support.workflows import FAST, control, custom_node, lora, patch, picture, sag
+
+
+@pytest.fixture(autouse=True)
+def only_engines_that_join(rig):
+    if rig.engine != "cuda":
+        pytest.skip("runs block by block")
+
+
+def test_joining_changes_no_bit(rig, new_engine):
+    workflow = picture(FAST, sag(), controls=[control()], steps=4)
+    (joined,) = rig.follows(workflow, baseline=picture(controls=[control()], steps=4), thresholds=True)
+    assert joined.unet.joined == joined.controlnet.joined == 4 and joined.unet.converted == {"SAG"}
+    again = rig.ours(workflow)
+    assert again.unet.joined == again.controlnet.joined == 8
+    new_engine.joins = False
+    apart = rig.ours(workflow)
+    assert apart.unet.joined == 0 and apart.unet.replays == again.unet.replays
+    assert torch.equal(apart.value, joined.value) and torch.equal(apart.value, again.value)
+
+
+def test_a_joined_graph_follows_loras_hints_and_passes(rig):
+    pag = patch("PerturbedAttentionGuidance")
+    runs = rig.follows(
+        picture(FAST, controls=[control()]),
+        picture(FAST, controls=[control(strength=0.3)]),
+        picture(lora("a"), FAST, controls=[control(strength=0.3)]),
+        picture(lora("b"), FAST, pag, controls=[control(strength=0.3)]),
+    )
+    assert all(run.unet.joined and run.controlnet.joined for run in runs)
+
+
+def _hook(unet):
+    return unet.out[2].register_forward_hook(lambda module, args, result: -result).remove
+
+
+def _attribute(unet):
+    unet.out[2].padding_mode = "circular"
+    return lambda: setattr(unet.out[2], "padding_mode", "zeros")
+
+
+def _moved_weight(unet):
+    weight = unet.out[2].weight
+    old, weight.data = weight.data, -weight.data
+    return lambda: setattr(weight, "data", old)
+
+
+def _root_attribute(unet):
+    unet.predict_codebook_ids, vars(unet)["id_predictor"] = True, lambda h: h[:, :4]
+
+    def undo():
+        unet.predict_codebook_ids = False
+        del vars(unet)["id_predictor"]
+
+    return undo
+
+
+CHANGES = {change.__name__: change for change in (_hook, _attribute, _moved_weight, _root_attribute)}
+
+
+@custom_node
+def changed_in_the_fourth_step(model, change):
+    def predict(executor, x, sigma, options, *args, **kwargs):
+        if sigma[0] != options["transformer_options"]["sample_sigmas"][3]:
+            return executor(x, sigma, options, *args, **kwargs)
+        undo = CHANGES[change](executor.class_obj.model_patcher.model.diffusion_model)
+        try:
+            return executor(x, sigma, options, *args, **kwargs)
+        finally:
+            undo()
+
+    clone = model.clone()
+    clone.add_wrapper("predict_noise", predict)
+    return clone
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_change_in_mid_run(rig, change):
+    workflow = picture(FAST, lambda model: changed_in_the_fourth_step(model, change), steps=5)
+    (run,) = rig.follows(workflow, baseline=picture(steps=5), in_graphs=False)
+    assert 0 < run.unet.joined < 5
+
+
+@custom_node
+def negated_for_this_run(model):
+    def sample(executor, guider, *args):
+        weight = guider.model_patcher.model.diffusion_model.out[2].weight
+        weight.neg_()
+        try:
+            return executor(guider, *args)
+        finally:
+            weight.neg_()
+
+    clone = model.clone()
+    clone.add_wrapper("sampler_sample", sample)
+    return clone
+
+
+def test_weights_written_in_place_between_runs(rig):
+    _, written, _ = rig.follows(picture(FAST), picture(FAST, negated_for_this_run), picture(FAST))
+    assert written.unet.joined == 3
