@@ -70,7 +70,7 @@ def run(options: argparse.Namespace, scratch: Path, results: dict[str, Any]) -> 
             print(f"{row} {name}: {entry['step_ms']:.1f} ms", flush=True)
             results["rows"].setdefault(row, {})[name] = entry
             options.json.write_text(json.dumps(results, indent=1))
-        pool.shutdown(wait=False)
+        pool.shutdown()  # Its memory must be gone before the next row fills the card.
 
 
 def main() -> None:

@@ -14,6 +14,7 @@ from workloads import LORA, WORKS, checkpoint_name, prompt
 
 _ROW_FLAGS = {"peer": ["--disable-cuda-malloc"], "fp32": ["--force-fp32"]}
 _GRAPH_MEMORY_RESERVED = 2
+_CONTEXT = 512 << 20  # About what a process takes before its first tensor.
 
 _state: dict[str, Any] = {}
 
@@ -75,6 +76,7 @@ def measure(name: str, first_call: Path) -> dict[str, Any]:
             torch.cuda.reset_peak_memory_stats()
 
     gc.collect()
+    ballast = _fill_all_but(WORKS[name].vram if on_gpu else None)
     first = comfyui.run(_prompt(name), resample=True, on_node=forget_earlier_peaks)
     extra_nodes.first_calls.clear()
     warm = [comfyui.run(_prompt(name), resample=True) for _ in range(2)]
@@ -89,10 +91,11 @@ def measure(name: str, first_call: Path) -> dict[str, Any]:
         "first_s": first.seconds,
         "warm_s": warm[-1].seconds,
         "first_nodes_s": first.node_seconds,
-        "peak_gib": (torch.cuda.max_memory_reserved() + _graph_memory()) / 2**30 if on_gpu else 0.0,
+        "peak_gib": (torch.cuda.max_memory_reserved() + _graph_memory() - ballast) / 2**30 if on_gpu else 0.0,
         "repeatable": torch.equal(*(run.latents[0] for run in warm)),
         "first_repeats": torch.equal(first.latents[0], warm[0].latents[0]),
         "finite": bool(first.output("decode").isfinite().all()),
+        "joined": [report.joined for report in warm[-1].reports],
         "status": [report.line() for report in first.reports],
     }
 
@@ -146,6 +149,21 @@ def profile(name: str) -> dict[str, tuple[float, int]]:
         _state["comfyui"].run(_prompt(name), resample=True)
     kernels = sorted(trace.key_averages(), key=lambda event: -event.self_device_time_total)
     return {event.key[:120]: (event.self_device_time_total / 1000, event.count) for event in kernels[:50]}
+
+
+def _fill_all_but(gibibytes: int | None) -> int:
+    """Makes the card a smaller one until the next call, and gives the bytes that this takes."""
+    import comfy.model_management
+    import torch
+
+    if _state.pop("ballast", None) is not None or gibibytes:
+        comfy.model_management.unload_all_models()
+        torch.cuda.empty_cache()
+    if not gibibytes:
+        return 0
+    nbytes = torch.cuda.mem_get_info()[0] - (gibibytes << 30) + _CONTEXT
+    _state["ballast"] = torch.empty(nbytes, dtype=torch.uint8, device="cuda")
+    return nbytes
 
 
 def _graph_memory() -> int:

@@ -19,6 +19,8 @@ class Work:
     patch: tuple[str, dict[str, Any]] | None = None
     booster: tuple[str, str, dict[str, int]] | None = None
     steps: int = STEPS
+    vram: int | None = None
+    """GiB. The rest of the card is filled before the run."""
 
 
 _SAG = "SelfAttentionGuidance", {"scale": 0.5, "blur_sigma": 2}
@@ -36,14 +38,17 @@ WORKS = {
     "pag": Work("PAG", patch=("PerturbedAttentionGuidance", {"scale": 3.0})),
     "freeu": Work("FreeU", patch=("FreeU_V2", {"b1": 1.3, "b2": 1.4, "s1": 0.9, "s2": 0.2})),
     "opaque": Work("Opaque patch in 70 layers", patch=("ImagePrompt", {})),
-    "plain30": Work("Plain SDXL, 30 steps", steps=30),
-    "deepcache": Work("DeepCache 3, 30 steps, lossy", booster=_DEEP_CACHE, steps=30),
-    "fp8": Work("fp8, lossy", booster=_FP8),
     "portrait": Work("832x1216", 832, 1216),
-    "batch4": Work("Batch 4", batch=4, steps=8),
-    "large": Work("2048x2048", 2048, 2048, steps=6),
+    "batch4": Work("Batch 4", batch=4, steps=6),
+    "large": Work("2048x2048", 2048, 2048, steps=5),
     "lora": Work("LoRA", patch=("LoraLoaderModelOnly", {"lora_name": LORA, "strength_model": 1.0})),
     "checkpoint": Work("Second checkpoint", variant="_b"),
+    "plain30": Work("Plain SDXL, 30 steps", variant="_b", steps=30),
+    "deepcache": Work("DeepCache 3, 30 steps, lossy", variant="_b", booster=_DEEP_CACHE, steps=30),
+    "fp8": Work("fp8, lossy", variant="_b", booster=_FP8),
+    "headline12": Work("SAG + ControlNet in 12 GB", variant="_b", control=True, patch=_SAG, steps=5, vram=12),
+    "headline8": Work("SAG + ControlNet in 8 GB", variant="_b", control=True, patch=_SAG, steps=4, vram=8),
+    "plain8": Work("Plain SDXL in 8 GB", variant="_b", steps=6, vram=8),
     "sd15": Work("SD 1.5 at 512", 512, 512, family="sd15"),
 }
 

@@ -34,7 +34,8 @@ def outline(value: Any, number: Callable[[torch.Tensor], int]) -> Hashable:
     if kind is dict:
         return kind, tuple([(name, outline(item, number)) for name, item in value.items()])
     if dataclasses.is_dataclass(kind):
-        return kind, tuple((f.name, outline(getattr(value, f.name), number)) for f in dataclasses.fields(kind))
+        made: Any = kind, tuple((f.name, outline(getattr(value, f.name), number)) for f in dataclasses.fields(kind))
+        return made
     raise Unrecordable(f"a {kind.__name__} is passed in or out, and a graph cannot follow it")
 
 
