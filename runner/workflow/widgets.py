@@ -24,7 +24,8 @@ class Input:
 
     @property
     def has_widget_type(self) -> bool:
-        return self.kind == "COMBO" or self.kind in _BLANK
+        drawn_by_the_page = self.options.get("widgetType") or self.options.get("socketless")
+        return self.kind == "COMBO" or self.kind in _BLANK or bool(drawn_by_the_page)
 
     @property
     def default(self) -> Any:

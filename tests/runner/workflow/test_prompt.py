@@ -9,6 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from onediff_comfy.runner.locate import PACK
 from onediff_comfy.runner.workflow import WorkflowError, to_prompt
 
 MUTED, BYPASSED = 2, 4
@@ -28,6 +29,7 @@ INFO = {
         "output": [],
     },
     "Repeat": {"input": {"required": {"count": ["INT", {"forceInput": True}], "gap": ["INT"]}}, "output": []},
+    "Paint": {"input": {"required": {"mask": ["STRING", {"widgetType": "PAINTER"}], "width": ["INT"]}}, "output": []},
     "Resize": {
         "input": {
             "required": {
@@ -90,8 +92,11 @@ def inputs(document):
 
 
 def test_the_reader_imports_neither_torch_nor_comfyui():
-    code = "import sys, onediff_comfy.runner.workflow; print({'torch', 'comfy'} & set(sys.modules))"
-    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+    code = (
+        "import runpy, sys; runpy.run_path(sys.argv[1])['import_clone'](); import onediff_comfy.runner.workflow;"
+        "print({'torch', 'comfy'} & set(sys.modules))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code, PACK / "__main__.py"], text=True).strip() == "set()"
 
 
 def test_values_links_titles_and_defaults():
@@ -123,6 +128,10 @@ def test_unusual_widgets(saved, expected):
 @pytest.mark.parametrize("saved", [[5], [0, 5]], ids=["new", "old"])
 def test_socket_of_a_widget_type(saved):
     assert inputs(graph([node(1, "Repeat", saved)]))["1"] == {"gap": 5}
+
+
+def test_widget_of_a_kind_that_only_the_page_knows():
+    assert inputs(graph([node(1, "Paint", ["mask.png", 64])]))["1"] == {"mask": "mask.png", "width": 64}
 
 
 def test_only_the_text_that_the_page_expands_is_expanded():
