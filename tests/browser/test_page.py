@@ -84,7 +84,7 @@ def test_run_shows_the_picture_and_a_status_line_on_each_of_our_nodes(page, serv
         page,
         "for (const end of ['success', 'error']) app.api.addEventListener('execution_' + end, () => window.end = end)",
     )
-    page.get_by_test_id("queue-button").get_by_role("button", name="Run").click()
+    page.get_by_role("button", name="Run", exact=True).first.click()
     assert page.wait_for_function("window.end").json_value() == "success", server.log.read_text()
 
     width = page.wait_for_function(f"() => {{ {FIND} return find('SaveImage').imgs?.[0]?.naturalWidth }}")
