@@ -15,7 +15,7 @@ from ..deploy.trust import source_of
 from ..deploy.twin import Cast, Deployment
 from ..engines.base import Engine
 from . import memory, status
-from .blocks import policy
+from .blocks import diffusion_cast, layer_caller, policy
 from .settings import Settings
 from .weights import clock
 
@@ -51,6 +51,8 @@ class Accelerator:
         if getattr(method, "__self__", None) is not root:
             return f"another node replaced the {self.model}'s forward"
         owner = self._policy.stranger(source_of(method) or "")
+        if not owner and self._cast is diffusion_cast():
+            owner = self._policy.stranger(source_of(layer_caller()) or "")
         return owner and f"the {self.model}'s forward runs code from {owner}"
 
     def stand_aside(self, reason: str) -> None:

@@ -48,6 +48,13 @@ def diffusion_cast() -> Cast:
     return cast
 
 
+def layer_caller() -> object:
+    """The function that is handed a UNet's or a ControlNet's layers. Some packs swap it for each call."""
+    from comfy.ldm.modules.diffusionmodules import openaimodel as unet
+
+    return getattr(unet, "forward_timestep_embed", None)
+
+
 @functools.cache
 def vae_cast() -> Cast:
     from comfy.ldm.modules.diffusionmodules import model as vae

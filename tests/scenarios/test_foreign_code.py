@@ -54,6 +54,13 @@ def unet_forward(unet, amount):
     return replaced.object(unet, "_forward", scaled(unet._forward, amount))
 
 
+def layer_caller(unet, amount):
+    """Advanced-ControlNet's AdaIN reference does this, with a new function each time."""
+    from comfy.ldm.modules.diffusionmodules import openaimodel
+
+    return replaced.object(openaimodel, "forward_timestep_embed", scaled(openaimodel.forward_timestep_embed, amount))
+
+
 def conv_method(unet, amount):
     """One way to make tiles seamless."""
     conv = unet.input_blocks[2][0].op
@@ -117,6 +124,7 @@ CHANGES = {
     torch_class_forward: None,
     attention_function: None,
     unet_forward: None,
+    layer_caller: None,
     conv_method: {"input_blocks.2.0"},
     output_hook: {"middle_block.0"},
     input_hook: {"middle_block.2"},
@@ -141,7 +149,7 @@ def test_changed_code_takes_effect_and_is_forgotten_when_it_goes(rig, change):
     _, *runs, after = rig.follows(plain, workflow(0.3), workflow(-1.0), plain, in_graphs=False)
     for run in runs:
         if CHANGES[change] is None:
-            assert run.unet.fallbacks
+            assert run.unet.fallbacks and run.recordings == 0
         else:
             assert set().union(*run.unet.fallbacks.values()) == CHANGES[change] and run.unet.in_graphs
     after.assert_all_in_graphs(rig.engine)

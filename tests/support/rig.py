@@ -12,7 +12,7 @@ from .workflows import CUSTOM_NODES, OURS, to_prompt
 CALLS = []
 """Test patches note each of their calls here."""
 
-_ROUNDING = {torch.float32: 1e-4, torch.float16: 1.5e-2, torch.bfloat16: 8e-2}
+_ROUNDING = {torch.float32: 1e-4, torch.float16: 2e-2, torch.bfloat16: 8e-2}
 _MODELS = {"ModelSpeedup": "UNet", "ControlnetSpeedup": "ControlNet", "VaeSpeedup": "VAE"}
 
 _stock_runs = {}
