@@ -34,9 +34,13 @@ def track(report: Report) -> None:
 
 
 def publish(node_id: str | None, report: Report) -> None:
+    """Each reason for a fallback is a warning once, however the rest of the line changes."""
     show(node_id, report.model, report.line())
+    reasons = {f"{report.model}: {reason}" for reason in report.fallbacks}
+    level = logging.INFO if reasons <= _logged[node_id] else logging.WARNING
+    _logged[node_id].update(reasons)
     gist = dataclasses.replace(report, recordings=0).line()
-    _log_once(node_id, gist, report.line(), logging.WARNING if report.fallbacks else logging.INFO)
+    _log_once(node_id, gist, report.line(), level)
 
 
 def stay_stock(node_id: str | None, model: str, reason: str) -> None:

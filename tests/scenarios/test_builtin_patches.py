@@ -34,6 +34,10 @@ def test_a_patch_outside_the_unet(rig, class_type):
     rig.follows(picture(FAST, patch(class_type, **OUTSIDE_THE_UNET[class_type])), baseline=PLAIN)
 
 
+def test_the_simple_skip_layer_guidance_changes_nothing_in_a_unet(rig):
+    rig.follows(picture(FAST, patch("SkipLayerGuidanceDiTSimple")))
+
+
 def test_a_cfg_plus_plus_sampler(rig):
     rig.follows(picture(FAST, sampler_name="euler_cfg_pp"), baseline=PLAIN)
 

@@ -6,7 +6,7 @@ import torch
 from onediff_comfy.runner.errors import NodeError
 from support.rig import CALLS
 from support.third_party import PATCHES, foreign, note
-from support.workflows import FAST, control, custom_node, picture, sag
+from support.workflows import FAST, control, custom_node, node, picture, sag, text
 
 PLAIN = picture(FAST)
 
@@ -22,6 +22,30 @@ def test_all_of_them_at_once_with_sag_and_a_controlnet(rig):
     workflow = picture(*patches[::2], FAST, sag(), *patches[1::2], controls=[control()], steps=2)
     (run,) = rig.follows(workflow, baseline=PLAIN, thresholds=True)
     assert run.unet.converted == {"SAG"} and run.unet.opaque
+
+
+@custom_node
+def patch_as_hook(amount):
+    """It is on no patcher, and arrives only with the calls for one cond."""
+    import comfy.hooks
+
+    def scale(x, options):
+        note("attn2 output", options, x)
+        return x * amount
+
+    hooks = comfy.hooks.HookGroup()
+    patches = {"patches": {"attn2_output_patch": [scale]}}
+    hooks.add(comfy.hooks.TransformerOptionsHook(patches, comfy.hooks.EnumHookScope.HookedOnly))
+    return hooks
+
+
+def test_a_patch_that_comes_with_one_cond(rig):
+    def workflow(amount):
+        positive = node.ConditioningSetProperties(cond_NEW=text("a house"), hooks=patch_as_hook(amount))
+        return picture(FAST, positive=positive)
+
+    first, second = rig.follows(workflow(0.0), workflow(-1.0), baseline=PLAIN)
+    assert first.calls and first.unet.opaque == {"scale"} and second.recordings == 0
 
 
 @custom_node

@@ -91,7 +91,8 @@ def test_no_model_outlives_free_memory(rig):
     run.assert_all_in_graphs(rig.engine)
     assert all(reference() is not None for reference in _watched)
     rig.comfyui.free_memory()
-    gc.collect()  # A model is the key to what was built for it, which therefore goes one collection later.
+    for _ in range(2):  # A model is the key to its resident copy, and that to its blocks. Each goes a collection later.
+        gc.collect()
     assert [reference() for reference in _watched] == [None] * 6
 
 

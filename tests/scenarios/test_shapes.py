@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from support.adapters import draw
-from support.workflows import FAST, checkpoint, control, custom_node, fast_net, image, node, picture, sag, text
+from support.workflows import FAST, checkpoint, control, custom_node, fast_net, image, node, patch, picture, sag, text
 
 PLAIN = picture(FAST)
 
@@ -83,10 +83,8 @@ def test_stable_video_diffusion(rig):
         model = node.ImageOnlyCheckpointLoader(ckpt_name="tiny_svd.safetensors")
         return picture(FAST, *chain, model=model, size=(64, 64), batch=3, steps=2, **conds)
 
-    def ramp(model):
-        return node.VideoLinearCFGGuidance(model=model)
-
-    rig.follows(workflow("a"), workflow("b"), workflow("b", ramp))
+    ramps = (workflow("b", patch(f"Video{shape}CFGGuidance")) for shape in ("Linear", "Triangle"))
+    rig.follows(workflow("a"), workflow("b"), *ramps)
 
 
 def test_another_architecture_passes_through_with_a_notice(rig):

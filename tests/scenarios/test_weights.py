@@ -136,10 +136,9 @@ def unet_file(weight_dtype="default"):
 
 @pytest.mark.parametrize("storage", ["fp8_e4m3fn", "fp8_e5m2"])
 def test_fp8_storage(rig, storage):
-    model = unet_file(storage)
-    runs = rig.follows(
-        picture(FAST, model=model), picture(FAST, lora("a"), model=model), baseline=PLAIN, in_graphs=False
-    )
+    model = resident(unet_file(storage))  # Dynamic VRAM rounds a LoRA into fp8 with other random numbers.
+    workflows = picture(FAST, model=model), picture(FAST, lora("a"), model=model)
+    runs = rig.follows(*workflows, baseline=PLAIN, in_graphs=False)
     for run in runs:
         if rig.engine == "oneflow":
             assert all("float8" in reason for reason in run.unet.fallbacks) and run.unet.fallbacks
@@ -149,7 +148,7 @@ def test_fp8_storage(rig, storage):
 
 def test_a_forced_compute_dtype(rig):
     name, dtype = ("bf16", torch.bfloat16) if unet_dtype() == torch.float32 else ("fp32", torch.float32)
-    model = unet_file()
+    model = resident(unet_file())
     rig.follows(picture(FAST, model=model))
     forced = picture(FAST, patch("ModelComputeDtype", dtype=name), lora("a"), model=model)
     (run,) = rig.follows(forced, baseline=PLAIN, dtype=dtype, in_graphs=rig.engine != "oneflow")

@@ -6,12 +6,12 @@ import torch
 from .rig import CALLS
 from .workflows import custom_node
 
-_PER_RUN = ("uuids", "wrappers", "callbacks", "patches", "patches_replace", "prefetch_dynamic_vbars")
+_PER_RUN = ("uuids", "wrappers", "callbacks", "patches", "patches_replace")
 
 
 def note(name, options, *tensors):
     """Everything that a patch can see but the activations' values."""
-    seen = {key: _plain(key, value) for key, value in options.items()}
+    seen = {key: _plain(key, value) for key, value in options.items() if key != "prefetch_dynamic_vbars"}
     CALLS.append((name, seen, [(type(t), t.shape, t.dtype, t.device, t.is_contiguous()) for t in tensors]))
 
 
