@@ -11,7 +11,7 @@ from torch import nn
 
 from ..deploy.twin import shallow
 from .seams import StaysStock
-from .tampering import Blueprint, blueprint, is_untouched
+from .tampering import Blueprint
 
 _resident: weakref.WeakKeyDictionary[nn.Module, tuple[Any, Blueprint]] = weakref.WeakKeyDictionary()
 
@@ -48,11 +48,11 @@ def _clone(patcher: Any, make: Callable[[], Any], room: int) -> Any:
         raise StaysStock("it is too large to stay in VRAM, so ComfyUI's dynamic loading serves it better")
     if patcher.model not in _resident:
         made = make()
-        _resident[patcher.model] = made, blueprint(made[0])
+        _resident[patcher.model] = made, Blueprint(made[0])
     override, as_made = _resident[patcher.model]
-    if not is_untouched(patcher.model, as_made):
+    if not as_made.fits(patcher.model, patcher.backup):
         manager.unload_model_and_clones(patcher)  # Undoes the object patches of the clone that ran last.
-        if not is_untouched(patcher.model, as_made):
+        if not as_made.fits(patcher.model, patcher.backup):
             raise StaysStock("an earlier node changed the dynamically loaded model (put this node before it)")
     return patcher.clone(disable_dynamic=True, model_override=override)
 

@@ -1,35 +1,43 @@
 """Finds what other packs have done to a model's modules in place. A second copy of the model would lack it."""
 
+from collections.abc import Container
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from ..deploy.guard import has_own_forward
 from ..deploy.trust import source_of
 from .blocks import policy
 
-Blueprint = dict[str, tuple[str, dict[str, Any]]]
-"""Each inner module's class and plain attributes."""
+_SAMPLE = 8
 
 
-def blueprint(root: nn.Module) -> Blueprint:
-    """The root's own attributes are left out, since ComfyUI keeps its books there."""
+class Blueprint:
+    """A model as it was made: its layers with their classes and settings, and the first few values of each weight."""
+
+    def __init__(self, root: nn.Module) -> None:
+        self._layers, self._samples = _layers(root), _samples(root, ())
+
+    def fits(self, root: nn.Module, patched: Container[str]) -> bool:
+        """`patched` names the weights that ComfyUI itself has replaced for now."""
+        layers = _layers(root)
+        if layers.keys() != self._layers.keys() or any(map(_runs_foreign_code, root.modules())):
+            return False
+        for path, (kind, settings) in self._layers.items():
+            if layers[path][0] != kind or not layers[path][1].items() >= settings.items():
+                return False
+        samples = _samples(root, patched)
+        return all(_alike(samples[name], self._samples[name]) for name in samples.keys() & self._samples.keys())
+
+
+def _layers(root: nn.Module) -> dict[str, tuple[str, dict[str, Any]]]:
+    """The root is left out, since ComfyUI keeps its books there."""
     return {
         path: (type(module).__qualname__, {name: v for name, v in vars(module).items() if _is_setting(name, v)})
         for path, module in root.named_modules(remove_duplicate=False)
         if path
     }
-
-
-def is_untouched(root: nn.Module, wanted: Blueprint) -> bool:
-    found = blueprint(root)
-    return (
-        found.keys() == wanted.keys()
-        and all(
-            found[path][0] == kind and found[path][1].items() >= own.items() for path, (kind, own) in wanted.items()
-        )
-        and not any(map(_runs_foreign_code, root.modules()))
-    )
 
 
 def _is_setting(name: str, value: Any) -> bool:
@@ -41,3 +49,18 @@ def _is_setting(name: str, value: Any) -> bool:
 def _runs_foreign_code(module: nn.Module) -> bool:
     methods = [value for name, value in vars(module).items() if callable(getattr(type(module), name, None))]
     return has_own_forward(module) or any((file := source_of(each)) and policy().stranger(file) for each in methods)
+
+
+def _samples(root: nn.Module, patched: Container[str]) -> dict[str, Tensor]:
+    return {
+        name: weight.detach()[(0,) * (weight.ndim - 1)][:_SAMPLE].to("cpu", copy=True)
+        for name, weight in root.named_parameters()
+        if name not in patched and type(weight) is nn.Parameter and weight.ndim and weight.numel()
+    }
+
+
+def _alike(found: Tensor, wanted: Tensor) -> bool:
+    """A dynamic model keeps its weights in the file's dtype."""
+    return found.shape == wanted.shape and torch.allclose(
+        found.to(wanted.dtype).float(), wanted.float(), rtol=1e-3, atol=1e-6, equal_nan=True
+    )

@@ -103,7 +103,15 @@ def with_another_class(network):
     network.middle_block[0].__class__ = Inverting
 
 
-CHANGES = {each.__name__: each for each in (circular, hooked, with_own_forward, with_another_layer, with_another_class)}
+def with_other_weights(network):
+    conv = network.middle_block[0].out_layers[3]
+    conv.weight = torch.nn.Parameter(-2 * conv.weight, requires_grad=False)
+
+
+CHANGES = {
+    change.__name__: change
+    for change in (circular, hooked, with_own_forward, with_another_layer, with_another_class, with_other_weights)
+}
 
 
 @custom_node

@@ -137,13 +137,7 @@ def unet_file(weight_dtype="default"):
 @pytest.mark.parametrize("storage", ["fp8_e4m3fn", "fp8_e5m2"])
 def test_fp8_storage(rig, storage):
     model = resident(unet_file(storage))  # Dynamic VRAM rounds a LoRA into fp8 with other random numbers.
-    workflows = picture(FAST, model=model), picture(FAST, lora("a"), model=model)
-    runs = rig.follows(*workflows, baseline=PLAIN, in_graphs=False)
-    for run in runs:
-        if rig.engine == "oneflow":
-            assert all("float8" in reason for reason in run.unet.fallbacks) and run.unet.fallbacks
-        else:
-            run.assert_all_in_graphs(rig.engine)
+    rig.follows(picture(FAST, model=model), picture(FAST, lora("a"), model=model), baseline=PLAIN)
 
 
 def test_a_forced_compute_dtype(rig):
@@ -152,7 +146,8 @@ def test_a_forced_compute_dtype(rig):
     rig.follows(picture(FAST, model=model))
     forced = picture(FAST, patch("ModelComputeDtype", dtype=name), lora("a"), model=model)
     (run,) = rig.follows(forced, baseline=PLAIN, dtype=dtype, in_graphs=rig.engine != "oneflow")
-    assert run.unet.blocks
+    if rig.engine == "oneflow":
+        assert "no kernel for this device and type" in run.unet.line()
     rig.follows(picture(FAST, model=model))
 
 
