@@ -69,6 +69,11 @@ class Joined:
 def run(deployment: Deployment, root: nn.Module, call: ModelCall) -> Any:
     seen = deployment.context.joins[call.key]
     calls, joined = seen.calls, seen.joined
+    if joined and joined.report.notes and not (report := deployment.context.report).replays:
+        # Only the blocks know whether what they noted, such as a shortage of memory, still holds in a new run.
+        outcome = call.conduct(deployment.twin(root))
+        joined.report.notes &= report.notes
+        return call.finish(outcome)
     if joined and call.meets(joined.replay.recording.assumptions):
         if (outcome := _replay(deployment, joined, root, call)) is not None:
             return call.finish(outcome)
@@ -104,6 +109,7 @@ def _replay(deployment: Deployment, joined: Joined, root: nn.Module, call: Model
     # The rest of the guard runs while the GPU does. A replay has no side effects, so a stale one is simply dropped.
     if joined.guard.weights(context.version) is None or describe(root) != joined.attributes:
         return None
+    joined.report.notes.update(context.engine.take_notes())
     context.report.add(joined.report)
     return outcome
 
@@ -144,6 +150,8 @@ def _record(deployment: Deployment, root: nn.Module, call: ModelCall) -> tuple[A
     except Exception as objection:
         log.debug("The %s runs block by block: %s", report.model, objection)
         return outcome, None
+    finally:
+        report.notes.update(context.engine.take_notes())  # Or the next run would hear of them.
     own.joined = 1
     return outcome, Joined(replay, guard, describe(root), blocks, own, context.version)
 
