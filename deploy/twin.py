@@ -4,6 +4,7 @@ The model's own forward still conducts, and the model itself is never changed. A
 cannot miss a layer that somebody has added or replaced.
 """
 
+import weakref
 from collections import OrderedDict
 from collections.abc import Callable
 from enum import Enum, auto
@@ -58,6 +59,8 @@ class Deployment:
     def __init__(self, context: Context, cast: Cast) -> None:
         self.context, self._cast = context, cast
         self._blocks: dict[str, DeployableBlock] = {}
+        # Joined graphs and their blocks refer to each other, which would keep the weights until the next collection.
+        weakref.finalize(self, context.joins.clear).atexit = False
 
     def twin(self, root: Module, wrap: Wrap = lambda path, block: block.forward, prefix: str = "") -> Module:
         """`wrap` may put something between the conductor and a block."""

@@ -23,6 +23,8 @@ def reloaded(patcher: Any) -> Any:
     """A clone of a UNet's patcher. A dynamic model is read again from its file, once, as ComfyUI provides."""
 
     def reload() -> Any:
+        if patcher.model_dtype().itemsize == 1:
+            raise StaysStock("fp8 weights give another picture under dynamic VRAM (use --disable-dynamic-vram)")
         if patcher.cached_patcher_init is None:
             raise StaysStock(
                 "its loader cannot load it without dynamic VRAM (start ComfyUI with --disable-dynamic-vram)"

@@ -33,6 +33,7 @@ def or_stock(model: str) -> Callable[[Accelerate], Accelerate]:
         def guarded(stock: Any, settings: Settings) -> Any:
             missed = f"; {NO_DEEP_CACHE}" if model == "UNet" and settings.boosters.deep_cache else ""
             try:
+                status.begin(settings.node_id)
                 return accelerate(stock, settings)
             except StaysStock as reason:
                 status.stay_stock(settings.node_id, model, str(reason) + missed)

@@ -1,18 +1,29 @@
 """Tells the user what is going on: a line on the node, and the same line in the log, once."""
 
 import dataclasses
+import html
 import logging
 import sys
 from collections import deque
 
 from ..deploy.cache import Recent
 from ..deploy.report import Report
+from .weights import clock
 
 log = logging.getLogger("onediff_comfy")
 
 _reports: deque[Report] = deque(maxlen=256)
 _shown: Recent[dict[str, str]] = Recent(256, dict)
+_begun: Recent[set[int | None]] = Recent(256, set)
 _logged: Recent[set[str]] = Recent(256, set)
+
+
+def begin(node_id: str | None) -> None:
+    """When a node executes, the lines of its last execution go. That may have been another workflow's node."""
+    if (run := clock.run()) not in _begun[node_id]:
+        _begun[node_id].clear()
+        _begun[node_id].add(run)
+        _shown[node_id].clear()
 
 
 def show(node_id: str | None, topic: str, text: str) -> None:
@@ -21,10 +32,12 @@ def show(node_id: str | None, topic: str, text: str) -> None:
     lines[topic] = text
     server = getattr(getattr(sys.modules.get("server"), "PromptServer", None), "instance", None)
     if node_id is not None and hasattr(server, "send_progress_text"):
-        server.send_progress_text("\n".join(lines.values()), node_id)  # type: ignore[union-attr]
+        markup = html.escape("\n".join(lines.values()), quote=False)  # The page shows it as HTML.
+        server.send_progress_text(markup, node_id)  # type: ignore[union-attr]
 
 
 def say(node_id: str | None, text: str) -> None:
+    begin(node_id)
     show(node_id, "", text)
     _log_once(node_id, text, text, logging.INFO)
 

@@ -1,5 +1,6 @@
 """Listens to a run in the place of ComfyUI's web page, and times its nodes and sampler steps."""
 
+import html
 import itertools
 import time
 from collections.abc import Callable, Iterator
@@ -45,7 +46,7 @@ class Observer:
             self._on_node(self._node)
         elif event == BinaryEventTypes.TEXT:
             end = 4 + int.from_bytes(data[:4], "big")
-            self.statuses[data[4:end].decode()] = data[end:].decode()
+            self.statuses[data[4:end].decode()] = html.unescape(data[end:].decode())
 
     def _enter(self, node: str) -> None:
         now = time.perf_counter()

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from onediff_comfy.deploy import backends
+from onediff_comfy.deploy.module import DeployableBlock
 from onediff_comfy.host import shortcut
 from onediff_comfy.runner.errors import RunnerError
 from support.engines import ENGINES, make_cuda_runnable
@@ -241,15 +242,16 @@ def test_interval_one_is_no_cache(comfyui, engine):
 
 @pytest.mark.parametrize("engine", ENGINES)
 def test_skipped_blocks_and_their_concatenations_do_not_run(comfyui, engine, monkeypatch):
-    from comfy.ldm.modules.diffusionmodules import openaimodel
+    visited, forward = [], DeployableBlock.forward
 
-    visited, run_block = [], openaimodel.forward_timestep_embed
+    def watched(block, *args, **kwargs):
+        side, _, rest = block.name.partition("_block")
+        place = (side, 0 if side == "middle" else int(rest.split(".")[1])) if rest else None
+        if place and visited[-1:] != [place]:
+            visited.append(place)
+        return forward(block, *args, **kwargs)
 
-    def watched(layers, x, emb, context, options, *args, **kwargs):
-        visited.append(options["block"])
-        return run_block(layers, x, emb, context, options, *args, **kwargs)
-
-    monkeypatch.setattr(openaimodel, "forward_timestep_embed", watched)
+    monkeypatch.setattr(DeployableBlock, "forward", watched)
     report_of(comfyui.run(workflow(ours(engine, block=0), steps=2), resample=True), engine)
     whole = [*(("input", i) for i in range(6)), ("middle", 0), *(("output", i) for i in range(6))]
     assert visited == [*whole, ("input", 0), ("input", 1), ("output", 4), ("output", 5)]

@@ -5,6 +5,7 @@ import pytest
 from onediff_comfy.runner.cli.substitute import substitute
 from onediff_comfy.runner.compare import relative_error, without_nodes
 from onediff_comfy.runner.locate import PACK, has_gpu
+from support import adapters
 
 WORKFLOWS = sorted((PACK / "workflows").rglob("*.json"))
 
@@ -12,11 +13,14 @@ WORKFLOWS = sorted((PACK / "workflows").rglob("*.json"))
 @pytest.mark.parametrize("path", WORKFLOWS, ids=lambda path: path.stem)
 def test_a_shipped_workflow_gives_the_stock_latent(comfyui, path):
     comfyui.free_memory()
+    adapters.write_all(comfyui)
     prompt = comfyui.prompt(path)
     substitute(prompt, "tiny", (), comfyui.temp)
     for node in prompt.values():
-        small = {"steps": 2, "width": 128, "height": 128}
+        small = {"steps": 2, "width": 128, "height": 128, "lora_name": "a.safetensors"}
         node["inputs"].update({name: value for name, value in small.items() if name in node["inputs"]})
+        if "cache_interval" in node["inputs"]:
+            node["inputs"]["cache_interval"] = 1  # DeepCache is lossy at any other.
 
     ours = comfyui.run(prompt)
     stock = comfyui.run(without_nodes(prompt, comfyui.our_nodes, comfyui.object_info()))
@@ -27,4 +31,4 @@ def test_a_shipped_workflow_gives_the_stock_latent(comfyui, path):
     if has_gpu() or importlib.util.find_spec("oneflow"):
         assert ours.reports and all(report.in_graphs == report.blocks > 0 for report in ours.reports)
     else:
-        assert ours.statuses and all("stock" in status for status in ours.statuses.values())
+        assert ours.statuses and ours.reports and all(report.engine == "stock" for report in ours.reports)

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from support.adapters import draw, weights_for
+from support.third_party import resident
 from support.workflows import FAST, control, custom_node, fast_net, image, lora, node, picture, stock_net, text
 
 PLAIN = picture(FAST)
@@ -64,7 +65,8 @@ def test_a_control_lora_follows_the_unets_lora(rig):
     _, *later = rig.follows(
         controlled(control(net)),
         controlled(control(net, strength=0.4)),
-        picture(FAST, lora("conv"), controls=[control(net, strength=0.4)]),
+        # Under dynamic VRAM, stock builds a Control-LoRA from weights that lack the LoRA.
+        picture(resident, FAST, lora("conv"), controls=[control(net, strength=0.4)]),
         baseline=PLAIN,
     )
     assert not any(run.recordings for run in later)

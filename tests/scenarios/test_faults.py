@@ -66,14 +66,14 @@ def test_a_cancel_in_mid_capture(rig, new_engine, monkeypatch):
     def begin_and_cancel(graph, *args, **kwargs):
         begin(graph, *args, **kwargs)
         captures.append(None)
-        if len(captures) == 3:
+        if len(captures) == 1:
             cancel()
 
     monkeypatch.setattr(torch.cuda.CUDAGraph, "capture_begin", begin_and_cancel)
     workflow = picture(FAST, controls=[control()])
     with pytest.raises(Interrupted):
         rig.ours(workflow)
-    assert len(captures) == 3 and not torch.cuda.is_current_stream_capturing()
+    assert len(captures) == 1 and not torch.cuda.is_current_stream_capturing()
     rig.follows(workflow, baseline=PLAIN)
 
 

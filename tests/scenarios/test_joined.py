@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from support.third_party import resident
 from support.workflows import FAST, control, custom_node, lora, patch, picture, sag
 
 
@@ -81,7 +82,7 @@ def changed_in_the_fourth_step(model, change):
 
 @pytest.mark.parametrize("change", CHANGES)
 def test_a_change_in_mid_run(rig, change):
-    workflow = picture(FAST, lambda model: changed_in_the_fourth_step(model, change), steps=5)
+    workflow = picture(resident, FAST, lambda model: changed_in_the_fourth_step(model, change), steps=5)
     (run,) = rig.follows(workflow, baseline=picture(steps=5), in_graphs=False)
     assert 0 < run.unet.joined < 5
 
@@ -102,5 +103,5 @@ def negated_for_this_run(model):
 
 
 def test_weights_written_in_place_between_runs(rig):
-    _, written, _ = rig.follows(picture(FAST), picture(FAST, negated_for_this_run), picture(FAST))
+    _, written, _ = rig.follows(*(picture(resident, FAST, *more) for more in ([], [negated_for_this_run], [])))
     assert written.unet.joined == 3

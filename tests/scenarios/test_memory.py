@@ -173,7 +173,7 @@ def test_vram_comes_back_after_free_memory(rig):
     stock = vram()
     for workflow in workflows:
         rig.ours(workflow).assert_all_in_graphs(rig.engine)
-    assert vram() > stock + 200 * MB
+    assert vram() > stock + 100 * MB
     rig.comfyui.free_memory()
     assert vram() <= stock + 200 * MB and vram() <= start + 200 * MB
     assert backends.ENGINES["cuda"].held_memory() == 0

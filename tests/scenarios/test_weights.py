@@ -88,7 +88,8 @@ def test_a_sped_up_model_can_be_merged_into_another(rig):
 
 @pytest.mark.parametrize("class_type", ["UNetSelfAttentionMultiply", "UNetCrossAttentionMultiply"])
 def test_attention_multipliers_reach_fused_projections(rig, class_type):
-    rig.follows(PLAIN, picture(FAST, patch(class_type, q=0.5, k=0.2)), picture(FAST, patch(class_type, v=0.1)))
+    changes = [[], [patch(class_type, q=0.5, k=0.2)], [patch(class_type, v=0.1)]]
+    rig.follows(*(picture(resident, FAST, *change) for change in changes))  # Under dynamic VRAM these nodes crash.
 
 
 def test_a_second_checkpoint_shares_what_was_built(rig):

@@ -122,7 +122,7 @@ class Rig:
                 continue
             run, number = self.ours(workflow), len(runs) + 1
             error = distance(run.value, stock.value)
-            assert error <= limit, f"queue {number} is not stock's: {[report.line() for report in run.reports]}"
+            assert error <= limit, f"queue {number} is {error:.1e} from stock: {[r.line() for r in run.reports]}"
             if previous and previous.value.shape == stock.value.shape:
                 change = distance(previous.value, stock.value)
                 assert change > max(margin * error, 1e-3), f"queue {number} changes too little to prove anything"
