@@ -39,6 +39,19 @@ def copied(patcher: Any, room: int) -> Any:
     return _clone(patcher, lambda: (_copy(patcher.model, patcher.backup, ""), ({}, {}, {}, set())), room)
 
 
+def caveats(patcher: Any, conds: dict[str, list[dict[str, Any]]]) -> list[str]:
+    """How this run differs from a dynamic one, where a Control-LoRA is built from weights that lack their LoRAs."""
+    from comfy.controlnet import ControlLora
+
+    controls = [cond.get("control") for group in conds.values() for cond in group or ()]
+    while patcher.patches and controls:
+        if isinstance(control := controls.pop(), ControlLora):
+            return ["a Control-LoRA with a LoRA gives the picture of --disable-dynamic-vram, not that of stock"]
+        if control is not None:
+            controls.append(control.previous_controlnet)
+    return []
+
+
 def _clone(patcher: Any, make: Callable[[], Any], room: int) -> Any:
     import comfy.model_management as manager
 

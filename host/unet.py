@@ -40,6 +40,9 @@ def accelerate(model: Any, settings: Settings) -> Any:
     clone.remove_wrappers_with_key(WrappersMP.PREDICT_NOISE, memory.KEY)
     if cache:
         clone.add_wrapper_with_key(WrappersMP.PREDICT_NOISE, memory.KEY, cache.step)
+    if clone.model is not model.model or clone.get_wrappers(WrappersMP.PREPARE_SAMPLING, memory.KEY):
+        clone.remove_wrappers_with_key(WrappersMP.PREPARE_SAMPLING, memory.KEY)
+        clone.add_wrapper_with_key(WrappersMP.PREPARE_SAMPLING, memory.KEY, wrapper.prepare_resident)
     for event, callback in (
         (CallbacksMP.ON_PRE_RUN, wrapper.before_run),
         (CallbacksMP.ON_APPLY_HOOKS, clock.note_write),
@@ -56,9 +59,15 @@ class UNetWrapper:
         self._accelerator, self._cache = accelerator, cache
         self._model: Callable[[], nn.Module | None] = lambda: None
         self._conflict: str | None = None
+        self._caveats: list[str] = []
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "UNetWrapper":
         return self
+
+    def prepare_resident(self, executor: Any, patcher: Any, shape: Any, conds: Any, *args: Any, **kwargs: Any) -> Any:
+        """A PREPARE_SAMPLING wrapper, for a model that was taken out of dynamic VRAM."""
+        self._caveats = residency.caveats(patcher, conds)
+        return executor(patcher, shape, conds, *args, **kwargs)
 
     def before_run(self, patcher: Any) -> None:
         """Only now are the nodes after ours known."""
@@ -102,6 +111,7 @@ class UNetWrapper:
         options = args[4] if len(args) > 4 else kwargs.get("transformer_options", {})
         version, activations = clock.version(self._model()), partial(memory.sampling_activations, x)
         with self._accelerator.deployed(unet, version, x.device, activations) as deployment:
+            deployment.context.report.notes.update(self._caveats)
             if call := self._joinable(original, (x, *args), kwargs):
                 return whole.run(deployment, unet, call).contiguous()
             report = deployment.context.report

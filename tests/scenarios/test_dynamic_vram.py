@@ -146,3 +146,9 @@ def test_a_controlnet_changed_in_place_after_its_first_run(rig, discarded_afterw
     rig.stock(changed)
     rig.stock(PLAIN, fresh=True)  # The executor's cache drops the changed ControlNet.
     rig.follows(plain, changed, in_graphs=False)
+
+
+def test_a_control_lora_beside_a_lora_is_owned_up_to(rig):
+    controls = [control(fast_net("control_lora"))]
+    plain, patched = (rig.ours(picture(FAST, *chain, controls=controls)).unet for chain in ([], [lora("conv")]))
+    assert not plain.notes and "the picture of --disable-dynamic-vram" in patched.line()
