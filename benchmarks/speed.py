@@ -54,7 +54,8 @@ def run(options: argparse.Namespace, scratch: Path, results: dict[str, Any]) -> 
     results["machine"] = pools[0].submit(worker.machine).result()
     results["flops"] = {name: future.result() for name, future in flops.items() if not future.exception()}
 
-    for pool, (row, names) in sorted(zip(pools, jobs, strict=True), key=lambda job: job[1][0] != "fp32"):
+    # The rows that already hold models on the card go first, and leave it.
+    for pool, (row, names) in sorted(zip(pools, jobs, strict=True), key=lambda job: job[1][0] not in ("fp32", "peer")):
         for name in names if row != "fp32" else ():
             try:
                 entry = pool.submit(worker.measure, name, saved(row, name)).result()

@@ -1,11 +1,11 @@
-"""Makes sure that opaque code runs once per real call, however often its block is tried."""
+"""Makes sure that opaque code runs once per real call, however often its block is tried.
+
+Results are enough to play back: after a patch, ComfyUI's blocks go on with what it returned, not with its arguments.
+"""
 
 from collections.abc import Hashable
 from typing import Any
 
-import torch
-
-from ..graph.tree import Unrecordable, flatten
 from .call import Call, OnCut
 
 
@@ -19,32 +19,20 @@ class PatchFailed(BaseException):
 class Journal:
     def __init__(self, call: Call) -> None:
         self._call = call
-        self._entries: list[tuple[Any, Any]] = []
+        self._results: list[Any] = []
 
     def reader(self) -> OnCut:
         """Answers one attempt's cuts: from the journal as far as it goes, and then by calling the patches."""
-        earlier = iter(self._entries.copy())
+        earlier = self._results.copy()
 
         def on_cut(site: Hashable, arguments: Any) -> Any:
-            if entry := next(earlier, None):
-                _repeat_edits(entry[0], arguments)
-                return entry[1]
+            if earlier:
+                return earlier.pop(0)
             try:
                 result = self._call.invoke(site, arguments)
             except Exception as error:
                 raise PatchFailed(error) from None
-            self._entries.append((arguments, result))
+            self._results.append(result)
             return result
 
         return on_cut
-
-
-def _repeat_edits(seen: Any, fresh: Any) -> None:
-    """The patch may have edited its arguments in place, and the block may go on to read them."""
-    try:
-        pairs = zip(flatten(seen)[1], flatten(fresh)[1], strict=False)
-    except Unrecordable:
-        return
-    for old, new in pairs:
-        if old is not new and old.shape == new.shape and not torch.equal(old, new):
-            new.copy_(old)
