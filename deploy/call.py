@@ -19,7 +19,25 @@ def keyed(arguments: Any) -> tuple[Hashable, list[Tensor]]:
     return (outline, tuple([(tensor.shape, tensor.dtype, tensor.device) for tensor in tensors])), tensors
 
 
-class Call:
+class KeyedCall:
+    """What decides whether a recording answers a call, of a block or of a whole model."""
+
+    key: Hashable
+    tensors: list[Tensor]
+
+    def assumptions(self) -> Hashable:
+        """What the recorded code turned out to depend on beyond the key."""
+        return None
+
+    def meets(self, assumptions: Hashable) -> bool:
+        return True
+
+    def finish(self, outcome: Any) -> Any:
+        """Applies an outcome's side effects and gives the result."""
+        return outcome
+
+
+class Call(KeyedCall):
     """A call with tensors and plain values only. A host subclasses it for blocks that take patches."""
 
     def __init__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -42,16 +60,5 @@ class Call:
         """Calls the opaque code at a cut."""
         raise LookupError(f"this call has no opaque code at {site}")
 
-    def assumptions(self) -> Hashable:
-        """What `run` turned out to depend on beyond the key."""
-        return None
-
-    def meets(self, assumptions: Hashable) -> bool:
-        return True
-
     def describe(self, outcome: Any, report: Report) -> None:
         """Adds to the report what became of the patches in a replay."""
-
-    def finish(self, outcome: Any) -> Any:
-        """Applies an outcome's side effects and gives the block's result."""
-        return outcome

@@ -85,17 +85,13 @@ class DeployableBlock(DeployableModule):
 
     def is_unchanged(self) -> bool:
         """Whether the block is still the pure function that it was on its last call, short of new weight values."""
-        return (
-            self._guard is not None
-            and not self._guard.objection
-            and self._guard.weights(self.context.version) is not None
-        )
+        return self._weights_if_unchanged() is not None
 
     def catch_up(self) -> bool:
         """Brings what is derived from the weights up to date. False if the block has changed in another way."""
-        if not (self._guard and self.is_unchanged()):
+        if self._guard is None or (weights := self._weights_if_unchanged()) is None:
             return False
-        self._derived.follow(self.context.version, zip(self._guard.names, self.weights(), strict=True))
+        self._derived.follow(self.context.version, zip(self._guard.names, weights, strict=True))
         return True
 
     def weights(self) -> list[Tensor]:
@@ -103,6 +99,9 @@ class DeployableBlock(DeployableModule):
         if weights is None:
             raise LookupError(f"the weights of {self.name} have moved")
         return weights
+
+    def _weights_if_unchanged(self) -> list[Tensor] | None:
+        return self._guard.weights(self.context.version) if self._guard and not self._guard.objection else None
 
     def _guarded(self, call: Call) -> tuple[Guard, list[Tensor]]:
         if self._keeps_state:

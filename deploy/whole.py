@@ -20,6 +20,7 @@ from ..graph.program import Cut
 from ..graph.recorder import Recorder
 from ..graph.tree import flatten
 from ..register_comfy.pure_ops import is_pure
+from .call import KeyedCall
 from .check import check
 from .guard import Guard, ambient_objection
 from .module import DeployableBlock
@@ -30,30 +31,16 @@ from .twin import Deployment, stand_in
 
 log = logging.getLogger("onediff_comfy")
 
-_TRIES = (2, 16, 128)
+_TRIES, _THEN_EVERY = (2, 16), 128
 """The calls on which a join is tried. What spoils one may pass."""
 
 
-class ModelCall(ABC):
+class ModelCall(KeyedCall, ABC):
     """A call of a model with no opaque patch in it."""
-
-    key: Hashable
-    tensors: list[Tensor]
 
     @abstractmethod
     def conduct(self, twin: nn.Module) -> Any:
         """Runs the model's forward on `twin`, leaves the arguments as they are, and gives the outcome."""
-
-    def assumptions(self) -> Hashable:
-        """What `conduct` turned out to depend on beyond the key."""
-        return None
-
-    def meets(self, assumptions: Hashable) -> bool:
-        return True
-
-    def finish(self, outcome: Any) -> Any:
-        """Applies an outcome's side effects and gives the model's result."""
-        return outcome
 
 
 @dataclass
@@ -69,17 +56,12 @@ class Joined:
 def run(deployment: Deployment, root: nn.Module, call: ModelCall) -> Any:
     seen = deployment.context.joins[call.key]
     calls, joined = seen.calls, seen.joined
-    if joined and joined.report.notes and not (report := deployment.context.report).replays:
-        # Only the blocks know whether what they noted, such as a shortage of memory, still holds in a new run.
-        outcome = call.conduct(deployment.twin(root))
-        joined.report.notes &= report.notes
-        return call.finish(outcome)
     if joined and call.meets(joined.replay.recording.assumptions):
         if (outcome := _replay(deployment, joined, root, call)) is not None:
             return call.finish(outcome)
         seen.joined = joined = None
         calls = 0
-    if calls + 1 in _TRIES and not joined:
+    if not joined and (calls + 1 in _TRIES or (calls + 1) % _THEN_EVERY == 0):
         outcome, joined = _record(deployment, root, call)
     else:
         outcome = call.conduct(deployment.twin(root))
@@ -109,7 +91,7 @@ def _replay(deployment: Deployment, joined: Joined, root: nn.Module, call: Model
     # The rest of the guard runs while the GPU does. A replay has no side effects, so a stale one is simply dropped.
     if joined.guard.weights(context.version) is None or describe(root) != joined.attributes:
         return None
-    joined.report.notes.update(context.engine.take_notes())
+    context.report.notes.update(context.engine.take_notes())
     context.report.add(joined.report)
     return outcome
 
@@ -142,11 +124,13 @@ def _record(deployment: Deployment, root: nn.Module, call: ModelCall) -> tuple[A
     finally:
         context.report, context.on_replay = report, None
         report.add(own)
-    if own.fallbacks or own.recordings or guard.weights_if_same_state() is None:
+    if own.fallbacks or own.recordings or not context.engine.joins or guard.weights_if_same_state() is None:
         return outcome, None
     try:
         replay = Replay(Recording(recorder.program(outcome), context.engine.join, call.assumptions()), DerivedWeights())
-        check(replay(call.tensors, weights, _no_cuts, recorded_layout=False), outcome, lossy=False)
+        for _ in range(2):  # The first call builds the graph, and the second is its first launch.
+            launched = replay(call.tensors, weights, _no_cuts, recorded_layout=False)
+        check(launched, outcome, lossy=False)
     except Exception as objection:
         log.debug("The %s runs block by block: %s", report.model, objection)
         return outcome, None

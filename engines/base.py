@@ -46,8 +46,11 @@ class Executable(ABC):
 class Engine(ABC):
     name: str
     lossy = False
-    joins = False
-    """Whether `join` is worth trying."""
+
+    @property
+    def joins(self) -> bool:
+        """Whether a whole model's graph is worth making and running for now."""
+        return False
 
     @abstractmethod
     def refusal(self, device: torch.device, dtype: torch.dtype) -> str | None:

@@ -13,22 +13,28 @@ from .weights import clock
 log = logging.getLogger("onediff_comfy")
 
 _reports: deque[Report] = deque(maxlen=256)
-_shown: Recent[dict[str, str]] = Recent(256, dict)
-_begun: Recent[set[int | None]] = Recent(256, set)
-_logged: Recent[set[str]] = Recent(256, set)
+
+
+@dataclasses.dataclass
+class _Said:
+    run: int | None = None
+    shown: dict[str, str] = dataclasses.field(default_factory=dict)
+    logged: set[str] = dataclasses.field(default_factory=set)
+
+
+_said: Recent[_Said] = Recent(256, _Said)
 
 
 def begin(node_id: str | None) -> None:
     """When a node executes, the lines of its last execution go. That may have been another workflow's node."""
-    if (run := clock.run()) not in _begun[node_id]:
-        _begun[node_id].clear()
-        _begun[node_id].add(run)
-        _shown[node_id].clear()
+    said = _said[node_id]
+    if (run := clock.run()) != said.run:
+        said.run, said.shown = run, {}
 
 
 def show(node_id: str | None, topic: str, text: str) -> None:
     """A node has one line for each topic, since a checkpoint loader speaks for a UNet and a VAE."""
-    lines = _shown[node_id]
+    lines = _said[node_id].shown
     lines[topic] = text
     server = getattr(getattr(sys.modules.get("server"), "PromptServer", None), "instance", None)
     if node_id is not None and hasattr(server, "send_progress_text"):
@@ -50,8 +56,8 @@ def publish(node_id: str | None, report: Report) -> None:
     """Each reason for a fallback is a warning once, however the rest of the line changes."""
     show(node_id, report.model, report.line())
     reasons = {f"{report.model}: {reason}" for reason in report.fallbacks}
-    level = logging.INFO if reasons <= _logged[node_id] else logging.WARNING
-    _logged[node_id].update(reasons)
+    level = logging.INFO if reasons <= _said[node_id].logged else logging.WARNING
+    _said[node_id].logged.update(reasons)
     gist = dataclasses.replace(report, recordings=0).line()
     _log_once(node_id, gist, report.line(), level)
 
@@ -71,6 +77,6 @@ def take_reports() -> list[Report]:
 
 
 def _log_once(node_id: str | None, gist: str, text: str, level: int) -> None:
-    if gist not in _logged[node_id]:
-        _logged[node_id].add(gist)
+    if gist not in _said[node_id].logged:
+        _said[node_id].logged.add(gist)
         log.log(level, "onediff-comfy: %s", text)

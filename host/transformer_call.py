@@ -17,7 +17,7 @@ from ..deploy.report import Report
 from ..graph.recorder import Recorder
 from ..graph.tree import Constant
 from ..register_comfy.attention import attention
-from ..register_comfy.patches import cells
+from ..register_comfy.patches import assign
 from .options import WatchedOptions
 from .slots import SLOTS, Site, patches_for, slots_with
 
@@ -42,7 +42,7 @@ class Outcome:
     result: Any
     written: dict[str, Any]
     """What the block wrote into `transformer_options`."""
-    exports: list[tuple[Site, str, Any]]
+    exports: list[tuple[Site, dict[str, Any]]]
     converted: list[str]
 
 
@@ -100,8 +100,8 @@ class TransformerCall(Call):
 
     def finish(self, outcome: Outcome) -> Any:
         self.options.update(outcome.written)
-        for site, name, value in outcome.exports:
-            cells(self.patches[site].function)[name].cell_contents = value
+        for site, values in outcome.exports:
+            assign(self.patches[site].function, values)
         return outcome.result
 
 
@@ -111,7 +111,7 @@ class _Run:
     def __init__(self, call: TransformerCall, on_cut: OnCut, recorder: Recorder | None) -> None:
         self._call, self._on_cut, self._recorder = call, on_cut, recorder
         self._copies: list[dict[str, Any]] = []
-        self._exports: list[tuple[Site, str, Any]] = []
+        self._exports: list[tuple[Site, dict[str, Any]]] = []
         self._converted: list[str] = []
 
     def outcome(self) -> Outcome:
@@ -140,11 +140,10 @@ class _Run:
         assert converter is not None
         read = {name: call.options[name] for name in converter.reads if name in call.options}
         args = tuple(WatchedOptions(read | _added(a), call.options, call.asked) if _is_options(a) else a for a in args)
-        exported = {name: cell for name, cell in cells(patch.function).items() if name in converter.exports}
-        before = {name: cell.cell_contents for name, cell in exported.items()}
+        before = converter.exported(patch.function)
         with self._recorder.converting(converter.name) if self._recorder else nullcontext():
             result = converter.convert(patch.function, *args)
-        self._exports += [(site, n, c.cell_contents) for n, c in exported.items() if c.cell_contents is not before[n]]
+        self._exports.append((site, converter.assigned_since(patch.function, before)))
         self._converted.append(converter.name)
         return result
 

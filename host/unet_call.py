@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from ..deploy.call import keyed
 from ..deploy.whole import ModelCall
 from ..graph.tree import Unrecordable, flatten
-from ..register_comfy.patches import cells
+from ..register_comfy.patches import assign
 from .options import NotedOptions
 from .slots import BETWEEN_BLOCKS, SLOTS, Patch, classify
 
@@ -20,7 +20,8 @@ _CONTROL, _OPTIONS = 4, 5
 class Outcome:
     result: Tensor
     written: dict[str, Any]
-    exports: list[tuple[int, str, Any]]
+    exports: list[dict[str, Any]]
+    """For each patch."""
     residuals_left: dict[str, int]
 
 
@@ -39,17 +40,10 @@ class UNetCall(ModelCall):
     def conduct(self, twin: nn.Module) -> Outcome:
         options = NotedOptions(self._options, self._asked)
         control = self._control and {place: list(residuals) for place, residuals in self._control.items()}
-        before = self._exports()
+        watched = [(p.converter, p.function, p.converter.exported(p.function)) for _, p in self._patches if p.converter]
         result = self._forward(twin, *self._args, control, options, **self._kwargs)
-        exports = [now for now, old in zip(self._exports(), before, strict=True) if now[2] is not old[2]]
+        exports = [converter.assigned_since(patch, before) for converter, patch, before in watched]
         return Outcome(result, options.written, exports, {place: len(left) for place, left in (control or {}).items()})
-
-    def _exports(self) -> list[tuple[int, str, Any]]:
-        return [
-            (index, name, cells(patch.function)[name].cell_contents)
-            for index, (_, patch) in enumerate(self._patches)
-            for name in (patch.converter.exports if patch.converter else ())
-        ]
 
     def assumptions(self) -> Hashable:
         """The options that were looked at, and what they were."""
@@ -70,8 +64,8 @@ class UNetCall(ModelCall):
 
     def finish(self, outcome: Outcome) -> Tensor:
         self._options.update(outcome.written)
-        for index, name, value in outcome.exports:
-            cells(self._patches[index][1].function)[name].cell_contents = value
+        for (_, patch), values in zip(self._patches, outcome.exports, strict=True):
+            assign(patch.function, values)
         for place, left in outcome.residuals_left.items():
             del self._control[place][left:]  # The UNet takes them from the end.
         return outcome.result

@@ -26,6 +26,12 @@ class Converter:
             raise Unrecordable(f"{self.name} closes over a tensor")
         return values
 
+    def exported(self, patch: Callable[..., Any]) -> dict[str, Any]:
+        return {name: cells(patch)[name].cell_contents for name in self.exports}
+
+    def assigned_since(self, patch: Callable[..., Any], before: dict[str, Any]) -> dict[str, Any]:
+        return {name: value for name, value in self.exported(patch).items() if value is not before[name]}
+
 
 _converters: dict[str, list[Converter]] = {}
 
@@ -55,6 +61,11 @@ def converter_for(patch: object) -> Converter | None:
             if source.endswith("/" + converter.file) and cells(patch).keys() >= set(converter.exports):
                 return converter
     return None
+
+
+def assign(patch: Callable[..., Any], values: dict[str, Any]) -> None:
+    for name, value in values.items():
+        cells(patch)[name].cell_contents = value
 
 
 def cells(patch: Callable[..., Any]) -> dict[str, CellType]:

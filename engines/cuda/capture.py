@@ -19,7 +19,7 @@ class Capture:
         outputs: Sequence[Spec],
         workspace: Workspace,
     ) -> None:
-        """`program` takes the inputs, and buffers that it may use for its outputs."""
+        """`program` takes the inputs, and buffers that it may use for its outputs. It is run once, on `inputs`."""
         self._workspace = workspace
         buffers = workspace.buffers([*map(Spec.of, inputs), *outputs])
         self._inputs, self._outputs = buffers[: len(inputs)], buffers[len(inputs) :]
@@ -39,6 +39,10 @@ class Capture:
     def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         self._load(inputs)
         self._graph.replay()
+        return self.outputs()
+
+    def outputs(self) -> list[Tensor]:
+        """Those of the last run. Ask before another capture uses the workspace."""
         return [buffer.clone() for buffer in self._outputs]
 
     def _load(self, inputs: Sequence[Tensor]) -> None:

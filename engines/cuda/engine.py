@@ -20,7 +20,6 @@ _DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 
 class CudaEngine(Engine):
     name = "cuda"
-    joins = True
 
     def __init__(self) -> None:
         self.capture = True
@@ -28,6 +27,10 @@ class CudaEngine(Engine):
         self._notes: set[str] = set()
         self._selection: fp8.Selection | None = None
         self._quantized: dict[fp8.Selection, CudaEngine] = {}
+
+    @property
+    def joins(self) -> bool:
+        return self.capture and not ledger.short
 
     def refusal(self, device: torch.device, dtype: torch.dtype) -> str | None:
         if device.type != "cuda" or torch.version.cuda is None:
@@ -63,8 +66,7 @@ class CudaEngine(Engine):
         return CudaExecutable(graph, piece_plan(graph, capture=self.capture), kernels, self._notes, remarks)
 
     def join(self, graph: fx.Graph) -> Executable:
-        plan = whole_plan(graph) if self.capture else None
-        if plan is None:
+        if (plan := whole_plan(graph)) is None:
             raise Unsupported("the model is better run block by block")
         return CudaExecutable(copied(graph), plan, {}, self._notes)
 

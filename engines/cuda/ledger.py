@@ -29,6 +29,11 @@ class Ledger:
         self._limit = math.inf
         self._refused_at = math.inf
 
+    @property
+    def short(self) -> bool:
+        """Whether something was refused. ComfyUI is then likely to move the weights soon, and graphs go with them."""
+        return self._refused_at < math.inf
+
     def held(self) -> int:
         return sum(owner.nbytes for owner in (*self._copies, *self._workspaces.values()))  # type: ignore[attr-defined]
 

@@ -13,13 +13,13 @@ def only_engines_that_join(rig):
         pytest.skip("runs block by block")
 
 
-def test_joining_changes_no_bit(rig, new_engine):
+def test_joining_changes_no_bit(rig, new_engine, monkeypatch):
     workflow = picture(FAST, sag(), controls=[control()], steps=4)
     (joined,) = rig.follows(workflow, baseline=picture(controls=[control()], steps=4), thresholds=True)
     assert joined.unet.joined == joined.controlnet.joined == 4 and joined.unet.converted == {"SAG"}
     again = rig.ours(workflow)
     assert again.unet.joined == again.controlnet.joined == 8
-    new_engine.joins = False
+    monkeypatch.setattr(type(new_engine), "joins", False)
     apart = rig.ours(workflow)
     assert apart.unet.joined == 0 and apart.unet.replays == again.unet.replays
     assert torch.equal(apart.value, joined.value) and torch.equal(apart.value, again.value)
@@ -81,7 +81,7 @@ def changed_in_the_fourth_step(model, change):
 
 
 @pytest.mark.parametrize("change", CHANGES)
-def test_a_change_in_mid_run(rig, change):
+def test_a_change_in_mid_run(rig, new_engine, change):
     workflow = picture(resident, FAST, lambda model: changed_in_the_fourth_step(model, change), steps=5)
     (run,) = rig.follows(workflow, baseline=picture(steps=5), in_graphs=False)
     assert 0 < run.unet.joined < 5

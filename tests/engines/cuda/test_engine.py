@@ -26,12 +26,12 @@ def captures():
 @pytest.mark.parametrize("version", [None, 1], ids=["no copies", "copies"])
 def test_replays_follow_their_inputs_and_keep_earlier_results(engine, kind, version):
     block = deployed(ready(kind()), engine, version)
-    calls = [block.module.inputs() for _ in range(3)]
+    calls = [block.module.inputs() for _ in range(4)]
     results = [block(*inputs) for inputs in calls]
     for inputs, result in zip(calls, results, strict=True):
         assert distance(result, block.module(*inputs)) < CLOSE
     assert torch.equal(block(*calls[0]), results[0])
-    assert (block.report.recordings, block.report.replays, block.report.notes) == (1, 4, set())
+    assert (block.report.recordings, block.report.replays, block.report.notes) == (1, 5, set())
     assert captures() == torch.cuda.is_available()
 
 
@@ -52,8 +52,11 @@ def test_copies_are_given_up_before_graphs(engine):
     block = deployed(ready(Transformer()), engine, version=1)
     inputs = block.module.inputs()
     engine.limit_memory(200 << 20)
-    for _ in range(3):
+    for _ in range(9):
         assert_right(block, inputs)
+    assert captures() == 0 and not engine.joins
+    for _ in range(2):
+        assert_right(block, block.module.inputs())
     assert block.report.notes == {"weights are re-laid on each call because VRAM is short"}
     assert captures() == torch.cuda.is_available()
     engine.limit_memory(1)
@@ -61,7 +64,7 @@ def test_copies_are_given_up_before_graphs(engine):
     assert captures() == 0 and engine.held_memory() < 100
     engine.limit_memory(4 << 30)
     assert_right(block, inputs)
-    assert engine.held_memory() > 10_000
+    assert engine.held_memory() > 10_000 and engine.joins
 
 
 def test_a_failed_kernel_falls_back_for_that_operation_alone(engine, monkeypatch):
