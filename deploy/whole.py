@@ -6,6 +6,7 @@ the same kernels as before, so the result is the same to the bit.
 """
 
 import logging
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
@@ -48,7 +49,7 @@ class Joined:
     replay: Replay
     guard: Guard
     attributes: Hashable
-    blocks: list[DeployableBlock]
+    parts: list[tuple[DeployableBlock, Replay]]
     report: Report
     version: Hashable
 
@@ -81,7 +82,7 @@ def _replay(deployment: Deployment, joined: Joined, root: nn.Module, call: Model
         return None
     try:
         if context.version is None or context.version != joined.version:
-            if not all(block.catch_up() for block in joined.blocks):
+            if not all(block.catch_up() for block, _ in joined.parts):
                 return None
             joined.version = context.version
         outcome = joined.replay(call.tensors, weights, _no_cuts, recorded_layout=False)
@@ -104,14 +105,15 @@ def _record(deployment: Deployment, root: nn.Module, call: ModelCall) -> tuple[A
         return call.conduct(deployment.twin(root)), None
 
     recorder = Recorder(call.tensors, list(zip(guard.names, weights, strict=True)), is_pure, context.policy.stranger)
-    blocks: list[DeployableBlock] = []
+    parts: list[tuple[DeployableBlock, Replay]] = []
     report, own = context.report, Report(context.report.model, context.report.engine)
 
     def include(block: DeployableBlock, replay: Replay, inputs: list[Tensor], outcome: Any) -> None:
         if any(isinstance(step, Cut) for step in replay.recording.program.steps):
             recorder.refuse("a block is cut")
-        recorder.include(_as_operation(block, replay), inputs, flatten(outcome)[1])
-        blocks.append(block)
+        # An fx graph lives until the next collection. By then ComfyUI has long counted a dropped model's VRAM as free.
+        recorder.include(_as_operation(weakref.proxy(block), weakref.proxy(replay)), inputs, flatten(outcome)[1])
+        parts.append((block, replay))
 
     def unwatched(block: DeployableBlock, *args: Any, **kwargs: Any) -> Any:
         with recorder.paused():
@@ -137,7 +139,7 @@ def _record(deployment: Deployment, root: nn.Module, call: ModelCall) -> tuple[A
     finally:
         report.notes.update(context.engine.take_notes())  # Or the next run would hear of them.
     own.joined = 1
-    return outcome, Joined(replay, guard, describe(root), blocks, own, context.version)
+    return outcome, Joined(replay, guard, describe(root), parts, own, context.version)
 
 
 def _as_operation(block: DeployableBlock, replay: Replay) -> Callable[..., list[Tensor]]:

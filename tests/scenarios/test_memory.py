@@ -96,6 +96,24 @@ def test_no_model_outlives_free_memory(rig):
     assert [reference() for reference in _watched] == [None] * 6
 
 
+@pytest.fixture
+def no_collections():
+    gc.disable()
+    yield
+    gc.enable()
+
+
+def test_the_weights_of_a_model_go_as_soon_as_the_next_workflow_drops_it(rig, no_collections):
+    net, family = fast_net("tiny_controlnet_b"), "sdxl_b"
+    latent = picture(FAST, family=family, controls=[control(net)])
+    pictures = decoded(latent, family)
+    run = rig.ours(watched(pictures, latent.inputs["model"], net, pictures.inputs["vae"]))
+    assert run.unet.joined or rig.engine != "cuda"
+    assert all(reference() is not None for reference in _watched)
+    rig.ours(PLAIN)
+    assert [reference() for reference in _watched] == [None] * 6
+
+
 @custom_node
 def half_unloaded(model):
     """After the first step, as when another model needs the room. ComfyUI tells nobody."""
