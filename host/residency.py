@@ -66,10 +66,20 @@ def _clone(patcher: Any, make: Callable[[], Any], room: int) -> Any:
         _resident[patcher.model] = made, Blueprint(made[0])
     override, as_made = _resident[patcher.model]
     if not as_made.fits(patcher.model, patcher.backup):
-        manager.unload_model_and_clones(patcher)  # Undoes the object patches of the clone that ran last.
+        _undo_object_patches(patcher)
         if not as_made.fits(patcher.model, patcher.backup):
             raise StaysStock("an earlier node changed the dynamically loaded model (put this node before it)")
     return patcher.clone(disable_dynamic=True, model_override=override)
+
+
+def _undo_object_patches(patcher: Any) -> None:
+    """Those of the clone that ran last stay on the module until it is unloaded."""
+    import comfy.model_management as manager
+
+    # ComfyUI 0.33 does this second, and so leaves a patched schedule's sigmas in the model's own schedule.
+    if hasattr(patcher, "restore_loaded_backups"):
+        patcher.restore_loaded_backups()
+    manager.unload_model_and_clones(patcher)
 
 
 def _copy(module: Any, backup: dict[str, Any], prefix: str) -> nn.Module:

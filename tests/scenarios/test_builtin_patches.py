@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from support.adapters import weights_for
+from support.rig import has_dynamic_vram
 from support.workflows import FAST, checkpoint, control, custom_node, image, model_of, node, patch, picture, text
 
 PLAIN = picture(FAST)
@@ -31,6 +32,9 @@ OUTSIDE_THE_UNET = {
 @pytest.mark.parametrize("class_type", OUTSIDE_THE_UNET)
 def test_a_patch_outside_the_unet(rig, class_type):
     rig.require(class_type)
+    if class_type == "ModelSamplingContinuousEDM" and has_dynamic_vram():
+        rig.stock(PLAIN)
+        rig.comfyui.free_memory()  # Stock would go on with the sigmas that the loaded model last ran with.
     rig.follows(picture(FAST, patch(class_type, **OUTSIDE_THE_UNET[class_type])), baseline=PLAIN)
 
 

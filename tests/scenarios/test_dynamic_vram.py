@@ -6,7 +6,7 @@ Where ComfyUI has the feature but it is off, as on a CPU, the models only claim 
 import pytest
 import torch
 
-from support.rig import has_dynamic_vram, vae_dtype
+from support.rig import distance, has_dynamic_vram, tolerance, unet_dtype, vae_dtype
 from support.workflows import (
     FAST,
     checkpoint,
@@ -152,3 +152,15 @@ def test_a_control_lora_beside_a_lora_is_owned_up_to(rig):
     controls = [control(fast_net("control_lora"))]
     plain, patched = (rig.ours(picture(FAST, *chain, controls=controls)).unet for chain in ([], [lora("conv")]))
     assert not plain.notes and "the picture of --disable-dynamic-vram" in patched.line()
+
+
+def test_a_schedule_that_stock_has_run_with_leaves_no_trace(rig, discarded_afterwards):
+    edm = patch("ModelSamplingContinuousEDM", sampling="edm")
+    rig.comfyui.free_memory()
+    plain = rig.stock(PLAIN, fresh=True).value
+    rig.comfyui.free_memory()
+    assert distance(rig.stock(picture(edm), fresh=True).value, plain) > 0.1
+    run = rig.ours(PLAIN)
+    run.assert_all_in_graphs(rig.engine)
+    assert distance(run.value, plain) <= tolerance(unet_dtype())
+    assert distance(rig.stock(PLAIN, fresh=True).value, plain) <= tolerance(unet_dtype())
