@@ -33,7 +33,7 @@ def markdown(results: dict[str, Any]) -> str:
             section("Whole sampler, s", lambda entry: f"{entry['sampler_s']:.2f}"),
             section("VAE decode, ms", lambda entry: f"{entry['decode_ms']:.0f}"),
             section("Error against fp32", lambda entry: f"{entry['error']:.2e}" if "error" in entry else ""),
-            section("Peak VRAM, GiB", lambda entry: f"{entry['peak_gib']:.2f}"),
+            section("Peak VRAM (warm), GiB", lambda entry: f"{entry['peak_gib']:.2f} ({entry['warm_peak_gib']:.2f})"),
             section("First image (warm), s", lambda entry: f"{entry['first_s']:.1f} ({entry['warm_s']:.1f})", waits),
             section("Warm runs equal (first too)", lambda entry: f"{entry['repeatable']} ({entry['first_repeats']})"),
         ]

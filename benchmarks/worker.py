@@ -78,6 +78,8 @@ def measure(name: str, first_call: Path) -> dict[str, Any]:
     gc.collect()
     ballast = _fill_all_but(WORKS[name].vram if on_gpu else None)
     first = comfyui.run(_prompt(name), resample=True, on_node=forget_earlier_peaks)
+    first_peak = _peak(ballast)
+    forget_earlier_peaks("sampler")
     extra_nodes.first_calls.clear()
     warm = [comfyui.run(_prompt(name), resample=True) for _ in range(2)]
     torch.save(extra_nodes.first_calls[0].float().cpu(), first_call)
@@ -89,9 +91,10 @@ def measure(name: str, first_call: Path) -> dict[str, Any]:
         "sampler_s": min(run.node_seconds["sampler"] for run in warm),
         "decode_ms": 1000 * min(run.node_seconds["decode"] for run in warm),
         "first_s": first.seconds,
-        "warm_s": warm[-1].seconds,
+        "warm_s": statistics.mean(run.seconds for run in warm),
         "first_nodes_s": first.node_seconds,
-        "peak_gib": (torch.cuda.max_memory_reserved() + _graph_memory() - ballast) / 2**30 if on_gpu else 0.0,
+        "peak_gib": first_peak,
+        "warm_peak_gib": _peak(ballast),
         "repeatable": torch.equal(*(run.latents[0] for run in warm)),
         "first_repeats": torch.equal(first.latents[0], warm[0].latents[0]),
         "finite": bool(first.output("decode").isfinite().all()),
@@ -164,6 +167,12 @@ def _fill_all_but(gibibytes: int | None) -> int:
     nbytes = torch.cuda.mem_get_info()[0] - (gibibytes << 30) + _CONTEXT
     _state["ballast"] = torch.empty(nbytes, dtype=torch.uint8, device="cuda")
     return nbytes
+
+
+def _peak(ballast: int) -> float:
+    import torch
+
+    return (torch.cuda.max_memory_reserved() + _graph_memory() - ballast) / 2**30 if torch.cuda.is_available() else 0.0
 
 
 def _graph_memory() -> int:

@@ -111,8 +111,7 @@ def _record(deployment: Deployment, root: nn.Module, call: ModelCall) -> tuple[A
     def include(block: DeployableBlock, replay: Replay, inputs: list[Tensor], outcome: Any) -> None:
         if any(isinstance(step, Cut) for step in replay.recording.program.steps):
             recorder.refuse("a block is cut")
-        # An fx graph lives until the next collection. By then ComfyUI has long counted a dropped model's VRAM as free.
-        recorder.include(_as_operation(weakref.proxy(block), weakref.proxy(replay)), inputs, flatten(outcome)[1])
+        recorder.include(_as_operation(block, replay), inputs, flatten(outcome)[1])
         parts.append((block, replay))
 
     def unwatched(block: DeployableBlock, *args: Any, **kwargs: Any) -> Any:
@@ -143,8 +142,11 @@ def _record(deployment: Deployment, root: nn.Module, call: ModelCall) -> tuple[A
 
 
 def _as_operation(block: DeployableBlock, replay: Replay) -> Callable[..., list[Tensor]]:
+    """Holds both weakly: an fx graph lives until the next collection, long after ComfyUI counts the weights as gone."""
+    weak_block, weak_replay = weakref.proxy(block), weakref.proxy(replay)
+
     def replay_block(*inputs: Tensor) -> list[Tensor]:
-        return flatten(replay(inputs, block.weights(), _no_cuts, recorded_layout=False))[1]
+        return flatten(weak_replay(inputs, weak_block.weights(), _no_cuts, recorded_layout=False))[1]
 
     return replay_block
 

@@ -14,7 +14,7 @@ from ..deploy.report import Report
 from ..deploy.trust import source_of
 from ..deploy.twin import Cast, Deployment
 from ..engines.base import Engine
-from . import memory, status
+from . import brief_runs, memory, status
 from .blocks import diffusion_cast, layer_caller, policy
 from .settings import Settings
 from .weights import clock
@@ -47,7 +47,9 @@ class Accelerator:
         return self._report
 
     def objection(self, root: nn.Module, method: Any) -> str | None:
-        """Why `method` cannot conduct a twin of `root`: it is bound to the original, or might keep state on it."""
+        """Why `method` should not conduct a twin of `root`. It may be bound to the original, or keep state on it."""
+        if reason := brief_runs.objection.get():
+            return reason
         if getattr(method, "__self__", None) is not root:
             return f"another node replaced the {self.model}'s forward"
         owner = self._policy.stranger(source_of(method) or "")

@@ -44,7 +44,6 @@ def accelerate(control_net: Any, settings: Settings) -> Any:
         raise StaysStock("another node replaced its network")
     ours = accelerator(control_net.load_device, control_net.manual_cast_dtype or control_net.control_model.dtype)
     patcher = residency.copied(control_net.control_model_wrapped, _ROOM_WITH_ITS_UNET)
-    memory.declare_beside(patcher, ours.engine)
     clone = control_net.copy()
     clone.control_model_wrapped = patcher
     clone.control_model = stand_in(patcher.model, Forward(ours, patcher.model, owns_weights=True))

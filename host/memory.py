@@ -9,29 +9,44 @@ from torch import nn
 from ..deploy.backends import ENGINES
 from ..engines.base import Engine
 
-KEY = "onediff_comfy"
+_EVERYTHING = 1e29
+"""ComfyUI asks for more bytes than this when it unloads for another reason than a shortage."""
 
 
 class OnediffGraphs(nn.Module):
-    """ComfyUI prints this name when it loads or unloads our memory."""
+    """ComfyUI prints this name when it unloads our memory."""
 
     def __init__(self, engine: Engine) -> None:
         super().__init__()
         self.engine = engine
+        self.pressed = False
+        """Whether ComfyUI has needed our memory for something else."""
 
 
-def companion(engine: Engine, device: torch.device) -> Any:
-    """A patcher without weights that stands for the engine's memory. Load it with the model."""
-    return _companion(ENGINES[engine.name], device)  # A quantising engine shares the exact one's memory.
+def declare(engine: Engine, device: torch.device) -> OnediffGraphs:
+    """Lists the engine among the loaded models.
+
+    It is not loaded along with ours, because ComfyUI spares whatever it is loading, and would offload weights instead.
+    """
+    import comfy.model_management as manager
+
+    entry, companion = _entry(ENGINES[engine.name], device)  # A quantising engine shares the exact one's memory.
+    if not any(loaded.model is companion for loaded in manager.current_loaded_models):
+        entry.model_load()
+        entry.currently_used = False
+        manager.current_loaded_models.append(entry)
+    return companion.model
 
 
 @functools.cache
-def _companion(engine: Engine, device: torch.device) -> Any:
+def _entry(engine: Engine, device: torch.device) -> tuple[Any, Any]:
+    """An entry of that list, and the patcher without weights to which it refers weakly."""
+    import comfy.model_management as manager
     from comfy.model_patcher import ModelPatcher
 
     class Companion(ModelPatcher):
         def loaded_size(self) -> int:
-            return self.model.engine.held_memory()
+            return engine.held_memory()
 
         def model_size(self) -> int:
             # ComfyUI evicts partly loaded models first, and graphs are cheaper to make again than weights to reload.
@@ -42,35 +57,28 @@ def _companion(engine: Engine, device: torch.device) -> Any:
 
         def partially_unload(self, device_to: Any, memory_to_free: float = 0, *args: Any, **kwargs: Any) -> int:
             held = self.loaded_size()
-            self.model.engine.limit_memory(held - memory_to_free)
+            engine.limit_memory(held - memory_to_free)
             return held - self.loaded_size()
 
         def detach(self, unpatch_all: bool = True) -> Any:
             if unpatch_all:
-                self.model.engine.limit_memory(0)
+                engine.limit_memory(0)
             return self.model
 
-    return Companion(OnediffGraphs(engine), device, device)
+    class Entry(manager.LoadedModel):
+        def model_unload(self, memory_to_free: float | None = None, *args: Any, **kwargs: Any) -> bool:
+            self.model.model.pressed = manager.DISABLE_SMART_MEMORY or (memory_to_free or 0) < _EVERYTHING
+            return super().model_unload(memory_to_free, *args, **kwargs)
 
-
-class _Attached:
-    """ComfyUI loads the `models()` of any patch along with its patcher."""
-
-    def __init__(self, engine: Engine, device: torch.device) -> None:
-        self.models = lambda: [companion(engine, device)]
-
-
-def declare_beside(patcher: Any, engine: Engine) -> None:
-    """For a ControlNet's or a VAE's patcher, whose additional models ComfyUI does not collect."""
-    patcher.model_options["transformer_options"].setdefault("patches", {})[KEY] = [
-        _Attached(engine, patcher.load_device)
-    ]
+    companion = Companion(OnediffGraphs(engine), device, device)
+    return Entry(companion), companion
 
 
 def allow(engine: Engine, device: torch.device, activations: float) -> None:
     """Lets the engine have whatever is free beyond the run's `activations` and ComfyUI's own reserve."""
     import comfy.model_management as manager
 
+    declare(engine, device)
     spare = manager.get_free_memory(device) - manager.minimum_inference_memory() - activations
     engine.limit_memory(max(1, engine.held_memory() + spare))
 

@@ -11,7 +11,7 @@ from ..deploy.backends import NoEngine, choose
 from ..engines.base import Engine, first_line
 from ..engines.cuda.engine import CudaEngine
 from ..engines.cuda.passes.fp8 import Selection
-from . import status
+from . import memory, status
 from .settings import Settings
 
 log = logging.getLogger("onediff_comfy")
@@ -61,6 +61,7 @@ def engine_for(settings: Settings, device: torch.device, dtype: torch.dtype, *, 
         if settings.engine != "auto":
             raise
         raise StaysStock(str(reason)) from None
+    memory.declare(engine, torch.device(device))  # Now, while the node can still give up if ComfyUI has changed.
     if isinstance(engine, CudaEngine):
         engine.capture = not getattr(args, "disable_cuda_graphs", False)
         engine.expect(dtype, transformers=transformers)

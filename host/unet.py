@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ..deploy import whole
 from ..graph.tree import Unrecordable
-from . import memory, residency
+from . import brief_runs, memory, residency
 from .accelerator import Accelerator
 from .between_blocks import strangers_spared
 from .blocks import diffusion_cast
@@ -19,6 +19,8 @@ from .seams import NO_DEEP_CACHE, StaysStock, engine_for, missing_seam, or_stock
 from .settings import Settings
 from .unet_call import UNetCall
 from .weights import clock
+
+_KEY = "onediff_comfy"
 
 
 @or_stock("UNet")
@@ -35,22 +37,24 @@ def accelerate(model: Any, settings: Settings) -> Any:
     wrapper = UNetWrapper(Accelerator("UNet", settings, engine, diffusion_cast()), cache)
 
     clone = residency.reloaded(model)
-    clone.remove_wrappers_with_key(WrappersMP.DIFFUSION_MODEL, memory.KEY)
-    clone.add_wrapper_with_key(WrappersMP.DIFFUSION_MODEL, memory.KEY, wrapper)
-    clone.remove_wrappers_with_key(WrappersMP.PREDICT_NOISE, memory.KEY)
-    if cache:
-        clone.add_wrapper_with_key(WrappersMP.PREDICT_NOISE, memory.KEY, cache.step)
-    if clone.model is not model.model or clone.get_wrappers(WrappersMP.PREPARE_SAMPLING, memory.KEY):
-        clone.remove_wrappers_with_key(WrappersMP.PREPARE_SAMPLING, memory.KEY)
-        clone.add_wrapper_with_key(WrappersMP.PREPARE_SAMPLING, memory.KEY, wrapper.prepare_resident)
+    was_dynamic = clone.model is not model.model or clone.get_wrappers(WrappersMP.PREPARE_SAMPLING, _KEY)
+    for kind, function in (
+        (WrappersMP.DIFFUSION_MODEL, wrapper),
+        (WrappersMP.PREDICT_NOISE, cache.step if cache else None),
+        (WrappersMP.PREPARE_SAMPLING, wrapper.prepare_resident if was_dynamic else None),
+        # A lossy picture must not depend on how full the card is.
+        (WrappersMP.SAMPLER_SAMPLE, None if cache or engine.lossy else wrapper.sample),
+    ):
+        clone.remove_wrappers_with_key(kind, _KEY)
+        if function:
+            clone.add_wrapper_with_key(kind, _KEY, function)
     for event, callback in (
         (CallbacksMP.ON_PRE_RUN, wrapper.before_run),
         (CallbacksMP.ON_APPLY_HOOKS, clock.note_write),
         (CallbacksMP.ON_CLEANUP, wrapper.after_run),
     ):
-        clone.remove_callbacks_with_key(event, memory.KEY)
-        clone.add_callback_with_key(event, memory.KEY, callback)
-    clone.set_additional_models(memory.KEY, [memory.companion(engine, model.load_device)])
+        clone.remove_callbacks_with_key(event, _KEY)
+        clone.add_callback_with_key(event, _KEY, callback)
     return clone
 
 
@@ -68,6 +72,12 @@ class UNetWrapper:
         """A PREPARE_SAMPLING wrapper, for a model that was taken out of dynamic VRAM."""
         self._caveats = residency.caveats(patcher, conds)
         return executor(patcher, shape, conds, *args, **kwargs)
+
+    def sample(self, executor: Any, guider: Any, sigmas: Tensor, *args: Any, **kwargs: Any) -> Any:
+        """A SAMPLER_SAMPLE wrapper. The models are loaded by now."""
+        declared = memory.declare(self._accelerator.engine, guider.model_patcher.load_device)
+        with brief_runs.sampling(declared, len(sigmas) - 1):
+            return executor(guider, sigmas, *args, **kwargs)
 
     def before_run(self, patcher: Any) -> None:
         """Only now are the nodes after ours known."""

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from ..deploy.layout import stock_layout
 from ..deploy.twin import shallow
-from . import memory, residency
+from . import residency
 from .accelerator import Accelerator
 from .blocks import vae_cast
 from .seams import StaysStock, engine_for, or_stock
@@ -29,7 +29,6 @@ def accelerate(vae: Any, settings: Settings) -> Any:
     accelerator = Accelerator("VAE", settings, engine, vae_cast())
     clone = copy.copy(vae)
     clone.patcher = residency.copied(vae.patcher, 1)
-    memory.declare_beside(clone.patcher, accelerator.engine)
     network = clone.patcher.model
     clone.first_stage_model = shallow(
         network,

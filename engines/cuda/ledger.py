@@ -31,7 +31,7 @@ class Ledger:
 
     @property
     def short(self) -> bool:
-        """Whether something was refused. ComfyUI is then likely to move the weights soon, and graphs go with them."""
+        """Whether something was refused for lack of memory."""
         return self._refused_at < math.inf
 
     def held(self) -> int:

@@ -16,8 +16,6 @@ _FEWEST_LAUNCHES = 3
 _BYTES_WORTH_A_LAUNCH = 8 << 20
 # By its third call, a block has usually become part of a whole model's graph and needs none of its own.
 _CAPTURE_ON_CALL = 3
-# A graph takes about this many calls to repay its capture, and when VRAM is short it may not outlive the run.
-_CAPTURE_ON_CALL_IF_SHORT = 10
 # With larger tensors the GPU has enough to do while the host calls the blocks, and a whole graph only costs memory.
 _LARGEST_IN_A_WHOLE_MODEL = 96 << 20
 
@@ -29,11 +27,6 @@ class Plan:
     """Bytes of activations in and out."""
     temporaries: int
     only_captured: bool = False
-
-    def is_due(self, call: int, *, short: bool) -> bool:
-        if self.capture_on_call is None:
-            return False
-        return call >= (_CAPTURE_ON_CALL_IF_SHORT if short and not self.only_captured else self.capture_on_call)
 
 
 def piece_plan(graph: fx.Graph, *, capture: bool) -> Plan:

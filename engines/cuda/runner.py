@@ -53,13 +53,12 @@ class CudaRunner:
         self._kept: list[Tensor | None] | None = None
         self._capture: Capture | None = None
         self._calls = 0
-        self._tried = False
         self._notes = set(self._executable.remarks)
 
     def __call__(self, activations: Sequence[Tensor], weights: Sequence[Tensor]) -> list[Tensor]:
         plan, on_gpu, outermost = self._executable.plan, self._device.type == "cuda", not _nested.get()
         self._calls += outermost
-        due = on_gpu and outermost and not self._tried and plan.is_due(self._calls, short=ledger.short)
+        due = on_gpu and outermost and self._calls == plan.capture_on_call
         with torch.cuda.device(self._device.index if on_gpu else -1):
             if due:
                 ledger.renew_if_worn()
@@ -84,7 +83,7 @@ class CudaRunner:
         self._kept = [derived.get(c.recipe, c.sources(weights)) if keep or not c.nbytes else None for c in constants]
 
     def _try_to_capture(self, activations: Sequence[Tensor], weights: Sequence[Tensor]) -> None:
-        executable, self._tried = self._executable, True
+        executable = self._executable
         pairs = zip(executable.constants, self._kept or (), strict=True)
         temporaries = executable.plan.temporaries + sum(constant.nbytes for constant, kept in pairs if kept is None)
         if workspace := ledger.admit_capture(self._device, executable.plan.edges, temporaries):

@@ -175,7 +175,7 @@ WHOLE = node.VAEDecode(samples=picture(FAST, controls=[control()]), vae=node.Vae
 @pytest.mark.parametrize(
     "seam, models",
     [
-        ("comfy.model_patcher.ModelPatcher.set_additional_models", {"UNet"}),
+        ("comfy.model_patcher.ModelPatcher.remove_wrappers_with_key", {"UNet"}),
         ("comfy.controlnet.T2IAdapter", {"ControlNet"}),
         ("comfy_execution.utils.get_executing_context", {"UNet", "ControlNet", "VAE"}),
     ],

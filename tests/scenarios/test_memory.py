@@ -28,7 +28,8 @@ def decoded(samples, family="sdxl"):
 def declared():
     import comfy.model_management as manager
 
-    return [loaded for loaded in manager.current_loaded_models if isinstance(loaded.real_model(), memory.OnediffGraphs)]
+    engine = backends.ENGINES["cuda"]
+    return [loaded for loaded in manager.current_loaded_models if getattr(loaded.real_model(), "engine", 0) is engine]
 
 
 @cuda_engine_only
@@ -58,7 +59,42 @@ def test_comfyui_can_take_part_of_our_memory(rig):
     held = engine.held_memory()
     declared()[0].model_unload(held // 2)
     assert engine.held_memory() <= held - held // 2
-    rig.follows(picture(FAST, lora("conv")), baseline=PLAIN)
+    rig.follows(picture(FAST, lora("conv"), steps=16), baseline=picture(steps=16))
+
+
+@cuda_engine_only
+@pytest.mark.parametrize(("workflow", "model"), [(PLAIN, "SDXL"), (decoded(picture()), "AutoencoderKL")])
+def test_our_memory_can_make_room_for_our_own_model(rig, workflow, model, monkeypatch):
+    import comfy.model_management as manager
+
+    load, evictable = manager.LoadedModel.model_load, []
+
+    def watched_load(loaded, *args, **kwargs):
+        if type(loaded.model.model).__name__ == model:
+            evictable.extend(entry.model_loaded_memory() for entry in declared())
+        return load(loaded, *args, **kwargs)
+
+    rig.ours(workflow)
+    held = backends.ENGINES["cuda"].held_memory()
+    monkeypatch.setattr(manager.LoadedModel, "model_load", watched_load)
+    rig.ours(workflow)
+    assert evictable == [held] and held > 0
+
+
+@cuda_engine_only
+def test_a_brief_run_on_a_full_card_is_left_to_stock(rig):
+    import comfy.model_management as manager
+
+    def short_of_vram():
+        entry = declared()[0]
+        if entry.model_unload(MB):
+            manager.current_loaded_models.remove(entry)
+
+    brief, other = picture(FAST, controls=[control()]), picture(FAST, lora("a"), controls=[control()])
+    _, *pressed, after = rig.follows(brief, short_of_vram, other, short_of_vram, brief, other, in_graphs=False)
+    for report in (report for run in pressed for report in (run.unet, run.controlnet)):
+        assert not report.replays and "VRAM is short, and fewer than 16 steps" in report.line()
+    after.assert_all_in_graphs(rig.engine)
 
 
 @cuda_engine_only

@@ -1,0 +1,23 @@
+"""On a full card ComfyUI takes our graphs back after every run. A run too brief to repay new ones is left to stock."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+from .memory import OnediffGraphs
+
+_STEPS_THAT_REPAY_GRAPHS = 16
+
+objection: ContextVar[str | None] = ContextVar("objection", default=None)
+"""Holds for the ControlNets of the run too."""
+
+
+@contextmanager
+def sampling(memory: OnediffGraphs, steps: int) -> Iterator[None]:
+    brief, memory.pressed = memory.pressed and steps < _STEPS_THAT_REPAY_GRAPHS, False
+    reason = f"VRAM is short, and fewer than {_STEPS_THAT_REPAY_GRAPHS} steps do not repay new graphs"
+    token = objection.set(reason if brief else None)
+    try:
+        yield
+    finally:
+        objection.reset(token)
