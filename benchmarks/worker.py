@@ -60,7 +60,11 @@ def prepare(names: Sequence[str]) -> None:
 
 
 def first_image(name: str) -> float:
-    return _state["comfyui"].run(_prompt(name)).seconds
+    import torch
+
+    seconds = _state["comfyui"].run(_prompt(name)).seconds
+    torch.cuda.empty_cache()  # The other rows share the card.
+    return seconds
 
 
 def measure(name: str, first_call: Path) -> dict[str, Any]:

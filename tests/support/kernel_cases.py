@@ -46,6 +46,7 @@ def cases(dtype, device):
         "rows and residual": (fused.norm_rows, (draw(3, 640) + 9, draw(640, 3).T, draw(640), draw(640), 1e-5)),
         "geglu": (fused.geglu, (draw(2, 3, 2400, scale=3),)),
         "product and geglu": (fused.linear_geglu, (draw(3, 50, 80), draw(512, 80, scale=0.2), draw(512))),
+        "product and geglu in whole tiles": (fused.linear_geglu, (draw(300, 80), draw(512, 80, scale=0.2), draw(512))),
         "grouped products": grouped(2, 77, 128, width=80, count=3),
         "attention": attend(2, 2, 70, 77, 64),
         "attention with odd heads": attend(1, 3, 9, 154, 40),

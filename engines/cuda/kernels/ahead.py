@@ -52,5 +52,5 @@ def _rehearse(dtype: torch.dtype, transformers: bool) -> None:
         heads = blank(2, 2, 2, 64).transpose(1, 2)
         short_attention.short_attention(heads, heads, heads, 1.0)
         grouped_linear.grouped_linear(blank(2, 64), torch.empty(1, dtype=torch.int64), blank(64, 64))
-        if hopper_cores():
-            linear_geglu.linear_geglu(blank(2, 64), blank(256, 64), blank(256))
+        for rows in (2, 128 * hopper_cores()) if hopper_cores() else ():  # Half tiles, and whole ones.
+            linear_geglu.linear_geglu(blank(rows, 64), blank(256, 64), blank(256))

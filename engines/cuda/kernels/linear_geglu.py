@@ -18,6 +18,7 @@ from .launch import HALF, cdiv, kernel
 from .linear_fp8 import linear_fp8
 
 _ROWS, _COLUMNS, _DEPTH_BYTES, _BAND = 128, 128, 128, 16
+_HALF_TILE_COST = 0.55
 
 
 @kernel("rows")
@@ -77,16 +78,20 @@ def _fits(x: Tensor, weight: Tensor, bias: Tensor) -> bool:
 def _launch(x: Tensor, weight: Tensor, bias: Tensor, x_scale: Tensor, weight_scale: Tensor) -> tuple[Tensor, Tensor]:
     width, depth = weight.shape[0] // 2, weight.shape[1]
     rows, step, scaled = x.numel() // depth, _DEPTH_BYTES // x.element_size(), x.dtype == FP8
-    programs = min(launch.hopper_cores(), cdiv(rows, _ROWS) * (width // _COLUMNS))
+    cores, tiles = launch.hopper_cores(), cdiv(rows, _ROWS) * (width // _COLUMNS)
+    # Half tiles do less for their loads, but leave fewer multiprocessors idle in the last round.
+    halved = not scaled and _HALF_TILE_COST * cdiv(2 * tiles, cores) < cdiv(tiles, cores)
+    columns, stages = (_COLUMNS // 2, 5) if halved else (_COLUMNS, 3 if scaled else 4)
+    programs = min(cores, tiles * _COLUMNS // columns)
     out = bias.new_empty((*x.shape[:-1], width))
     peaks = bias.new_empty(programs, dtype=torch.float32) if scaled else bias
     _linear_geglu(
         (programs, 1, 1),
         TensorDescriptor(x, [rows, depth], [depth, 1], [_ROWS, step]),
-        TensorDescriptor(weight, [2, width, depth], [width * depth, depth, 1], [2, _COLUMNS, step]),
+        TensorDescriptor(weight, [2, width, depth], [width * depth, depth, 1], [2, columns, step]),
         bias.contiguous(),
-        TensorDescriptor(out, [rows, width], [width, 1], [_ROWS, _COLUMNS]),
+        TensorDescriptor(out, [rows, width], [width, 1], [_ROWS, columns]),
         x_scale, weight_scale, peaks, rows, width, depth,
-        ROWS=_ROWS, COLUMNS=_COLUMNS, DEPTH=step, BAND=_BAND, SCALED=scaled, num_warps=8, num_stages=3 if scaled else 4,
+        ROWS=_ROWS, COLUMNS=columns, DEPTH=step, BAND=_BAND, SCALED=scaled, num_warps=8, num_stages=stages,
     )  # fmt: skip
     return out, peaks
