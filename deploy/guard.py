@@ -21,6 +21,7 @@ _TABLES = itemgetter("_parameters", "_buffers")
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 _LAYOUT = attrgetter("dtype", "shape")
 _WEIGHT_TYPES = (nn.Parameter, torch.Tensor)
+_ELSEWHERE = "its weights are not all on {} (free some VRAM, or leave out --lowvram)"
 
 
 class Guard:
@@ -93,13 +94,20 @@ def ambient_objection(inputs: list[torch.Tensor], weights: list[torch.Tensor], g
         return "its inputs are not plain tensors"
     device = inputs[0].device
     if guard.devices - {device} or any(tensor.device != device for tensor in inputs):
-        return f"its weights are not all on {device} (free some VRAM, or leave out --lowvram)"
+        return _ELSEWHERE.format(device)
     if torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks:
         return "a global torch hook is set"
     if torch.is_autocast_enabled(device.type):
         return "autocast is on"
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (*inputs, *weights)):
         return "gradients are needed (call it under torch.no_grad)"
+    return None
+
+
+def offloaded(block: nn.Module, inputs: list[torch.Tensor]) -> str | None:
+    """Stops at the first such weight, so it costs an offloaded block far less than a guard would."""
+    if inputs and any(weight.device != inputs[0].device for weight in block.parameters()):
+        return _ELSEWHERE.format(inputs[0].device)
     return None
 
 

@@ -21,7 +21,7 @@ from .cache import Recent
 from .call import Call
 from .check import check, is_finite
 from .context import Context
-from .guard import Guard, ambient_objection, hooked
+from .guard import Guard, ambient_objection, hooked, offloaded
 from .journal import Journal, PatchFailed
 from .layout import stock_arguments
 from .onediff import DeployableModule
@@ -110,8 +110,8 @@ class DeployableBlock(DeployableModule):
         if self._guard is None or weights is None:
             self._forget()
             self._guard = None
-            # Such code often keeps tensors on the block, so a guard would hold them and be rebuilt on every call.
-            if objection := hooked(self.module.modules()):
+            # Hooks often keep tensors on the block, so a guard would hold them and be rebuilt on every call.
+            if objection := hooked(self.module.modules()) or offloaded(self.module, call.tensors):
                 raise Unrecordable(objection)
             self._guard = Guard(self.module, self.context.policy.stranger)
             weights = self._guard.weights() or []

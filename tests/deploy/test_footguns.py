@@ -340,3 +340,14 @@ def test_a_call_outside_inference_mode_after_one_inside(engine):
         block(x)
     block.context.version = 2
     assert distance(block(x), block.module(x)) < CLOSE and block.report.replays == 2
+
+
+def test_an_offloaded_block_builds_no_guard_and_resumes_when_its_weights_return(engine, monkeypatch):
+    block, x = deployed(ready(Block()), engine), image()
+    block.module.spare = nn.Parameter(torch.empty(1, device="meta"), requires_grad=False)
+    with monkeypatch.context() as unguarded:
+        unguarded.setattr(module, "Guard", None)
+        assert torch.equal(block(x), block.module(x))
+    assert block.report.replays == 0 and "weights are not all on" in block.report.line()
+    block.module.spare = nn.Parameter(draw(1), requires_grad=False)
+    assert distance(block(x), block.module(x)) < CLOSE and block.report.replays == 1
