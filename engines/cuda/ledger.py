@@ -44,6 +44,7 @@ class Ledger:
             for derived in self._copies:
                 derived.clear()
             self._refused_at = math.inf
+        self._trim_idle()  # Graphs also go with their model.
 
     def admit_copies(self, derived: DerivedWeights, nbytes: int) -> bool:
         self._copies.add(derived)
@@ -73,8 +74,12 @@ class Ledger:
         for holder in list(self.holders):
             holder.release()
         self._workspaces.clear()
-        while self._devices:
-            trim(self._devices.pop())
+        self._trim_idle()
+
+    def _trim_idle(self) -> None:
+        for device in self._devices.difference(self._workspaces):
+            self._devices.remove(device)
+            trim(device)
 
 
 ledger = Ledger()
