@@ -31,6 +31,7 @@ def start(row: str, size: str, flags: Sequence[str], environment: dict[str, str]
     import torch
 
     comfyui.add_nodes(extra_nodes.NODES)
+    _load_in_a_fixed_order()
     if row == "peer":
         import peer
 
@@ -41,6 +42,13 @@ def start(row: str, size: str, flags: Sequence[str], environment: dict[str, str]
         from onediff_comfy.deploy.backends import ENGINES
 
         ENGINES["cuda"].kernels = lambda: "this row measures CUDA graphs alone"  # type: ignore[attr-defined]
+
+
+def _load_in_a_fixed_order() -> None:
+    """ComfyUI 0.3.75 loads a set, so on a capped card addresses would decide which model a row offloads."""
+    from comfy.model_patcher import ModelPatcher
+
+    ModelPatcher.__hash__ = lambda patcher: len(type(patcher.model).__name__)
 
 
 def _prompt(name: str) -> dict[str, Any]:
