@@ -8,7 +8,7 @@ import torch
 
 from onediff_comfy.deploy import backends
 from onediff_comfy.deploy.module import DeployableBlock
-from onediff_comfy.host import shortcut
+from onediff_comfy.host import memory, shortcut
 from onediff_comfy.runner.errors import RunnerError
 from support.engines import ENGINES, make_cuda_runnable
 
@@ -304,3 +304,15 @@ def test_without_an_engine_it_says_that_it_is_not_applied(comfyui, monkeypatch):
 def test_a_block_that_the_unet_lacks_is_an_error(comfyui, cache, message):
     with pytest.raises(RunnerError, match=message):
         comfyui.run(workflow(ours("cuda", **cache)))
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_a_full_card_does_not_turn_it_off(comfyui, engine):
+    import comfy.model_management as manager
+
+    declared = memory.declare(backends.ENGINES[engine], manager.get_torch_device())
+    declared.pressed = True
+    try:
+        assert_follows(comfyui, engine)
+    finally:
+        declared.pressed = False
