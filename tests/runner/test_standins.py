@@ -1,9 +1,14 @@
+import logging
 import math
 
 import pytest
 
 from onediff_comfy.runner import standins
 from onediff_comfy.runner.errors import RunnerError
+
+
+def warnings_in(caplog):
+    return [record.getMessage() for record in caplog.records if record.levelno >= logging.WARNING]
 
 
 def latent(comfyui, prompt):
@@ -33,7 +38,7 @@ def test_a_family_loads_whole_and_samples(comfyui, prompt, caplog, family, host_
 
     assert type(result.output("checkpoint").model).__name__ == host_class
     assert result.latents[0].isfinite().all() and result.output("decode").std() > 0.01
-    assert not caplog.messages  # The loaders warn of missing weights, and the UNet of residuals that do not fit.
+    assert not warnings_in(caplog)  # The loaders warn of missing weights, and the UNet of residuals that do not fit.
 
 
 def test_svd_samples_frames(comfyui, caplog):
@@ -47,7 +52,7 @@ def test_svd_samples_frames(comfyui, caplog):
     with torch.inference_mode():
         frames = comfy.sample.sample(model, noise, 2, 2.0, "euler", "karras", cond, cond, torch.zeros_like(noise))
         assert vae.decode(frames).shape == (3, 64, 64, 3)
-    assert type(model.model).__name__ == "SVD_img2vid" and frames.isfinite().all() and not caplog.messages
+    assert type(model.model).__name__ == "SVD_img2vid" and frames.isfinite().all() and not warnings_in(caplog)
 
 
 @pytest.mark.parametrize(
