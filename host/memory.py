@@ -16,11 +16,8 @@ _EVERYTHING = 1e29
 class OnediffGraphs(nn.Module):
     """ComfyUI prints this name when it unloads our memory."""
 
-    def __init__(self, engine: Engine) -> None:
-        super().__init__()
-        self.engine = engine
-        self.pressed = False
-        """Whether ComfyUI has needed our memory for something else."""
+    pressed = False
+    """Whether ComfyUI has needed our memory for something else."""
 
 
 def declare(engine: Engine, device: torch.device) -> OnediffGraphs:
@@ -70,7 +67,7 @@ def _entry(engine: Engine, device: torch.device) -> tuple[Any, Any]:
             self.model.model.pressed = manager.DISABLE_SMART_MEMORY or (memory_to_free or 0) < _EVERYTHING
             return super().model_unload(memory_to_free, *args, **kwargs)
 
-    companion = Companion(OnediffGraphs(engine), device, device)
+    companion = Companion(OnediffGraphs(), device, device)
     return Entry(companion), companion
 
 

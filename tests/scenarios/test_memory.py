@@ -28,8 +28,8 @@ def decoded(samples, family="sdxl"):
 def declared():
     import comfy.model_management as manager
 
-    engine = backends.ENGINES["cuda"]
-    return [loaded for loaded in manager.current_loaded_models if getattr(loaded.real_model(), "engine", 0) is engine]
+    _, companion = memory._entry(backends.ENGINES["cuda"], manager.get_torch_device())
+    return [loaded for loaded in manager.current_loaded_models if loaded.model is companion]
 
 
 @cuda_engine_only
