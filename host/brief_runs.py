@@ -13,8 +13,9 @@ objection: ContextVar[str | None] = ContextVar("objection", default=None)
 
 
 @contextmanager
-def sampling(memory: OnediffGraphs, steps: int) -> Iterator[None]:
-    brief, memory.pressed = memory.pressed and steps < _STEPS_THAT_REPAY_GRAPHS, False
+def sampling(memory: OnediffGraphs, steps: int, *, exempt: bool) -> Iterator[None]:
+    brief = memory.pressed and steps < _STEPS_THAT_REPAY_GRAPHS and not exempt
+    memory.pressed = False
     reason = f"VRAM is short, and fewer than {_STEPS_THAT_REPAY_GRAPHS} steps do not repay new graphs"
     token = objection.set(reason if brief else None)
     try:

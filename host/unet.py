@@ -42,8 +42,7 @@ def accelerate(model: Any, settings: Settings) -> Any:
         (WrappersMP.DIFFUSION_MODEL, wrapper),
         (WrappersMP.PREDICT_NOISE, cache.step if cache else None),
         (WrappersMP.PREPARE_SAMPLING, wrapper.prepare_resident if was_dynamic else None),
-        # A lossy picture must not depend on how full the card is.
-        (WrappersMP.SAMPLER_SAMPLE, None if cache or engine.lossy else wrapper.sample),
+        (WrappersMP.SAMPLER_SAMPLE, wrapper.sample),
     ):
         clone.remove_wrappers_with_key(kind, _KEY)
         if function:
@@ -61,6 +60,7 @@ def accelerate(model: Any, settings: Settings) -> Any:
 class UNetWrapper:
     def __init__(self, accelerator: Accelerator, cache: FeatureCache | None = None) -> None:
         self._accelerator, self._cache = accelerator, cache
+        self._lossy = cache is not None or accelerator.engine.lossy  # Then a full card must not change what runs.
         self._model: Callable[[], nn.Module | None] = lambda: None
         self._conflict: str | None = None
         self._caveats: list[str] = []
@@ -76,7 +76,7 @@ class UNetWrapper:
     def sample(self, executor: Any, guider: Any, sigmas: Tensor, *args: Any, **kwargs: Any) -> Any:
         """A SAMPLER_SAMPLE wrapper. The models are loaded by now."""
         declared = memory.declare(self._accelerator.engine, guider.model_patcher.load_device)
-        with brief_runs.sampling(declared, len(sigmas) - 1):
+        with brief_runs.sampling(declared, len(sigmas) - 1, exempt=self._lossy):
             return executor(guider, sigmas, *args, **kwargs)
 
     def before_run(self, patcher: Any) -> None:

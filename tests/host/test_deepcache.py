@@ -314,5 +314,6 @@ def test_a_full_card_does_not_turn_it_off(comfyui, engine):
     declared.pressed = True
     try:
         assert_follows(comfyui, engine)
+        assert not declared.pressed, "the next brief run would be left to stock for nothing"
     finally:
         declared.pressed = False
