@@ -68,6 +68,10 @@ class Engine(ABC):
         """What the user should hear about the last calls, such as a fast path that was given up."""
         return ()
 
+    def needs_room(self, latent: torch.Tensor) -> bool:
+        """Whether a call on such a latent would be slower than torch's if the engine could hold no memory."""
+        return False
+
     def held_memory(self) -> int:
         """Bytes of device memory that `limit_memory` could give back."""
         return 0

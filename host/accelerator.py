@@ -19,6 +19,9 @@ from .blocks import diffusion_cast, layer_caller, policy
 from .settings import Settings
 from .weights import clock
 
+_LEAST_ROOM = 256 << 20
+_NO_ROOM = "VRAM is too short for graphs, and at this size nothing is gained without them"
+
 # Nodes run again whenever something before them changes, so what is built is kept with the model, not the node.
 _deployments: weakref.WeakKeyDictionary[nn.Module, dict[Engine, Deployment]] = weakref.WeakKeyDictionary()
 
@@ -40,6 +43,11 @@ class Accelerator:
         return self._report is not None and self._run == clock.run()
 
     @property
+    def _is_first_call(self) -> bool:
+        """Outside ComfyUI's executor nobody can tell, so every call is."""
+        return not self.has_run or self._run is None
+
+    @property
     def report(self) -> Report:
         if self._report is None or not self.has_run:
             self._report, self._run, self._line = Report(self.model, self.engine.name), clock.run(), ""
@@ -57,6 +65,15 @@ class Accelerator:
             owner = self._policy.stranger(source_of(layer_caller()) or "")
         return owner and f"the {self.model}'s forward runs code from {owner}"
 
+    def lack_of_room(self, latent: torch.Tensor) -> str | None:
+        """An objection to a sampler's calls. The first one decides for the whole run."""
+        if self._is_first_call:
+            engine, activations = self.engine, memory.sampling_activations(latent)
+            lacks = engine.needs_room(latent) and memory.allow(engine, latent.device, activations) < _LEAST_ROOM
+        else:
+            lacks = _NO_ROOM in self.report.fallbacks
+        return _NO_ROOM if lacks else None
+
     def stand_aside(self, reason: str) -> None:
         self.report.fall_back(reason)
         self._publish()
@@ -70,7 +87,7 @@ class Accelerator:
         self, root: nn.Module, version: Hashable, device: torch.device, activations: Callable[[], float]
     ) -> Iterator[Deployment]:
         """Around one call of the model. `activations` estimates the bytes that the call needs free."""
-        if not self.has_run or self._run is None:
+        if self._is_first_call:
             memory.allow(self.engine, device, activations())
         deployments = _deployments.setdefault(root, {})
         if self.engine not in deployments:

@@ -73,7 +73,7 @@ class Forward:
     def __call__(self, x: Tensor, *args: Any, **kwargs: Any) -> Any:
         network, accelerator = self._network, self._accelerator
         hooked = "it has a torch hook or a replaced forward" if has_own_forward(network) else None
-        if objection := hooked or accelerator.objection(network, network.forward):
+        if objection := hooked or accelerator.objection(network, network.forward) or accelerator.lack_of_room(x):
             accelerator.stand_aside(objection)
             return network(x, *args, **kwargs)
         version = clock.version(network) if self._owns_weights else None

@@ -71,13 +71,15 @@ def _entry(engine: Engine, device: torch.device) -> tuple[Any, Any]:
     return Entry(companion), companion
 
 
-def allow(engine: Engine, device: torch.device, activations: float) -> None:
-    """Lets the engine have whatever is free beyond the run's `activations` and ComfyUI's own reserve."""
+def allow(engine: Engine, device: torch.device, activations: float) -> float:
+    """Gives the bytes that the engine may now have: what is free beyond the `activations` and ComfyUI's reserve."""
     import comfy.model_management as manager
 
     declare(engine, device)
     spare = manager.get_free_memory(device) - manager.minimum_inference_memory() - activations
-    engine.limit_memory(max(1, engine.held_memory() + spare))
+    room = max(1, engine.held_memory() + spare)
+    engine.limit_memory(room)
+    return room
 
 
 def sampling_activations(latent: torch.Tensor) -> int:

@@ -115,7 +115,8 @@ class UNetWrapper:
 
     def _forward(self, unet: nn.Module, original: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         """The result is made contiguous, because samplers draw noise like it and the draws follow its strides."""
-        if objection := self._accelerator.objection(unet, original):
+        objection = self._accelerator.objection(unet, original)
+        if objection := objection or (None if self._lossy else self._accelerator.lack_of_room(x)):
             self._accelerator.stand_aside(objection)
             return original(x, *args, **kwargs)
         options = args[4] if len(args) > 4 else kwargs.get("transformer_options", {})

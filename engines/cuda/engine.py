@@ -16,6 +16,8 @@ from .plan import piece_plan, whole_plan
 from .runner import CudaExecutable
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+_PIXELS_THAT_HIDE_LAUNCHES = 640
+"""Of a latent, for each multiprocessor. With fewer, SDXL keeps an H100 waiting for the host."""
 
 
 class CudaEngine(Engine):
@@ -74,6 +76,11 @@ class CudaEngine(Engine):
         notes = list(self._notes)
         self._notes.clear()
         return notes
+
+    def needs_room(self, latent: torch.Tensor) -> bool:
+        """Without graphs, our launches cost the host more than torch's."""
+        processors = torch.cuda.get_device_properties(latent.device).multi_processor_count if latent.is_cuda else 0
+        return latent.numel() // latent.shape[1] < processors * _PIXELS_THAT_HIDE_LAUNCHES
 
     def held_memory(self) -> int:
         return ledger.held()

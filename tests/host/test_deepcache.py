@@ -11,6 +11,7 @@ from onediff_comfy.deploy.module import DeployableBlock
 from onediff_comfy.host import memory, shortcut
 from onediff_comfy.runner.errors import RunnerError
 from support.engines import ENGINES, make_cuda_runnable
+from support.full_card import leave_no_room
 
 LOSSY = "DeepCache (lossy) runs the whole UNet once in {} steps"
 NOT_APPLIED = "DeepCache is not applied"
@@ -307,11 +308,12 @@ def test_a_block_that_the_unet_lacks_is_an_error(comfyui, cache, message):
 
 
 @pytest.mark.parametrize("engine", ENGINES)
-def test_a_full_card_does_not_turn_it_off(comfyui, engine):
+def test_a_full_card_does_not_turn_it_off(comfyui, engine, monkeypatch):
     import comfy.model_management as manager
 
     declared = memory.declare(backends.ENGINES[engine], manager.get_torch_device())
     declared.pressed = True
+    leave_no_room(monkeypatch, small_picture=True)
     try:
         assert_follows(comfyui, engine)
         assert not declared.pressed, "the next brief run would be left to stock for nothing"

@@ -11,6 +11,7 @@ import torch
 from onediff_comfy.deploy import backends
 from onediff_comfy.deploy.recording import Recording, Replay
 from onediff_comfy.host import memory
+from support.full_card import leave_no_room
 from support.rig import vae_dtype
 from support.third_party import foreign, resident
 from support.workflows import FAST, checkpoint, control, custom_node, fast_net, lora, node, picture, sag
@@ -98,9 +99,31 @@ def test_a_brief_run_on_a_full_card_is_left_to_stock(rig):
 
 
 @cuda_engine_only
+def test_a_small_picture_without_room_for_graphs_is_left_to_stock(rig, monkeypatch):
+    def workflow(name):
+        return picture(FAST, lora(name), controls=[control()])
+
+    rig.follows(workflow("a"))
+    with monkeypatch.context() as short:
+        leave_no_room(short, small_picture=True)
+        (run,) = rig.follows(workflow("conv"), baseline=workflow("a"), in_graphs=False)
+        for report in (run.unet, run.controlnet):
+            assert not report.replays and "VRAM is too short for graphs" in report.line()
+        assert backends.ENGINES["cuda"].held_memory() == 0
+    rig.follows(workflow("a"), baseline=workflow("conv"))
+
+
+@pytest.mark.gpu
+def test_only_a_latent_that_keeps_the_gpu_busy_does_without_graphs():
+    engine = backends.ENGINES["cuda"]
+    assert engine.needs_room(torch.empty(1, 4, 32, 32, device="cuda"))
+    assert not engine.needs_room(torch.empty(16, 4, 128, 128, device="cuda"))
+
+
+@cuda_engine_only
 def test_without_room_for_copies_the_picture_still_follows_a_lora(rig, monkeypatch):
     with monkeypatch.context() as short:
-        short.setattr(memory, "sampling_activations", lambda latent: 1 << 50)
+        leave_no_room(short, small_picture=False)
         for run in rig.follows(PLAIN, picture(FAST, lora("conv"))):
             assert "VRAM is short" in run.unet.line() and not run.unet.joined
         assert backends.ENGINES["cuda"].held_memory() < 1 << 14  # Tables of addresses.
