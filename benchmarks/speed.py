@@ -76,7 +76,7 @@ def run(options: argparse.Namespace, scratch: Path, results: dict[str, Any]) -> 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--works", nargs="+", choices=WORKS, default=[n for n, w in WORKS.items() if not w.vram])
+    parser.add_argument("--works", nargs="+", choices=WORKS, default=list(WORKS))
     parser.add_argument("--rows", nargs="+", choices=ROW_WORKS, default=list(ROW_WORKS))
     parser.add_argument("--profile", nargs="*", choices=WORKS, default=[], help="add our kernels' times to the JSON")
     parser.add_argument("--flags", default="", help="ComfyUI's own flags, as --flags='--lowvram'")

@@ -14,12 +14,11 @@ from workloads import LORA, WORKS, checkpoint_name, prompt
 
 _ROW_FLAGS = {"peer": ["--disable-cuda-malloc"], "fp32": ["--force-fp32"]}
 _GRAPH_MEMORY_RESERVED = 2
-_CONTEXT = 512 << 20  # About what a process takes before its first tensor.
 
 _state: dict[str, Any] = {}
 
 
-def start(row: str, size: str, flags: Sequence[str], environment: dict[str, str]) -> None:
+def start(row: str, size: str, flags: Sequence[str], environment: dict[str, str]) -> Any:
     os.environ.update(environment, TQDM_DISABLE="1")
     runpy.run_path(str(Path(__file__).parents[1] / "__main__.py"))["import_clone"]()
     from onediff_comfy.runner.headless import Headless
@@ -31,7 +30,6 @@ def start(row: str, size: str, flags: Sequence[str], environment: dict[str, str]
     import torch
 
     comfyui.add_nodes(extra_nodes.NODES)
-    _load_in_a_fixed_order()
     if row == "peer":
         import peer
 
@@ -42,13 +40,7 @@ def start(row: str, size: str, flags: Sequence[str], environment: dict[str, str]
         from onediff_comfy.deploy.backends import ENGINES
 
         ENGINES["cuda"].kernels = lambda: "this row measures CUDA graphs alone"  # type: ignore[attr-defined]
-
-
-def _load_in_a_fixed_order() -> None:
-    """ComfyUI 0.3.75 loads a set, so on a capped card addresses would decide which model a row offloads."""
-    from comfy.model_patcher import ModelPatcher
-
-    ModelPatcher.__hash__ = lambda patcher: len(type(patcher.model).__name__)
+    return comfyui
 
 
 def _prompt(name: str) -> dict[str, Any]:
@@ -88,9 +80,8 @@ def measure(name: str, first_call: Path) -> dict[str, Any]:
             torch.cuda.reset_peak_memory_stats()
 
     gc.collect()
-    ballast = _fill_all_but(WORKS[name].vram if on_gpu else None)
     first = comfyui.run(_prompt(name), resample=True, on_node=forget_earlier_peaks)
-    first_peak = _peak(ballast)
+    first_peak = _peak()
     forget_earlier_peaks("sampler")
     extra_nodes.first_calls.clear()
     warm = [comfyui.run(_prompt(name), resample=True) for _ in range(2)]
@@ -106,7 +97,7 @@ def measure(name: str, first_call: Path) -> dict[str, Any]:
         "warm_s": statistics.mean(run.seconds for run in warm),
         "first_nodes_s": first.node_seconds,
         "peak_gib": first_peak,
-        "warm_peak_gib": _peak(ballast),
+        "warm_peak_gib": _peak(),
         "repeatable": torch.equal(*(run.latents[0] for run in warm)),
         "first_repeats": torch.equal(first.latents[0], warm[0].latents[0]),
         "finite": bool(first.output("decode").isfinite().all()),
@@ -166,25 +157,10 @@ def profile(name: str) -> dict[str, tuple[float, int]]:
     return {event.key[:120]: (event.self_device_time_total / 1000, event.count) for event in kernels[:50]}
 
 
-def _fill_all_but(gibibytes: int | None) -> int:
-    """Makes the card a smaller one until the next call, and gives the bytes that this takes."""
-    import comfy.model_management
+def _peak() -> float:
     import torch
 
-    if _state.pop("ballast", None) is not None or gibibytes:
-        comfy.model_management.unload_all_models()
-        torch.cuda.empty_cache()
-    if not gibibytes:
-        return 0
-    nbytes = torch.cuda.mem_get_info()[0] - (gibibytes << 30) + _CONTEXT
-    _state["ballast"] = torch.empty(nbytes, dtype=torch.uint8, device="cuda")
-    return nbytes
-
-
-def _peak(ballast: int) -> float:
-    import torch
-
-    return (torch.cuda.max_memory_reserved() + _graph_memory() - ballast) / 2**30 if torch.cuda.is_available() else 0.0
+    return (torch.cuda.max_memory_reserved() + _graph_memory()) / 2**30 if torch.cuda.is_available() else 0.0
 
 
 def _graph_memory() -> int:

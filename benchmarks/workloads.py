@@ -19,8 +19,6 @@ class Work:
     patch: tuple[str, dict[str, Any]] | None = None
     booster: tuple[str, str, dict[str, int]] | None = None
     steps: int = STEPS
-    vram: int | None = None
-    """GiB. The rest of the card is filled before the run."""
 
 
 _SAG = "SelfAttentionGuidance", {"scale": 0.5, "blur_sigma": 2}
@@ -46,10 +44,6 @@ WORKS = {
     "plain30": Work("Plain SDXL, 30 steps", variant="_b", steps=30),
     "deepcache": Work("DeepCache 3, 30 steps, lossy", variant="_b", booster=_DEEP_CACHE, steps=30),
     "fp8": Work("fp8, lossy", variant="_b", booster=_FP8),
-    "headline12": Work("SAG + ControlNet in 12 GB", variant="_b", control=True, patch=_SAG, steps=16, vram=12),
-    "brief12": Work("The same, 4 steps", variant="_b", control=True, patch=_SAG, steps=4, vram=12),
-    "headline8": Work("SAG + ControlNet in 8 GB", variant="_b", control=True, patch=_SAG, steps=16, vram=8),
-    "plain8": Work("Plain SDXL in 8 GB", variant="_b", steps=16, vram=8),
     "sd15": Work("SD 1.5 at 512", 512, 512, family="sd15"),
 }
 
