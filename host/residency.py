@@ -14,6 +14,7 @@ from .seams import StaysStock
 from .tampering import Blueprint
 
 _resident: weakref.WeakKeyDictionary[nn.Module, tuple[Any, Blueprint]] = weakref.WeakKeyDictionary()
+"""For each dynamic module, a bare patcher of its second one, and what that looked like when it was made."""
 
 _LOADER_STATE = ("_v", "_pin", "_prefetch", "dynamic_", "model_loaded_", "model_lowvram", "current_weight_patches")
 _CAST_STATE = ("comfy_cast_weights", "seed_key", "device")
@@ -22,21 +23,21 @@ _CAST_STATE = ("comfy_cast_weights", "seed_key", "device")
 def reloaded(patcher: Any) -> Any:
     """A clone of a UNet's patcher. A dynamic model is read again from its file, once, as ComfyUI provides."""
 
-    def reload() -> Any:
+    def reload() -> nn.Module:
         if patcher.model_dtype().itemsize == 1:
             raise StaysStock("fp8 weights give another picture under dynamic VRAM (use --disable-dynamic-vram)")
         if patcher.cached_patcher_init is None:
             raise StaysStock(
                 "its loader cannot load it without dynamic VRAM (start ComfyUI with --disable-dynamic-vram)"
             )
-        return patcher.clone(disable_dynamic=True).get_clone_model_override()
+        return patcher.clone(disable_dynamic=True).model
 
     return _clone(patcher, reload, 1)
 
 
 def copied(patcher: Any, room: int) -> Any:
     """A clone of a ControlNet's or a VAE's patcher. `room` is how many times its size must fit in VRAM."""
-    return _clone(patcher, lambda: (_copy(patcher.model, patcher.backup, ""), ({}, {}, {}, set())), room)
+    return _clone(patcher, lambda: _copy(patcher.model, patcher.backup, ""), room)
 
 
 def caveats(patcher: Any, conds: dict[str, list[dict[str, Any]]]) -> list[str]:
@@ -52,8 +53,9 @@ def caveats(patcher: Any, conds: dict[str, list[dict[str, Any]]]) -> list[str]:
     return []
 
 
-def _clone(patcher: Any, make: Callable[[], Any], room: int) -> Any:
+def _clone(patcher: Any, make: Callable[[], nn.Module], room: int) -> Any:
     import comfy.model_management as manager
+    from comfy.model_patcher import ModelPatcher
 
     if not (hasattr(patcher, "is_dynamic") and patcher.is_dynamic()):
         return patcher.clone()
@@ -63,13 +65,16 @@ def _clone(patcher: Any, make: Callable[[], Any], room: int) -> Any:
         raise StaysStock("it is too large to stay in VRAM, so ComfyUI's dynamic loading serves it better")
     if patcher.model not in _resident:
         made = make()
-        _resident[patcher.model] = made, Blueprint(made[0])
-    override, as_made = _resident[patcher.model]
+        _resident[patcher.model] = ModelPatcher(made, patcher.load_device, patcher.offload_device), Blueprint(made)
+    bare, as_made = _resident[patcher.model]
     if not as_made.fits(patcher.model, patcher.backup):
         _undo_object_patches(patcher)
         if not as_made.fits(patcher.model, patcher.backup):
             raise StaysStock("an earlier node changed the dynamically loaded model (put this node before it)")
-    return patcher.clone(disable_dynamic=True, model_override=override)
+    clone = patcher.clone(disable_dynamic=True, model_override=bare.get_clone_model_override())
+    # ComfyUI unloads a dropped patcher's module through its parent, and the dynamic one would leave ours in VRAM.
+    clone.parent = bare
+    return clone
 
 
 def _undo_object_patches(patcher: Any) -> None:

@@ -6,6 +6,7 @@ Where ComfyUI has the feature but it is off, as on a CPU, the models only claim 
 import pytest
 import torch
 
+from onediff_comfy.host import residency
 from support.rig import distance, has_dynamic_vram, tolerance, unet_dtype, vae_dtype
 from support.workflows import (
     FAST,
@@ -74,6 +75,24 @@ def test_a_model_that_stock_has_already_run_with_a_lora(rig):
     rig.comfyui.free_memory()
     rig.stock(picture(lora("conv"), controls=[control()]), fresh=True)
     rig.follows(picture(FAST, controls=[control()]), baseline=picture(lora("conv"), controls=[control()]))
+
+
+def test_comfyui_can_still_unload_our_copies_once_our_nodes_are_gone(rig):
+    import comfy.model_management as manager
+
+    workflow = node.VAEDecode(
+        samples=picture(FAST, lora("conv"), controls=[control()]), vae=node.VaeSpeedup(vae=checkpoint()[2])
+    )
+    rig.comfyui.free_memory()
+    rig.follows(workflow, dtype=vae_dtype())
+    rig.stock(workflow, fresh=True)
+    copies = [base.model for base, _ in residency._resident.values()]
+    listed = [entry.model.model for entry in manager.current_loaded_models if entry.model_loaded_memory()]
+    assert len(copies) == 3 and all(copy in listed for copy in copies)
+
+    manager.unload_all_models()
+    assert all(not copy.model_loaded_weight_memory and not next(copy.parameters()).is_cuda for copy in copies)
+    rig.follows(picture(FAST, controls=[control()]), baseline=workflow.inputs["samples"])
 
 
 def circular(network):
