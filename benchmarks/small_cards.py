@@ -34,6 +34,7 @@ CASES = {
     "headline12": Case("SAG + ControlNet, 12 GB", _HEADLINE, 12),
     "brief12": Case("SAG + ControlNet, 12 GB, 4 steps", replace(_HEADLINE, steps=4), 12),
     "plain8": Case("Plain, 8 GB", _PLAIN, 8),
+    "brief8": Case("Plain, 8 GB, 4 steps", replace(_PLAIN, steps=4), 8),
     "batch8": Case("Plain, 8 GB, batch 6", replace(_PLAIN, batch=6), 8),
     "headline8": Case("SAG + ControlNet, 8 GB", _HEADLINE, 8),
     "streamed8": Case("SAG + ControlNet, 8 GB, UNet offloaded", _HEADLINE, 8, "ControlNet"),
