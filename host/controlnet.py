@@ -22,7 +22,7 @@ from .seams import StaysStock, engine_for, or_stock
 from .settings import Settings
 from .weights import clock
 
-_ROOM_WITH_ITS_UNET = 3
+_ROOM_WITH_ITS_UNET = 4  # SDXL's ControlNet is half as large as the UNet, which wants twice its own size.
 
 
 @or_stock("ControlNet")

@@ -20,7 +20,7 @@ _LOADER_STATE = ("_v", "_pin", "_prefetch", "dynamic_", "model_loaded_", "model_
 _CAST_STATE = ("comfy_cast_weights", "seed_key", "device")
 
 
-def reloaded(patcher: Any) -> Any:
+def reloaded(patcher: Any, room: int) -> Any:
     """A clone of a UNet's patcher. A dynamic model is read again from its file, once, as ComfyUI provides."""
 
     def reload() -> nn.Module:
@@ -32,11 +32,11 @@ def reloaded(patcher: Any) -> Any:
             )
         return patcher.clone(disable_dynamic=True).model
 
-    return _clone(patcher, reload, 1)
+    return _clone(patcher, reload, room)
 
 
 def copied(patcher: Any, room: int) -> Any:
-    """A clone of a ControlNet's or a VAE's patcher. `room` is how many times its size must fit in VRAM."""
+    """A clone of a ControlNet's or a VAE's patcher."""
     return _clone(patcher, lambda: _copy(patcher.model, patcher.backup, ""), room)
 
 
@@ -54,6 +54,7 @@ def caveats(patcher: Any, conds: dict[str, list[dict[str, Any]]]) -> list[str]:
 
 
 def _clone(patcher: Any, make: Callable[[], nn.Module], room: int) -> Any:
+    """`room` is how many times the second module must fit in VRAM. Evicting it costs far more than a dynamic one."""
     import comfy.model_management as manager
     from comfy.model_patcher import ModelPatcher
 
@@ -61,8 +62,8 @@ def _clone(patcher: Any, make: Callable[[], nn.Module], room: int) -> Any:
         return patcher.clone()
     if patcher.injections or any("." in key or key in ("diffusion_model", "forward") for key in patcher.object_patches):
         raise StaysStock("an earlier node is tied to the dynamically loaded model (put this node before it)")
-    if room * patcher.model_size() + manager.minimum_inference_memory() > manager.get_total_memory(patcher.load_device):
-        raise StaysStock("it is too large to stay in VRAM, so ComfyUI's dynamic loading serves it better")
+    if room * _size(patcher.model) + manager.minimum_inference_memory() > manager.get_total_memory(patcher.load_device):
+        raise StaysStock("the card is too small to keep it loaded, so ComfyUI's dynamic VRAM serves it better")
     if patcher.model not in _resident:
         made = make()
         _resident[patcher.model] = ModelPatcher(made, patcher.load_device, patcher.offload_device), Blueprint(made)
@@ -75,6 +76,15 @@ def _clone(patcher: Any, make: Callable[[], nn.Module], room: int) -> Any:
     # ComfyUI unloads a dropped patcher's module through its parent, and the dynamic one would leave ours in VRAM.
     clone.parent = bare
     return clone
+
+
+def _size(model: nn.Module) -> int:
+    """In the dtypes that the model runs in. A dynamic weight keeps that of its file."""
+    return sum(
+        weight.numel() * (vars(module).get(f"{name}_comfy_model_dtype") or weight.dtype).itemsize
+        for module in model.modules()
+        for name, weight in module.named_parameters(recurse=False)
+    )
 
 
 def _undo_object_patches(patcher: Any) -> None:

@@ -21,6 +21,7 @@ from .unet_call import UNetCall
 from .weights import clock
 
 _KEY = "onediff_comfy"
+_ROOM_WITH_A_DECODE = 2
 
 
 @or_stock("UNet")
@@ -36,7 +37,7 @@ def accelerate(model: Any, settings: Settings) -> Any:
     cache = FeatureCache(deep_cache, model.model.diffusion_model) if deep_cache and deep_cache.interval > 1 else None
     wrapper = UNetWrapper(Accelerator("UNet", settings, engine, diffusion_cast()), cache)
 
-    clone = residency.reloaded(model)
+    clone = residency.reloaded(model, 1 if wrapper.lossy else _ROOM_WITH_A_DECODE)
     was_dynamic = clone.model is not model.model or clone.get_wrappers(WrappersMP.PREPARE_SAMPLING, _KEY)
     for kind, function in (
         (WrappersMP.DIFFUSION_MODEL, wrapper),
@@ -60,7 +61,7 @@ def accelerate(model: Any, settings: Settings) -> Any:
 class UNetWrapper:
     def __init__(self, accelerator: Accelerator, cache: FeatureCache | None = None) -> None:
         self._accelerator, self._cache = accelerator, cache
-        self._lossy = cache is not None or accelerator.engine.lossy  # Then a full card must not change what runs.
+        self.lossy = cache is not None or accelerator.engine.lossy  # Then a full card must not change what runs.
         self._model: Callable[[], nn.Module | None] = lambda: None
         self._conflict: str | None = None
         self._caveats: list[str] = []
@@ -76,7 +77,7 @@ class UNetWrapper:
     def sample(self, executor: Any, guider: Any, sigmas: Tensor, *args: Any, **kwargs: Any) -> Any:
         """A SAMPLER_SAMPLE wrapper. The models are loaded by now."""
         declared = memory.declare(self._accelerator.engine, guider.model_patcher.load_device)
-        with brief_runs.sampling(declared, len(sigmas) - 1, exempt=self._lossy):
+        with brief_runs.sampling(declared, len(sigmas) - 1, exempt=self.lossy):
             return executor(guider, sigmas, *args, **kwargs)
 
     def before_run(self, patcher: Any) -> None:
@@ -116,7 +117,7 @@ class UNetWrapper:
     def _forward(self, unet: nn.Module, original: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         """The result is made contiguous, because samplers draw noise like it and the draws follow its strides."""
         objection = self._accelerator.objection(unet, original)
-        if objection := objection or (None if self._lossy else self._accelerator.lack_of_room(x)):
+        if objection := objection or (None if self.lossy else self._accelerator.lack_of_room(x)):
             self._accelerator.stand_aside(objection)
             return original(x, *args, **kwargs)
         options = args[4] if len(args) > 4 else kwargs.get("transformer_options", {})

@@ -18,6 +18,8 @@ from .seams import StaysStock, engine_for, or_stock
 from .settings import Settings
 from .weights import clock
 
+_ROOM_WITH_ITS_UNET = 60  # The VAE is a thirtieth of SDXL's UNet, which wants twice its own size.
+
 
 @or_stock("VAE")
 def accelerate(vae: Any, settings: Settings) -> Any:
@@ -28,7 +30,7 @@ def accelerate(vae: Any, settings: Settings) -> Any:
     engine = engine_for(settings, vae.device, vae.vae_dtype, transformers=False)
     accelerator = Accelerator("VAE", settings, engine, vae_cast())
     clone = copy.copy(vae)
-    clone.patcher = residency.copied(vae.patcher, 1)
+    clone.patcher = residency.copied(vae.patcher, _ROOM_WITH_ITS_UNET)
     network = clone.patcher.model
     clone.first_stage_model = shallow(
         network,

@@ -95,6 +95,43 @@ def test_comfyui_can_still_unload_our_copies_once_our_nodes_are_gone(rig):
     rig.follows(picture(FAST, controls=[control()]), baseline=workflow.inputs["samples"])
 
 
+def leave_a_card_for(monkeypatch, size):
+    import comfy.model_management as manager
+
+    total = manager.get_total_memory
+
+    def small(device=None, torch_total_too=False):
+        return total(device, True) if torch_total_too else manager.minimum_inference_memory() + size
+
+    monkeypatch.setattr(manager, "get_total_memory", small)
+
+
+@custom_node
+def bytes_loaded(model):
+    return sum(weight.numel() for weight in model.model.parameters()) * model.model_dtype().itemsize
+
+
+def test_models_stay_dynamic_on_a_card_that_would_evict_their_copies(rig, monkeypatch):
+    latent = picture(FAST, controls=[control()])
+    workflow = node.VAEDecode(samples=latent, vae=node.VaeSpeedup(vae=checkpoint()[2]))
+    leave_a_card_for(monkeypatch, 1.2 * rig.ours(bytes_loaded(checkpoint())).value)
+    (run,) = rig.follows(workflow, in_graphs=False, dtype=vae_dtype())
+    assert len(run.statuses) == 3 and all("too small to keep it loaded" in status for status in run.statuses)
+
+
+def test_a_booster_is_applied_wherever_the_unet_fits(rig, monkeypatch):
+    leave_a_card_for(monkeypatch, 1.2 * rig.ours(bytes_loaded(checkpoint())).value)
+    booster = node.OneDiffModelBooster(deepcache_booster=node.OneFlowDeepcacheBooster(cache_interval=2))
+    run = rig.ours(picture(patch("ModelSpeedup", custom_booster=booster)))
+    assert run.unet.replays and distance(run.value, rig.stock(PLAIN).value) > 1e-3
+
+
+def test_a_wider_dtype_in_the_file_takes_no_more_room():
+    layer = torch.nn.Linear(8, 8, bias=False)
+    layer.weight_comfy_model_dtype = torch.float16
+    assert residency._size(layer) == 128
+
+
 def circular(network):
     for module in network.modules():
         if isinstance(module, torch.nn.Conv2d):
