@@ -61,8 +61,27 @@ def small_card(comfyui: Any, case: Case) -> Iterator[None]:
     ballast.clear()
 
 
+@contextmanager
+def offloads() -> Iterator[list[str]]:
+    """What each load leaves in RAM. Unlike a time, this does not depend on who else uses the machine."""
+    import comfy.model_management as manager
+
+    load, found = manager.load_models_gpu, []
+
+    def noting(models: Any, *args: Any, **kwargs: Any) -> None:
+        load(models, *args, **kwargs)
+        left = {type(model.model).__name__: int(model.model_size() - model.loaded_size()) >> 20 for model in models}
+        if any(left.values()):
+            found.append(f"MiB offloaded {left}, pinned {manager.TOTAL_PINNED_MEMORY >> 20}")
+
+    with mock.patch.object(manager, "load_models_gpu", noting):
+        yield found
+
+
 def measure(comfyui: Any, case: Case, size: str, rounds: int) -> str:
     """A line of the table. A brief image after each change of sides loads what the timed one would find loaded."""
+    import comfy.model_management as manager
+
     from onediff_comfy.runner.compare import relative_error
 
     seconds: dict[str, list[float]] = {"stock": [], "ours": []}
@@ -72,12 +91,14 @@ def measure(comfyui: Any, case: Case, size: str, rounds: int) -> str:
         for turn in range(2 * rounds):
             row = "ours" if turn % 4 in (1, 2) else "stock"
             if row != previous:
+                manager.unload_all_models()  # Else dropping the other side's nodes leaves offloaded weights unpinned.
                 comfyui.run(prompt(replace(case.work, steps=_SETTLING_STEPS), row, size), resample=True)
-            run, previous = comfyui.run(prompt(case.work, row, size), resample=True), row
+            with offloads() as offloaded:
+                run, previous = comfyui.run(prompt(case.work, row, size), resample=True), row
             seconds[row].append(run.seconds)
             latents[row], statuses = run.latents[0], [report.line() for report in run.reports] or statuses
             nodes = ", ".join(f"{node} {run.node_seconds[node]:.2f}" for node in ("sampler", "decode"))
-            print(f"{case.title}, {row}: {run.seconds:.2f} s ({nodes})", flush=True)
+            print(f"{case.title}, {row}: {run.seconds:.2f} s ({nodes})", *offloaded, sep="; ", flush=True)
             del run  # It holds the models.
     print(*statuses, sep="\n", flush=True)
     cells = [f"{statistics.median(times):.2f} ± {(max(times) - min(times)) / 2:.2f}" for times in seconds.values()]
