@@ -20,6 +20,10 @@ _LOADER_STATE = ("_v", "_pin", "_prefetch", "dynamic_", "model_loaded_", "model_
 _CAST_STATE = ("comfy_cast_weights", "seed_key", "device")
 
 
+def is_dynamic(patcher: Any) -> bool:
+    return hasattr(patcher, "is_dynamic") and patcher.is_dynamic()
+
+
 def reloaded(patcher: Any, room: int) -> Any:
     """A clone of a UNet's patcher. A dynamic model is read again from its file, once, as ComfyUI provides."""
 
@@ -32,12 +36,12 @@ def reloaded(patcher: Any, room: int) -> Any:
             )
         return patcher.clone(disable_dynamic=True).model
 
-    return _clone(patcher, reload, room)
+    return _clone(patcher, reload, room) if is_dynamic(patcher) else patcher.clone()
 
 
 def copied(patcher: Any, room: int) -> Any:
-    """A clone of a ControlNet's or a VAE's patcher."""
-    return _clone(patcher, lambda: _copy(patcher.model, patcher.backup, ""), room)
+    """A patcher for a ControlNet or a VAE: its own, unless that is dynamic."""
+    return _clone(patcher, lambda: _copy(patcher.model, patcher.backup, ""), room) if is_dynamic(patcher) else patcher
 
 
 def caveats(patcher: Any, conds: dict[str, list[dict[str, Any]]]) -> list[str]:
@@ -58,8 +62,6 @@ def _clone(patcher: Any, make: Callable[[], nn.Module], room: int) -> Any:
     import comfy.model_management as manager
     from comfy.model_patcher import ModelPatcher
 
-    if not (hasattr(patcher, "is_dynamic") and patcher.is_dynamic()):
-        return patcher.clone()
     if patcher.injections or any("." in key or key in ("diffusion_model", "forward") for key in patcher.object_patches):
         raise StaysStock("an earlier node is tied to the dynamically loaded model (put this node before it)")
     if room * _size(patcher.model) + manager.minimum_inference_memory() > manager.get_total_memory(patcher.load_device):

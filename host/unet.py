@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ..deploy import whole
 from ..graph.tree import Unrecordable
-from . import brief_runs, memory, residency
+from . import brief_runs, memory, pinning, residency
 from .accelerator import Accelerator
 from .between_blocks import strangers_spared
 from .blocks import diffusion_cast
@@ -83,6 +83,7 @@ class UNetWrapper:
     def before_run(self, patcher: Any) -> None:
         """Only now are the nodes after ours known."""
         clock.note_write()
+        pinning.restore(patcher)
         self._model = weakref.ref(patcher.model)
         if self._cache:
             self._cache.start(patcher)

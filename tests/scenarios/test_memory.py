@@ -196,6 +196,25 @@ def test_half_of_the_weights_leave_in_mid_run(rig):
     after.assert_all_in_graphs(rig.engine)
 
 
+@custom_node
+def weights_pinned(samples, model):
+    return len(model.pinned)
+
+
+@pytest.mark.gpu
+def test_offloaded_weights_are_pinned_again_after_our_node_is_replaced(rig, monkeypatch):
+    import comfy.model_management as manager
+
+    if manager.MAX_PINNED_MEMORY <= 0:
+        pytest.skip("this ComfyUI pins no memory")
+    rig.comfyui.free_memory()
+    monkeypatch.setattr(manager, "vram_state", manager.VRAMState.NO_VRAM)
+    latents = picture(resident, FAST), picture(resident, sag(), FAST)
+    before, after = (rig.ours(weights_pinned(latent, latent.inputs["model"])).value for latent in latents)
+    rig.comfyui.free_memory()
+    assert after >= before > 0
+
+
 @pytest.mark.gpu
 def test_weights_that_stay_offloaded(rig, monkeypatch):
     import comfy.model_management as manager
