@@ -25,7 +25,7 @@ def test_joining_changes_no_bit(rig, new_engine, monkeypatch):
     assert torch.equal(apart.value, joined.value) and torch.equal(apart.value, again.value)
 
 
-def test_a_joined_graph_follows_loras_hints_and_passes(rig):
+def test_a_joined_graph_follows_loras_hints_and_passes(rig, new_engine):
     pag = patch("PerturbedAttentionGuidance")
     runs = rig.follows(
         picture(FAST, controls=[control()]),
@@ -102,6 +102,6 @@ def negated_for_this_run(model):
     return clone
 
 
-def test_weights_written_in_place_between_runs(rig):
+def test_weights_written_in_place_between_runs(rig, new_engine):
     _, written, _ = rig.follows(*(picture(resident, FAST, *more) for more in ([], [negated_for_this_run], [])))
     assert written.unet.joined == 3
