@@ -13,6 +13,7 @@ from support.workflows import (
     checkpoint,
     control,
     custom_node,
+    decoded,
     fast_net,
     lora,
     node,
@@ -51,8 +52,7 @@ def same_module(first, second):
 
 def test_all_three_models_are_sped_up_with_loras_and_patches_from_before(rig):
     def workflow(*chain):
-        latent = picture(*chain, controls=[control()])
-        return node.VAEDecode(samples=latent, vae=node.VaeSpeedup(vae=checkpoint()[2]))
+        return decoded(picture(*chain, controls=[control()]))
 
     sampling = patch("ModelSamplingDiscrete", sampling="v_prediction")
     _, *later = rig.follows(
@@ -80,9 +80,7 @@ def test_a_model_that_stock_has_already_run_with_a_lora(rig):
 def test_comfyui_can_still_unload_our_copies_once_our_nodes_are_gone(rig):
     import comfy.model_management as manager
 
-    workflow = node.VAEDecode(
-        samples=picture(FAST, lora("conv"), controls=[control()]), vae=node.VaeSpeedup(vae=checkpoint()[2])
-    )
+    workflow = decoded(picture(FAST, lora("conv"), controls=[control()]))
     rig.comfyui.free_memory()
     rig.follows(workflow, dtype=vae_dtype())
     rig.stock(workflow, fresh=True)
@@ -112,8 +110,7 @@ def bytes_loaded(model):
 
 
 def test_models_stay_dynamic_on_a_card_that_would_evict_their_copies(rig, monkeypatch):
-    latent = picture(FAST, controls=[control()])
-    workflow = node.VAEDecode(samples=latent, vae=node.VaeSpeedup(vae=checkpoint()[2]))
+    workflow = decoded(picture(FAST, controls=[control()]))
     leave_a_card_for(monkeypatch, 1.2 * rig.ours(bytes_loaded(checkpoint())).value)
     (run,) = rig.follows(workflow, in_graphs=False, dtype=vae_dtype())
     assert len(run.statuses) == 3 and all("too small to keep it loaded" in status for status in run.statuses)

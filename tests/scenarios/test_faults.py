@@ -11,7 +11,7 @@ from onediff_comfy.graph.edit import calls
 from onediff_comfy.runner.errors import Interrupted
 from support.rig import CALLS, vae_dtype
 from support.third_party import foreign, note
-from support.workflows import FAST, checkpoint, control, custom_node, node, picture, sag
+from support.workflows import FAST, control, custom_node, decoded, picture, sag
 
 PLAIN = picture(FAST)
 
@@ -169,7 +169,7 @@ def test_a_failed_kernel_costs_that_operation_alone(rig, new_engine, monkeypatch
     assert sum("norm_groups runs on torch because its kernel failed: ptxas failed" in line for line in logged()) == 1
 
 
-WHOLE = node.VAEDecode(samples=picture(FAST, controls=[control()]), vae=node.VaeSpeedup(vae=checkpoint()[2]))
+WHOLE = decoded(picture(FAST, controls=[control()]))
 
 
 @pytest.mark.parametrize(

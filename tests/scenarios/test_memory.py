@@ -14,16 +14,12 @@ from onediff_comfy.host import memory
 from support.full_card import leave_no_room
 from support.rig import vae_dtype
 from support.third_party import foreign, resident
-from support.workflows import FAST, checkpoint, control, custom_node, fast_net, lora, node, picture, sag
+from support.workflows import FAST, control, custom_node, decoded, fast_net, lora, node, picture, sag
 
 PLAIN = picture(FAST)
 MB = 1 << 20
 
 cuda_engine_only = pytest.mark.parametrize("rig", ["cuda"], indirect=True)
-
-
-def decoded(samples, family="sdxl"):
-    return node.VAEDecode(samples=samples, vae=node.VaeSpeedup(vae=checkpoint(family)[2]))
 
 
 def declared():

@@ -168,3 +168,7 @@ def picture(
         latent_image=latent or node.EmptyLatentImage(width=size[0], height=size[1], batch_size=batch),
         **{"seed": 1, "steps": 3, "cfg": 3.0, "sampler_name": "euler", "scheduler": "simple", "denoise": 0.6} | sampler,
     )
+
+
+def decoded(samples, family="sdxl"):
+    return node.VAEDecode(samples=samples, vae=node.VaeSpeedup(vae=checkpoint(family)[2]))
