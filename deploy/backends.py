@@ -11,8 +11,8 @@ from torch import nn
 from ..engines.base import Engine
 from ..engines.cuda.engine import CudaEngine
 from ..engines.oneflow.engine import OneFlowEngine
+from .block import DeployableBlock
 from .context import Context, Policy
-from .module import DeployableBlock
 from .onediff import register_backend
 from .report import Report
 

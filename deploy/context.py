@@ -7,10 +7,10 @@ from typing import Any
 from torch import nn
 
 from ..engines.base import Engine
-from .cache import Recent
 from .call import Call
+from .guards.trust import Stranger, trust_all
+from .lru import Recent
 from .report import Report
-from .trust import Stranger, trust_all
 
 MAX_JOINS = 8
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from .module import DeployableBlock
+from .block import DeployableBlock
 
 
 class Memo:

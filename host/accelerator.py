@@ -10,14 +10,14 @@ import torch
 from torch import nn
 
 from ..deploy.context import Context
+from ..deploy.guards.trust import source_of
+from ..deploy.proxy import Cast, Deployment
 from ..deploy.report import Report
-from ..deploy.trust import source_of
-from ..deploy.twin import Cast, Deployment
 from ..engines.base import Engine
 from . import brief_runs, memory, status
-from .blocks import diffusion_cast, layer_caller, policy
+from .models.family import diffusion_cast, layer_caller, policy
 from .settings import Settings
-from .weights import clock
+from .weights.version import clock
 
 _LEAST_ROOM = 256 << 20
 _NO_ROOM = "VRAM is too short for graphs, and at this size nothing is gained without them"

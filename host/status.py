@@ -6,9 +6,9 @@ import logging
 import sys
 from collections import deque
 
-from ..deploy.cache import Recent
+from ..deploy.lru import Recent
 from ..deploy.report import Report
-from .weights import clock
+from .weights.version import clock
 
 log = logging.getLogger("onediff_comfy")
 

@@ -5,7 +5,8 @@ from typing import Any
 import folder_paths
 import nodes as stock
 
-from ..host import controlnet, unet, vae
+from ..host.models import controlnet, vae
+from ..host.models import denoiser as unet
 from .schema import BOOSTER, CATEGORY, ENGINE, NODE_ID, choice
 from .speedup import settings
 

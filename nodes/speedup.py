@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from ..host import controlnet, unet, vae
+from ..host.models import controlnet, vae
+from ..host.models import denoiser as unet
 from ..host.settings import Boosters, Settings
 from .schema import BOOSTER, CATEGORY, ENGINE, IGNORED, NODE_ID, socket, toggle
 

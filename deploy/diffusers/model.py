@@ -12,11 +12,11 @@ from torch import Tensor, nn
 
 from ..backends import ENGINES, NoEngine, choose
 from ..context import Context, Policy
-from ..guard import has_own_forward
+from ..guards.guard import has_own_forward
+from ..guards.trust import source_of
 from ..layout import stock_layout
+from ..proxy import Deployment, Role, shallow
 from ..report import Report
-from ..trust import source_of
-from ..twin import Deployment, Role, shallow
 from .parts import CONTROLNETS, role, stranger
 
 log = logging.getLogger("onediff_comfy")

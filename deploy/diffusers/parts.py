@@ -16,8 +16,8 @@ from diffusers.models.unets import unet_2d_blocks
 from diffusers.models.upsampling import Upsample2D
 from torch import nn
 
-from ..trust import trusting
-from ..twin import Role
+from ..guards.trust import trusting
+from ..proxy import Role
 
 CONTROLNETS = (ControlNetModel, MultiControlNetModel)
 

@@ -9,8 +9,8 @@ from torch import fx
 from ...graph.edit import copied
 from ..base import Engine, Executable, Unsupported
 from . import startup
+from .budget import ledger
 from .dispatch import Function
-from .ledger import ledger
 from .passes import fp8, fuse
 from .plan import piece_plan, whole_plan
 from .runner import CudaExecutable

@@ -12,11 +12,11 @@ from ...graph.interpret import Interpreter, Step
 from ...graph.spec import spec
 from ..base import Executable, Unsupported
 from ..derived import DerivedWeights
+from .budget import ledger
 from .capture import Capture
 from .constants import lift
 from .dispatch import Function, resolve
 from .fused import add_bias
-from .ledger import ledger
 from .plan import Plan
 
 _nested = ContextVar("nested", default=False)

@@ -11,8 +11,9 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from onediff_comfy.deploy import backends, module
-from onediff_comfy.deploy.trust import trusting
+from onediff_comfy.deploy import backends
+from onediff_comfy.deploy import block as module
+from onediff_comfy.deploy.guards.trust import trusting
 from onediff_comfy.engines.base import Executable
 from support.blocks import CLOSE, DEVICE, DTYPE, deployed, distance, draw, ready
 from support.engines import ENGINES, make_cuda_runnable

@@ -7,8 +7,9 @@ import pytest
 import torch
 
 from onediff_comfy.deploy import backends
-from onediff_comfy.deploy.module import DeployableBlock
-from onediff_comfy.host import memory, shortcut
+from onediff_comfy.deploy.block import DeployableBlock
+from onediff_comfy.host import memory
+from onediff_comfy.host.models import shortcut
 from onediff_comfy.runner.errors import RunnerError
 from support.engines import ENGINES, make_cuda_runnable
 from support.full_card import leave_no_room

@@ -6,7 +6,7 @@ Where ComfyUI has the feature but it is off, as on a CPU, the models only claim 
 import pytest
 import torch
 
-from onediff_comfy.host import residency
+from onediff_comfy.host.weights import residency
 from support.rig import distance, has_dynamic_vram, tolerance, unet_dtype, vae_dtype
 from support.workflows import (
     FAST,

@@ -4,7 +4,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from onediff_comfy.deploy.module import DeployableBlock
+from onediff_comfy.deploy.block import DeployableBlock
 from support.adapters import draw
 from support.rig import distance, has_dynamic_vram, tolerance, vae_dtype
 from support.workflows import checkpoint, custom_node, image, node

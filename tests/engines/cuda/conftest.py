@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 
-from onediff_comfy.deploy import module
+from onediff_comfy.deploy import block as module
 from onediff_comfy.engines.cuda.engine import CudaEngine
 from support.engines import CudaEngineOnCpu
 

@@ -21,14 +21,14 @@ from ..graph.program import Cut
 from ..graph.recorder import Recorder
 from ..graph.tree import flatten
 from ..register_comfy.pure_ops import is_pure
+from .block import DeployableBlock
 from .call import KeyedCall
-from .check import check
-from .guard import Guard, ambient_objection
-from .module import DeployableBlock
+from .guards.check import check
+from .guards.guard import Guard, ambient_objection
+from .guards.structure import describe
+from .proxy import Deployment, stand_in
 from .recording import Recording, Replay
 from .report import Report
-from .structure import describe
-from .twin import Deployment, stand_in
 
 log = logging.getLogger("onediff_comfy")
 

@@ -13,11 +13,11 @@ from typing import Any, TypeVar
 
 from torch import nn
 
+from .block import DeployableBlock
 from .context import Context
-from .guard import has_own_forward
+from .guards.guard import has_own_forward
+from .guards.trust import source_of
 from .layout import stock_arguments
-from .module import DeployableBlock
-from .trust import source_of
 
 Module = TypeVar("Module", bound=nn.Module)
 

@@ -6,11 +6,11 @@ from typing import Any
 
 from torch import nn
 
-from ..deploy.call import Call
-from ..deploy.context import Policy
-from ..deploy.trust import trusting
-from ..deploy.twin import Cast, Role
-from .transformer_call import TransformerCall
+from ...deploy.call import Call
+from ...deploy.context import Policy
+from ...deploy.guards.trust import trusting
+from ...deploy.proxy import Cast, Role
+from ..patches.block_call import TransformerCall
 
 
 @functools.cache

@@ -9,18 +9,19 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..deploy import whole
-from ..deploy.call import keyed
-from ..deploy.guard import has_own_forward
-from ..deploy.memo import Memo
-from ..deploy.twin import stand_in
-from ..graph.tree import Unrecordable
-from . import memory, residency
-from .accelerator import Accelerator
-from .blocks import HINT, diffusion_cast
-from .seams import StaysStock, engine_for, or_stock
-from .settings import Settings
-from .weights import clock
+from ...deploy import full_graph as whole
+from ...deploy.call import keyed
+from ...deploy.guards.guard import has_own_forward
+from ...deploy.memo import Memo
+from ...deploy.proxy import stand_in
+from ...graph.tree import Unrecordable
+from .. import memory
+from ..accelerator import Accelerator
+from ..seams import StaysStock, engine_for, or_stock
+from ..settings import Settings
+from ..weights import residency
+from ..weights.version import clock
+from .family import HINT, diffusion_cast
 
 _ROOM_WITH_ITS_UNET = 4  # SDXL's ControlNet is half as large as the UNet, which wants twice its own size.
 

@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from ..deploy.layout import stock_arguments, stock_layout
-from ..deploy.report import Report
-from ..deploy.trust import source_of
-from ..deploy.twin import original
-from .blocks import policy
+from ...deploy.guards.trust import source_of
+from ...deploy.layout import stock_arguments, stock_layout
+from ...deploy.proxy import original
+from ...deploy.report import Report
+from ..models.family import policy
 from .slots import BETWEEN_BLOCKS
 
 _BEFORE_SKIP, _AFTER_SKIP = "input_block_patch", "input_block_patch_after_skip"

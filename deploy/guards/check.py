@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from ..engines.base import Unsupported
-from ..graph.tree import flatten
+from ...engines.base import Unsupported
+from ...graph.tree import flatten
 
 # Ten or more times the rounding noise of a ten-layer transformer, and well below the effect of a wrong operation.
 _TOLERANCE = {torch.float16: 2e-2, torch.bfloat16: 8e-2}

@@ -9,8 +9,8 @@ from typing import Any
 
 from torch import nn
 
-from ..deploy.twin import shallow
-from .seams import StaysStock
+from ...deploy.proxy import shallow
+from ..seams import StaysStock
 from .tampering import Blueprint
 
 _resident: weakref.WeakKeyDictionary[nn.Module, tuple[Any, Blueprint]] = weakref.WeakKeyDictionary()

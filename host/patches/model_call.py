@@ -6,10 +6,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..deploy.call import keyed
-from ..deploy.whole import ModelCall
-from ..graph.tree import Unrecordable, flatten
-from ..register_comfy.patches import assign
+from ...deploy.call import keyed
+from ...deploy.full_graph import ModelCall
+from ...graph.tree import Unrecordable, flatten
+from ...register_comfy.patches import assign
 from .options import NotedOptions
 from .slots import BETWEEN_BLOCKS, SLOTS, Patch, classify
 

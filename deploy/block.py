@@ -17,13 +17,13 @@ from ..engines.derived import DerivedWeights
 from ..graph.recorder import Recorder
 from ..graph.tree import Unrecordable
 from ..register_comfy.pure_ops import is_pure
-from .cache import Recent
 from .call import Call
-from .check import check, is_finite
 from .context import Context
-from .guard import Guard, ambient_objection, hooked, offloaded
+from .guards.check import check, is_finite
+from .guards.guard import Guard, ambient_objection, hooked, offloaded
 from .journal import Journal, PatchFailed
 from .layout import stock_arguments
+from .lru import Recent
 from .onediff import DeployableModule
 from .recording import Diverged, Recording, Replay
 from .report import Report

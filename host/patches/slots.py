@@ -4,8 +4,8 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any
 
-from ..graph.tree import Unrecordable, flatten
-from ..register_comfy.patches import Converter, converter_for
+from ...graph.tree import Unrecordable, flatten
+from ...register_comfy.patches import Converter, converter_for
 
 BETWEEN_BLOCKS = frozenset(
     [

@@ -8,17 +8,18 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..deploy import whole
-from ..graph.tree import Unrecordable
-from . import brief_runs, memory, pinning, residency
-from .accelerator import Accelerator
-from .between_blocks import strangers_spared
-from .blocks import diffusion_cast
+from ...deploy import full_graph as whole
+from ...graph.tree import Unrecordable
+from .. import brief_runs, memory
+from ..accelerator import Accelerator
+from ..patches.between_blocks import strangers_spared
+from ..patches.model_call import UNetCall
+from ..seams import NO_DEEP_CACHE, StaysStock, engine_for, missing_seam, or_stock
+from ..settings import Settings
+from ..weights import pinning, residency
+from ..weights.version import clock
 from .deepcache import FeatureCache
-from .seams import NO_DEEP_CACHE, StaysStock, engine_for, missing_seam, or_stock
-from .settings import Settings
-from .unet_call import UNetCall
-from .weights import clock
+from .family import diffusion_cast
 
 _KEY = "onediff_comfy"
 _ROOM_WITH_A_DECODE = 2

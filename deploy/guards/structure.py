@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..graph.spec import Spec
-from ..graph.tree import PLAIN
+from ...graph.spec import Spec
+from ...graph.tree import PLAIN
 
 _BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"} | {"forward"}
 _DEPTH = 4

@@ -9,14 +9,14 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..deploy.layout import stock_layout
-from ..deploy.twin import shallow
-from . import residency
-from .accelerator import Accelerator
-from .blocks import vae_cast
-from .seams import StaysStock, engine_for, or_stock
-from .settings import Settings
-from .weights import clock
+from ...deploy.layout import stock_layout
+from ...deploy.proxy import shallow
+from ..accelerator import Accelerator
+from ..seams import StaysStock, engine_for, or_stock
+from ..settings import Settings
+from ..weights import residency
+from ..weights.version import clock
+from .family import vae_cast
 
 _ROOM_WITH_ITS_UNET = 60  # The VAE is a thirtieth of SDXL's UNet, which wants twice its own size.
 

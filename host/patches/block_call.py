@@ -12,12 +12,12 @@ from typing import Any
 
 from torch import nn
 
-from ..deploy.call import Call, OnCut
-from ..deploy.report import Report
-from ..graph.recorder import Recorder
-from ..graph.tree import Constant
-from ..register_comfy.attention import attention
-from ..register_comfy.patches import assign
+from ...deploy.call import Call, OnCut
+from ...deploy.report import Report
+from ...graph.recorder import Recorder
+from ...graph.tree import Constant
+from ...register_comfy.attention import attention
+from ...register_comfy.patches import assign
 from .options import WatchedOptions
 from .slots import SLOTS, Site, patches_for, slots_with
 

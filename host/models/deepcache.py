@@ -11,8 +11,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..deploy.report import Report
-from .settings import DeepCache
+from ...deploy.report import Report
+from ..settings import DeepCache
 from .shortcut import Features, Shortcut
 
 _SCHEDULE = 1000

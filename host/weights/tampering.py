@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..deploy.guard import has_own_forward
-from ..deploy.trust import source_of
-from .blocks import policy
+from ...deploy.guards.guard import has_own_forward
+from ...deploy.guards.trust import source_of
+from ..models.family import policy
 
 _SAMPLE = 8
 

@@ -1,0 +1,1 @@
+"""How each kind of model is hooked, and the record of each model family."""

@@ -1,0 +1,1 @@
+"""How ComfyUI's patches reach recorded code."""
