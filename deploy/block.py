@@ -23,7 +23,7 @@ from .guards.check import check, is_finite
 from .guards.guard import Guard, ambient_objection, hooked, offloaded
 from .journal import Journal, PatchFailed
 from .layout import stock_arguments
-from .lru import Recent
+from .lru import LRU
 from .onediff import DeployableModule
 from .recording import Diverged, Recording, Replay
 from .report import Report
@@ -46,7 +46,7 @@ class Known:
     refusal: str | None = None
 
 
-known: Recent[Known] = Recent(MAX_KEYS, Known)
+known: LRU[Known] = LRU(MAX_KEYS, Known)
 
 
 class DeployableBlock(DeployableModule):
@@ -56,7 +56,7 @@ class DeployableBlock(DeployableModule):
         self._guard: Guard | None = None
         self._keeps_state = False
         self._derived = DerivedWeights()
-        self._replays: Recent[dict[Recording, Replay]] = Recent(MAX_KEYS_PER_BLOCK, dict)
+        self._replays: LRU[dict[Recording, Replay]] = LRU(MAX_KEYS_PER_BLOCK, dict)
 
     @property
     def report(self) -> Report:
@@ -122,7 +122,7 @@ class DeployableBlock(DeployableModule):
 
     def _forget(self) -> None:
         if self._guard:
-            self.context.joins.clear()
+            self.context.full_graphs.clear()
         self._replays.clear()
         self._derived.clear()
 
@@ -151,9 +151,11 @@ class DeployableBlock(DeployableModule):
         inputs = call.tensors  # The engine gets them as it will on later calls, so that it rounds the same way.
         self._lay_out(call)
         recorder = Recorder(call.tensors, list(zip(guard.names, weights, strict=True)), is_pure, policy.stranger)
-        on_cut = journal.reader()
+        on_break = journal.reader()
         eager = recorder.watch(
-            lambda: call.run(lambda site, given: recorder.cut(site, given, partial(on_cut, site, given)), recorder)
+            lambda: call.run(
+                lambda site, given: recorder.graph_break(site, given, partial(on_break, site, given)), recorder
+            )
         )
         if guard.weights_if_same_state() is None:
             self._keeps_state = True  # For good: a later call may write what is already there, and so go unnoticed.

@@ -10,7 +10,7 @@ from ..graph.tree import flatten
 from .layout import stock_arguments
 from .report import Report
 
-OnCut = Callable[[Hashable, Any], Any]
+OnBreak = Callable[[Hashable, Any], Any]
 
 
 def keyed(arguments: Any) -> tuple[Hashable, list[Tensor]]:
@@ -49,10 +49,10 @@ class Call(KeyedCall):
         self.args, self.kwargs = stock_arguments(self.args, self.kwargs)
         self.tensors = flatten((self.args, self.kwargs))[1]
 
-    def run(self, on_cut: OnCut, recorder: Recorder | None) -> Any:
+    def run(self, on_break: OnBreak, recorder: Recorder | None) -> Any:
         """Runs the block's own code and gives the outcome: its result, with whatever else it left behind.
 
-        Opaque code is not called here but reported to `on_cut(site, arguments)`, which gives its result.
+        Opaque code is not called here but reported to `on_break(site, arguments)`, which gives its result.
         """
         return self.module(*self.args, **self.kwargs)
 

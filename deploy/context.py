@@ -9,10 +9,10 @@ from torch import nn
 from ..engines.base import Engine
 from .call import Call
 from .guards.trust import Stranger, trust_all
-from .lru import Recent
+from .lru import LRU
 from .report import Report
 
-MAX_JOINS = 8
+MAX_FULL_GRAPHS = 8
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Context:
     report: Report
     version: Hashable = None
     """Changes whenever the weights' values may have; None if nobody can tell."""
-    joins: Recent[Seen] = field(default_factory=lambda: Recent(MAX_JOINS, Seen))
+    full_graphs: LRU[Seen] = field(default_factory=lambda: LRU(MAX_FULL_GRAPHS, Seen))
     """Emptied whenever a block changes, because joined graphs read what the blocks keep."""
     on_replay: Callable[..., None] | None = None
     """Is told of each block's replay while the model is being joined."""

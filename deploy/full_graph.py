@@ -17,7 +17,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..engines.derived import DerivedWeights
-from ..graph.program import Cut
+from ..graph.program import Break
 from ..graph.recorder import Recorder
 from ..graph.tree import flatten
 from ..register_comfy.pure_ops import is_pure
@@ -26,7 +26,7 @@ from .call import KeyedCall
 from .guards.check import check
 from .guards.guard import Guard, ambient_objection
 from .guards.structure import describe
-from .proxy import Deployment, stand_in
+from .proxy import Deployment, proxy_of
 from .recording import Recording, Replay
 from .report import Report
 
@@ -40,8 +40,8 @@ class ModelCall(KeyedCall, ABC):
     """A call of a model with no opaque patch in it."""
 
     @abstractmethod
-    def conduct(self, twin: nn.Module) -> Any:
-        """Runs the model's forward on `twin`, leaves the arguments as they are, and gives the outcome."""
+    def run_on(self, proxy: nn.Module) -> Any:
+        """Runs the model's forward on `proxy`, leaves the arguments as they are, and gives the outcome."""
 
 
 @dataclass
@@ -55,7 +55,7 @@ class Joined:
 
 
 def run(deployment: Deployment, root: nn.Module, call: ModelCall) -> Any:
-    seen = deployment.context.joins[call.key]
+    seen = deployment.context.full_graphs[call.key]
     calls, joined = seen.calls, seen.joined
     if joined and call.meets(joined.replay.recording.assumptions):
         if (outcome := _replay(deployment, joined, root, call)) is not None:
@@ -65,11 +65,11 @@ def run(deployment: Deployment, root: nn.Module, call: ModelCall) -> Any:
     if not joined and (calls + 1 in _TRIES or (calls + 1) % _THEN_EVERY == 0):
         outcome, joined = _record(deployment, root, call)
     else:
-        outcome = call.conduct(deployment.twin(root))
-    if seen is deployment.context.joins[call.key]:
+        outcome = call.run_on(deployment.proxy(root))
+    if seen is deployment.context.full_graphs[call.key]:
         seen.calls, seen.joined = calls + 1, joined
     else:  # A block had changed, and all was forgotten.
-        deployment.context.joins[call.key].calls = 1
+        deployment.context.full_graphs[call.key].calls = 1
     return call.finish(outcome)
 
 
@@ -85,7 +85,7 @@ def _replay(deployment: Deployment, joined: Joined, root: nn.Module, call: Model
             if not all(block.catch_up() for block, _ in joined.parts):
                 return None
             joined.version = context.version
-        outcome = joined.replay(call.tensors, weights, _no_cuts, recorded_layout=False)
+        outcome = joined.replay(call.tensors, weights, _no_breaks, recorded_layout=False)
     except Exception:
         log.debug("A joined graph failed", exc_info=True)
         return None
@@ -102,14 +102,14 @@ def _record(deployment: Deployment, root: nn.Module, call: ModelCall) -> tuple[A
     guard = Guard(_detached(root), context.policy.stranger)
     weights = guard.weights_in_place() or []
     if guard.objection or ambient_objection(call.tensors, weights, guard):
-        return call.conduct(deployment.twin(root)), None
+        return call.run_on(deployment.proxy(root)), None
 
     recorder = Recorder(call.tensors, list(zip(guard.names, weights, strict=True)), is_pure, context.policy.stranger)
     parts: list[tuple[DeployableBlock, Replay]] = []
     report, own = context.report, Report(context.report.model, context.report.engine)
 
     def include(block: DeployableBlock, replay: Replay, inputs: list[Tensor], outcome: Any) -> None:
-        if any(isinstance(step, Cut) for step in replay.recording.program.steps):
+        if any(isinstance(step, Break) for step in replay.recording.program.steps):
             recorder.refuse("a block is cut")
         recorder.include(_as_operation(block, replay), inputs, flatten(outcome)[1])
         parts.append((block, replay))
@@ -120,17 +120,20 @@ def _record(deployment: Deployment, root: nn.Module, call: ModelCall) -> tuple[A
 
     context.report, context.on_replay = own, include
     try:
-        twin = deployment.twin(root, lambda path, block: partial(unwatched, block))
-        outcome = recorder.watch(lambda: call.conduct(twin))
+        proxy = deployment.proxy(root, lambda path, block: partial(unwatched, block))
+        outcome = recorder.watch(lambda: call.run_on(proxy))
     finally:
         context.report, context.on_replay = report, None
         report.add(own)
-    if own.fallbacks or own.recordings or not context.engine.joins or guard.weights_if_same_state() is None:
+    if own.fallbacks or own.recordings or not context.engine.full_graphs or guard.weights_if_same_state() is None:
         return outcome, None
     try:
-        replay = Replay(Recording(recorder.program(outcome), context.engine.join, call.assumptions()), DerivedWeights())
+        replay = Replay(
+            Recording(recorder.program(outcome), context.engine.compile_full_graph, call.assumptions()),
+            DerivedWeights(),
+        )
         for _ in range(2):  # The first call builds the graph, and the second is its first launch.
-            launched = replay(call.tensors, weights, _no_cuts, recorded_layout=False)
+            launched = replay(call.tensors, weights, _no_breaks, recorded_layout=False)
         check(launched, outcome, lossy=False)
     except Exception as objection:
         log.debug("The %s runs block by block: %s", report.model, objection)
@@ -146,18 +149,18 @@ def _as_operation(block: DeployableBlock, replay: Replay) -> Callable[..., list[
     weak_block, weak_replay = weakref.proxy(block), weakref.proxy(replay)
 
     def replay_block(*inputs: Tensor) -> list[Tensor]:
-        return flatten(weak_replay(inputs, weak_block.weights(), _no_cuts, recorded_layout=False))[1]
+        return flatten(weak_replay(inputs, weak_block.weights(), _no_breaks, recorded_layout=False))[1]
 
     return replay_block
 
 
-def _no_cuts(site: Hashable, arguments: Any) -> Any:
+def _no_breaks(site: Hashable, arguments: Any) -> Any:
     raise LookupError(f"a joined graph has no cut at {site}")
 
 
 def _detached(root: nn.Module) -> nn.Module:
     """The root's class, children and weights, in an object that does not keep the root alive."""
-    copy = stand_in(root, root.forward)
+    copy = proxy_of(root, root.forward)
     for name, value in list(vars(copy).items()):
         if value is root or isinstance(value, MethodType):
             del vars(copy)[name]

@@ -6,7 +6,7 @@ Results are enough to play back: after a patch, ComfyUI's blocks go on with what
 from collections.abc import Hashable
 from typing import Any
 
-from .call import Call, OnCut
+from .call import Call, OnBreak
 
 
 class PatchFailed(BaseException):
@@ -21,11 +21,11 @@ class Journal:
         self._call = call
         self._results: list[Any] = []
 
-    def reader(self) -> OnCut:
+    def reader(self) -> OnBreak:
         """Answers one attempt's cuts: from the journal as far as it goes, and then by calling the patches."""
         earlier = self._results.copy()
 
-        def on_cut(site: Hashable, arguments: Any) -> Any:
+        def on_break(site: Hashable, arguments: Any) -> Any:
             if earlier:
                 return earlier.pop(0)
             try:
@@ -35,4 +35,4 @@ class Journal:
             self._results.append(result)
             return result
 
-        return on_cut
+        return on_break

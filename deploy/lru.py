@@ -7,7 +7,7 @@ from typing import Generic, TypeVar
 Entry = TypeVar("Entry")
 
 
-class Recent(Generic[Entry]):
+class LRU(Generic[Entry]):
     def __init__(self, capacity: int, empty: Callable[[], Entry]) -> None:
         self._capacity, self._empty = capacity, empty
         self._entries: OrderedDict[Hashable, Entry] = OrderedDict()

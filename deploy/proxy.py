@@ -1,6 +1,6 @@
 """A light copy of a model in which blocks are swapped for deployable modules.
 
-The model's own forward still conducts, and the model itself is never changed. A twin is built for every call, so it
+The model's own forward still conducts, and the model itself is never changed. A proxy is built for every call, so it
 cannot miss a layer that somebody has added or replaced.
 """
 
@@ -22,20 +22,20 @@ from .layout import stock_arguments
 Module = TypeVar("Module", bound=nn.Module)
 
 
-class Role(Enum):
+class Kind(Enum):
     BLOCK = auto()
     """Runs as a deployable module."""
-    CONDUCTOR = auto()
+    CONTAINER = auto()
     """Runs as it is, on children that may be swapped."""
     OTHER = auto()
     """Runs as it is, with its own children."""
 
 
-Cast = Callable[[str, nn.Module], Role]
+Classify = Callable[[str, nn.Module], Kind]
 Wrap = Callable[[str, DeployableBlock], Callable[..., Any]]
 
 
-def stand_in(module: Module, forward: Callable[..., Any]) -> Module:
+def proxy_of(module: Module, forward: Callable[..., Any]) -> Module:
     """An object of the same class, on the same weights, that calls `forward`. The hooks stay with `module`."""
     return shallow(
         module, forward=forward, _forward_hooks=OrderedDict(), _forward_pre_hooks=OrderedDict(), _original=module
@@ -48,37 +48,37 @@ def original(module: Module) -> Module:
 
 
 def shallow(module: Module, **changes: Any) -> Module:
-    twin = object.__new__(type(module))
-    vars(twin).update(vars(module), **changes)
-    return twin
+    proxy = object.__new__(type(module))
+    vars(proxy).update(vars(module), **changes)
+    return proxy
 
 
 class Deployment:
     """The deployable blocks of one model on one engine. It holds no reference to the model's root."""
 
-    def __init__(self, context: Context, cast: Cast) -> None:
-        self.context, self._cast = context, cast
+    def __init__(self, context: Context, cast: Classify) -> None:
+        self.context, self._classify = context, cast
         self._blocks: dict[str, DeployableBlock] = {}
         # Joined graphs and their blocks refer to each other, which would keep the weights until the next collection.
-        weakref.finalize(self, context.joins.clear).atexit = False
+        weakref.finalize(self, context.full_graphs.clear).atexit = False
 
-    def twin(self, root: Module, wrap: Wrap = lambda path, block: block.forward, prefix: str = "") -> Module:
+    def proxy(self, root: Module, wrap: Wrap = lambda path, block: block.forward, prefix: str = "") -> Module:
         """`wrap` may put something between the conductor and a block."""
         children: dict[str, nn.Module | None] = dict(root._modules)
         for name, child in root._modules.items():
             path = prefix + name
             if child is None:
                 continue
-            role = self._cast(path, child)
-            if role is Role.BLOCK:
-                children[name] = stand_in(child, wrap(path, self.block(path, child)))
-            elif role is Role.CONDUCTOR and self._may_conduct(path, child):
-                children[name] = self.twin(child, wrap, path + ".")
+            role = self._classify(path, child)
+            if role is Kind.BLOCK:
+                children[name] = proxy_of(child, wrap(path, self.block(path, child)))
+            elif role is Kind.CONTAINER and self._may_conduct(path, child):
+                children[name] = self.proxy(child, wrap, path + ".")
             elif self.context.policy.channels_last:
-                children[name] = stand_in(child, partial(_call_in_stock_layout, child))
-        twin = shallow(root, _modules=children)
-        vars(twin).pop("forward", None)
-        return twin
+                children[name] = proxy_of(child, partial(_call_in_stock_layout, child))
+        proxy = shallow(root, _modules=children)
+        vars(proxy).pop("forward", None)
+        return proxy
 
     def _may_conduct(self, path: str, module: nn.Module) -> bool:
         if has_own_forward(module):

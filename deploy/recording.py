@@ -8,10 +8,10 @@ from torch import fx
 
 from ..engines.base import Executable, Runner
 from ..engines.derived import DerivedWeights
-from ..graph.program import Cut, Piece, Program
+from ..graph.program import Break, Piece, Program
 from ..graph.spec import Spec
 from ..graph.tree import Unrecordable, fill, flatten
-from .call import OnCut
+from .call import OnBreak
 
 
 class Diverged(Exception):
@@ -34,7 +34,12 @@ class Replay:
         self._runners: list[Runner] = [executable.bind(derived) for executable in recording.executables]
 
     def __call__(
-        self, inputs: Sequence[torch.Tensor], weights: Sequence[torch.Tensor], on_cut: OnCut, *, recorded_layout: bool
+        self,
+        inputs: Sequence[torch.Tensor],
+        weights: Sequence[torch.Tensor],
+        on_break: OnBreak,
+        *,
+        recorded_layout: bool,
     ) -> Any:
         """The outcome. With `recorded_layout` its tensors have the strides that eager gives them."""
         program = self.recording.program
@@ -46,12 +51,12 @@ class Replay:
                 if recorded_layout or index + 1 < len(program.steps):
                     made = [_restride(tensor, program.specs[i]) for tensor, i in zip(made, step.outputs, strict=True)]
             else:
-                made = _tensors_from(step, on_cut(step.site, fill(step.arguments, values)))
+                made = _tensors_from(step, on_break(step.site, fill(step.arguments, values)))
             values.update(zip(step.outputs, made, strict=True))
         return fill(program.result, values)
 
 
-def _tensors_from(cut: Cut, result: Any) -> list[torch.Tensor]:
+def _tensors_from(cut: Break, result: Any) -> list[torch.Tensor]:
     try:
         returned, tensors = flatten(result)
     except Unrecordable:

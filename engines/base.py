@@ -48,7 +48,7 @@ class Engine(ABC):
     lossy = False
 
     @property
-    def joins(self) -> bool:
+    def full_graphs(self) -> bool:
         """Whether a whole model's graph is worth making and running for now."""
         return False
 
@@ -60,7 +60,7 @@ class Engine(ABC):
     def compile(self, graph: fx.Graph) -> Executable:
         """Raises `Unsupported` for a graph that has to stay on torch."""
 
-    def join(self, graph: fx.Graph) -> Executable:
+    def compile_full_graph(self, graph: fx.Graph) -> Executable:
         """Like `compile`, for the graph of a whole model, some of whose nodes call this engine's own runners."""
         raise Unsupported(f"the {self.name} engine runs a model block by block")
 

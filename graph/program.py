@@ -21,7 +21,7 @@ class Piece:
 
 
 @dataclass(frozen=True)
-class Cut:
+class Break:
     site: Hashable
     """Tells the caller which of its live patches to run."""
     arguments: Hashable
@@ -33,7 +33,7 @@ class Cut:
 
 @dataclass(frozen=True)
 class Program:
-    steps: tuple[Piece | Cut, ...]
+    steps: tuple[Piece | Break, ...]
     result: Hashable
     specs: dict[int, Spec]
     """The recorded layout of each tensor that leaves a piece."""

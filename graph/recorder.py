@@ -17,9 +17,9 @@ from torch import fx
 from torch.overrides import TorchFunctionMode
 
 from . import effects
-from .program import Cut, Program
+from .program import Break, Program
 from .spec import Spec
-from .tape import Op, Storage, Stretch, Value, divide
+from .tape import Op, Section, Storage, Value, divide
 from .tree import PLAIN, Unrecordable, fill, flatten, outline
 
 
@@ -37,7 +37,7 @@ class Recorder(TorchFunctionMode):
         self._device = inputs[0].device
         self._numbers = itertools.count()
         self._values: dict[int, tuple[weakref.ref[torch.Tensor], Value]] = {}
-        self._stretches = [Stretch()]
+        self._sections = [Section()]
         self._objection: str | None = None
         self._paused = False
         self._patch: str | None = None
@@ -62,12 +62,12 @@ class Recorder(TorchFunctionMode):
         """The recording, ending in `result`. Raises `Unrecordable` if it would not be true to the call."""
         if self._objection:
             raise Unrecordable(self._objection)
-        return divide(self._stretches, self._hand_on(result))
+        return divide(self._sections, self._hand_on(result))
 
     def refuse(self, reason: str) -> None:
         self._objection = self._objection or reason
 
-    def cut(self, site: Hashable, arguments: Any, run: Callable[[], Any]) -> Any:
+    def graph_break(self, site: Hashable, arguments: Any, run: Callable[[], Any]) -> Any:
         """Ends the current piece and calls `run` unwatched, as every replay will."""
         if self._objection:
             return run()
@@ -83,8 +83,8 @@ class Recorder(TorchFunctionMode):
             tensors = [tensor.detach() for tensor in tensors]
             values = [self._track(tensor, Storage(None)) for tensor in tensors]
             specs, numbers = tuple(value.spec for value in values), tuple(value.number for value in values)
-            self._stretches[-1].cut = Cut(site, handed, returned, specs, numbers)
-            self._stretches.append(Stretch())
+            self._sections[-1].graph_break = Break(site, handed, returned, specs, numbers)
+            self._sections.append(Section())
             return fill(returned, tensors)
 
     def include(
@@ -96,8 +96,8 @@ class Recorder(TorchFunctionMode):
         except Unrecordable as objection:
             self.refuse(str(objection))
         else:
-            made = [self._track(tensor, Storage(len(self._stretches))) for tensor in outputs]
-            self._stretches[-1].ops.append(Op(function, tuple(reads), {}, reads, made, None))
+            made = [self._track(tensor, Storage(len(self._sections))) for tensor in outputs]
+            self._sections[-1].ops.append(Op(function, tuple(reads), {}, reads, made, None))
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -168,7 +168,7 @@ class Recorder(TorchFunctionMode):
             made = [self._result(name, item, sources, reads) for item in result]
         else:
             raise Unrecordable(f"the operation {name} reads a tensor's values in Python")
-        self._stretches[-1].ops.append(Op(function, arguments[0], arguments[1], reads, made, self._patch))
+        self._sections[-1].ops.append(Op(function, arguments[0], arguments[1], reads, made, self._patch))
 
     def _result(self, name: str, tensor: torch.Tensor, sources: list[torch.Tensor], reads: list[Value]) -> Value:
         if tensor.device != self._device:
@@ -177,12 +177,12 @@ class Recorder(TorchFunctionMode):
         for source, value in zip(sources, reads, strict=True):
             if source.untyped_storage().data_ptr() == address:
                 return self._track(tensor, value.storage)
-        return self._track(tensor, Storage(len(self._stretches)))
+        return self._track(tensor, Storage(len(self._sections)))
 
     def _overwrite(self, name: str, tensor: torch.Tensor, sources: list[torch.Tensor], reads: list[Value]) -> Value:
-        """An in-place call is kept as its pure twin, which is the same as long as nobody else sees the memory."""
+        """An in-place call is kept as its pure proxy, which is the same as long as nobody else sees the memory."""
         storage = reads[0].storage
-        if storage.piece != len(self._stretches) or any(source.dtype != tensor.dtype for source in sources):
+        if storage.piece != len(self._sections) or any(source.dtype != tensor.dtype for source in sources):
             raise Unrecordable(f"the operation {name} writes in place to a tensor that the graph does not own")
         storage.writes += 1
         return self._track(tensor, storage)
@@ -205,7 +205,7 @@ class Recorder(TorchFunctionMode):
             value = self._value(tensor)
             if value.weight:
                 raise Unrecordable(f"the block hands out its weight {value.weight[1]}")
-            self._stretches[-1].handed_on.append(value)
+            self._sections[-1].handed_on.append(value)
             return value.number
 
         return outline(tree, number)

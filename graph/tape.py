@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import fx
 
-from .program import Cut, Piece, Program
+from .program import Break, Piece, Program
 from .spec import Spec
 from .tree import Unrecordable
 
@@ -42,28 +42,28 @@ class Op:
 
 
 @dataclass
-class Stretch:
+class Section:
     """The calls between two cuts."""
 
     ops: list[Op] = field(default_factory=list)
     handed_on: list[Value] = field(default_factory=list)
     """What the cut after it, or the block's caller, receives."""
-    cut: Cut | None = None
+    graph_break: Break | None = None
 
 
-def divide(stretches: list[Stretch], result: Hashable) -> Program:
-    steps: list[Piece | Cut] = []
+def divide(sections: list[Section], result: Hashable) -> Program:
+    steps: list[Piece | Break] = []
     needed: dict[int, Value] = {}
-    for stretch in reversed(stretches):
-        if stretch.cut:
-            steps.append(stretch.cut)
-        needed.update((value.number, value) for value in stretch.handed_on)
-        made = [value for op in stretch.ops for value in _results(op)]
+    for section in reversed(sections):
+        if section.graph_break:
+            steps.append(section.graph_break)
+        needed.update((value.number, value) for value in section.handed_on)
+        made = [value for op in section.ops for value in _results(op)]
         outputs = [value for value in made if value.number in needed]
         if outputs:
             own = set(made)
-            reads = list(dict.fromkeys(value for op in stretch.ops for value in op.reads if value not in own))
-            steps.append(_piece(stretch.ops, reads, outputs))
+            reads = list(dict.fromkeys(value for op in section.ops for value in op.reads if value not in own))
+            steps.append(_piece(section.ops, reads, outputs))
             needed.update((value.number, value) for value in reads)
     return Program(tuple(reversed(steps)), result, {number: value.spec for number, value in needed.items()})
 

@@ -11,13 +11,13 @@ from torch import nn
 
 from ..deploy.context import Context
 from ..deploy.guards.trust import source_of
-from ..deploy.proxy import Cast, Deployment
+from ..deploy.proxy import Classify, Deployment
 from ..deploy.report import Report
 from ..engines.base import Engine
 from . import brief_runs, memory, status
 from .models.family import diffusion_cast, layer_caller, policy
 from .settings import Settings
-from .weights.version import clock
+from .weights.version import weight_versions
 
 _LEAST_ROOM = 256 << 20
 _NO_ROOM = "VRAM is too short for graphs, and at this size nothing is gained without them"
@@ -27,11 +27,13 @@ _deployments: weakref.WeakKeyDictionary[nn.Module, dict[Engine, Deployment]] = w
 
 
 class Accelerator:
-    def __init__(self, model: str, settings: Settings, engine: Engine, cast: Cast) -> None:
-        self.model, self.settings, self.engine, self._cast = model, settings, engine, cast
+    def __init__(self, model: str, settings: Settings, engine: Engine, cast: Classify) -> None:
+        self.model, self.settings, self.engine, self._classify = model, settings, engine, cast
         self._policy = dataclasses.replace(policy(), on_build=self._show_progress)
         self._report: Report | None = None
-        self._run = clock.run()  # Also finds out now, while the node can still give up, whether ComfyUI can tell.
+        self._run = (
+            weight_versions.run()
+        )  # Also finds out now, while the node can still give up, whether ComfyUI can tell.
         self._line = ""
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Accelerator":
@@ -40,7 +42,7 @@ class Accelerator:
     @property
     def has_run(self) -> bool:
         """Whether the model was called during the execution of the current node."""
-        return self._report is not None and self._run == clock.run()
+        return self._report is not None and self._run == weight_versions.run()
 
     @property
     def _is_first_call(self) -> bool:
@@ -50,18 +52,18 @@ class Accelerator:
     @property
     def report(self) -> Report:
         if self._report is None or not self.has_run:
-            self._report, self._run, self._line = Report(self.model, self.engine.name), clock.run(), ""
+            self._report, self._run, self._line = Report(self.model, self.engine.name), weight_versions.run(), ""
             status.track(self._report)
         return self._report
 
     def objection(self, root: nn.Module, method: Any) -> str | None:
-        """Why `method` should not conduct a twin of `root`. It may be bound to the original, or keep state on it."""
+        """Why `method` should not conduct a proxy of `root`. It may be bound to the original, or keep state on it."""
         if reason := brief_runs.objection.get():
             return reason
         if getattr(method, "__self__", None) is not root:
             return f"another node replaced the {self.model}'s forward"
         owner = self._policy.stranger(source_of(method) or "")
-        if not owner and self._cast is diffusion_cast():
+        if not owner and self._classify is diffusion_cast():
             owner = self._policy.stranger(source_of(layer_caller()) or "")
         return owner and f"the {self.model}'s forward runs code from {owner}"
 
@@ -91,7 +93,7 @@ class Accelerator:
             memory.allow(self.engine, device, activations())
         deployments = _deployments.setdefault(root, {})
         if self.engine not in deployments:
-            deployments[self.engine] = Deployment(Context(self.engine, self._policy, self.report), self._cast)
+            deployments[self.engine] = Deployment(Context(self.engine, self._policy, self.report), self._classify)
         context = deployments[self.engine].context
         context.policy, context.report, context.version = self._policy, self.report, version
         yield deployments[self.engine]

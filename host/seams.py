@@ -39,7 +39,7 @@ def or_stock(model: str) -> Callable[[Accelerate], Accelerate]:
                 status.stay_stock(settings.node_id, model, str(reason) + missed)
             except (ImportError, AttributeError, TypeError) as error:
                 log.debug("A seam into ComfyUI is missing", exc_info=True)
-                status.stay_stock(settings.node_id, model, missing_seam(error) + missed)
+                status.stay_stock(settings.node_id, model, missing_hook(error) + missed)
             return stock
 
         return guarded
@@ -47,7 +47,7 @@ def or_stock(model: str) -> Callable[[Accelerate], Accelerate]:
     return decorate
 
 
-def missing_seam(error: Exception) -> str:
+def missing_hook(error: Exception) -> str:
     return f"this ComfyUI lacks something that onediff-comfy relies on ({first_line(error)}); update both"
 
 

@@ -6,9 +6,9 @@ import logging
 import sys
 from collections import deque
 
-from ..deploy.lru import Recent
+from ..deploy.lru import LRU
 from ..deploy.report import Report
-from .weights.version import clock
+from .weights.version import weight_versions
 
 log = logging.getLogger("onediff_comfy")
 
@@ -22,13 +22,13 @@ class _Said:
     logged: set[str] = dataclasses.field(default_factory=set)
 
 
-_said: Recent[_Said] = Recent(256, _Said)
+_said: LRU[_Said] = LRU(256, _Said)
 
 
 def begin(node_id: str | None) -> None:
     """When a node executes, the lines of its last execution go. That may have been another workflow's node."""
     said = _said[node_id]
-    if (run := clock.run()) != said.run:
+    if (run := weight_versions.run()) != said.run:
         said.run, said.shown = run, {}
 
 

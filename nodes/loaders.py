@@ -5,8 +5,7 @@ from typing import Any
 import folder_paths
 import nodes as stock
 
-from ..host.models import controlnet, vae
-from ..host.models import denoiser as unet
+from ..host.models import controlnet, denoiser, vae
 from .schema import BOOSTER, CATEGORY, ENGINE, NODE_ID, choice
 from .speedup import settings
 
@@ -32,7 +31,7 @@ class OneDiffCheckpointLoaderSimple:
 
     def load(self, ckpt_name: str, vae_speedup: str, **inputs: Any) -> tuple[Any, Any, Any]:
         model, clip, autoencoder = stock.CheckpointLoaderSimple().load_checkpoint(ckpt_name)
-        model = unet.accelerate(model, settings(**inputs))
+        model = denoiser.accelerate(model, settings(**inputs))
         if vae_speedup == "enable":
             autoencoder = vae.accelerate(autoencoder, settings(**inputs))
         return model, clip, autoencoder

@@ -1,9 +1,8 @@
-"""The nodes that swap a model for its deployable twin. Each returns a clone."""
+"""The nodes that swap a model for its deployable proxy. Each returns a clone."""
 
 from typing import Any
 
-from ..host.models import controlnet, vae
-from ..host.models import denoiser as unet
+from ..host.models import controlnet, denoiser, vae
 from ..host.settings import Boosters, Settings
 from .schema import BOOSTER, CATEGORY, ENGINE, IGNORED, NODE_ID, socket, toggle
 
@@ -33,7 +32,7 @@ class ModelSpeedup:
         }
 
     def speed_up(self, model: Any, **inputs: Any) -> tuple[Any]:
-        return (unet.accelerate(model, settings(**inputs)),)
+        return (denoiser.accelerate(model, settings(**inputs)),)
 
 
 class ControlnetSpeedup:

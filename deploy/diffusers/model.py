@@ -1,4 +1,4 @@
-"""One call of a diffusers model: its own code conducts a twin that is built for that call.
+"""One call of a diffusers model: its own code conducts a proxy that is built for that call.
 
 Nothing announces a write to these weights (peft fuses a LoRA through `.data`), so no copy of them is ever kept.
 """
@@ -15,7 +15,7 @@ from ..context import Context, Policy
 from ..guards.guard import has_own_forward
 from ..guards.trust import source_of
 from ..layout import stock_layout
-from ..proxy import Deployment, Role, shallow
+from ..proxy import Deployment, Kind, shallow
 from ..report import Report
 from .parts import CONTROLNETS, role, stranger
 
@@ -28,7 +28,7 @@ class DeployedModel:
     def __init__(self, name: str, engine: str) -> None:
         self._wanted = engine
         self._context = Context(ENGINES["cuda"], _CHANNELS_LAST, Report(name, engine))
-        self._deployment = Deployment(self._context, partial(_cast, self._context))
+        self._deployment = Deployment(self._context, partial(_classify, self._context))
         self._said: set[str] = set()
 
     def take_report(self) -> Report:
@@ -44,7 +44,7 @@ class DeployedModel:
             result = getattr(type(model), method)(model, *args, **kwargs)
         else:
             report.engine = self._context.engine.name
-            result = self._on_twin(model, method, args, kwargs)
+            result = self._on_proxy(model, method, args, kwargs)
         if news := (report.fallbacks.keys() | report.notes) - self._said:
             self._said |= news
             log.warning("%s", report.line())
@@ -63,26 +63,26 @@ class DeployedModel:
             return str(reason)
         return None
 
-    def _on_twin(self, model: nn.Module, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _on_proxy(self, model: nn.Module, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self._context.policy = _CHANNELS_LAST
-        twin = self._deployment.twin(model)
+        proxy = self._deployment.proxy(model)
         if offloader := _offloader(model):
-            vars(twin)["forward"] = partial(offloader, shallow(model, _old_forward=twin.forward))
-        result = getattr(type(model), method)(twin, *args, **kwargs)
+            vars(proxy)["forward"] = partial(offloader, shallow(model, _old_forward=proxy.forward))
+        result = getattr(type(model), method)(proxy, *args, **kwargs)
         # A ControlNet's residuals are added to the UNet's channels-last tensors, so they stay that way.
         return result if isinstance(model, CONTROLNETS) else _laid_out(result)
 
 
-def _cast(context: Context, path: str, module: nn.Module) -> Role:
+def _classify(context: Context, path: str, module: nn.Module) -> Kind:
     """Unknown code between the blocks may call `view`, so a call that meets any keeps torch's layouts."""
     found = role(module)
-    if found is not Role.BLOCK and (has_own_forward(module) or stranger(source_of(type(module).forward) or "")):
+    if found is not Kind.BLOCK and (has_own_forward(module) or stranger(source_of(type(module).forward) or "")):
         context.policy = _STOCK_LAYOUT
     return found
 
 
 def _objection(model: nn.Module, method: str) -> str | None:
-    """Why a twin cannot stand for `model`: the code is bound to the original, or might keep state on it."""
+    """Why a proxy cannot stand for `model`: the code is bound to the original, or might keep state on it."""
     if method == "__call__":
         method, state = "forward", vars(model)
         forward = state.get("_old_forward" if _offloader(model) else "forward")

@@ -1,4 +1,4 @@
-"""Which of diffusers' modules are models, blocks and conductors, and whose code may be recorded."""
+"""Which of diffusers' modules are models, blocks and containers, and whose code may be recorded."""
 
 import importlib.util
 from pathlib import Path
@@ -17,7 +17,7 @@ from diffusers.models.upsampling import Upsample2D
 from torch import nn
 
 from ..guards.trust import trusting
-from ..proxy import Role
+from ..proxy import Kind
 
 CONTROLNETS = (ControlNetModel, MultiControlNetModel)
 
@@ -25,8 +25,8 @@ _BLOCKS = (
     *(ResnetBlock2D, Transformer2DModel, Attention, Upsample2D, Downsample2D),
     *(TimestepEmbedding, ControlNetConditioningEmbedding, nn.Conv2d, nn.GroupNorm),
 )
-# All take channels last, and none writes to itself in its forward, which would be lost with the twin.
-_CONDUCTORS = (nn.ModuleList, nn.SiLU, ControlNetModel, Encoder, Decoder)
+# All take channels last, and none writes to itself in its forward, which would be lost with the proxy.
+_CONTAINERS = (nn.ModuleList, nn.SiLU, ControlNetModel, Encoder, Decoder)
 
 _LIBRARIES = filter(None, map(importlib.util.find_spec, ("diffusers", "peft")))
 stranger = trusting(*(Path(library.origin).parent for library in _LIBRARIES if library.origin))
@@ -39,8 +39,8 @@ def entry_points(model: object) -> tuple[str, ...]:
     return ("__call__",) if isinstance(model, (UNet2DConditionModel, *CONTROLNETS)) else ()
 
 
-def role(module: nn.Module) -> Role:
+def role(module: nn.Module) -> Kind:
     if isinstance(module, _BLOCKS):
-        return Role.BLOCK
-    conducts = isinstance(module, _CONDUCTORS) or type(module).__module__ == unet_2d_blocks.__name__
-    return Role.CONDUCTOR if conducts else Role.OTHER
+        return Kind.BLOCK
+    conducts = isinstance(module, _CONTAINERS) or type(module).__module__ == unet_2d_blocks.__name__
+    return Kind.CONTAINER if conducts else Kind.OTHER

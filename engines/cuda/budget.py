@@ -19,7 +19,7 @@ class Holder(Protocol):
     def release(self) -> None: ...
 
 
-class Ledger:
+class Budget:
     def __init__(self) -> None:
         self.holders: weakref.WeakSet[Holder] = weakref.WeakSet()
         self._copies: weakref.WeakSet[DerivedWeights] = weakref.WeakSet()
@@ -82,4 +82,4 @@ class Ledger:
             trim(device)
 
 
-ledger = Ledger()
+budget = Budget()

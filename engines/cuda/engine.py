@@ -9,10 +9,10 @@ from torch import fx
 from ...graph.edit import copied
 from ..base import Engine, Executable, Unsupported
 from . import startup
-from .budget import ledger
+from .budget import budget
 from .dispatch import Function
 from .passes import fp8, fuse
-from .plan import piece_plan, whole_plan
+from .plan import full_graph_plan, piece_plan
 from .runner import CudaExecutable
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32)
@@ -31,8 +31,8 @@ class CudaEngine(Engine):
         self._quantized: dict[fp8.Selection, CudaEngine] = {}
 
     @property
-    def joins(self) -> bool:
-        return self.capture and not ledger.short
+    def full_graphs(self) -> bool:
+        return self.capture and not budget.short
 
     def refusal(self, device: torch.device, dtype: torch.dtype) -> str | None:
         if device.type != "cuda" or torch.version.cuda is None:
@@ -67,8 +67,8 @@ class CudaEngine(Engine):
                 remarks = ["fp8 products (lossy)"]
         return CudaExecutable(graph, piece_plan(graph, capture=self.capture), kernels, self._notes, remarks)
 
-    def join(self, graph: fx.Graph) -> Executable:
-        if (plan := whole_plan(graph)) is None:
+    def compile_full_graph(self, graph: fx.Graph) -> Executable:
+        if (plan := full_graph_plan(graph)) is None:
             raise Unsupported("the model is better run block by block")
         return CudaExecutable(copied(graph), plan, {}, self._notes)
 
@@ -83,7 +83,7 @@ class CudaEngine(Engine):
         return latent.numel() // latent.shape[1] < processors * _PIXELS_THAT_HIDE_LAUNCHES
 
     def held_memory(self) -> int:
-        return ledger.held()
+        return budget.held()
 
     def limit_memory(self, nbytes: float) -> None:
-        ledger.limit(nbytes)
+        budget.limit(nbytes)

@@ -17,7 +17,7 @@ _BYTES_WORTH_A_LAUNCH = 8 << 20
 # By its third call, a block has usually become part of a whole model's graph and needs none of its own.
 _CAPTURE_ON_CALL = 3
 # With larger tensors the GPU has enough to do while the host calls the blocks, and a whole graph only costs memory.
-_LARGEST_IN_A_WHOLE_MODEL = 96 << 20
+_LARGEST_IN_A_FULL_GRAPH = 96 << 20
 
 
 @dataclass(frozen=True)
@@ -36,9 +36,9 @@ def piece_plan(graph: fx.Graph, *, capture: bool) -> Plan:
     return Plan(_CAPTURE_ON_CALL if worth else None, edges, 4 * _largest(work) + _CUBLAS_SCRATCH)
 
 
-def whole_plan(graph: fx.Graph) -> Plan | None:
+def full_graph_plan(graph: fx.Graph) -> Plan | None:
     largest = _largest(graph.nodes)
-    if largest > _LARGEST_IN_A_WHOLE_MODEL:
+    if largest > _LARGEST_IN_A_FULL_GRAPH:
         return None
     return Plan(1, _edges(graph), 6 * largest + _CUBLAS_SCRATCH, only_captured=True)
 

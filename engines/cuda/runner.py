@@ -12,7 +12,7 @@ from ...graph.interpret import Interpreter, Step
 from ...graph.spec import spec
 from ..base import Executable, Unsupported
 from ..derived import DerivedWeights
-from .budget import ledger
+from .budget import budget
 from .capture import Capture
 from .constants import lift
 from .dispatch import Function, resolve
@@ -47,7 +47,7 @@ class CudaRunner:
         self._executable, self._derived = executable, derived
         self._device = executable.outputs[0].device
         self.release()
-        ledger.holders.add(self)
+        budget.holders.add(self)
 
     def release(self) -> None:
         self._kept: list[Tensor | None] | None = None
@@ -61,7 +61,7 @@ class CudaRunner:
         due = on_gpu and outermost and self._calls == plan.capture_on_call
         with torch.cuda.device(self._device.index if on_gpu else -1):
             if due:
-                ledger.renew_if_worn()
+                budget.renew_if_worn()
             if self._kept is None:
                 self._keep_constants(weights)
             if due:
@@ -77,7 +77,7 @@ class CudaRunner:
     def _keep_constants(self, weights: Sequence[Tensor]) -> None:
         constants, derived = self._executable.constants, self._derived
         missing = sum(constant.nbytes for constant in constants if constant.recipe not in derived)
-        keep = derived.version is not None and ledger.admit_copies(derived, missing)
+        keep = derived.version is not None and budget.admit_copies(derived, missing)
         if derived.version is not None and not keep:
             self._notes.add("weights are re-laid on each call because VRAM is short")
         self._kept = [derived.get(c.recipe, c.sources(weights)) if keep or not c.nbytes else None for c in constants]
@@ -86,7 +86,7 @@ class CudaRunner:
         executable = self._executable
         pairs = zip(executable.constants, self._kept or (), strict=True)
         temporaries = executable.plan.temporaries + sum(constant.nbytes for constant, kept in pairs if kept is None)
-        if workspace := ledger.admit_capture(self._device, executable.plan.edges, temporaries):
+        if workspace := budget.admit_capture(self._device, executable.plan.edges, temporaries):
             self._capture = Capture(partial(self._run, weights), activations, executable.outputs, workspace)
         elif not executable.plan.only_captured:
             self._notes.add("some kernels are launched one by one because VRAM is short")

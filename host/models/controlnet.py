@@ -9,18 +9,18 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ...deploy import full_graph as whole
+from ...deploy import full_graph
 from ...deploy.call import keyed
 from ...deploy.guards.guard import has_own_forward
 from ...deploy.memo import Memo
-from ...deploy.proxy import stand_in
+from ...deploy.proxy import proxy_of
 from ...graph.tree import Unrecordable
 from .. import memory
 from ..accelerator import Accelerator
 from ..seams import StaysStock, engine_for, or_stock
 from ..settings import Settings
 from ..weights import residency
-from ..weights.version import clock
+from ..weights.version import weight_versions
 from .family import HINT, diffusion_cast
 
 _ROOM_WITH_ITS_UNET = 4  # SDXL's ControlNet is half as large as the UNet, which wants twice its own size.
@@ -47,7 +47,7 @@ def accelerate(control_net: Any, settings: Settings) -> Any:
     patcher = residency.copied(control_net.control_model_wrapped, _ROOM_WITH_ITS_UNET)
     clone = control_net.copy()
     clone.control_model_wrapped = patcher
-    clone.control_model = stand_in(patcher.model, Forward(ours, patcher.model, owns_weights=True))
+    clone.control_model = proxy_of(patcher.model, Forward(ours, patcher.model, owns_weights=True))
     return clone
 
 
@@ -57,7 +57,7 @@ def _copy_control_lora(source: Any, accelerator: Accelerator) -> Any:
 
     def pre_run(*args: Any, **kwargs: Any) -> None:
         type(clone).pre_run(clone, *args, **kwargs)
-        clone.control_model = stand_in(
+        clone.control_model = proxy_of(
             clone.control_model, Forward(accelerator, clone.control_model, owns_weights=False)
         )
 
@@ -77,19 +77,19 @@ class Forward:
         if objection := hooked or accelerator.objection(network, network.forward) or accelerator.lack_of_room(x):
             accelerator.stand_aside(objection)
             return network(x, *args, **kwargs)
-        version = clock.version(network) if self._owns_weights else None
+        version = weight_versions.version(network) if self._owns_weights else None
         with accelerator.deployed(network, version, x.device, partial(memory.sampling_activations, x)) as deployment:
             block = deployment.block(HINT, network.get_submodule(HINT))
             # The hint's embedding is convolutions alone, which ignore the timestep and the prompt that they are passed.
             plain = all(hasattr(m, "kernel_size") or isinstance(m, nn.SiLU) for m in block.module.children())
             embed = (lambda hint: self._hint(block, hint, None)) if plain else None
             call = ControlNetCall((x, *args), kwargs, embed)
-            if call.key and accelerator.engine.joins:
-                return whole.run(deployment, network, call)
-            return call.conduct(deployment.twin(network))
+            if call.key and accelerator.engine.full_graphs:
+                return full_graph.run(deployment, network, call)
+            return call.run_on(deployment.proxy(network))
 
 
-class ControlNetCall(whole.ModelCall):
+class ControlNetCall(full_graph.ModelCall):
     """The hint is embedded beforehand, so that a joined graph takes the kept embedding as one more input."""
 
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any], embed: Callable[[Tensor], Tensor] | None) -> None:
@@ -102,10 +102,10 @@ class ControlNetCall(whole.ModelCall):
         except Unrecordable:
             self.key = None
 
-    def conduct(self, twin: Any) -> Any:
+    def run_on(self, proxy: Any) -> Any:
         if self._embed:
-            twin._modules[HINT] = stand_in(twin._modules[HINT], self._embedding)
-        return twin.forward(*self._args, **self._kwargs)
+            proxy._modules[HINT] = proxy_of(proxy._modules[HINT], self._embedding)
+        return proxy.forward(*self._args, **self._kwargs)
 
     def _embedding(self, hint: Tensor, *_: Any) -> Tensor:
         assert self._embed is not None

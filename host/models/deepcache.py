@@ -68,8 +68,8 @@ class FeatureCache:
             self._calls = None
 
     @contextmanager
-    def call(self, twin: nn.Module, control: Any, options: dict[str, Any], report: Report) -> Iterator[None]:
-        """Around one call of `twin`."""
+    def call(self, proxy: nn.Module, control: Any, options: dict[str, Any], report: Report) -> Iterator[None]:
+        """Around one call of `proxy`."""
         patches = options.get("patches", {})
         # SUPIR starts counting the output blocks in such a patch, and picks its adapters by that count.
         if self._calls is None or patches.get("middle_block_after_patch"):
@@ -79,7 +79,7 @@ class FeatureCache:
         report.notes.add(f"DeepCache (lossy) runs the whole UNet once in {self._settings.interval} steps")
         kind = _kind(control, options)
         self._calls[kind] += 1
-        shortcut = Shortcut(twin, self._depth, control, self._features, (kind, self._calls[kind]))
+        shortcut = Shortcut(proxy, self._depth, control, self._features, (kind, self._calls[kind]))
         options["patches"] = shortcut.among(patches)
         try:
             yield

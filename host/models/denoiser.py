@@ -8,16 +8,16 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ...deploy import full_graph as whole
+from ...deploy import full_graph
 from ...graph.tree import Unrecordable
 from .. import brief_runs, memory
 from ..accelerator import Accelerator
-from ..patches.between_blocks import strangers_spared
+from ..patches.between_blocks import stock_layout_for_untrusted
 from ..patches.model_call import UNetCall
-from ..seams import NO_DEEP_CACHE, StaysStock, engine_for, missing_seam, or_stock
+from ..seams import NO_DEEP_CACHE, StaysStock, engine_for, missing_hook, or_stock
 from ..settings import Settings
 from ..weights import pinning, residency
-from ..weights.version import clock
+from ..weights.version import weight_versions
 from .deepcache import FeatureCache
 from .family import diffusion_cast
 
@@ -51,7 +51,7 @@ def accelerate(model: Any, settings: Settings) -> Any:
             clone.add_wrapper_with_key(kind, _KEY, function)
     for event, callback in (
         (CallbacksMP.ON_PRE_RUN, wrapper.before_run),
-        (CallbacksMP.ON_APPLY_HOOKS, clock.note_write),
+        (CallbacksMP.ON_APPLY_HOOKS, weight_versions.note_write),
         (CallbacksMP.ON_CLEANUP, wrapper.after_run),
     ):
         clone.remove_callbacks_with_key(event, _KEY)
@@ -83,7 +83,7 @@ class UNetWrapper:
 
     def before_run(self, patcher: Any) -> None:
         """Only now are the nodes after ours known."""
-        clock.note_write()
+        weight_versions.note_write()
         pinning.restore(patcher)
         self._model = weakref.ref(patcher.model)
         if self._cache:
@@ -97,7 +97,7 @@ class UNetWrapper:
             self._accelerator.stand_aside(self._conflict)
 
     def after_run(self, patcher: Any) -> None:
-        clock.note_write()
+        weight_versions.note_write()
         if not self._accelerator.has_run:
             self._accelerator.stand_aside("the sampler never called the UNet's own forward")
         if self._cache:
@@ -112,7 +112,7 @@ class UNetWrapper:
             innermost = partial(self._forward, executor.class_obj, executor.original)
             rest = executor.new_class_executor(innermost, executor.class_obj, executor.wrappers, executor.idx + 1)
         except (AttributeError, TypeError) as error:
-            self._accelerator.stand_aside(missing_seam(error))
+            self._accelerator.stand_aside(missing_hook(error))
             return executor(*args, **kwargs)
         return rest.execute(*args, **kwargs)
 
@@ -123,19 +123,19 @@ class UNetWrapper:
             self._accelerator.stand_aside(objection)
             return original(x, *args, **kwargs)
         options = args[4] if len(args) > 4 else kwargs.get("transformer_options", {})
-        version, activations = clock.version(self._model()), partial(memory.sampling_activations, x)
+        version, activations = weight_versions.version(self._model()), partial(memory.sampling_activations, x)
         with self._accelerator.deployed(unet, version, x.device, activations) as deployment:
             deployment.context.report.notes.update(self._caveats)
             if call := self._joinable(original, (x, *args), kwargs):
-                return whole.run(deployment, unet, call).contiguous()
+                return full_graph.run(deployment, unet, call).contiguous()
             report = deployment.context.report
-            twin, control = deployment.twin(unet), args[3] if len(args) > 3 else kwargs.get("control")
-            shortcut = self._cache.call(twin, control, options, report) if self._cache else nullcontext()
-            with strangers_spared(options, report), shortcut:
-                return original.__func__(twin, x, *args, **kwargs).contiguous()
+            proxy, control = deployment.proxy(unet), args[3] if len(args) > 3 else kwargs.get("control")
+            shortcut = self._cache.call(proxy, control, options, report) if self._cache else nullcontext()
+            with stock_layout_for_untrusted(options, report), shortcut:
+                return original.__func__(proxy, x, *args, **kwargs).contiguous()
 
     def _joinable(self, original: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> UNetCall | None:
-        if self._cache or not self._accelerator.engine.joins:
+        if self._cache or not self._accelerator.engine.full_graphs:
             return None
         try:
             return UNetCall(original.__func__, args, kwargs)

@@ -9,7 +9,7 @@ from torch import nn
 from ...deploy.call import Call
 from ...deploy.context import Policy
 from ...deploy.guards.trust import trusting
-from ...deploy.proxy import Cast, Role
+from ...deploy.proxy import Classify, Kind
 from ..patches.block_call import TransformerCall
 
 
@@ -31,19 +31,19 @@ HINT = "input_hint_block"
 
 
 @functools.cache
-def diffusion_cast() -> Cast:
+def diffusion_cast() -> Classify:
     """For a UNet and for a ControlNet, which is built from the same parts."""
     from comfy.controlnet import ControlLoraOps
     from comfy.ldm.modules.attention import SpatialTransformer
     from comfy.ldm.modules.diffusionmodules import openaimodel as unet
 
     blocks = (unet.ResBlock, SpatialTransformer, unet.Upsample, unet.Downsample, nn.Conv2d, ControlLoraOps.Conv2d)
-    conductors = (nn.ModuleList, unet.TimestepEmbedSequential)
+    containers = (nn.ModuleList, unet.TimestepEmbedSequential)
 
-    def cast(path: str, module: nn.Module) -> Role:
+    def cast(path: str, module: nn.Module) -> Kind:
         if path in ("time_embed", "label_emb", "out", HINT) or isinstance(module, blocks):
-            return Role.BLOCK
-        return Role.CONDUCTOR if isinstance(module, conductors) else Role.OTHER
+            return Kind.BLOCK
+        return Kind.CONTAINER if isinstance(module, containers) else Kind.OTHER
 
     return cast
 
@@ -56,17 +56,17 @@ def layer_caller() -> object:
 
 
 @functools.cache
-def vae_cast() -> Cast:
+def vae_cast() -> Classify:
     from comfy.ldm.modules.diffusionmodules import model as vae
 
     blocks = (vae.ResnetBlock, vae.Upsample, vae.Downsample, nn.Conv2d, nn.GroupNorm)
 
-    def cast(path: str, module: nn.Module) -> Role:
+    def cast(path: str, module: nn.Module) -> Kind:
         if isinstance(module, vae.AttnBlock):  # The other attention functions size their chunks by free memory.
-            return Role.BLOCK if module.optimized_attention is vae.pytorch_attention else Role.OTHER
+            return Kind.BLOCK if module.optimized_attention is vae.pytorch_attention else Kind.OTHER
         if isinstance(module, blocks):
-            return Role.BLOCK
+            return Kind.BLOCK
         conducts = type(module) is nn.Module or isinstance(module, (nn.ModuleList, vae.Encoder, vae.Decoder))
-        return Role.CONDUCTOR if conducts else Role.OTHER
+        return Kind.CONTAINER if conducts else Kind.OTHER
 
     return cast

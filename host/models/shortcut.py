@@ -1,6 +1,6 @@
 """One UNet call that either keeps its deep features or jumps over the blocks that make them.
 
-The UNet's own forward conducts a twin, whose lists of blocks are shortened under it by two ordinary patches. A skipped
+The UNet's own forward conducts a proxy, whose lists of blocks are shortened under it by two ordinary patches. A skipped
 block therefore costs nothing, and neither do its concatenation, its control residual and its patches.
 """
 
@@ -22,13 +22,13 @@ class Features:
 
 
 class Shortcut:
-    def __init__(self, twin: Any, depth: int, control: Any, kept: dict[Hashable, Features], name: Hashable) -> None:
+    def __init__(self, proxy: Any, depth: int, control: Any, kept: dict[Hashable, Features], name: Hashable) -> None:
         """Input blocks 0 to `depth` always run, and so do the output blocks that take their skips."""
         self._depth, self._control, self._kept, self._name = depth, control, kept, name
-        self._deep_outputs = len(twin.output_blocks) - depth - 1
+        self._deep_outputs = len(proxy.output_blocks) - depth - 1
         self._features: Features | None = None
-        self._layers = vars(twin)
-        self._layers.update(input_blocks=list(twin.input_blocks), output_blocks=list(twin.output_blocks))
+        self._layers = vars(proxy)
+        self._layers.update(input_blocks=list(proxy.input_blocks), output_blocks=list(proxy.output_blocks))
 
     def among(self, patches: dict[str, Any]) -> dict[str, Any]:
         """Ours are the last patch on the way down and the first on the way up."""

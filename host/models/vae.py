@@ -1,4 +1,4 @@
-"""The seam into the VAE: a copy of it whose network encodes and decodes through a twin.
+"""The seam into the VAE: a copy of it whose network encodes and decodes through a proxy.
 
 Batching, tiling and the retry after running out of memory stay with ComfyUI.
 """
@@ -15,7 +15,7 @@ from ..accelerator import Accelerator
 from ..seams import StaysStock, engine_for, or_stock
 from ..settings import Settings
 from ..weights import residency
-from ..weights.version import clock
+from ..weights.version import weight_versions
 from .family import vae_cast
 
 _ROOM_WITH_ITS_UNET = 60  # The VAE is a thirtieth of SDXL's UNet, which wants twice its own size.
@@ -51,5 +51,5 @@ def _run(
     if objection := accelerator.objection(network, method):
         accelerator.stand_aside(objection)
         return method(x, *args, **kwargs)
-    with accelerator.deployed(network, clock.version(network), x.device, partial(needs, x)) as deployment:
-        return stock_layout(method.__func__(deployment.twin(network), x, *args, **kwargs))
+    with accelerator.deployed(network, weight_versions.version(network), x.device, partial(needs, x)) as deployment:
+        return stock_layout(method.__func__(deployment.proxy(network), x, *args, **kwargs))

@@ -15,8 +15,8 @@ _BEFORE_SKIP, _AFTER_SKIP = "input_block_patch", "input_block_patch_after_skip"
 
 
 @contextmanager
-def strangers_spared(options: dict[str, Any], report: Report) -> Iterator[None]:
-    """Around one call of a twin with these `transformer_options`."""
+def stock_layout_for_untrusted(options: dict[str, Any], report: Report) -> Iterator[None]:
+    """Around one call of a proxy with these `transformer_options`."""
     patches = options.get("patches", {})
     slots = BETWEEN_BLOCKS.intersection(patches)
     if not slots:

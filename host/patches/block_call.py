@@ -12,7 +12,7 @@ from typing import Any
 
 from torch import nn
 
-from ...deploy.call import Call, OnCut
+from ...deploy.call import Call, OnBreak
 from ...deploy.report import Report
 from ...graph.recorder import Recorder
 from ...graph.tree import Constant
@@ -59,8 +59,8 @@ class TransformerCall(Call):
         self._opaque: set[str] = set()
         self.key = (self.key, tuple([(site, p.key) for site, p in self.patches.items()]), _OVERRIDE in self.options)
 
-    def run(self, on_cut: OnCut, recorder: Recorder | None) -> Outcome:
-        outcome = _Run(self, on_cut, recorder).outcome()
+    def run(self, on_break: OnBreak, recorder: Recorder | None) -> Outcome:
+        outcome = _Run(self, on_break, recorder).outcome()
         if recorder and not self.meets(self.assumptions()):
             recorder.refuse(f"the block reads the option {', '.join(sorted(self.asked & self.options.keys()))}")
         return outcome
@@ -108,8 +108,8 @@ class TransformerCall(Call):
 class _Run:
     """One pass through the block's own code."""
 
-    def __init__(self, call: TransformerCall, on_cut: OnCut, recorder: Recorder | None) -> None:
-        self._call, self._on_cut, self._recorder = call, on_cut, recorder
+    def __init__(self, call: TransformerCall, on_break: OnBreak, recorder: Recorder | None) -> None:
+        self._call, self._on_break, self._recorder = call, on_break, recorder
         self._copies: list[dict[str, Any]] = []
         self._exports: list[tuple[Site, dict[str, Any]]] = []
         self._converted: list[str] = []
@@ -123,7 +123,7 @@ class _Run:
         return Outcome(result, _added(options), self._exports, self._converted)
 
     def _cut(self, site: Hashable, /, *args: Any, **kwargs: Any) -> Any:
-        return self._on_cut(site, ([self._mark(a) for a in args], {k: self._mark(v) for k, v in kwargs.items()}))
+        return self._on_break(site, ([self._mark(a) for a in args], {k: self._mark(v) for k, v in kwargs.items()}))
 
     def _mark(self, value: Any) -> Any:
         if not _is_options(value):

@@ -37,11 +37,11 @@ class UNetCall(ModelCall):
         key, self.tensors = keyed((args[:_OPTIONS], kwargs))
         self.key = (key, tuple([(place, patch.key) for place, patch in self._patches]))
 
-    def conduct(self, twin: nn.Module) -> Outcome:
+    def run_on(self, proxy: nn.Module) -> Outcome:
         options = NotedOptions(self._options, self._asked)
         control = self._control and {place: list(residuals) for place, residuals in self._control.items()}
         watched = [(p.converter, p.function, p.converter.exported(p.function)) for _, p in self._patches if p.converter]
-        result = self._forward(twin, *self._args, control, options, **self._kwargs)
+        result = self._forward(proxy, *self._args, control, options, **self._kwargs)
         exports = [converter.assigned_since(patch, before) for converter, patch, before in watched]
         return Outcome(result, options.written, exports, {place: len(left) for place, left in (control or {}).items()})
 

@@ -9,13 +9,13 @@ from typing import Any
 from torch import nn
 
 
-class _Clock:
+class _WeightVersions:
     def __init__(self) -> None:
         self._context: object = None
         self._runs = 0
         self._writes = 0
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "_Clock":
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_WeightVersions":
         """A deep copy of a model carries our callbacks, and they must go on reporting here."""
         return self
 
@@ -37,4 +37,4 @@ class _Clock:
         return run and (run, self._writes, getattr(model, "current_weight_patches_uuid", None))
 
 
-clock = _Clock()
+weight_versions = _WeightVersions()

@@ -7,7 +7,7 @@ from onediff_comfy.engines.cuda.engine import CudaEngine
 
 
 class CudaEngineOnCpu(CudaEngine):
-    """The real passes, weight copies and memory ledger, with each kernel's plain torch form and no capture."""
+    """The real passes, weight copies and memory budget, with each kernel's plain torch form and no capture."""
 
     def refusal(self, device, dtype):
         return None

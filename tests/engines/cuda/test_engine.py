@@ -54,7 +54,7 @@ def test_copies_are_given_up_before_graphs(engine):
     engine.limit_memory(200 << 20)
     for _ in range(3):
         assert_right(block, inputs)
-    assert not engine.joins
+    assert not engine.full_graphs
     assert block.report.notes == {"weights are re-laid on each call because VRAM is short"}
     assert captures() == torch.cuda.is_available()
     engine.limit_memory(1)
@@ -62,7 +62,7 @@ def test_copies_are_given_up_before_graphs(engine):
     assert captures() == 0 and engine.held_memory() < 100
     engine.limit_memory(4 << 30)
     assert_right(block, inputs)
-    assert engine.held_memory() > 10_000 and engine.joins
+    assert engine.held_memory() > 10_000 and engine.full_graphs
 
 
 def test_a_failed_kernel_falls_back_for_that_operation_alone(engine, monkeypatch):

@@ -19,7 +19,7 @@ def test_joining_changes_no_bit(rig, new_engine, monkeypatch):
     assert joined.unet.joined == joined.controlnet.joined == 4 and joined.unet.converted == {"SAG"}
     again = rig.ours(workflow)
     assert again.unet.joined == again.controlnet.joined == 8
-    monkeypatch.setattr(type(new_engine), "joins", False)
+    monkeypatch.setattr(type(new_engine), "full_graphs", False)
     apart = rig.ours(workflow)
     assert apart.unet.joined == 0 and apart.unet.replays == again.unet.replays
     assert torch.equal(apart.value, joined.value) and torch.equal(apart.value, again.value)
