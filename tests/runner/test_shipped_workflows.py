@@ -7,7 +7,9 @@ from onediff_comfy.runner.compare import relative_error, without_nodes
 from onediff_comfy.runner.locate import PACK, has_gpu
 from support import adapters
 
-WORKFLOWS = sorted((PACK / "workflows").rglob("*.json"))
+# Each shipped workflow, and each as it was saved in format version 1 where that differs.
+FILES = [*sorted((PACK / "tests/interface/version_1").glob("*.ui.json")), *sorted((PACK / "workflows").glob("*.json"))]
+WORKFLOWS = list({path.read_bytes(): path for path in FILES}.values())
 
 
 @pytest.mark.parametrize("path", WORKFLOWS, ids=lambda path: path.stem)
