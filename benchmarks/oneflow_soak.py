@@ -36,8 +36,8 @@ def main() -> None:
         runtime.close_launch_race = lambda: False
 
     engine = OneFlowEngine()
-    if refusal := engine.refusal(torch.device("cpu"), torch.float32):
-        raise SystemExit(refusal)
+    if reason := engine.why_unavailable(torch.device("cpu"), torch.float32):
+        raise SystemExit(str(reason))
     runners = [engine.compile(trace(function, torch.zeros(4))[0]).bind(DerivedWeights()) for function in FUNCTIONS]
 
     start, memory = time.perf_counter(), peak_megabytes()

@@ -1,6 +1,7 @@
 """The engines, the choice between them, and their registration as onediff backends."""
 
 import logging
+from collections.abc import Callable
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -11,6 +12,7 @@ from torch import nn
 from ..engines.base import Engine
 from ..engines.cuda.engine import CudaEngine
 from ..engines.oneflow.engine import OneFlowEngine
+from ..graph.fallback import Fallback, Reason
 from .block import DeployableBlock
 from .context import Context, Policy
 from .onediff import register_backend
@@ -23,46 +25,67 @@ ENGINES: dict[str, Engine] = {"oneflow": OneFlowEngine(), "cuda": CudaEngine()}
 
 
 class NoEngine(RuntimeError):
-    """The message says why, and what would mend it."""
+    """An engine that was asked for by name does not exist or cannot run."""
+
+
+def candidates(name: str) -> list[str]:
+    if name != "auto" and name not in ENGINES:
+        raise NoEngine(f"there is no engine {name!r}; choose from auto, {', '.join(ENGINES)}")
+    return list(ENGINES) if name == "auto" else [name]
 
 
 def choose(name: str, device: torch.device, dtype: torch.dtype) -> Engine:
-    if name != "auto" and name not in ENGINES:
-        raise NoEngine(f"there is no engine {name!r}; choose from auto, {', '.join(ENGINES)}")
-    refusals = []
-    for candidate in ENGINES if name == "auto" else (name,):
-        refusal = ENGINES[candidate].refusal(device, dtype)
-        if refusal is None:
+    """Raises `Fallback` if `auto` finds no engine, and `NoEngine` if a named one cannot run."""
+    causes = []
+    for candidate in candidates(name):
+        if (reason := ENGINES[candidate].why_unavailable(device, dtype)) is None:
             return ENGINES[candidate]
-        refusals.append(f"the {candidate} engine cannot run: {refusal}")
-    raise NoEngine("; ".join(refusals))
+        causes.append(f"the {candidate} engine cannot run: {reason}")
+    raise (Fallback if name == "auto" else NoEngine)("; ".join(causes))
+
+
+class Standalone:
+    """A model outside ComfyUI. Its engine is chosen at each call, since it may have moved, and it warns in the log."""
+
+    def __init__(self, name: str, engine: str, policy: Policy) -> None:
+        self.context, self._wanted = Context(ENGINES["cuda"], policy, Report(name, engine)), engine
+        self._logged: set[object] = set()
+
+    def take_report(self) -> Report:
+        report, self.context.report = self.context.report, Report(self.context.report.model, self._wanted)
+        return report
+
+    def call(self, sample: Any, deployed: Callable[[], Any], stock: Callable[[], Any], reason: Reason | None) -> Any:
+        """Calls `stock` if there is a `reason` to, or no engine for tensors like `sample`."""
+        report = self.context.report
+        try:
+            if reason or not isinstance(sample, torch.Tensor):
+                raise Fallback(reason or "its first argument is not a tensor")
+            self.context.engine = choose(self._wanted, sample.device, sample.dtype)
+            report.engine, function = self.context.engine.name, deployed
+        except Fallback as fallback:
+            report.fall_back(fallback.reason)
+            report.engine, function = report.engine if report.replays else "stock", stock
+        result = function()
+        if news := {*report.reasons, *report.notes} - self._logged:
+            self._logged |= news
+            log.warning("%s", report.line())
+        return result
 
 
 class DeployedModule(DeployableBlock):
-    """Any torch module as one block. The engine is chosen at each call, since the module may have moved."""
+    """Any torch module as one block."""
 
     def __init__(self, module: nn.Module, engine: str) -> None:
-        super().__init__(module, Context(ENGINES["cuda"], Policy(), Report(type(module).__name__, engine)))
-        self._wanted = engine
-        self._said: set[str] = set()
+        standalone = Standalone(type(module).__name__, engine, Policy())
+        super().__init__(module, standalone.context)
+        self._standalone = standalone
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        candidates = chain(self.module.parameters(), args, kwargs.values(), [torch.empty(0)])
-        sample = next(value for value in candidates if isinstance(value, torch.Tensor))
-        try:
-            self.context.engine = choose(self._wanted, sample.device, sample.dtype)
-        except NoEngine as reason:
-            if self._wanted != "auto":
-                raise
-            self.report.fall_back(str(reason), self.name)
-            result = self.module(*args, **kwargs)
-        else:
-            self.report.engine = self.context.engine.name
-            result = super().forward(*args, **kwargs)
-        if self.report.fallbacks.keys() - self._said:
-            self._said.update(self.report.fallbacks)
-            log.warning("%s", self.report.line())
-        return result
+        values = chain(self.module.parameters(), args, kwargs.values(), [torch.empty(0)])
+        sample = next(value for value in values if isinstance(value, torch.Tensor))
+        deployed, stock = (partial(function, *args, **kwargs) for function in (super().forward, self.module))
+        return self._standalone.call(sample, deployed, stock, None)
 
     def __getattr__(self, name: str) -> Any:
         """Callers read such things as `config` and `dtype` from the module that they passed in."""

@@ -19,11 +19,13 @@ def keyed(arguments: Any) -> tuple[Hashable, list[Tensor]]:
     return (outline, tuple([(tensor.shape, tensor.dtype, tensor.device) for tensor in tensors])), tensors
 
 
-class KeyedCall:
-    """What decides whether a recording answers a call, of a block or of a whole model."""
+class Call:
+    """A call with tensors and plain values only. A host subclasses it for blocks and models that take patches."""
 
-    key: Hashable
-    tensors: list[Tensor]
+    def __init__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """Raises `Fallback` for arguments that no key can describe."""
+        self.module, self.args, self.kwargs = module, args, kwargs
+        self.key, self.tensors = keyed((args, kwargs))
 
     def assumptions(self) -> Hashable:
         """What the recorded code turned out to depend on beyond the key."""
@@ -35,15 +37,6 @@ class KeyedCall:
     def finish(self, outcome: Any) -> Any:
         """Applies an outcome's side effects and gives the result."""
         return outcome
-
-
-class Call(KeyedCall):
-    """A call with tensors and plain values only. A host subclasses it for blocks that take patches."""
-
-    def __init__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        """Raises `Unrecordable` for arguments that no key can stand for."""
-        self.module, self.args, self.kwargs = module, args, kwargs
-        self.key, self.tensors = keyed((args, kwargs))
 
     def use_stock_layout(self) -> None:
         self.args, self.kwargs = stock_arguments(self.args, self.kwargs)
@@ -57,7 +50,7 @@ class Call(KeyedCall):
         return self.module(*self.args, **self.kwargs)
 
     def invoke(self, site: Hashable, arguments: Any) -> Any:
-        """Calls the opaque code at a cut."""
+        """Calls the opaque code at a graph break."""
         raise LookupError(f"this call has no opaque code at {site}")
 
     def describe(self, outcome: Any, report: Report) -> None:

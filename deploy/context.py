@@ -8,18 +8,15 @@ from torch import nn
 
 from ..engines.base import Engine
 from .call import Call
-from .guards.trust import Stranger, trust_all
-from .lru import LRU
+from .guards.trust import Trust
 from .report import Report
-
-MAX_FULL_GRAPHS = 8
 
 
 @dataclass(frozen=True)
 class Policy:
     """What the host knows about its models."""
 
-    stranger: Stranger = trust_all
+    trust: Trust = field(default_factory=lambda: Trust(everything=True))
     call: Callable[[nn.Module, tuple[Any, ...], dict[str, Any]], Call] = Call
     poll: Callable[[], None] = lambda: None
     """Runs before each block, never inside a capture. It raises to cancel."""
@@ -29,21 +26,13 @@ class Policy:
 
 
 @dataclass
-class Seen:
-    """One kind of call of the whole model."""
-
-    calls: int = 0
-    joined: Any = None
-
-
-@dataclass
 class Context:
     engine: Engine
     policy: Policy
     report: Report
     version: Hashable = None
     """Changes whenever the weights' values may have; None if nobody can tell."""
-    full_graphs: LRU[Seen] = field(default_factory=lambda: LRU(MAX_FULL_GRAPHS, Seen))
-    """Emptied whenever a block changes, because joined graphs read what the blocks keep."""
+    resets: int = 0
+    """How often a block has dropped its replays, which a full graph calls."""
     on_replay: Callable[..., None] | None = None
-    """Is told of each block's replay while the model is being joined."""
+    """Receives each block's replay while a full graph is recorded."""

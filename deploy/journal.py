@@ -1,6 +1,6 @@
 """Makes sure that opaque code runs once per real call, however often its block is tried.
 
-Results are enough to play back: after a patch, ComfyUI's blocks go on with what it returned, not with its arguments.
+Only results are played back, because ComfyUI's blocks go on with what a patch returned and not with its arguments.
 """
 
 from collections.abc import Hashable
@@ -22,7 +22,7 @@ class Journal:
         self._results: list[Any] = []
 
     def reader(self) -> OnBreak:
-        """Answers one attempt's cuts: from the journal as far as it goes, and then by calling the patches."""
+        """Answers one attempt's graph breaks: from the journal as far as it goes, and then by calling the patches."""
         earlier = self._results.copy()
 
         def on_break(site: Hashable, arguments: Any) -> Any:

@@ -1,10 +1,9 @@
 """A light copy of a model in which blocks are swapped for deployable modules.
 
-The model's own forward still conducts, and the model itself is never changed. A proxy is built for every call, so it
+The model's own forward runs on this proxy, and the model is never changed. A proxy is built for every call, so it
 cannot miss a layer that somebody has added or replaced.
 """
 
-import weakref
 from collections import OrderedDict
 from collections.abc import Callable
 from enum import Enum, auto
@@ -15,8 +14,6 @@ from torch import nn
 
 from .block import DeployableBlock
 from .context import Context
-from .guards.guard import has_own_forward
-from .guards.trust import source_of
 from .layout import stock_arguments
 
 Module = TypeVar("Module", bound=nn.Module)
@@ -43,7 +40,7 @@ def proxy_of(module: Module, forward: Callable[..., Any]) -> Module:
 
 
 def original(module: Module) -> Module:
-    """What `module` stands in for, or itself."""
+    """The module of which `module` is a proxy, or else `module` itself."""
     return vars(module).get("_original", module)
 
 
@@ -56,23 +53,21 @@ def shallow(module: Module, **changes: Any) -> Module:
 class Deployment:
     """The deployable blocks of one model on one engine. It holds no reference to the model's root."""
 
-    def __init__(self, context: Context, cast: Classify) -> None:
-        self.context, self._classify = context, cast
+    def __init__(self, context: Context, classify: Classify) -> None:
+        self.context, self._classify = context, classify
         self._blocks: dict[str, DeployableBlock] = {}
-        # Joined graphs and their blocks refer to each other, which would keep the weights until the next collection.
-        weakref.finalize(self, context.full_graphs.clear).atexit = False
 
     def proxy(self, root: Module, wrap: Wrap = lambda path, block: block.forward, prefix: str = "") -> Module:
-        """`wrap` may put something between the conductor and a block."""
+        """`wrap` may put something between a container and a block."""
         children: dict[str, nn.Module | None] = dict(root._modules)
         for name, child in root._modules.items():
             path = prefix + name
             if child is None:
                 continue
-            role = self._classify(path, child)
-            if role is Kind.BLOCK:
+            kind = self._classify(path, child)
+            if kind is Kind.BLOCK:
                 children[name] = proxy_of(child, wrap(path, self.block(path, child)))
-            elif role is Kind.CONTAINER and self._may_conduct(path, child):
+            elif kind is Kind.CONTAINER and self._is_trusted(path, child):
                 children[name] = self.proxy(child, wrap, path + ".")
             elif self.context.policy.channels_last:
                 children[name] = proxy_of(child, partial(_call_in_stock_layout, child))
@@ -80,15 +75,10 @@ class Deployment:
         vars(proxy).pop("forward", None)
         return proxy
 
-    def _may_conduct(self, path: str, module: nn.Module) -> bool:
-        if has_own_forward(module):
-            reason = f"a {type(module).__name__} has a torch hook or a replaced forward"
-        elif owner := self.context.policy.stranger(source_of(type(module).forward) or ""):
-            reason = f"{type(module).__name__} runs code from {owner}"
-        else:
-            return True
-        self.context.report.fall_back(reason, path)
-        return False
+    def _is_trusted(self, path: str, module: nn.Module) -> bool:
+        if reason := self.context.policy.trust.check_container(module):
+            self.context.report.fall_back(reason, path)
+        return reason is None
 
     def block(self, path: str, module: nn.Module) -> DeployableBlock:
         block = self._blocks.get(path)

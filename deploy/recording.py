@@ -8,9 +8,10 @@ from torch import fx
 
 from ..engines.base import Executable, Runner
 from ..engines.derived import DerivedWeights
+from ..graph.fallback import Fallback
 from ..graph.program import Break, Piece, Program
 from ..graph.spec import Spec
-from ..graph.tree import Unrecordable, fill, flatten
+from ..graph.tree import fill, flatten
 from .call import OnBreak
 
 
@@ -56,13 +57,13 @@ class Replay:
         return fill(program.result, values)
 
 
-def _tensors_from(cut: Break, result: Any) -> list[torch.Tensor]:
+def _tensors_from(step: Break, result: Any) -> list[torch.Tensor]:
     try:
         returned, tensors = flatten(result)
-    except Unrecordable:
+    except Fallback:
         raise Diverged from None
     found = [(tensor.shape, tensor.dtype, tensor.device) for tensor in tensors]
-    if returned != cut.returned or found != [(spec.shape, spec.dtype, spec.device) for spec in cut.specs]:
+    if returned != step.returned or found != [(spec.shape, spec.dtype, spec.device) for spec in step.specs]:
         raise Diverged
     return tensors
 

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from ..graph.fallback import Reason
+
 
 @dataclass
 class Report:
@@ -13,17 +15,17 @@ class Report:
     replays: int = 0
     """Block calls that the engine answered."""
     joined: int = 0
-    """Calls of the model that ran as one graph."""
+    """Calls of the model that ran as a full graph."""
     converted: set[str] = field(default_factory=set)
     opaque: set[str] = field(default_factory=set)
     """Patches that ran as Python between graph pieces."""
     notes: set[str] = field(default_factory=set)
-    fallbacks: dict[str, set[str]] = field(default_factory=dict)
+    reasons: dict[Reason, set[str]] = field(default_factory=dict)
     """The blocks that ran on stock code, by reason."""
     replayed: set[str] = field(default_factory=set)
 
-    def fall_back(self, reason: str, *blocks: str) -> None:
-        self.fallbacks.setdefault(reason, set()).update(blocks)
+    def fall_back(self, reason: Reason, *blocks: str) -> None:
+        self.reasons.setdefault(reason, set()).update(blocks)
 
     def add(self, other: "Report") -> None:
         self.recordings += other.recordings
@@ -33,21 +35,25 @@ class Report:
         self.opaque |= other.opaque
         self.notes |= other.notes
         self.replayed |= other.replayed
-        for reason, blocks in other.fallbacks.items():
+        for reason, blocks in other.reasons.items():
             self.fall_back(reason, *blocks)
 
     @property
+    def fallbacks(self) -> dict[str, set[str]]:
+        return {str(reason): blocks for reason, blocks in self.reasons.items()}
+
+    @property
     def blocks(self) -> int:
-        return len(self.replayed.union(*self.fallbacks.values()))
+        return len(self.replayed.union(*self.reasons.values()))
 
     @property
     def in_graphs(self) -> int:
         """Blocks that never fell back."""
-        return len(self.replayed.difference(*self.fallbacks.values()))
+        return len(self.replayed.difference(*self.reasons.values()))
 
     def line(self) -> str:
         if self.engine == "stock":
-            return f"{self.model} runs as stock because " + "; ".join(self.fallbacks)
+            return f"{self.model} runs as stock because " + "; ".join([*self.fallbacks, *sorted(self.notes)])
         parts = [f"{self.in_graphs}/{self.blocks} blocks in graphs, {self.recordings} built"] if self.blocks else []
         if self.converted:
             parts.append("converted: " + ", ".join(sorted(self.converted)))

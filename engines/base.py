@@ -17,6 +17,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import fx
 
+from ..graph.fallback import Fallback, Reason
 from .derived import DerivedWeights
 
 Runner = Callable[[Sequence[torch.Tensor], Sequence[torch.Tensor]], list[torch.Tensor]]
@@ -25,14 +26,6 @@ Runner = Callable[[Sequence[torch.Tensor], Sequence[torch.Tensor]], list[torch.T
 The outputs belong to the caller, and no later call touches them. Those with four dimensions may be channels last;
 the others are contiguous. The activations may have any strides. A runner keeps no reference to its arguments.
 """
-
-
-class Unsupported(Exception):
-    """The engine cannot run this graph. The message is shown to the user as the reason for the fallback."""
-
-
-def first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0][:200]
 
 
 class Executable(ABC):
@@ -49,20 +42,27 @@ class Engine(ABC):
 
     @property
     def full_graphs(self) -> bool:
-        """Whether a whole model's graph is worth making and running for now."""
+        """Whether to run whole model calls as one graph at present."""
         return False
 
     @abstractmethod
-    def refusal(self, device: torch.device, dtype: torch.dtype) -> str | None:
-        """Why the engine cannot drive such a model and what would mend that, or None if it can."""
+    def why_unavailable(self, device: torch.device, dtype: torch.dtype) -> Reason | None:
+        """None if the engine can run such a model."""
+
+    def prepare(self, dtype: torch.dtype, *, transformers: bool, capture: bool) -> None:  # noqa: B027
+        """Starts what such a model will need. Without `capture`, the engine must make no CUDA graph."""
+
+    def quantized(self, percentage: int, density: int) -> "Engine | None":
+        """A lossy engine that shares this one's memory, or None if there is no fp8 here."""
+        return None
 
     @abstractmethod
     def compile(self, graph: fx.Graph) -> Executable:
-        """Raises `Unsupported` for a graph that has to stay on torch."""
+        """Raises `Fallback` for a graph that has to stay on torch."""
 
     def compile_full_graph(self, graph: fx.Graph) -> Executable:
-        """Like `compile`, for the graph of a whole model, some of whose nodes call this engine's own runners."""
-        raise Unsupported(f"the {self.name} engine runs a model block by block")
+        """Like `compile`, for a full graph, some of whose nodes call this engine's own runners."""
+        raise Fallback(f"the {self.name} engine runs a model block by block")
 
     def take_notes(self) -> Sequence[str]:
         """What the user should hear about the last calls, such as a fast path that was given up."""

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-# All of these follow from a recording's key, so their answers can be frozen.
+# A recording's key determines each of these, so their results are recorded as constants.
 _METADATA = frozenset(
     "shape size ndim dim numel nelement dtype device stride layout is_contiguous is_floating_point is_complex is_cuda "
     "is_cpu is_meta is_nested is_sparse requires_grad element_size itemsize __len__".split()

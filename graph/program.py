@@ -1,4 +1,4 @@
-"""A recorded block: graph pieces, and between them the cuts where Python has to run.
+"""A recorded block: graph pieces, and between them the graph breaks where Python has to run.
 
 Tensors are named by number. The block's inputs are 0, 1, 2 and so on.
 """

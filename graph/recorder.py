@@ -17,10 +17,11 @@ from torch import fx
 from torch.overrides import TorchFunctionMode
 
 from . import effects
+from .fallback import Fallback, Reason
 from .program import Break, Program
 from .spec import Spec
 from .tape import Op, Section, Storage, Value, divide
-from .tree import PLAIN, Unrecordable, fill, flatten, outline
+from .tree import PLAIN, fill, flatten, outline
 
 
 class Recorder(TorchFunctionMode):
@@ -28,17 +29,17 @@ class Recorder(TorchFunctionMode):
         self,
         inputs: Sequence[torch.Tensor],
         weights: Sequence[tuple[str, torch.Tensor]],
-        vouched: Callable[[Callable[..., Any]], bool],
-        stranger: Callable[[str], str | None],
+        is_pure: Callable[[Callable[..., Any]], bool],
+        untrusted: Callable[[str], str | None],
     ) -> None:
-        """`vouched` accepts a torch callable. `stranger` names the owner of a source file that is not trusted."""
+        """`is_pure` accepts a torch callable. `untrusted` names the owner of a source file that is not trusted."""
         super().__init__()
-        self._vouched, self._stranger = vouched, stranger
+        self._is_pure, self._untrusted = is_pure, untrusted
         self._device = inputs[0].device
         self._numbers = itertools.count()
         self._values: dict[int, tuple[weakref.ref[torch.Tensor], Value]] = {}
         self._sections = [Section()]
-        self._objection: str | None = None
+        self._reason: Reason | None = None
         self._paused = False
         self._patch: str | None = None
         self._entry: FrameType | None = None
@@ -48,7 +49,7 @@ class Recorder(TorchFunctionMode):
             if id(tensor) not in self._values:
                 self._track(tensor, Storage(None)).weight = (position, name)
             else:
-                self.refuse(f"the weight {name} is also reached under another name")
+                self.fall_back(Reason(f"the weight {name} is also reached under another name"))
 
     def watch(self, function: Callable[[], Any]) -> Any:
         self._entry = sys._getframe()
@@ -59,27 +60,27 @@ class Recorder(TorchFunctionMode):
             self._entry = None
 
     def program(self, result: Any) -> Program:
-        """The recording, ending in `result`. Raises `Unrecordable` if it would not be true to the call."""
-        if self._objection:
-            raise Unrecordable(self._objection)
+        """The recording, ending in `result`. Raises `Fallback` if it would not be true to the call."""
+        if self._reason:
+            raise Fallback(self._reason)
         return divide(self._sections, self._hand_on(result))
 
-    def refuse(self, reason: str) -> None:
-        self._objection = self._objection or reason
+    def fall_back(self, reason: Reason) -> None:
+        self._reason = self._reason or reason
 
     def graph_break(self, site: Hashable, arguments: Any, run: Callable[[], Any]) -> Any:
         """Ends the current piece and calls `run` unwatched, as every replay will."""
-        if self._objection:
+        if self._reason:
             return run()
         with self.paused():
             result = run()
             try:
                 handed = self._hand_on(arguments)
                 returned, tensors = flatten(result)
-            except Unrecordable as objection:
-                self.refuse(str(objection))
+            except Fallback as fallback:
+                self.fall_back(fallback.reason)
                 return result
-            # A patch that returns its argument today may not tomorrow, so its results get identities of their own.
+            # A later call of the patch may return new tensors where this one returned its arguments.
             tensors = [tensor.detach() for tensor in tensors]
             values = [self._track(tensor, Storage(None)) for tensor in tensors]
             specs, numbers = tuple(value.spec for value in values), tuple(value.number for value in values)
@@ -93,8 +94,8 @@ class Recorder(TorchFunctionMode):
         """Writes down a call that ran unwatched, and for which the caller vouches. Its outputs are new tensors."""
         try:
             reads = [self._value(tensor) for tensor in inputs]
-        except Unrecordable as objection:
-            self.refuse(str(objection))
+        except Fallback as fallback:
+            self.fall_back(fallback.reason)
         else:
             made = [self._track(tensor, Storage(len(self._sections))) for tensor in outputs]
             self._sections[-1].ops.append(Op(function, tuple(reads), {}, reads, made, None))
@@ -119,19 +120,19 @@ class Recorder(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         result = function(*args, **kwargs)
-        if not (self._paused or self._objection):
+        if not (self._paused or self._reason):
             try:
                 self._check_callers()
                 self._write_down(function, args, kwargs, result)
-            except Unrecordable as objection:
-                self.refuse(f"{objection} (in the patch {self._patch})" if self._patch else str(objection))
+            except Fallback as fallback:
+                self.fall_back(Reason(f"{fallback} (in the patch {self._patch})") if self._patch else fallback.reason)
         return result
 
     def _check_callers(self) -> None:
         frame = None if self._patch else sys._getframe(2)
         while frame is not None and frame is not self._entry:
-            if owner := self._stranger(frame.f_code.co_filename):
-                raise Unrecordable(f"code from {owner} runs inside the block")
+            if owner := self._untrusted(frame.f_code.co_filename):
+                raise Fallback(f"code from {owner} runs inside the block")
             frame = frame.f_back
 
     def _write_down(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
@@ -141,8 +142,8 @@ class Recorder(TorchFunctionMode):
         pure = effects.out_of_place(function, kwargs)
         if pure:
             function, kwargs = pure
-        if not self._vouched(function) or effects.is_unrepeatable(function, args, kwargs):
-            raise Unrecordable(f"the operation {name} cannot be replayed")
+        if not self._is_pure(function) or effects.is_unrepeatable(function, args, kwargs):
+            raise Fallback(f"the operation {name} cannot be replayed")
 
         sources: list[torch.Tensor] = []
         reads: list[Value] = []
@@ -154,7 +155,7 @@ class Recorder(TorchFunctionMode):
                 return reads[-1]
             if type(argument) in PLAIN:
                 return argument
-            raise Unrecordable(f"the operation {name} is given a {type(argument).__name__}")
+            raise Fallback(f"the operation {name} is given a {type(argument).__name__}")
 
         arguments: Any = fx.node.map_aggregate((tuple(args), kwargs), read)
         made: Value | list[Value]
@@ -167,12 +168,12 @@ class Recorder(TorchFunctionMode):
         elif type(result) in (tuple, list) and all(isinstance(item, torch.Tensor) for item in result):
             made = [self._result(name, item, sources, reads) for item in result]
         else:
-            raise Unrecordable(f"the operation {name} reads a tensor's values in Python")
+            raise Fallback(f"the operation {name} reads a tensor's values in Python")
         self._sections[-1].ops.append(Op(function, arguments[0], arguments[1], reads, made, self._patch))
 
     def _result(self, name: str, tensor: torch.Tensor, sources: list[torch.Tensor], reads: list[Value]) -> Value:
         if tensor.device != self._device:
-            raise Unrecordable(f"the operation {name} leaves {self._device}")
+            raise Fallback(f"the operation {name} leaves {self._device}")
         address = tensor.untyped_storage().data_ptr()
         for source, value in zip(sources, reads, strict=True):
             if source.untyped_storage().data_ptr() == address:
@@ -180,10 +181,10 @@ class Recorder(TorchFunctionMode):
         return self._track(tensor, Storage(len(self._sections)))
 
     def _overwrite(self, name: str, tensor: torch.Tensor, sources: list[torch.Tensor], reads: list[Value]) -> Value:
-        """An in-place call is kept as its pure proxy, which is the same as long as nobody else sees the memory."""
+        """An in-place call is recorded out of place, which is equivalent while nothing else reads that memory."""
         storage = reads[0].storage
         if storage.piece != len(self._sections) or any(source.dtype != tensor.dtype for source in sources):
-            raise Unrecordable(f"the operation {name} writes in place to a tensor that the graph does not own")
+            raise Fallback(f"the operation {name} writes in place to a tensor that the graph does not own")
         storage.writes += 1
         return self._track(tensor, storage)
 
@@ -195,16 +196,16 @@ class Recorder(TorchFunctionMode):
     def _value(self, tensor: torch.Tensor) -> Value:
         reference, value = self._values.get(id(tensor), (None, None))
         if reference is None or value is None or reference() is not tensor:
-            raise Unrecordable("the block uses a tensor that is neither an input nor a weight")
+            raise Fallback("the block uses a tensor that is neither an input nor a weight")
         if value.writes != value.storage.writes:
-            raise Unrecordable("the block reads a tensor after writing to it through a view")
+            raise Fallback("the block reads a tensor after writing to it through a view")
         return value
 
     def _hand_on(self, tree: Any) -> Hashable:
         def number(tensor: torch.Tensor) -> int:
             value = self._value(tensor)
             if value.weight:
-                raise Unrecordable(f"the block hands out its weight {value.weight[1]}")
+                raise Fallback(f"the block hands out its weight {value.weight[1]}")
             self._sections[-1].handed_on.append(value)
             return value.number
 

@@ -7,9 +7,9 @@ from typing import Any
 
 from torch import fx
 
+from .fallback import Fallback
 from .program import Break, Piece, Program
 from .spec import Spec
-from .tree import Unrecordable
 
 
 @dataclass(eq=False)
@@ -43,11 +43,11 @@ class Op:
 
 @dataclass
 class Section:
-    """The calls between two cuts."""
+    """The calls between two graph breaks."""
 
     ops: list[Op] = field(default_factory=list)
     handed_on: list[Value] = field(default_factory=list)
-    """What the cut after it, or the block's caller, receives."""
+    """The tensors that the next graph break, or the block's caller, receives."""
     graph_break: Break | None = None
 
 
@@ -75,7 +75,7 @@ def _results(op: Op) -> list[Value]:
 def _piece(ops: list[Op], reads: list[Value], outputs: list[Value]) -> Piece:
     storages = {value.storage for value in outputs}
     if len(storages) < len(outputs) or any(value.storage in storages for value in reads):
-        raise Unrecordable("the block hands out views that share memory, which a replay would separate")
+        raise Fallback("the block hands out views that share memory, which a replay would separate")
 
     graph = fx.Graph()
     nodes: dict[Value, fx.Node] = {}

@@ -6,13 +6,11 @@ from typing import Any
 
 import torch
 
+from .fallback import Fallback
+
 PLAIN = frozenset(
     {type(None), type(...), bool, int, float, str, bytes, torch.Size, torch.dtype, torch.device, torch.memory_format}
 )
-
-
-class Unrecordable(Exception):
-    """The call cannot be replayed. The message is shown to the user as the reason for the fallback."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,7 +34,7 @@ def outline(value: Any, number: Callable[[torch.Tensor], int]) -> Hashable:
     if dataclasses.is_dataclass(kind):
         made: Any = kind, tuple((f.name, outline(getattr(value, f.name), number)) for f in dataclasses.fields(kind))
         return made
-    raise Unrecordable(f"a {kind.__name__} is passed in or out, and a graph cannot follow it")
+    raise Fallback(f"a {kind.__name__} is passed in or out, and a graph cannot follow it")
 
 
 def flatten(value: Any) -> tuple[Hashable, list[torch.Tensor]]:

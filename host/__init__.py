@@ -1,1 +1,1 @@
-"""The seams into ComfyUI."""
+"""The hooks into ComfyUI."""

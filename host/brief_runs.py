@@ -4,11 +4,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
+from ..graph.fallback import Reason
 from .memory import OnediffGraphs
 
 _STEPS_THAT_REPAY_GRAPHS = 16
 
-objection: ContextVar[str | None] = ContextVar("objection", default=None)
+reason: ContextVar[Reason | None] = ContextVar("reason", default=None)
 """Holds for the ControlNets of the run too."""
 
 
@@ -16,9 +17,9 @@ objection: ContextVar[str | None] = ContextVar("objection", default=None)
 def sampling(memory: OnediffGraphs, steps: int, *, exempt: bool) -> Iterator[None]:
     brief = memory.pressed and steps < _STEPS_THAT_REPAY_GRAPHS and not exempt
     memory.pressed = False
-    reason = f"VRAM is short, and fewer than {_STEPS_THAT_REPAY_GRAPHS} steps do not repay new graphs"
-    token = objection.set(reason if brief else None)
+    short = Reason(f"VRAM is short, and fewer than {_STEPS_THAT_REPAY_GRAPHS} steps do not repay new graphs")
+    token = reason.set(short if brief else None)
     try:
         yield
     finally:
-        objection.reset(token)
+        reason.reset(token)

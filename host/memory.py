@@ -23,11 +23,11 @@ class OnediffGraphs(nn.Module):
 def declare(engine: Engine, device: torch.device) -> OnediffGraphs:
     """Lists the engine among the loaded models.
 
-    It is not loaded along with ours, because ComfyUI spares whatever it is loading, and would offload weights instead.
+    It is a separate entry, because ComfyUI never evicts what it is loading and would offload weights instead.
     """
     import comfy.model_management as manager
 
-    entry, companion = _entry(ENGINES[engine.name], device)  # A quantising engine shares the exact one's memory.
+    entry, companion = _entry(engine.name, device)
     if not any(loaded.model is companion for loaded in manager.current_loaded_models):
         entry.model_load()
         entry.currently_used = False
@@ -36,14 +36,14 @@ def declare(engine: Engine, device: torch.device) -> OnediffGraphs:
 
 
 @functools.cache
-def _entry(engine: Engine, device: torch.device) -> tuple[Any, Any]:
+def _entry(name: str, device: torch.device) -> tuple[Any, Any]:
     """An entry of that list, and the patcher without weights to which it refers weakly."""
     import comfy.model_management as manager
     from comfy.model_patcher import ModelPatcher
 
     class Companion(ModelPatcher):
         def loaded_size(self) -> int:
-            return engine.held_memory()
+            return ENGINES[name].held_memory()
 
         def model_size(self) -> int:
             # ComfyUI evicts partly loaded models first, and graphs are cheaper to make again than weights to reload.
@@ -54,12 +54,12 @@ def _entry(engine: Engine, device: torch.device) -> tuple[Any, Any]:
 
         def partially_unload(self, device_to: Any, memory_to_free: float = 0, *args: Any, **kwargs: Any) -> int:
             held = self.loaded_size()
-            engine.limit_memory(held - memory_to_free)
+            ENGINES[name].limit_memory(held - memory_to_free)
             return held - self.loaded_size()
 
         def detach(self, unpatch_all: bool = True) -> Any:
             if unpatch_all:
-                engine.limit_memory(0)
+                ENGINES[name].limit_memory(0)
             return self.model
 
     class Entry(manager.LoadedModel):

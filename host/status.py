@@ -16,25 +16,25 @@ _reports: deque[Report] = deque(maxlen=256)
 
 
 @dataclasses.dataclass
-class _Said:
+class _Shown:
     run: int | None = None
     shown: dict[str, str] = dataclasses.field(default_factory=dict)
     logged: set[str] = dataclasses.field(default_factory=set)
 
 
-_said: LRU[_Said] = LRU(256, _Said)
+_nodes: LRU[_Shown] = LRU(256, _Shown)
 
 
 def begin(node_id: str | None) -> None:
-    """When a node executes, the lines of its last execution go. That may have been another workflow's node."""
-    said = _said[node_id]
-    if (run := weight_versions.run()) != said.run:
-        said.run, said.shown = run, {}
+    """Clears the lines of the node's last execution, which may have been in another workflow."""
+    node = _nodes[node_id]
+    if (run := weight_versions.run()) != node.run:
+        node.run, node.shown = run, {}
 
 
 def show(node_id: str | None, topic: str, text: str) -> None:
     """A node has one line for each topic, since a checkpoint loader speaks for a UNet and a VAE."""
-    lines = _said[node_id].shown
+    lines = _nodes[node_id].shown
     lines[topic] = text
     server = getattr(getattr(sys.modules.get("server"), "PromptServer", None), "instance", None)
     if node_id is not None and hasattr(server, "send_progress_text"):
@@ -56,17 +56,10 @@ def publish(node_id: str | None, report: Report) -> None:
     """Each reason for a fallback is a warning once, however the rest of the line changes."""
     show(node_id, report.model, report.line())
     reasons = {f"{report.model}: {reason}" for reason in report.fallbacks}
-    level = logging.INFO if reasons <= _said[node_id].logged else logging.WARNING
-    _said[node_id].logged.update(reasons)
+    level = logging.INFO if reasons <= _nodes[node_id].logged else logging.WARNING
+    _nodes[node_id].logged.update(reasons)
     gist = dataclasses.replace(report, recordings=0).line()
     _log_once(node_id, gist, report.line(), level)
-
-
-def stay_stock(node_id: str | None, model: str, reason: str) -> None:
-    report = Report(model, "stock")
-    report.fall_back(reason)
-    track(report)
-    publish(node_id, report)
 
 
 def take_reports() -> list[Report]:
@@ -77,6 +70,6 @@ def take_reports() -> list[Report]:
 
 
 def _log_once(node_id: str | None, gist: str, text: str, level: int) -> None:
-    if gist not in _said[node_id].logged:
-        _said[node_id].logged.add(gist)
+    if gist not in _nodes[node_id].logged:
+        _nodes[node_id].logged.add(gist)
         log.log(level, "onediff-comfy: %s", text)

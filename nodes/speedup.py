@@ -1,4 +1,4 @@
-"""The nodes that swap a model for its deployable proxy. Each returns a clone."""
+"""The nodes that swap a model for one whose blocks are deployable modules. Each returns a clone."""
 
 from typing import Any
 

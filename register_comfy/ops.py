@@ -1,7 +1,6 @@
 """The table from torch operations to their OneFlow converters."""
 
 from collections.abc import Callable
-from importlib import import_module
 from typing import Any, TypeVar
 
 Converter = Callable[..., Any]
@@ -25,21 +24,15 @@ def register_op(*functions: Callable[..., Any]) -> Callable[[_C], _C]:
         raise TypeError("register_op takes one or more torch callables, as in @register_op(torch.hypot)")
 
     def decorate(converter: _C) -> _C:
-        _table().update(dict.fromkeys(functions, converter))
+        _converters.update(dict.fromkeys(functions, converter))
         return converter
 
     return decorate
 
 
 def converter_for(function: Callable[..., Any]) -> Converter | None:
-    return _table().get(function)
+    return _converters.get(function)
 
 
 def is_registered(function: Callable[..., Any]) -> bool:
-    return function in _table()
-
-
-def _table() -> dict[Callable[..., Any], Converter]:
-    """The built-in converters go in first, so that another pack's can replace them."""
-    import_module(".oneflow_ops", __package__)
-    return _converters
+    return function in _converters

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from types import CellType, FunctionType
 from typing import Any
 
-from ..graph.tree import Unrecordable, flatten
+from ..graph.fallback import Fallback
+from ..graph.tree import flatten
 
 Convert = Callable[..., Any]
 
@@ -19,11 +20,11 @@ class Converter:
     convert: Convert
 
     def settings(self, patch: FunctionType) -> Hashable:
-        """What `patch` closes over, which a recording freezes. Raises `Unrecordable` unless it is all plain values."""
+        """What `patch` closes over, which a recording freezes. Raises `Fallback` unless it is all plain values."""
         closed = [cell.cell_contents for name, cell in cells(patch).items() if name not in self.exports]
         values, tensors = flatten([closed, patch.__defaults__, patch.__kwdefaults__])
         if tensors:
-            raise Unrecordable(f"{self.name} closes over a tensor")
+            raise Fallback(f"{self.name} closes over a tensor")
         return values
 
     def exported(self, patch: Callable[..., Any]) -> dict[str, Any]:

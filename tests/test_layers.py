@@ -1,6 +1,7 @@
-"""Imports point one way."""
+"""Imports point one way, between layers and within them."""
 
 import ast
+import graphlib
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,7 @@ IMPORTERS = {
     **dict.fromkeys(COMFYUI, ("runner", "nodes", "host")),
     "oneflow": ("engines", "register_comfy"),
     "triton": ("engines",),
+    "importlib": ("runner", "deploy", "engines"),  # It would hide an import from these tests.
     "onediff_comfy": (),  # ComfyUI loads the pack under another name.
 }
 
@@ -49,3 +51,31 @@ def test_a_layer_imports_only_what_lies_below_it(layer):
 )
 def test_the_check_sees_each_way_to_import(source, found):
     assert list(violations(source, ("engines", "cuda"))) == found
+
+
+def imported_modules(file):
+    """The pack's modules that `file` imports anywhere in its body, as paths without a suffix."""
+    for node in ast.walk(ast.parse(file.read_bytes())):
+        if isinstance(node, ast.ImportFrom) and node.level:
+            base = file.parents[node.level - 1].joinpath(*(node.module or "").split("."))
+            for alias in node.names:
+                is_module = (base / alias.name).is_dir() or (base / f"{alias.name}.py").exists()
+                yield base / alias.name if is_module else base
+
+
+def check_for_circles(files):
+    modules = {file.parent if file.stem == "__init__" else file.with_suffix(""): file for file in files}
+    graphlib.TopologicalSorter({name: set(imported_modules(file)) for name, file in modules.items()}).prepare()
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    check_for_circles(file for layer in LAYERS for file in (ROOT / layer).rglob("*.py"))
+
+
+def test_the_check_sees_a_circle_through_a_package_and_a_late_import(tmp_path):
+    (tmp_path / "ops").mkdir()
+    (tmp_path / "table.py").write_text("def load():\n    from . import ops")
+    (tmp_path / "ops/__init__.py").write_text("from . import add")
+    (tmp_path / "ops/add.py").write_text("from ..table import register")
+    with pytest.raises(graphlib.CycleError):
+        check_for_circles(tmp_path.rglob("*.py"))

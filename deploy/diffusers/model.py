@@ -1,70 +1,36 @@
-"""One call of a diffusers model: its own code conducts a proxy that is built for that call.
+"""One call of a diffusers model, whose own code runs on a proxy that is built for that call.
 
 Nothing announces a write to these weights (peft fuses a LoRA through `.data`), so no copy of them is ever kept.
 """
 
-import logging
 from functools import partial
-from types import MethodType
 from typing import Any
 
 from torch import Tensor, nn
 
-from ..backends import ENGINES, NoEngine, choose
+from ...graph.fallback import Reason
+from ..backends import Standalone
 from ..context import Context, Policy
-from ..guards.guard import has_own_forward
-from ..guards.trust import source_of
 from ..layout import stock_layout
 from ..proxy import Deployment, Kind, shallow
-from ..report import Report
-from .parts import CONTROLNETS, role, stranger
+from .parts import CONTROLNETS, classify, trust
 
-log = logging.getLogger("onediff_comfy")
-
-_CHANNELS_LAST, _STOCK_LAYOUT = Policy(stranger, channels_last=True), Policy(stranger)
+_CHANNELS_LAST, _STOCK_LAYOUT = Policy(trust, channels_last=True), Policy(trust)
 
 
-class DeployedModel:
+class DeployedModel(Standalone):
     def __init__(self, name: str, engine: str) -> None:
-        self._wanted = engine
-        self._context = Context(ENGINES["cuda"], _CHANNELS_LAST, Report(name, engine))
-        self._deployment = Deployment(self._context, partial(_classify, self._context))
-        self._said: set[str] = set()
-
-    def take_report(self) -> Report:
-        report = self._context.report
-        self._context.report = Report(report.model, self._wanted)
-        return report
+        super().__init__(name, engine, _CHANNELS_LAST)
+        self._deployment = Deployment(self.context, partial(_classify, self.context))
 
     def run(self, model: nn.Module, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        report = self._context.report
-        if objection := _objection(model, method) or self._choose_engine(args, kwargs):
-            report.engine = report.engine if report.replays else "stock"
-            report.fall_back(objection)
-            result = getattr(type(model), method)(model, *args, **kwargs)
-        else:
-            report.engine = self._context.engine.name
-            result = self._on_proxy(model, method, args, kwargs)
-        if news := (report.fallbacks.keys() | report.notes) - self._said:
-            self._said |= news
-            log.warning("%s", report.line())
-        return result
-
-    def _choose_engine(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
-        """Goes by the input, since an offloaded model has yet to arrive. Gives the reason if there is no engine."""
+        # The input decides the engine, because an offloaded model is not on its device yet.
         sample = (*args, next((kwargs[name] for name in ("sample", "x", "z") if name in kwargs), None))[0]
-        if not isinstance(sample, Tensor):
-            return "its first argument is not a tensor"
-        try:
-            self._context.engine = choose(self._wanted, sample.device, sample.dtype)
-        except NoEngine as reason:
-            if self._wanted != "auto":
-                raise
-            return str(reason)
-        return None
+        stock = partial(getattr(type(model), method), model, *args, **kwargs)
+        return self.call(sample, partial(self._on_proxy, model, method, args, kwargs), stock, _check(model, method))
 
     def _on_proxy(self, model: nn.Module, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        self._context.policy = _CHANNELS_LAST
+        self.context.policy = _CHANNELS_LAST
         proxy = self._deployment.proxy(model)
         if offloader := _offloader(model):
             vars(proxy)["forward"] = partial(offloader, shallow(model, _old_forward=proxy.forward))
@@ -74,29 +40,18 @@ class DeployedModel:
 
 
 def _classify(context: Context, path: str, module: nn.Module) -> Kind:
-    """Unknown code between the blocks may call `view`, so a call that meets any keeps torch's layouts."""
-    found = role(module)
-    if found is not Kind.BLOCK and (has_own_forward(module) or stranger(source_of(type(module).forward) or "")):
+    """Untrusted code between the blocks may call `view`, so a call that meets any keeps torch's layouts."""
+    kind = classify(module)
+    if kind is not Kind.BLOCK and trust.check_container(module):
         context.policy = _STOCK_LAYOUT
-    return found
+    return kind
 
 
-def _objection(model: nn.Module, method: str) -> str | None:
-    """Why a proxy cannot stand for `model`: the code is bound to the original, or might keep state on it."""
-    if method == "__call__":
-        method, state = "forward", vars(model)
-        forward = state.get("_old_forward" if _offloader(model) else "forward")
-        if state["_forward_hooks"] or state["_forward_pre_hooks"] or not _is_own(forward, model):
-            return "it has a torch hook or a replaced forward"
-    owner = stranger(source_of(getattr(type(model), method)) or "")
-    return owner and f"its {method} runs code from {owner}"
-
-
-def _is_own(forward: Any, model: nn.Module) -> bool:
-    """Removing an offload hook leaves the class's forward on the instance, perhaps bound to the alias."""
-    if isinstance(forward, MethodType):
-        return forward.__func__ is type(model).forward and vars(forward.__self__) is vars(model)
-    return forward is None
+def _check(model: nn.Module, method: str) -> Reason | None:
+    if method != "__call__":
+        return trust.check_function(getattr(type(model), method), f"its {method}")
+    hooks = trust.check_hooks([model], "_old_forward" if _offloader(model) else "forward")
+    return hooks or trust.check_function(type(model).forward, "its forward")
 
 
 def _offloader(model: nn.Module) -> Any:

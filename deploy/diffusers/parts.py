@@ -16,7 +16,7 @@ from diffusers.models.unets import unet_2d_blocks
 from diffusers.models.upsampling import Upsample2D
 from torch import nn
 
-from ..guards.trust import trusting
+from ..guards.trust import Trust
 from ..proxy import Kind
 
 CONTROLNETS = (ControlNetModel, MultiControlNetModel)
@@ -25,11 +25,11 @@ _BLOCKS = (
     *(ResnetBlock2D, Transformer2DModel, Attention, Upsample2D, Downsample2D),
     *(TimestepEmbedding, ControlNetConditioningEmbedding, nn.Conv2d, nn.GroupNorm),
 )
-# All take channels last, and none writes to itself in its forward, which would be lost with the proxy.
+# These accept channels-last tensors and set no attribute in their forward, which a proxy would lose.
 _CONTAINERS = (nn.ModuleList, nn.SiLU, ControlNetModel, Encoder, Decoder)
 
 _LIBRARIES = filter(None, map(importlib.util.find_spec, ("diffusers", "peft")))
-stranger = trusting(*(Path(library.origin).parent for library in _LIBRARIES if library.origin))
+trust = Trust(*(Path(library.origin).parent for library in _LIBRARIES if library.origin))
 
 
 def entry_points(model: object) -> tuple[str, ...]:
@@ -39,8 +39,8 @@ def entry_points(model: object) -> tuple[str, ...]:
     return ("__call__",) if isinstance(model, (UNet2DConditionModel, *CONTROLNETS)) else ()
 
 
-def role(module: nn.Module) -> Kind:
+def classify(module: nn.Module) -> Kind:
     if isinstance(module, _BLOCKS):
         return Kind.BLOCK
-    conducts = isinstance(module, _CONTAINERS) or type(module).__module__ == unet_2d_blocks.__name__
-    return Kind.CONTAINER if conducts else Kind.OTHER
+    contains = isinstance(module, _CONTAINERS) or type(module).__module__ == unet_2d_blocks.__name__
+    return Kind.CONTAINER if contains else Kind.OTHER

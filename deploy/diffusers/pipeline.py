@@ -6,7 +6,7 @@ import logging
 from diffusers import DiffusionPipeline
 from torch import nn
 
-from ..backends import ENGINES, NoEngine
+from ..backends import candidates
 from ..report import Report
 from .alias import Alias, alias
 from .model import DeployedModel
@@ -24,8 +24,7 @@ def deploy_pipeline(pipeline: DiffusionPipeline, engine: str = "auto") -> Diffus
     """
     if not isinstance(pipeline, DiffusionPipeline):
         raise TypeError(f"a diffusers pipeline is needed, not a {type(pipeline).__name__}")
-    if engine != "auto" and engine not in ENGINES:
-        raise NoEngine(f"there is no engine {engine!r}; choose from auto, {', '.join(ENGINES)}")
+    candidates(engine)  # Raises for an unknown name.
     deployed = copy.copy(pipeline)
     for name in _COMPONENTS:
         model = vars(pipeline).get(name)

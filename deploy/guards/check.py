@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from ...engines.base import Unsupported
+from ...graph.fallback import Fallback
 from ...graph.tree import flatten
 
 # Ten or more times the rounding noise of a ten-layer transformer, and well below the effect of a wrong operation.
@@ -23,13 +23,13 @@ def is_finite(outcome: Any) -> bool:
 def check(outcome: Any, expected: Any, *, lossy: bool) -> None:
     (found_outline, found), (wanted_outline, wanted) = flatten(outcome), flatten(expected)
     if found_outline != wanted_outline or [(t.shape, t.dtype) for t in found] != [(t.shape, t.dtype) for t in wanted]:
-        raise Unsupported("the engine's first result had another shape or type than torch's")
+        raise Fallback("the engine's first result had another shape or type than torch's")
     for ours, theirs in zip(found, wanted, strict=True):
         distance, size = (float(torch.linalg.vector_norm(t, dtype=torch.float32)) for t in _comparable(ours, theirs))
         otherwise = _TOLERANCE_TF32 if ours.is_cuda else _TOLERANCE_OTHERWISE
         tolerance = _TOLERANCE_LOSSY if lossy else _TOLERANCE.get(ours.dtype, otherwise)
         if not math.isfinite(distance) or distance > tolerance * size:
-            raise Unsupported("the engine's first result did not match torch's")
+            raise Fallback("the engine's first result did not match torch's")
 
 
 def _comparable(ours: torch.Tensor, theirs: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

@@ -21,7 +21,7 @@ def attributes(state: Mapping[str, Any]) -> dict[str, Any]:
 
 
 class Structure:
-    """There is one for each description, so comparing two is comparing their identities."""
+    """An interned description, so that equal structures compare by identity."""
 
 
 # A description holds no tensor and no module, so a cached recording keeps no model alive.
@@ -49,7 +49,7 @@ def _describe(value: Any, depth: int) -> Hashable:
     if kind in PLAIN:
         return kind, value
     if isinstance(value, torch.Tensor):
-        return torch.Tensor  # The recorder refuses a block that uses such a tensor.
+        return torch.Tensor  # The recorder falls back for a block that uses such a tensor.
     if isinstance(value, MethodType):
         return _identity(value.__func__)
     if depth and isinstance(value, (tuple, list)):

@@ -1,42 +1,81 @@
-"""Whose code may be recorded. Anyone else's could keep state or branch on things that no key covers."""
+"""Which code may be recorded or run on a proxy. Untrusted code could keep state, or branch on what no key covers."""
 
 import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Iterable
 from pathlib import Path
+from types import FunctionType, MethodType
+from typing import Any
 
 import torch
+from torch import nn
 
-Stranger = Callable[[str], str | None]
-"""Gives a short name for an untrusted source file, and None for a trusted one."""
+from ...graph.fallback import Reason
 
-_PACK = Path(__file__).resolve().parents[1]
+HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 
-
-def trusting(*folders: Path) -> Stranger:
-    """Trusts torch, this pack and whatever is in `folders`."""
-    own = [_PACK / layer for layer in ("graph", "register_comfy", "deploy", "host")]
-    roots = [path.resolve() for path in (Path(torch.__file__).parent, Path(contextlib.__file__), *own, *folders)]
-
-    @functools.cache
-    def stranger(file: str) -> str | None:
-        path = Path(file).resolve()
-        if any(path.is_relative_to(root) for root in roots):
-            return None
-        if "custom_nodes" in path.parts[:-1]:
-            return path.parts[path.parts.index("custom_nodes") + 1]
-        return path.name
-
-    return stranger
+_PACK = Path(__file__).resolve().parents[2]
+_OWN = [_PACK / layer for layer in ("graph", "register_comfy", "deploy", "host")]
 
 
-def trust_all(file: str) -> None:
-    """For a module that its owner asked us to compile."""
+class Trust:
+    """Each `check_` method gives the reason to fall back, or None."""
+
+    def __init__(self, *folders: Path, everything: bool = False) -> None:
+        """Trusts torch, this pack and `folders`. `everything` is for a module that its owner asked us to compile."""
+        roots = [path.resolve() for path in (Path(torch.__file__).parent, Path(contextlib.__file__), *_OWN, *folders)]
+
+        @functools.cache
+        def untrusted(file: str) -> str | None:
+            path = Path(file).resolve()
+            if everything or any(path.is_relative_to(root) for root in roots):
+                return None
+            if "custom_nodes" in path.parts[:-1]:
+                return path.parts[path.parts.index("custom_nodes") + 1]
+            return path.name
+
+        self.untrusted = untrusted
+        """Names the pack or the file of untrusted source code, and gives None for trusted code."""
+
+    def owner(self, function: Any) -> str | None:
+        """`untrusted`, for a function, a method or a callable object."""
+        while isinstance(function, functools.partial):
+            function = function.func
+        code = getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)
+        return self.untrusted(code.co_filename if code else "")
+
+    def check_function(self, function: Any, subject: str) -> Reason | None:
+        return Reason(f"{subject} runs code from {owner}") if (owner := self.owner(function)) else None
+
+    def check_method(self, module: nn.Module, method: Any, subject: str) -> Reason | None:
+        """Whether `method` can be called on a proxy of `module`."""
+        if getattr(method, "__self__", None) is not module:
+            return Reason(f"another node replaced {subject}")
+        return self.check_function(method, subject)
+
+    def check_container(self, module: nn.Module) -> Reason | None:
+        return self.check_hooks([module]) or self.check_function(type(module).forward, type(module).__name__)
+
+    def check_classes(self, classes: Iterable[type]) -> Reason | None:
+        for kind in classes:
+            # transformers adds a helper to nn.Module. The recorder still falls back if such code runs.
+            for member in vars(kind).values() if kind is not nn.Module else ():
+                if isinstance(member, FunctionType) and (reason := self.check_function(member, kind.__name__)):
+                    return reason
+        return None
+
+    @staticmethod
+    def check_hooks(modules: Iterable[nn.Module], attribute: str = "forward") -> Reason | None:
+        """Whether calling each module runs only its class's `forward`. `attribute` is where an override would be."""
+        for module in modules:
+            state = vars(module)
+            if any(state[hooks] for hooks in HOOKS) or not _is_restored(state.get(attribute), module):
+                return Reason(f"a {type(module).__name__} has a torch hook or a replaced forward")
+        return None
 
 
-def source_of(function: object) -> str | None:
-    """The file that defines a function, a method or a callable object. Built-ins have none."""
-    while isinstance(function, functools.partial):
-        function = function.func
-    code = getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)
-    return code.co_filename if code else None
+def _is_restored(forward: Any, module: nn.Module) -> bool:
+    """ComfyUI and accelerate undo a patch by storing the class's own bound method on the instance."""
+    if isinstance(forward, MethodType):
+        return forward.__func__ is type(module).forward and vars(forward.__self__) is vars(module)
+    return forward is None

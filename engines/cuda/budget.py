@@ -27,24 +27,24 @@ class Budget:
         self._workspaces: weakref.WeakValueDictionary[torch.device, Workspace] = weakref.WeakValueDictionary()
         self._devices: set[torch.device] = set()
         self._limit = math.inf
-        self._refused_at = math.inf
+        self._denied_at = math.inf
 
     @property
     def short(self) -> bool:
-        """Whether something was refused for lack of memory."""
-        return self._refused_at < math.inf
+        """Whether a request was denied for lack of memory."""
+        return self._denied_at < math.inf
 
     def held(self) -> int:
         return sum(owner.nbytes for owner in (*self._copies, *self._workspaces.values()))  # type: ignore[attr-defined]
 
     def limit(self, nbytes: float) -> None:
         self._limit = nbytes
-        if nbytes <= 0 or self.held() > nbytes or nbytes > self._refused_at + _WORTH_A_RETRY:
+        if nbytes <= 0 or self.held() > nbytes or nbytes > self._denied_at + _WORTH_A_RETRY:
             self._release()
             for derived in self._copies:
                 derived.clear()
-            self._refused_at = math.inf
-        self._trim_idle()  # Graphs also go with their model.
+            self._denied_at = math.inf
+        self._trim_idle()  # Dropping a model frees its graphs without a call to this class.
 
     def admit_copies(self, derived: DerivedWeights, nbytes: int) -> bool:
         self._copies.add(derived)
@@ -67,7 +67,7 @@ class Budget:
     def _admit(self, nbytes: int) -> bool:
         if self.held() + nbytes <= self._limit:
             return True
-        self._refused_at = min(self._refused_at, self._limit)
+        self._denied_at = min(self._denied_at, self._limit)
         return False
 
     def _release(self) -> None:

@@ -29,7 +29,7 @@ class Capture:
                 if result is not buffer:
                     buffer.copy_(result)
 
-        # An exception inside a capture can abort the process, so whatever can fail gets its chance out here first.
+        # An exception inside a capture can abort the process, so the program runs once outside it first.
         self._load(inputs)
         run()
         self._graph = torch.cuda.CUDAGraph()
@@ -42,7 +42,7 @@ class Capture:
         return self.outputs()
 
     def outputs(self) -> list[Tensor]:
-        """Those of the last run. Ask before another capture uses the workspace."""
+        """Copies of the last run's outputs, which the next capture to run overwrites."""
         return [buffer.clone() for buffer in self._outputs]
 
     def _load(self, inputs: Sequence[Tensor]) -> None:
@@ -52,7 +52,7 @@ class Capture:
 
 @contextmanager
 def _capturing(graph: torch.cuda.CUDAGraph, workspace: Workspace) -> Iterator[None]:
-    """Unlike `torch.cuda.graph`, this does not wait for the GPU and empty the cache: that would be once a block."""
+    """Unlike `torch.cuda.graph`, this does not synchronise and empty the cache, which is too slow for each block."""
     collecting = gc.isenabled()
     gc.disable()  # Collecting another graph in the middle of this one would invalidate it.
     # torch keeps cuBLAS a scratch buffer for each stream and may free it at any time. Dropping it before and after

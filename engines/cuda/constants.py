@@ -22,7 +22,7 @@ def stacked(*weights: Tensor) -> Tensor:
 
 
 def address_table(*weights: Tensor) -> Tensor:
-    """Comes from the host, so it can never be made inside a capture."""
+    """This copies from the host, so it must not run inside a capture."""
     return torch.tensor([weight.data_ptr() for weight in weights], dtype=torch.int64, device=weights[0].device)
 
 
@@ -45,7 +45,7 @@ _NBYTES: dict[Any, Callable[[list[Spec]], int]] = {
     weight_fp8: lambda sources: sum(math.prod(source.shape) for source in sources),
     weight_scale: lambda sources: 4,
     norm_scale: lambda sources: 4,
-    address_table: lambda sources: 0,  # So it is always kept.
+    address_table: lambda sources: 0,  # A constant of size 0 is always kept.
 }
 
 

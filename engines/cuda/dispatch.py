@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from ..base import first_line
+from ...graph.fallback import first_line
 from .fused import Unfit
 
 log = logging.getLogger("onediff_comfy")

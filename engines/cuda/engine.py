@@ -7,7 +7,8 @@ import torch
 from torch import fx
 
 from ...graph.edit import copied
-from ..base import Engine, Executable, Unsupported
+from ...graph.fallback import Fallback, Reason
+from ..base import Engine, Executable
 from . import startup
 from .budget import budget
 from .dispatch import Function
@@ -17,7 +18,7 @@ from .runner import CudaExecutable
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 _PIXELS_THAT_HIDE_LAUNCHES = 640
-"""Of a latent, for each multiprocessor. With fewer, SDXL keeps an H100 waiting for the host."""
+"""Latent pixels for each multiprocessor, below which SDXL without graphs keeps an H100 waiting for the host."""
 
 
 class CudaEngine(Engine):
@@ -34,24 +35,26 @@ class CudaEngine(Engine):
     def full_graphs(self) -> bool:
         return self.capture and not budget.short
 
-    def refusal(self, device: torch.device, dtype: torch.dtype) -> str | None:
+    def why_unavailable(self, device: torch.device, dtype: torch.dtype) -> Reason | None:
         if device.type != "cuda" or torch.version.cuda is None:
-            return f"it needs an NVIDIA GPU and a CUDA build of torch, but the model runs on {device}"
-        return None if dtype in _DTYPES else f"it computes in float16, bfloat16 or float32, not {dtype}"
+            return Reason(f"it needs an NVIDIA GPU and a CUDA build of torch, but the model runs on {device}")
+        return None if dtype in _DTYPES else Reason(f"it computes in float16, bfloat16 or float32, not {dtype}")
 
     def kernels(self) -> Mapping[Function, Function] | str:
         """The kernels, or why there are none."""
         return startup.kernels()
 
-    def expect(self, dtype: torch.dtype, *, transformers: bool) -> None:
-        """Starts on the kernels that such a model will need."""
+    def prepare(self, dtype: torch.dtype, *, transformers: bool, capture: bool) -> None:
+        self.capture = capture
         startup.compile_ahead(dtype, transformers)
 
     def has_fp8(self) -> bool:
         return torch.cuda.get_device_capability() >= (8, 9)
 
-    def quantized(self, selection: fp8.Selection) -> "CudaEngine":
-        """A lossy engine that shares this one's memory."""
+    def quantized(self, percentage: int, density: int) -> "CudaEngine | None":
+        if not self.has_fp8():
+            return None
+        selection = fp8.Selection(percentage, density)
         if selection not in self._quantized:
             engine = self._quantized[selection] = copy.copy(self)
             engine.lossy, engine._selection, engine._notes = True, selection, set()
@@ -69,7 +72,7 @@ class CudaEngine(Engine):
 
     def compile_full_graph(self, graph: fx.Graph) -> Executable:
         if (plan := full_graph_plan(graph)) is None:
-            raise Unsupported("the model is better run block by block")
+            raise Fallback("the model is better run block by block")
         return CudaExecutable(copied(graph), plan, {}, self._notes)
 
     def take_notes(self) -> Sequence[str]:

@@ -14,9 +14,9 @@ _CUBLAS_SCRATCH = 40 << 20
 # A replay copies its inputs and outputs. It pays when the launches that it saves would take longer than that.
 _FEWEST_LAUNCHES = 3
 _BYTES_WORTH_A_LAUNCH = 8 << 20
-# By its third call, a block has usually become part of a whole model's graph and needs none of its own.
+# By its third call, a block has usually become part of a full graph and needs none of its own.
 _CAPTURE_ON_CALL = 3
-# With larger tensors the GPU has enough to do while the host calls the blocks, and a whole graph only costs memory.
+# With larger tensors the GPU has enough to do while the host calls the blocks, and a full graph only costs memory.
 _LARGEST_IN_A_FULL_GRAPH = 96 << 20
 
 

@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from ...graph.fallback import Fallback
 from ...graph.interpret import Interpreter, Step
 from ...graph.spec import spec
-from ..base import Executable, Unsupported
+from ..base import Executable
 from ..derived import DerivedWeights
 from .budget import budget
 from .capture import Capture
@@ -20,7 +21,7 @@ from .fused import add_bias
 from .plan import Plan
 
 _nested = ContextVar("nested", default=False)
-"""Whether a whole model's graph is calling, and capturing whatever is launched."""
+"""Whether the caller is a full graph, whose capture includes this runner's launches."""
 
 
 class CudaExecutable(Executable):
@@ -71,7 +72,7 @@ class CudaRunner:
             if self._capture and outermost:
                 return self._capture.outputs() if due else self._capture(activations)
             if plan.only_captured and on_gpu:
-                raise Unsupported("there is no room for a graph of the whole model")
+                raise Fallback("there is no room for a full graph")
             return _owned(self._run(weights, activations), activations, weights)
 
     def _keep_constants(self, weights: Sequence[Tensor]) -> None:
@@ -104,7 +105,7 @@ class CudaRunner:
 
 
 def _call_into(buffers: dict[fx.Node, Tensor], step: Step, args: Any, kwargs: Any) -> Any:
-    """Blocks end in a sum, which can just as well be written where it is wanted."""
+    """Writes a block's final sum straight into its output buffer, which saves a copy."""
     buffer = buffers.get(step.node)
     if buffer is not None and step.node.target is add_bias:
         return step.function(*args, out=buffer)

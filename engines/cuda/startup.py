@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
-from ..base import first_line
+from ...graph.fallback import first_line
 from .dispatch import Function
 
 log = logging.getLogger("onediff_comfy")

@@ -1,7 +1,7 @@
 """The process's OneFlow graphs, within a memory budget.
 
 OneFlow cannot free one graph's memory, only that of all graphs at once. So a full cache is emptied, and a workflow
-that is too large for it keeps the graphs that fit and is refused the rest.
+that is too large for it keeps the graphs that fit and falls back for the rest.
 """
 
 import logging
@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch import fx
 
+from ...graph.fallback import Fallback
 from ...graph.spec import spec
-from ..base import Unsupported
 from .edge import carrier, flow_dtype, to_flow
 from .lowering import Lowering, gist
 from .mixing import describe
@@ -40,7 +40,7 @@ def default_budget(device: torch.device) -> float:
                 return float(setting) * 2**30
         except ValueError:
             pass
-        raise Unsupported(f"{BUDGET_VARIABLE} must be a number of gigabytes, not {setting!r}")
+        raise Fallback(f"{BUDGET_VARIABLE} must be a number of gigabytes, not {setting!r}")
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory / 3
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 3
@@ -52,7 +52,7 @@ class Blueprint:
     def __init__(self, graph: fx.Graph) -> None:
         specs = [spec(node) for node in graph.nodes if "spec" in node.meta]
         if any(0 in found.shape or len(found.shape) > _MAX_AXES for found in specs):
-            raise Unsupported(f"OneFlow cannot run a graph with an empty tensor, or one of over {_MAX_AXES} axes")
+            raise Fallback(f"OneFlow cannot run a graph with an empty tensor, or one of over {_MAX_AXES} axes")
         self.lowering, self.key, self.device = Lowering(graph), structure(graph), specs[0].device
         self.nbytes = sum(found.nbytes for found in specs) // 2
         """A low guess, until the graph has been traced."""
@@ -76,7 +76,7 @@ class GraphCache:
             self._recent.append(hash(blueprint.key))
 
     def clear(self, flow: Any) -> bool:
-        """Whether it could: graphs that are not ours would not survive."""
+        """Returns False and frees nothing if another pack has graphs, which a reset would destroy."""
         if not free_all(flow):
             return False
         self._graphs.clear()
@@ -85,7 +85,7 @@ class GraphCache:
 
     def _build(self, flow: Any, blueprint: Blueprint, budget: float) -> StaticGraph:
         if self._failure:
-            raise Unsupported(f"{self._failure}, and can build no more until a restart")
+            raise Fallback(f"{self._failure}, and can build no more", "restart ComfyUI")
         while True:
             self._make_room(flow, blueprint, budget)
             lowering = blueprint.lowering
@@ -113,7 +113,7 @@ class GraphCache:
             # When this graph and all the held ones are in use, emptying the cache would only repeat on every step.
             all_in_use = set(self._recent).issuperset(map(hash, (blueprint.key, *self._graphs)))
             if blueprint.nbytes > budget or all_in_use or not self.clear(flow):
-                raise Unsupported(f"OneFlow's graphs {shortage}")
+                raise Fallback(f"OneFlow's graphs {shortage}")
             log.info("OneFlow's graphs would %s, so they were freed and are built again as needed.", shortage)
 
 
@@ -122,7 +122,7 @@ def _sample(flow: Any, placeholder: fx.Node) -> Any:
     try:
         flow_dtype(flow, carrier(dtype))
     except NotImplementedError as error:
-        raise Unsupported(f"OneFlow cannot run {describe(placeholder)}: {gist(error)}") from None
+        raise Fallback(f"OneFlow cannot run {describe(placeholder)}: {gist(error)}") from None
     return to_flow(flow, torch.zeros(shape, dtype=carrier(dtype), device=device))
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from ...graph.fallback import Reason
 from ..base import Engine, Executable, Runner
 from ..derived import DerivedWeights
 from . import cache, edge, runtime, support
@@ -29,8 +30,8 @@ class OneFlowEngine(Engine):
         self.budget: float | None = None
         """The bytes that all of the process's graphs may hold on one device, or None for the default."""
 
-    def refusal(self, device: torch.device, dtype: torch.dtype) -> str | None:
-        return support.refusal(device, dtype)
+    def why_unavailable(self, device: torch.device, dtype: torch.dtype) -> Reason | None:
+        return support.why_unavailable(device, dtype)
 
     def compile(self, graph: fx.Graph) -> Executable:
         links = [(part, cache.Blueprint(part.graph)) for part in segments(graph)]
@@ -41,7 +42,7 @@ class OneFlowEngine(Engine):
         return Chain(self, flow, graph, links)
 
     def graph(self, flow: Any, blueprint: cache.Blueprint) -> StaticGraph:
-        """Built now, if it is new or has been freed since. The caller holds the lock."""
+        """Builds the graph if it is new or has been freed. The caller holds the lock."""
         budget = cache.default_budget(blueprint.device) if self.budget is None else self.budget
         before = cache.graphs.builds
         graph = cache.graphs.get(flow, blueprint, budget)
@@ -71,7 +72,7 @@ class Chain(Executable):
             try:
                 return self._launch(given)
             finally:
-                # Also after Ctrl-C, the caller may change its tensors as soon as it has control.
+                # OneFlow must finish reading the caller's tensors before we return, even after Ctrl-C.
                 edge.wait_for_flow(self._flow)
 
     def _launch(self, given: dict[fx.Node, torch.Tensor]) -> list[torch.Tensor]:

@@ -1,4 +1,4 @@
-"""Runs an fx graph on OneFlow tensors, one converter a node, and holds each result against the recording."""
+"""Runs an fx graph on OneFlow tensors, one converter a node, and checks each result's shape and type."""
 
 import re
 from collections.abc import Sequence
@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import fx
 
+from ...graph.fallback import Fallback
 from ...graph.interpret import Interpreter, Step
 from ...register_comfy.ops import Converter, converter_for
-from ..base import Unsupported
 from .edge import flow_dtype
 from .mixing import NoTorchTensors, WrongFramework, describe, kind, leaves, refuse_torch_tensors
 
@@ -39,7 +39,7 @@ def gist(error: BaseException) -> str:
 def _converter(node: Any) -> Converter:
     converter = converter_for(node.target)
     if converter is None:
-        raise Unsupported(f"{describe(node)} has no OneFlow converter")
+        raise Fallback(f"{describe(node)} has no OneFlow converter")
     return converter
 
 
@@ -61,11 +61,11 @@ def _convert(flow: Any, step: Step, args: Any, kwargs: Any) -> Any:
     except WrongFramework:
         raise
     except Exception as error:
-        raise Unsupported(f"OneFlow cannot run {describe(node)}: {gist(error)}") from error
+        raise Fallback(f"OneFlow cannot run {describe(node)}: {gist(error)}") from error
 
     for leaf in [result] if wanted else leaves(result):
         if not isinstance(leaf, flow.Tensor):
             raise WrongFramework(f"the converter for {describe(node)} returned a {kind(leaf)}, not a OneFlow tensor")
     if wanted and (found := (tuple(result.shape), result.dtype)) != wanted:
-        raise Unsupported(f"the converter for {describe(node)} gave {found} where torch gives {wanted}")
+        raise Fallback(f"the converter for {describe(node)} gave {found} where torch gives {wanted}")
     return result

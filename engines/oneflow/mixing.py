@@ -8,11 +8,11 @@ from torch import fx
 from torch.overrides import TorchFunctionMode
 
 from ...graph.effects import name_of
+from ...graph.fallback import Fallback
 from ...register_comfy.ops import Converter
-from ..base import Unsupported
 
 
-class WrongFramework(Unsupported, TypeError):
+class WrongFramework(Fallback, TypeError):
     """A torch tensor where a OneFlow tensor belongs, or the reverse."""
 
 

@@ -1,4 +1,4 @@
-"""Cuts a graph between its layers, so that repeated layers can share one OneFlow graph."""
+"""Splits a graph between its layers, so that repeated layers can share one OneFlow graph."""
 
 import re
 from collections import Counter

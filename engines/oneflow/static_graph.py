@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from functools import cache
 from typing import Any, ClassVar
 
-from ..base import Unsupported
+from ...graph.fallback import Fallback
 from .edge import wait_for_flow
 from .lowering import Lowering, gist
 
@@ -14,7 +14,7 @@ _OVERHEAD_BYTES = 4 * 2**20
 _WIDTHS = {"bool": 1, "uint8": 1, "int8": 1, "float16": 2, "bfloat16": 2, "float32": 4, "int32": 4}
 
 
-class PlanFailed(Unsupported):
+class PlanFailed(Fallback):
     """After this, any further build would abort the process."""
 
 
@@ -26,10 +26,10 @@ class StaticGraph:
         self._graph = _graph_class(flow)(lowering)
         try:
             self._graph.build_graph(*samples)
-        except Unsupported:
+        except Fallback:
             raise
         except Exception as error:
-            raise Unsupported(f"OneFlow could not trace a graph ({gist(error)})") from error
+            raise Fallback(f"OneFlow could not trace a graph ({gist(error)})") from error
         self.nbytes = _OVERHEAD_BYTES + _buffer_bytes(flow, self._graph._full_graph_proto)
 
     def allocate(self) -> None:

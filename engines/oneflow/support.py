@@ -8,11 +8,12 @@ from functools import cache
 
 import torch
 
+from ...graph.fallback import Reason
 from . import runtime
 
 _INSTALL = (
-    "pip install oneflow==0.9.0 'numpy<2' 'protobuf<4' nvidia-cudnn-cu11==8.5.0.96 nvidia-cublas-cu11 "
-    "(Linux and Python 3.10 only)"
+    "on Linux with Python 3.10, "
+    "pip install oneflow==0.9.0 'numpy<2' 'protobuf<4' nvidia-cudnn-cu11==8.5.0.96 nvidia-cublas-cu11"
 )
 _DTYPES = {"cpu": (torch.float32,), "cuda": (torch.float32, torch.float16)}
 _TRIAL = """
@@ -24,21 +25,21 @@ sys.exit(int(torch.from_dlpack(flow.to_dlpack(y.sum().cpu().reshape(1))).item() 
 _TRIAL_SECONDS = 60
 
 
-def refusal(device: torch.device, dtype: torch.dtype) -> str | None:
+def why_unavailable(device: torch.device, dtype: torch.dtype) -> Reason | None:
     if importlib.util.find_spec("oneflow") is None:
-        return f"OneFlow is not installed: {_INSTALL}"
+        return Reason("OneFlow is not installed", _INSTALL)
     if (version := _version()) and tuple(map(int, version.split(".")[:2])) < (0, 9):
-        return f"OneFlow {version} is too old: {_INSTALL}"
+        return Reason(f"OneFlow {version} is too old", _INSTALL)
     if device.type not in _DTYPES:
-        return f"OneFlow cannot drive {device.type} devices"
+        return Reason(f"OneFlow cannot drive {device.type} devices")
     if dtype not in _DTYPES[device.type]:
-        return f"OneFlow cannot compute in {dtype} on {device.type}: start ComfyUI with --force-fp32"
+        return Reason(f"OneFlow cannot compute in {dtype} on {device.type}", "start ComfyUI with --force-fp32")
     if device.type == "cuda" and not passes_trial(f"cuda:{device.index or 0}"):
-        return f"the installed OneFlow cannot compute on {device}: it needs a build for this card and driver"
+        return Reason(f"the installed OneFlow cannot compute on {device}", "install a build for this card and driver")
     try:
         runtime.load()
     except ImportError as error:
-        return f"OneFlow does not import ({error}): {_INSTALL}"
+        return Reason(f"OneFlow does not import: {error}", _INSTALL)
     return None
 
 

@@ -1,25 +1,25 @@
-"""The seam into the UNet: a DIFFUSION_MODEL wrapper that makes itself the innermost one."""
+"""The hook into the denoiser: a DIFFUSION_MODEL wrapper that makes itself the innermost one."""
 
 import weakref
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
 
 from ...deploy import full_graph
-from ...graph.tree import Unrecordable
+from ...deploy.proxy import Deployment
+from ...graph.fallback import Fallback, Reason
 from .. import brief_runs, memory
-from ..accelerator import Accelerator
+from ..accelerator import NO_DEEP_CACHE, Accelerator, missing_hook, or_stock
 from ..patches.between_blocks import stock_layout_for_untrusted
-from ..patches.model_call import UNetCall
-from ..seams import NO_DEEP_CACHE, StaysStock, engine_for, missing_hook, or_stock
+from ..patches.model_call import DenoiserCall
 from ..settings import Settings
 from ..weights import pinning, residency
 from ..weights.version import weight_versions
+from . import sd_unet
 from .deepcache import FeatureCache
-from .family import diffusion_cast
 
 _KEY = "onediff_comfy"
 _ROOM_WITH_A_DECODE = 2
@@ -27,16 +27,16 @@ _ROOM_WITH_A_DECODE = 2
 
 @or_stock("UNet")
 def accelerate(model: Any, settings: Settings) -> Any:
-    from comfy.ldm.modules.diffusionmodules.openaimodel import UNetModel
     from comfy.patcher_extension import CallbacksMP, WrappersMP
 
-    if not isinstance(model.model.diffusion_model, UNetModel):
-        raise StaysStock(f"{type(model.model).__name__} is not one of Stable Diffusion's UNets")
+    family = sd_unet.unet()
+    if not family.recognises(model.model.diffusion_model):
+        raise Fallback(f"{type(model.model).__name__} is not one of Stable Diffusion's UNets")
     dtype = model.get_model_object("manual_cast_dtype") or model.model_dtype()
-    engine = engine_for(settings, model.load_device, dtype)
+    accelerator = Accelerator(family, settings, model.load_device, dtype)
     deep_cache = settings.boosters.deep_cache
     cache = FeatureCache(deep_cache, model.model.diffusion_model) if deep_cache and deep_cache.interval > 1 else None
-    wrapper = UNetWrapper(Accelerator("UNet", settings, engine, diffusion_cast()), cache)
+    wrapper = Wrapper(accelerator, cache)
 
     clone = residency.reloaded(model, 1 if wrapper.lossy else _ROOM_WITH_A_DECODE)
     was_dynamic = clone.model is not model.model or clone.get_wrappers(WrappersMP.PREPARE_SAMPLING, _KEY)
@@ -59,15 +59,16 @@ def accelerate(model: Any, settings: Settings) -> Any:
     return clone
 
 
-class UNetWrapper:
+class Wrapper:
     def __init__(self, accelerator: Accelerator, cache: FeatureCache | None = None) -> None:
         self._accelerator, self._cache = accelerator, cache
-        self.lossy = cache is not None or accelerator.engine.lossy  # Then a full card must not change what runs.
+        # Lossy boosters always run, so that low VRAM cannot change the picture.
+        self.lossy = cache is not None or accelerator.engine.lossy
         self._model: Callable[[], nn.Module | None] = lambda: None
-        self._conflict: str | None = None
+        self._conflict: Reason | None = None
         self._caveats: list[str] = []
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "UNetWrapper":
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Wrapper":
         return self
 
     def prepare_resident(self, executor: Any, patcher: Any, shape: Any, conds: Any, *args: Any, **kwargs: Any) -> Any:
@@ -82,7 +83,7 @@ class UNetWrapper:
             return executor(guider, sigmas, *args, **kwargs)
 
     def before_run(self, patcher: Any) -> None:
-        """Only now are the nodes after ours known."""
+        """Patches added downstream of our node are visible only when sampling starts."""
         weight_versions.note_write()
         pinning.restore(patcher)
         self._model = weakref.ref(patcher.model)
@@ -90,16 +91,16 @@ class UNetWrapper:
             self._cache.start(patcher)
         self._conflict = None
         if "torch_compile_kwargs" in patcher.model_options:
-            self._conflict = "TorchCompileModel is applied too (remove one of the two)"
+            self._conflict = Reason("TorchCompileModel is applied too", "remove one of the two")
         elif patcher.get_additional_models_with_key("multigpu"):
-            self._conflict = "the model is split over several GPUs"
+            self._conflict = Reason("the model is split over several GPUs")
         if self._conflict:
-            self._accelerator.stand_aside(self._conflict)
+            self._accelerator.fall_back(self._conflict)
 
     def after_run(self, patcher: Any) -> None:
         weight_versions.note_write()
         if not self._accelerator.has_run:
-            self._accelerator.stand_aside("the sampler never called the UNet's own forward")
+            self._accelerator.fall_back(Reason("the sampler never called the UNet's own forward"))
         if self._cache:
             if not self._cache.applied:
                 self._accelerator.note(NO_DEEP_CACHE)
@@ -112,32 +113,37 @@ class UNetWrapper:
             innermost = partial(self._forward, executor.class_obj, executor.original)
             rest = executor.new_class_executor(innermost, executor.class_obj, executor.wrappers, executor.idx + 1)
         except (AttributeError, TypeError) as error:
-            self._accelerator.stand_aside(missing_hook(error))
+            self._accelerator.fall_back(missing_hook(error))
             return executor(*args, **kwargs)
         return rest.execute(*args, **kwargs)
 
-    def _forward(self, unet: nn.Module, original: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        """The result is made contiguous, because samplers draw noise like it and the draws follow its strides."""
-        objection = self._accelerator.objection(unet, original)
-        if objection := objection or (None if self.lossy else self._accelerator.lack_of_room(x)):
-            self._accelerator.stand_aside(objection)
-            return original(x, *args, **kwargs)
-        options = args[4] if len(args) > 4 else kwargs.get("transformer_options", {})
-        version, activations = weight_versions.version(self._model()), partial(memory.sampling_activations, x)
-        with self._accelerator.deployed(unet, version, x.device, activations) as deployment:
-            deployment.context.report.notes.update(self._caveats)
-            if call := self._joinable(original, (x, *args), kwargs):
-                return full_graph.run(deployment, unet, call).contiguous()
-            report = deployment.context.report
-            proxy, control = deployment.proxy(unet), args[3] if len(args) > 3 else kwargs.get("control")
-            shortcut = self._cache.call(proxy, control, options, report) if self._cache else nullcontext()
-            with stock_layout_for_untrusted(options, report), shortcut:
-                return original.__func__(proxy, x, *args, **kwargs).contiguous()
-
-    def _joinable(self, original: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> UNetCall | None:
-        if self._cache or not self._accelerator.engine.full_graphs:
-            return None
+    def _forward(self, root: nn.Module, original: Any, *args: Any, **kwargs: Any) -> Tensor:
         try:
-            return UNetCall(original.__func__, args, kwargs)
-        except Unrecordable:
-            return None
+            arguments = self._accelerator.family.bind(args, kwargs)
+        except Fallback as fallback:
+            self._accelerator.fall_back(fallback.reason)
+            return original(*args, **kwargs)
+        return self._accelerator.call(
+            root,
+            original,
+            arguments["x"],
+            # Samplers draw noise like the result and the draws follow its strides, so it is made contiguous.
+            lambda deployment: self._deployed(deployment, root, original.__func__, arguments).contiguous(),
+            partial(original, *args, **kwargs),
+            version=weight_versions.version(self._model()),
+            activations=partial(memory.sampling_activations, arguments["x"]),
+            needs_graphs=not self.lossy,
+        )
+
+    def _deployed(self, deployment: Deployment, root: nn.Module, forward: Any, arguments: dict[str, Any]) -> Tensor:
+        report, call = deployment.context.report, None
+        report.notes.update(self._caveats)
+        if self._accelerator.engine.full_graphs and not self._cache:
+            with suppress(Fallback):
+                call = DenoiserCall(root, forward, arguments)
+        if call:
+            return full_graph.run(deployment, call)
+        proxy, options = deployment.proxy(root), arguments.get("transformer_options", {})
+        shortcut = self._cache.call(proxy, arguments.get("control"), options, report) if self._cache else nullcontext()
+        with stock_layout_for_untrusted(options, report), shortcut:
+            return forward(proxy, **arguments)

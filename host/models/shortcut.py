@@ -1,6 +1,6 @@
 """One UNet call that either keeps its deep features or jumps over the blocks that make them.
 
-The UNet's own forward conducts a proxy, whose lists of blocks are shortened under it by two ordinary patches. A skipped
+The UNet's own forward runs on a proxy, and two ordinary patches shorten its lists of blocks during the call. A skipped
 block therefore costs nothing, and neither do its concatenation, its control residual and its patches.
 """
 
@@ -31,7 +31,7 @@ class Shortcut:
         self._layers.update(input_blocks=list(proxy.input_blocks), output_blocks=list(proxy.output_blocks))
 
     def among(self, patches: dict[str, Any]) -> dict[str, Any]:
-        """Ours are the last patch on the way down and the first on the way up."""
+        """Adds our two patches, as the last on the way down and the first on the way up."""
         return patches | {_DOWN: [*patches.get(_DOWN, ()), self._down], _UP: [self._up, *patches.get(_UP, ())]}
 
     def _down(self, h: Tensor, options: dict[str, Any]) -> Tensor:

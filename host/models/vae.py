@@ -1,4 +1,4 @@
-"""The seam into the VAE: a copy of it whose network encodes and decodes through a proxy.
+"""The hook into the VAE: a copy of it whose network encodes and decodes through a proxy.
 
 Batching, tiling and the retry after running out of memory stay with ComfyUI.
 """
@@ -11,24 +11,22 @@ from torch import Tensor, nn
 
 from ...deploy.layout import stock_layout
 from ...deploy.proxy import shallow
-from ..accelerator import Accelerator
-from ..seams import StaysStock, engine_for, or_stock
+from ...graph.fallback import Fallback
+from ..accelerator import Accelerator, or_stock
 from ..settings import Settings
 from ..weights import residency
 from ..weights.version import weight_versions
-from .family import vae_cast
+from . import sd_vae
 
 _ROOM_WITH_ITS_UNET = 60  # The VAE is a thirtieth of SDXL's UNet, which wants twice its own size.
 
 
 @or_stock("VAE")
 def accelerate(vae: Any, settings: Settings) -> Any:
-    from comfy.ldm.modules.diffusionmodules.model import Decoder
-
-    if not isinstance(getattr(vae.first_stage_model, "decoder", None), Decoder):
-        raise StaysStock(f"{type(vae.first_stage_model).__name__} is not Stable Diffusion's kind of VAE")
-    engine = engine_for(settings, vae.device, vae.vae_dtype, transformers=False)
-    accelerator = Accelerator("VAE", settings, engine, vae_cast())
+    family = sd_vae.vae()
+    if not family.recognises(vae.first_stage_model):
+        raise Fallback(f"{type(vae.first_stage_model).__name__} is not Stable Diffusion's kind of VAE")
+    accelerator = Accelerator(family, settings, vae.device, vae.vae_dtype)
     clone = copy.copy(vae)
     clone.patcher = residency.copied(vae.patcher, _ROOM_WITH_ITS_UNET)
     network = clone.patcher.model
@@ -48,8 +46,13 @@ def _run(
     accelerator: Accelerator, network: nn.Module, name: str, needs: Any, x: Tensor, *args: Any, **kwargs: Any
 ) -> Any:
     method = getattr(network, name)
-    if objection := accelerator.objection(network, method):
-        accelerator.stand_aside(objection)
-        return method(x, *args, **kwargs)
-    with accelerator.deployed(network, weight_versions.version(network), x.device, partial(needs, x)) as deployment:
-        return stock_layout(method.__func__(deployment.proxy(network), x, *args, **kwargs))
+    return accelerator.call(
+        network,
+        method,
+        x,
+        lambda deployment: stock_layout(method.__func__(deployment.proxy(network), x, *args, **kwargs)),
+        partial(method, x, *args, **kwargs),
+        version=weight_versions.version(network),
+        activations=partial(needs, x),
+        needs_graphs=False,
+    )

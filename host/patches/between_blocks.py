@@ -1,15 +1,13 @@
-"""ComfyUI's own patches between blocks take channels-last tensors and stand-in layers. Other packs' get stock's."""
+"""ComfyUI's own patches between blocks take channels-last tensors and proxies. Untrusted ones get what stock gives."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from ...deploy.guards.trust import source_of
 from ...deploy.layout import stock_arguments, stock_layout
 from ...deploy.proxy import original
 from ...deploy.report import Report
-from ..models.family import policy
-from .slots import BETWEEN_BLOCKS
+from .slots import BETWEEN_BLOCKS, trust
 
 _BEFORE_SKIP, _AFTER_SKIP = "input_block_patch", "input_block_patch_after_skip"
 
@@ -22,25 +20,21 @@ def stock_layout_for_untrusted(options: dict[str, Any], report: Report) -> Itera
     if not slots:
         yield
         return
-    spared = {slot: [_spared(patch, report) for patch in patches[slot]] for slot in slots}
-    if any(map(_owner, patches.get(_AFTER_SKIP, ()))):
+    wrapped = {slot: [_wrapped(patch, report) for patch in patches[slot]] for slot in slots}
+    if any(map(trust().owner, patches.get(_AFTER_SKIP, ()))):
         # An edit in place reaches the skip tensor too, so the two must stay one tensor.
-        spared[_BEFORE_SKIP] = [*spared.get(_BEFORE_SKIP, ()), lambda h, _: stock_layout(h)]
-    options["patches"] = patches | spared
+        wrapped[_BEFORE_SKIP] = [*wrapped.get(_BEFORE_SKIP, ()), lambda h, _: stock_layout(h)]
+    options["patches"] = patches | wrapped
     try:
         yield
     finally:
         options["patches"] = patches
 
 
-def _owner(patch: Any) -> str | None:
-    return policy().stranger(source_of(patch) or "")
-
-
-def _spared(patch: Any, report: Report) -> Any:
+def _wrapped(patch: Any, report: Report) -> Any:
     if isinstance(patch, tuple):  # A layer type and its handler.
-        return patch[0], _spared_handler(patch[1], report)
-    if not _owner(patch):
+        return patch[0], _wrapped_handler(patch[1], report)
+    if not trust().owner(patch):
         return patch
 
     def call(*args: Any) -> Any:
@@ -51,8 +45,8 @@ def _spared(patch: Any, report: Report) -> Any:
     return call
 
 
-def _spared_handler(handler: Any, report: Report) -> Any:
-    if not (owner := _owner(handler)):
+def _wrapped_handler(handler: Any, report: Report) -> Any:
+    if not (owner := trust().owner(handler)):
         return handler
 
     def call(layer: Any, *args: Any) -> Any:

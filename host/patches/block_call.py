@@ -1,7 +1,7 @@
 """A call of a ComfyUI transformer, whose options carry patches.
 
 While it is recorded, the block sees stubs in place of the patches. A converted patch runs under the recorder; any
-other is cut out, and is always called with the live options plus what the block would have added to them.
+other is a graph break, and is always called with the live options plus what the block would have added to them.
 """
 
 from collections.abc import Hashable
@@ -14,6 +14,7 @@ from torch import nn
 
 from ...deploy.call import Call, OnBreak
 from ...deploy.report import Report
+from ...graph.fallback import Reason
 from ...graph.recorder import Recorder
 from ...graph.tree import Constant
 from ...register_comfy.attention import attention
@@ -30,7 +31,7 @@ _LARGEST_ATTENTION_BATCH = 2**15
 
 @dataclass
 class Options:
-    """Stands for an options dict among a cut's arguments."""
+    """Stands for an options dict among a graph break's arguments."""
 
     copy: int | None
     """Which of the block's `extra_options` copies it is; None for `transformer_options` itself."""
@@ -62,11 +63,12 @@ class TransformerCall(Call):
     def run(self, on_break: OnBreak, recorder: Recorder | None) -> Outcome:
         outcome = _Run(self, on_break, recorder).outcome()
         if recorder and not self.meets(self.assumptions()):
-            recorder.refuse(f"the block reads the option {', '.join(sorted(self.asked & self.options.keys()))}")
+            names = ", ".join(sorted(self.asked & self.options.keys()))
+            recorder.fall_back(Reason(f"the block reads the option {names}"))
         return outcome
 
     def assumptions(self) -> frozenset[str]:
-        """The options that the block looked for in vain."""
+        """The options that the block looked up and did not find."""
         return frozenset(self.asked)
 
     def meets(self, assumptions: Any) -> bool:
@@ -116,13 +118,13 @@ class _Run:
 
     def outcome(self) -> Outcome:
         call, block = self._call, self._call.options.get("block")
-        stubs = {site: partial(self._convert if p.converter else self._cut, site) for site, p in call.patches.items()}
+        stubs = {site: partial(self._convert if p.converter else self._break, site) for site, p in call.patches.items()}
         covered = {**slots_with(dict(stubs), block), _OVERRIDE: self._attention, "block": block}
         options = WatchedOptions(covered, call.options, call.asked)
         result = call.module(*call.args, **call.kwargs, transformer_options=options)
         return Outcome(result, _added(options), self._exports, self._converted)
 
-    def _cut(self, site: Hashable, /, *args: Any, **kwargs: Any) -> Any:
+    def _break(self, site: Hashable, /, *args: Any, **kwargs: Any) -> Any:
         return self._on_break(site, ([self._mark(a) for a in args], {k: self._mark(v) for k, v in kwargs.items()}))
 
     def _mark(self, value: Any) -> Any:
@@ -153,7 +155,7 @@ class _Run:
         plain = len(args) == 4 and kwargs.keys() <= _ATTENTION_OPTIONS and len(args[0]) <= _LARGEST_ATTENTION_BATCH
         if exact and plain and len(args[0]) == len(args[1]) and _OVERRIDE not in self._call.options:
             return attention(*args)
-        return self._cut(_ATTENTION, Constant(function), *args, **kwargs)
+        return self._break(_ATTENTION, Constant(function), *args, **kwargs)
 
 
 def _is_options(value: Any) -> bool:

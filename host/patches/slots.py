@@ -1,10 +1,14 @@
 """Finds the patches in `transformer_options` that concern one transformer, and gives each a name that blocks share."""
 
+import functools
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
-from ...graph.tree import Unrecordable, flatten
+from ...deploy.guards.trust import Trust
+from ...graph.fallback import Fallback
+from ...graph.tree import flatten
 from ...register_comfy.patches import Converter, converter_for
 
 BETWEEN_BLOCKS = frozenset(
@@ -32,12 +36,22 @@ class Patch:
     """All that a recording freezes about it, or for an opaque patch its name."""
 
 
+@functools.cache
+def trust() -> Trust:
+    """ComfyUI's own code is trusted, and no other pack's."""
+    import comfy.model_management as manager
+    import einops
+
+    comfy = Path(manager.__file__).parent
+    return Trust(comfy, comfy.with_name("comfy_extras"), Path(einops.__file__).parent)
+
+
 def patches_for(options: dict[str, Any]) -> dict[Site, Patch]:
     found: dict[Site, Patch] = {}
     for slot, functions in options.get("patches", {}).items():
         if slot not in BETWEEN_BLOCKS:
             if not isinstance(functions, (list, tuple)):
-                raise Unrecordable(f"the patch slot {slot} holds no list")
+                raise Fallback(f"the patch slot {slot} holds no list")
             found.update((("patches", slot, i), classify(function, options)) for i, function in enumerate(functions))
     block = options.get("block")
     for slot, table in options.get("patches_replace", {}).items():
@@ -64,7 +78,7 @@ def classify(function: Any, options: dict[str, Any]) -> Patch:
             read, tensors = flatten({name: options[name] for name in converter.reads if name in options})
             if not tensors:
                 return Patch(function, converter, (converter, converter.settings(function), read))
-        except Unrecordable:
+        except Fallback:
             pass
     # With its name in the key, one patch's odd results cannot use up the recordings of another in the same slot.
     return Patch(function, None, getattr(function, "__qualname__", type(function).__qualname__))

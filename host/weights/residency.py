@@ -10,7 +10,7 @@ from typing import Any
 from torch import nn
 
 from ...deploy.proxy import shallow
-from ..seams import StaysStock
+from ...graph.fallback import Fallback
 from .tampering import Blueprint
 
 _resident: weakref.WeakKeyDictionary[nn.Module, tuple[Any, Blueprint]] = weakref.WeakKeyDictionary()
@@ -29,11 +29,9 @@ def reloaded(patcher: Any, room: int) -> Any:
 
     def reload() -> nn.Module:
         if patcher.model_dtype().itemsize == 1:
-            raise StaysStock("fp8 weights give another picture under dynamic VRAM (use --disable-dynamic-vram)")
+            raise Fallback("fp8 weights give another picture under dynamic VRAM (use --disable-dynamic-vram)")
         if patcher.cached_patcher_init is None:
-            raise StaysStock(
-                "its loader cannot load it without dynamic VRAM (start ComfyUI with --disable-dynamic-vram)"
-            )
+            raise Fallback("its loader cannot load it without dynamic VRAM (start ComfyUI with --disable-dynamic-vram)")
         return patcher.clone(disable_dynamic=True).model
 
     return _clone(patcher, reload, room) if is_dynamic(patcher) else patcher.clone()
@@ -63,9 +61,9 @@ def _clone(patcher: Any, make: Callable[[], nn.Module], room: int) -> Any:
     from comfy.model_patcher import ModelPatcher
 
     if patcher.injections or any("." in key or key in ("diffusion_model", "forward") for key in patcher.object_patches):
-        raise StaysStock("an earlier node is tied to the dynamically loaded model (put this node before it)")
+        raise Fallback("an earlier node is tied to the dynamically loaded model (put this node before it)")
     if room * _size(patcher.model) + manager.minimum_inference_memory() > manager.get_total_memory(patcher.load_device):
-        raise StaysStock("the card is too small to keep it loaded, so ComfyUI's dynamic VRAM serves it better")
+        raise Fallback("the card is too small to keep it loaded, so ComfyUI's dynamic VRAM serves it better")
     if patcher.model not in _resident:
         made = make()
         _resident[patcher.model] = ModelPatcher(made, patcher.load_device, patcher.offload_device), Blueprint(made)
@@ -73,7 +71,7 @@ def _clone(patcher: Any, make: Callable[[], nn.Module], room: int) -> Any:
     if not as_made.fits(patcher.model, patcher.backup):
         _undo_object_patches(patcher)
         if not as_made.fits(patcher.model, patcher.backup):
-            raise StaysStock("an earlier node changed the dynamically loaded model (put this node before it)")
+            raise Fallback("an earlier node changed the dynamically loaded model (put this node before it)")
     clone = patcher.clone(disable_dynamic=True, model_override=bare.get_clone_model_override())
     # ComfyUI unloads a dropped patcher's module through its parent, and the dynamic one would leave ours in VRAM.
     clone.parent = bare

@@ -6,9 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...deploy.guards.guard import has_own_forward
-from ...deploy.guards.trust import source_of
-from ..models.family import policy
+from ..patches.slots import trust
 
 _SAMPLE = 8
 
@@ -48,7 +46,7 @@ def _is_setting(name: str, value: Any) -> bool:
 
 def _runs_foreign_code(module: nn.Module) -> bool:
     methods = [value for name, value in vars(module).items() if callable(getattr(type(module), name, None))]
-    return has_own_forward(module) or any((file := source_of(each)) and policy().stranger(file) for each in methods)
+    return bool(trust().check_hooks([module])) or any(map(trust().owner, methods))
 
 
 def _samples(root: nn.Module, patched: Container[str]) -> dict[str, Tensor]:

@@ -37,7 +37,7 @@ def layer_norm(
 
 
 def _standardize(flow: Flow, input: Tensor, rows: int, eps: float) -> Tensor:
-    """Gives each of `rows` equal stretches mean 0 and variance 1.
+    """Gives each of `rows` equal parts mean 0 and variance 1.
 
     The batch norm kernel applies the statistics, because broadcasting along an inner axis is very slow on the CPU.
     It is not left to find them: its single float32 pass loses the variance of long rows with a large mean.

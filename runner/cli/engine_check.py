@@ -4,7 +4,8 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from ...deploy.backends import ENGINES, NoEngine, choose, deploy_module
+from ...deploy.backends import ENGINES, choose, deploy_module
+from ...graph.fallback import Fallback
 from ..compare import relative_error
 from .outcome import Outcome
 
@@ -28,17 +29,17 @@ class _Sample(nn.Module):
 
 
 def check_engines(outcome: Outcome, device: torch.device, dtype: torch.dtype) -> None:
-    """An engine that cannot run here is no failure. One that should run and does not is."""
+    """Fails only for an engine that is available here and gives a wrong result or an error."""
     engines = {}
     for name, engine in ENGINES.items():
-        refusal = engine.refusal(device, dtype)
-        state, detail = ("unavailable", refusal) if refusal else check(name, device, dtype)
+        reason = engine.why_unavailable(device, dtype)
+        state, detail = ("unavailable", str(reason)) if reason else check(name, device, dtype)
         engines[name] = {"state": state, "detail": detail}
         outcome.ok &= state != "broken"
     outcome.add("engines", engines, *(f"Engine {name}: {e['state']}: {e['detail']}" for name, e in engines.items()))
     try:
         picked = choose("auto", device, dtype).name
-    except NoEngine:
+    except Fallback:
         picked = "stock"
     outcome.add("auto", picked, f"auto picks {picked} for {str(dtype).removeprefix('torch.')} models on {device}")
 

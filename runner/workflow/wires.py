@@ -79,7 +79,7 @@ def _leave_subgraph(owner: Node, names: list[str], slot: int, wanted: str) -> _W
 
 
 def _bypass(node: Node, slot: int, wanted: str) -> Socket | None:
-    """The input that stands in for an output: the one opposite if it fits, else the first that does."""
+    """The input that a bypassed node passes to an output: the one opposite if it fits, else the first that does."""
     opposite = node.inputs[slot : slot + 1]
     if wanted in ("*", ""):
         return next(iter(opposite + node.inputs), None)

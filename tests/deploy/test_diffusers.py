@@ -221,7 +221,7 @@ def test_saving_and_copying_give_stock_models(tmp_path):
 
 def test_without_an_engine_auto_is_eager_and_says_so_once_and_a_named_engine_is_an_error(monkeypatch, caplog):
     for engine in REAL_ENGINES.values():
-        monkeypatch.setattr(type(engine), "refusal", lambda *_: "there is none here")
+        monkeypatch.setattr(type(engine), "why_unavailable", lambda *_: "there is none here")
     eager = pipeline()
     assert torch.equal(img2img(deploy_pipeline(eager)), img2img(eager))
     assert caplog.text.count("unet runs as stock because") == 1

@@ -12,8 +12,8 @@ import torch.nn.functional as F
 from torch import nn
 
 from onediff_comfy.deploy import backends
-from onediff_comfy.deploy import block as module
-from onediff_comfy.deploy.guards.trust import trusting
+from onediff_comfy.deploy import block as cycle
+from onediff_comfy.deploy.guards.trust import Trust
 from onediff_comfy.engines.base import Executable
 from support.blocks import CLOSE, DEVICE, DTYPE, deployed, distance, draw, ready
 from support.engines import ENGINES, make_cuda_runnable
@@ -41,7 +41,6 @@ def squash(x):
 def engine(request, monkeypatch):
     make_cuda_runnable(monkeypatch)
     torch.manual_seed(0)
-    module.known.clear()
     return backends.ENGINES[request.param]
 
 
@@ -273,13 +272,13 @@ def test_state_that_a_call_overwrites_with_the_same_value(engine):
     assert torch.equal(block(y), block.module.conv(y) + x)
 
 
-def test_a_strangers_class_is_not_recorded(engine):
-    stays_eager(engine, None, "Block runs code from test_footguns.py", stranger=trusting())
+def test_an_untrusted_class_is_not_recorded(engine):
+    stays_eager(engine, None, "Block runs code from test_footguns.py", trust=Trust())
 
 
-def test_a_strangers_function_is_not_recorded(engine, monkeypatch):
+def test_an_untrusted_function_is_not_recorded(engine, monkeypatch):
     monkeypatch.setattr(F, "silu", lambda x, inplace: x * 2)
-    block, x = deployed(nn.SiLU(), engine, stranger=trusting()), image()
+    block, x = deployed(nn.SiLU(), engine, trust=Trust()), image()
     assert torch.equal(block(x), x * 2)
     assert "code from test_footguns.py runs inside" in block.report.line()
 
@@ -347,7 +346,7 @@ def test_an_offloaded_block_builds_no_guard_and_resumes_when_its_weights_return(
     block, x = deployed(ready(Block()), engine), image()
     block.module.spare = nn.Parameter(torch.empty(1, device="meta"), requires_grad=False)
     with monkeypatch.context() as unguarded:
-        unguarded.setattr(module, "Guard", None)
+        unguarded.setattr(cycle, "Guard", None)
         assert torch.equal(block(x), block.module(x))
     assert block.report.replays == 0 and "weights are not all on" in block.report.line()
     block.module.spare = nn.Parameter(draw(1), requires_grad=False)

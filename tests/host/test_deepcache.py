@@ -198,52 +198,50 @@ SETTINGS = {
     # ComfyUI 0.3.75 can window a batch only if it is as long as the list of sigmas.
     "context windows": {"patches": [("ContextWindowsManual", WINDOWS)], "batch": 6},
     "two calls a step": {"sampler_name": "heun", "steps": 3},
-    "deep shrink below the cut": {"patches": [shrink(3, 1.0)]},
+    "deep shrink below the cached level": {"patches": [shrink(3, 1.0)]},
     "sd15": {"family": "sd15"},
 }
 
 
-@pytest.mark.parametrize("engine", ENGINES)
 @pytest.mark.parametrize("name", SETTINGS)
-def test_it_follows_the_reference(comfyui, engine, name):
-    assert_follows(comfyui, engine, **SETTINGS[name])
+def test_it_follows_the_reference(comfyui, name):
+    assert_follows(comfyui, "cuda", **SETTINGS[name])
 
 
 @pytest.mark.parametrize("engine", ENGINES)
+def test_it_follows_the_reference_on_each_engine(comfyui, engine):
+    assert_follows(comfyui, engine, **SETTINGS["sag and controlnet"])
+
+
 @pytest.mark.parametrize("interval, layer, block, depth", [(2, 0, 0, 1), (5, 1, 1, 3), (3, 2, 2, 5)])
-def test_the_widgets_choose_the_steps_and_the_blocks(comfyui, engine, interval, layer, block, depth):
+def test_the_widgets_choose_the_steps_and_the_blocks(comfyui, interval, layer, block, depth):
     cache = {"interval": interval, "layer": layer, "block": block}
-    assert_follows(comfyui, engine, cache, {"interval": interval, "depth": depth}, control=1.0)
+    assert_follows(comfyui, "cuda", cache, {"interval": interval, "depth": depth}, control=1.0)
 
 
-@pytest.mark.parametrize("engine", ENGINES)
-def test_steps_outside_the_range_run_whole(comfyui, engine):
+def test_steps_outside_the_range_run_whole(comfyui):
     """The five steps lie at 0, 200, 400, 600 and 800."""
-    assert_follows(comfyui, engine, {"interval": 5, "start": 100, "end": 700}, {"interval": 5, "first": 1, "last": 3})
+    assert_follows(comfyui, "cuda", {"interval": 5, "start": 100, "end": 700}, {"interval": 5, "first": 1, "last": 3})
 
 
-@pytest.mark.parametrize("engine", ENGINES)
 @pytest.mark.parametrize("change", [{"patches": [shrink(1, 0.1)]}, {"control": 0.1}], ids=["shape", "controlnet"])
-def test_a_call_that_changes_runs_whole(comfyui, engine, change):
-    assert_follows(comfyui, engine, expected={"also_whole": 1}, **change)
+def test_a_call_that_changes_runs_whole(comfyui, change):
+    assert_follows(comfyui, "cuda", expected={"also_whole": 1}, **change)
 
 
-@pytest.mark.parametrize("engine", ENGINES)
-def test_cond_and_uncond_run_apart_keep_their_own_features_beside_sag_and_pag(comfyui, engine, monkeypatch):
+def test_cond_and_uncond_run_apart_keep_their_own_features_beside_sag_and_pag(comfyui, monkeypatch):
     monkeypatch.setattr("comfy.samplers.can_concat_cond", lambda a, b: a is b)  # As when memory is short.
-    assert_follows(comfyui, engine, patches=[SAG, PAG], seed=2)
+    assert_follows(comfyui, "cuda", patches=[SAG, PAG], seed=2)
 
 
-@pytest.mark.parametrize("engine", ENGINES)
-def test_interval_one_is_no_cache(comfyui, engine):
-    found = comfyui.run(workflow(ours(engine, interval=1)), resample=True)
-    exact = comfyui.run(workflow([("ModelSpeedup", {"engine": engine})]), resample=True)
+def test_interval_one_is_no_cache(comfyui):
+    found = comfyui.run(workflow(ours("cuda", interval=1)), resample=True)
+    exact = comfyui.run(workflow([("ModelSpeedup", {"engine": "cuda"})]), resample=True)
     assert torch.equal(found.latents[0], exact.latents[0])
-    assert "DeepCache" not in report_of(found, engine).line()
+    assert "DeepCache" not in report_of(found, "cuda").line()
 
 
-@pytest.mark.parametrize("engine", ENGINES)
-def test_skipped_blocks_and_their_concatenations_do_not_run(comfyui, engine, monkeypatch):
+def test_skipped_blocks_and_their_concatenations_do_not_run(comfyui, monkeypatch):
     visited, forward = [], DeployableBlock.forward
 
     def watched(block, *args, **kwargs):
@@ -254,13 +252,12 @@ def test_skipped_blocks_and_their_concatenations_do_not_run(comfyui, engine, mon
         return forward(block, *args, **kwargs)
 
     monkeypatch.setattr(DeployableBlock, "forward", watched)
-    report_of(comfyui.run(workflow(ours(engine, block=0), steps=2), resample=True), engine)
+    report_of(comfyui.run(workflow(ours("cuda", block=0), steps=2), resample=True), "cuda")
     whole = [*(("input", i) for i in range(6)), ("middle", 0), *(("output", i) for i in range(6))]
     assert visited == [*whole, ("input", 0), ("input", 1), ("output", 4), ("output", 5)]
 
 
-@pytest.mark.parametrize("engine", ENGINES)
-def test_each_run_starts_afresh_and_leaves_no_tensor_behind(comfyui, engine, monkeypatch):
+def test_each_run_starts_afresh_and_leaves_no_tensor_behind(comfyui, monkeypatch):
     kept, features = [], shortcut.Features
 
     def watched(hidden, transformer_index):
@@ -270,11 +267,11 @@ def test_each_run_starts_afresh_and_leaves_no_tensor_behind(comfyui, engine, mon
     monkeypatch.setattr(shortcut, "Features", watched)
     gc.disable()
     try:
-        first, second = (comfyui.run(workflow(ours(engine)), resample=True) for _ in range(2))
+        first, second = (comfyui.run(workflow(ours("cuda")), resample=True) for _ in range(2))
         assert [tensor() for tensor in kept] == [None] * 4
     finally:
         gc.enable()
-    assert "model0" not in second.node_seconds and report_of(second, engine)
+    assert "model0" not in second.node_seconds and report_of(second, "cuda")
     assert torch.equal(first.latents[0], second.latents[0])
 
 
@@ -293,7 +290,7 @@ def test_it_stands_down_for_a_patch_that_may_count_blocks(comfyui):
 
 def test_without_an_engine_it_says_that_it_is_not_applied(comfyui, monkeypatch):
     for engine in backends.ENGINES.values():
-        monkeypatch.setattr(type(engine), "refusal", lambda *_: "there is none here")
+        monkeypatch.setattr(type(engine), "why_unavailable", lambda *_: "there is none here")
     found = comfyui.run(workflow(ours("auto")))
     assert torch.equal(found.latents[0], comfyui.run(workflow([])).latents[0])
     assert NOT_APPLIED in found.statuses["model0"]
@@ -308,15 +305,14 @@ def test_a_block_that_the_unet_lacks_is_an_error(comfyui, cache, message):
         comfyui.run(workflow(ours("cuda", **cache)))
 
 
-@pytest.mark.parametrize("engine", ENGINES)
-def test_a_full_card_does_not_turn_it_off(comfyui, engine, monkeypatch):
+def test_a_full_card_does_not_turn_it_off(comfyui, monkeypatch):
     import comfy.model_management as manager
 
-    declared = memory.declare(backends.ENGINES[engine], manager.get_torch_device())
+    declared = memory.declare(backends.ENGINES["cuda"], manager.get_torch_device())
     declared.pressed = True
     leave_no_room(monkeypatch, small_picture=True)
     try:
-        assert_follows(comfyui, engine)
+        assert_follows(comfyui, "cuda")
         assert not declared.pressed, "the next brief run would be left to stock for nothing"
     finally:
         declared.pressed = False

@@ -8,9 +8,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from onediff_comfy.engines.base import Unsupported
 from onediff_comfy.engines.derived import DerivedWeights
 from onediff_comfy.engines.oneflow.engine import OneFlowEngine
+from onediff_comfy.graph.fallback import Fallback
 from onediff_comfy.graph.trace import trace
 from onediff_comfy.register_comfy import ops, register_op
 
@@ -116,7 +116,7 @@ def assert_agrees(function, *tensors, **tolerances):
 
 @pytest.fixture
 def own_registry(monkeypatch):
-    monkeypatch.setattr(ops, "_converters", dict(ops._table()))
+    monkeypatch.setattr(ops, "_converters", dict(ops._converters))
 
 
 @pytest.mark.oneflow
@@ -128,14 +128,14 @@ def test_converter_agrees_with_torch(name):
 
 def test_every_converter_has_a_case():
     targets = {node.target for f, *shapes in CASES.values() for node in trace(f, *seeded(*shapes))[0].nodes}
-    built_in = {converter for converter in ops._table().values() if ".oneflow_ops." in converter.__module__}
+    built_in = {converter for converter in ops._converters.values() if ".oneflow_ops." in converter.__module__}
     assert built_in - set(map(ops.converter_for, targets)) == set()
 
 
 @pytest.mark.oneflow
 @pytest.mark.parametrize("reason", REFUSED)
 def test_what_oneflow_cannot_do_is_refused_with_the_reason(reason):
-    with pytest.raises(Unsupported, match=reason):
+    with pytest.raises(Fallback, match=reason):
         on_oneflow(REFUSED[reason], *seeded(IMAGE))
 
 

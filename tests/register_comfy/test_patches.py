@@ -23,7 +23,7 @@ def load(request, comfyui, tmp_path, monkeypatch):
     monkeypatch.setattr(rig, "_stock_runs", {})
     monkeypatch.setattr(rig, "_schemas", {})
     monkeypatch.setattr(patches, "_converters", dict(patches._converters))
-    monkeypatch.setattr(ops, "_converters", dict(ops._table()))
+    monkeypatch.setattr(ops, "_converters", dict(ops._converters))
 
     def load(source):
         (tmp_path / "soft_clip.py").write_text(source)

@@ -48,6 +48,13 @@ def test_our_workflow_runs_on_stand_ins_and_says_that_it_is_noise(cli, tmp_path)
         assert words in done.out
 
 
+def test_the_json_report_has_the_public_keys(cli):
+    report = cli("run", "workflow.json", "--compare", "--json").json
+    keys = "comfyui files reports seconds node_seconds step_seconds compare stand_ins"
+    assert report.keys() >= set(keys.split())
+    assert report["compare"].keys() >= {"error", "step_ratio", "step_seconds", "warm_seconds"}
+
+
 def test_a_second_run_overwrites_nothing_even_where_comfyui_would(cli, tmp_path):
     for seed in (1, 2):
         cli("run", "workflow.json", "--set", "save.filename_prefix=%batch_num%", "--set", f"sampler.seed={seed}")
@@ -163,16 +170,17 @@ def test_the_doctor_checks_every_engine_that_can_run(cli):
 
 def test_the_doctor_fails_an_engine_that_does_not_work(cli, monkeypatch):
     from onediff_comfy.deploy.backends import ENGINES
-    from onediff_comfy.engines.base import Engine, Unsupported
+    from onediff_comfy.engines.base import Engine
+    from onediff_comfy.graph.fallback import Fallback
 
     class Faulty(Engine):
         name = "faulty"
 
-        def refusal(self, device, dtype):
+        def why_unavailable(self, device, dtype):
             return None
 
         def compile(self, graph):
-            raise Unsupported("its kernels are missing")
+            raise Fallback("its kernels are missing")
 
     monkeypatch.setitem(ENGINES, "faulty", Faulty())
     done = cli("doctor")

@@ -83,6 +83,7 @@ def test_context_windows(rig):
 
 
 @pytest.mark.parametrize("order", ["before", "after"])
+@pytest.mark.every_engine
 def test_pag_is_converted_and_alternates_with_no_build(rig, order):
     def workflow(scale):
         pag = patch("PerturbedAttentionGuidance", scale=scale)
@@ -94,6 +95,7 @@ def test_pag_is_converted_and_alternates_with_no_build(rig, order):
 
 
 @pytest.mark.parametrize("class_type", ["FreeU", "FreeU_V2"])
+@pytest.mark.every_engine
 def test_freeu_follows_its_numbers(rig, class_type):
     _, *later = rig.follows(PLAIN, picture(FAST, patch(class_type, b1=1.5)), picture(patch(class_type, b1=3.0), FAST))
     assert [run.recordings for run in later] == [0, 0]
@@ -120,6 +122,7 @@ def test_hypertile_draws_the_same_random_tiles(rig):
         assert "hypertile_in" in run.unet.opaque and not run.unet.fallbacks
 
 
+@pytest.mark.every_engine
 def test_token_merging(rig):
     tome = patch("TomePatchModel", ratio=0.5)
     (run,) = rig.follows(picture(FAST, tome, family="sd15"), baseline=picture(family="sd15"), thresholds=True)
@@ -218,6 +221,6 @@ def torch_compiled(model):
     return clone
 
 
-def test_we_stand_aside_for_torch_compile(rig):
+def test_torch_compile_is_a_fallback(rig):
     (run,) = rig.follows(picture(FAST, torch_compiled), in_graphs=False)
     assert run.unet.replays == 0 and "TorchCompileModel" in run.statuses[0]

@@ -58,11 +58,12 @@ def everything(engine):
 def refuse(monkeypatch):
     def install(*names):
         for name in names:
-            monkeypatch.setattr(backends.ENGINES[name], "refusal", lambda *_, name=name: f"install {name}")
+            monkeypatch.setattr(backends.ENGINES[name], "why_unavailable", lambda *_, name=name: f"install {name}")
 
     return install
 
 
+@pytest.mark.every_engine
 def test_auto_takes_the_engine_that_can_run(rig, refuse):
     refuse(*backends.ENGINES.keys() - {rig.engine})
     rig.follows(everything("auto"), dtype=vae_dtype())
@@ -79,13 +80,15 @@ def test_no_engine_gives_stock_and_the_reasons(rig, refuse, logged):
 
 
 @pytest.mark.parametrize("workflow", [PLAIN, picture(controls=[control(fast_net())])], ids=["UNet", "ControlNet"])
+@pytest.mark.every_engine
 def test_a_named_engine_that_cannot_run_is_an_error(rig, refuse, workflow):
     refuse(rig.engine)
     with pytest.raises(NodeError, match=f"Speedup.*the {rig.engine} engine cannot run: install {rig.engine}"):
         rig.ours(workflow)
 
 
-def test_the_status_is_shown_on_every_run_and_logged_once(rig, new_engine, logged):
+@pytest.mark.every_engine
+def test_the_status_is_shown_on_every_run_and_logged_once(rig, logged):
     first, second = rig.follows(picture(FAST, sag()), picture(FAST, sag(), seed=2), thresholds=True)
     blocks = first.unet.blocks
     line = f"UNet on {rig.engine}: {blocks}/{blocks} blocks in graphs, {{}} built; converted: SAG"

@@ -12,6 +12,7 @@ def controlled(*controls, **rest):
     return picture(FAST, controls=controls, **rest)
 
 
+@pytest.mark.every_engine
 def test_strength_range_hint_and_prompt_take_effect_with_no_build(rig):
     other = image(inverted=True)
     _, *later = rig.follows(
@@ -60,6 +61,7 @@ def test_a_hint_for_each_picture_of_a_batch(rig):
     rig.follows(controlled(control(), batch=2), controlled(control(hint=hints), batch=2))
 
 
+@pytest.mark.every_engine
 def test_a_control_lora_follows_the_unets_lora(rig):
     net = fast_net("control_lora")
     _, *later = rig.follows(
@@ -134,6 +136,7 @@ def union_net():
     return ControlNet(network, load_device=manager.get_torch_device())
 
 
+@pytest.mark.every_engine
 def test_union_types_on_either_side(rig):
     def typed(net, kind):
         return node.SetUnionControlNetType(control_net=net, type=kind)

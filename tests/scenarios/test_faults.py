@@ -36,15 +36,16 @@ def cancelling(model, at_call):
 
 
 @pytest.mark.parametrize("at_call", [2, 13], ids=["while recording", "in a replay"])
-def test_a_cancel_stops_within_the_block_and_the_next_queue_is_right(rig, new_engine, at_call):
+def test_a_cancel_stops_within_the_block_and_the_next_queue_is_right(rig, at_call):
     with pytest.raises(Interrupted):
         rig.ours(picture(FAST, lambda model: cancelling(model, at_call)))
     assert len(CALLS) <= at_call + 1  # That transformer has two layers.
     rig.follows(picture(FAST, lambda model: cancelling(model, 0)), baseline=PLAIN)
 
 
-def test_a_cancel_while_the_engine_builds(rig, new_engine, monkeypatch):
-    compile_graph, built = new_engine.compile, []
+@pytest.mark.every_engine
+def test_a_cancel_while_the_engine_builds(rig, engine_in_use, monkeypatch):
+    compile_graph, built = engine_in_use.compile, []
 
     def compile_and_cancel(graph):
         built.append(graph)
@@ -52,7 +53,7 @@ def test_a_cancel_while_the_engine_builds(rig, new_engine, monkeypatch):
             cancel()
         return compile_graph(graph)
 
-    monkeypatch.setattr(new_engine, "compile", compile_and_cancel)
+    monkeypatch.setattr(engine_in_use, "compile", compile_and_cancel)
     with pytest.raises(Interrupted):
         rig.ours(PLAIN)
     assert len(built) == 5
@@ -60,7 +61,7 @@ def test_a_cancel_while_the_engine_builds(rig, new_engine, monkeypatch):
 
 
 @pytest.mark.gpu
-def test_a_cancel_in_mid_capture(rig, new_engine, monkeypatch):
+def test_a_cancel_in_mid_capture(rig, monkeypatch):
     begin, captures = torch.cuda.CUDAGraph.capture_begin, []
 
     def begin_and_cancel(graph, *args, **kwargs):
@@ -87,16 +88,16 @@ class Meddled(Executable):
 
 
 @pytest.fixture
-def meddle(new_engine, monkeypatch):
+def meddle(engine_in_use, monkeypatch):
     """Passes what the engine computes for a transformer through a function."""
-    compile_graph = new_engine.compile
+    compile_graph = engine_in_use.compile
 
     def install(function):
         def compile_meddled(graph):
             executable = compile_graph(graph)
             return Meddled(executable, function) if calls(graph, "layer_norm") else executable
 
-        monkeypatch.setattr(new_engine, "compile", compile_meddled)
+        monkeypatch.setattr(engine_in_use, "compile", compile_meddled)
 
     return install
 
@@ -113,6 +114,7 @@ def failing_once(error, at_call):
 
 
 @pytest.mark.parametrize("at_call", [1, 30], ids=["while building", "in a replay"])
+@pytest.mark.every_engine
 def test_running_out_of_memory_costs_one_call_and_one_message(rig, meddle, logged, at_call):
     meddle(failing_once(torch.cuda.OutOfMemoryError("CUDA out of memory"), at_call))
     first, second = rig.follows(
@@ -132,6 +134,7 @@ def test_an_engine_that_fails_in_a_replay_leaves_sag_its_map(rig, meddle, logged
 
 
 @pytest.mark.parametrize("factor", [1.2, float("nan")])
+@pytest.mark.every_engine
 def test_a_wrong_first_result_is_never_used(rig, meddle, logged, factor):
     meddle(lambda outputs: [factor * output for output in outputs])
     for run in rig.follows(PLAIN, picture(FAST, seed=2), in_graphs=False):
@@ -140,14 +143,14 @@ def test_a_wrong_first_result_is_never_used(rig, meddle, logged, factor):
     assert "first result did not match" in message
 
 
-def test_a_failed_build_is_not_tried_again(rig, new_engine, monkeypatch, logged):
+def test_a_failed_build_is_not_tried_again(rig, engine_in_use, monkeypatch, logged):
     attempts = []
 
     def fail(graph):
         attempts.append(graph)
         raise RuntimeError("the compiler crashed\nwith a long trace")
 
-    monkeypatch.setattr(new_engine, "compile", fail)
+    monkeypatch.setattr(engine_in_use, "compile", fail)
     rig.follows(PLAIN, in_graphs=False)
     tried = len(attempts)
     (run,) = rig.follows(picture(FAST, seed=2), in_graphs=False)
@@ -156,15 +159,14 @@ def test_a_failed_build_is_not_tried_again(rig, new_engine, monkeypatch, logged)
     assert message.endswith("RuntimeError: the compiler crashed")
 
 
-@pytest.mark.parametrize("rig", ["cuda"], indirect=True)
-def test_a_failed_kernel_costs_that_operation_alone(rig, new_engine, monkeypatch, logged):
+def test_a_failed_kernel_costs_that_operation_alone(rig, engine_in_use, monkeypatch, logged):
     from onediff_comfy.engines.cuda.fused import norm_groups
 
     def broken(*args):
         raise RuntimeError("ptxas failed")
 
-    kernels = {**new_engine.kernels(), norm_groups: broken}
-    monkeypatch.setattr(new_engine, "kernels", lambda: kernels)
+    kernels = {**engine_in_use.kernels(), norm_groups: broken}
+    monkeypatch.setattr(engine_in_use, "kernels", lambda: kernels)
     rig.follows(PLAIN, picture(FAST, seed=2))
     assert sum("norm_groups runs on torch because its kernel failed: ptxas failed" in line for line in logged()) == 1
 
@@ -173,16 +175,16 @@ WHOLE = decoded(picture(FAST, controls=[control()]))
 
 
 @pytest.mark.parametrize(
-    "seam, models",
+    "hook, models",
     [
         ("comfy.model_patcher.ModelPatcher.remove_wrappers_with_key", {"UNet"}),
         ("comfy.controlnet.T2IAdapter", {"ControlNet"}),
         ("comfy_execution.utils.get_executing_context", {"UNet", "ControlNet", "VAE"}),
     ],
 )
-def test_a_comfyui_without_a_seam_gives_stock_and_says_so(rig, monkeypatch, seam, models):
+def test_a_comfyui_without_a_hook_gives_stock_and_says_so(rig, monkeypatch, hook, models):
     rig.stock(WHOLE)
-    monkeypatch.delattr(seam)
+    monkeypatch.delattr(hook)
     (run,) = rig.follows(WHOLE, in_graphs=False, dtype=vae_dtype())
     stock = [report for report in run.reports if report.engine == "stock"]
     assert {report.model for report in stock} == models

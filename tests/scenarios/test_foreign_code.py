@@ -186,6 +186,7 @@ def switched_in_mid_run(model):
     return clone
 
 
+@pytest.mark.every_engine
 def test_an_attribute_that_changes_in_mid_run(rig):
     rig.follows(picture(FAST, switched_in_mid_run), baseline=PLAIN)
 

@@ -17,6 +17,7 @@ def test_a_foreign_patch_on_either_side_follows_its_value(rig, kind):
     assert first.calls and second.recordings == 0
 
 
+@pytest.mark.every_engine
 def test_all_of_them_at_once_with_sag_and_a_controlnet(rig):
     patches = [foreign(kind, 0.5) for kind in PATCHES if kind not in ("keeps_state", "changes_shapes")]
     workflow = picture(*patches[::2], FAST, sag(), *patches[1::2], controls=[control()], steps=2)
@@ -82,7 +83,8 @@ def failing_patch(model, at_call):
 
 
 @pytest.mark.parametrize("at_call", [2, 15], ids=["while recording", "in a replay"])
-def test_a_patch_that_raises_fails_the_queue_as_in_stock(rig, new_engine, at_call):
+@pytest.mark.every_engine
+def test_a_patch_that_raises_fails_the_queue_as_in_stock(rig, at_call):
     with pytest.raises(NodeError, match="ZeroDivisionError: the patch's own fault"):
         rig.ours(picture(FAST, lambda model: failing_patch(model, at_call)))
     assert len(CALLS) == at_call

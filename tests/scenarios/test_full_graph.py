@@ -1,4 +1,4 @@
-"""From its third call on, a model without opaque patches is one graph. It must follow every change all the same."""
+"""From its second call on, a model without opaque patches is one graph. It must follow every change all the same."""
 
 import pytest
 import torch
@@ -7,25 +7,19 @@ from support.third_party import resident
 from support.workflows import FAST, control, custom_node, lora, patch, picture, sag
 
 
-@pytest.fixture(autouse=True)
-def only_engines_that_join(rig):
-    if rig.engine != "cuda":
-        pytest.skip("runs block by block")
-
-
-def test_joining_changes_no_bit(rig, new_engine, monkeypatch):
+def test_a_full_graph_changes_no_bit(rig, engine_in_use, monkeypatch):
     workflow = picture(FAST, sag(), controls=[control()], steps=4)
-    (joined,) = rig.follows(workflow, baseline=picture(controls=[control()], steps=4), thresholds=True)
-    assert joined.unet.joined == joined.controlnet.joined == 4 and joined.unet.converted == {"SAG"}
+    (full,) = rig.follows(workflow, baseline=picture(controls=[control()], steps=4), thresholds=True)
+    assert full.unet.joined == full.controlnet.joined == 6 and full.unet.converted == {"SAG"}
     again = rig.ours(workflow)
     assert again.unet.joined == again.controlnet.joined == 8
-    monkeypatch.setattr(type(new_engine), "full_graphs", False)
+    monkeypatch.setattr(type(engine_in_use), "full_graphs", False)
     apart = rig.ours(workflow)
     assert apart.unet.joined == 0 and apart.unet.replays == again.unet.replays
-    assert torch.equal(apart.value, joined.value) and torch.equal(apart.value, again.value)
+    assert torch.equal(apart.value, full.value) and torch.equal(apart.value, again.value)
 
 
-def test_a_joined_graph_follows_loras_hints_and_passes(rig, new_engine):
+def test_a_full_graph_follows_loras_hints_and_passes(rig):
     pag = patch("PerturbedAttentionGuidance")
     runs = rig.follows(
         picture(FAST, controls=[control()]),
@@ -81,7 +75,7 @@ def changed_in_the_fourth_step(model, change):
 
 
 @pytest.mark.parametrize("change", CHANGES)
-def test_a_change_in_mid_run(rig, new_engine, change):
+def test_a_change_in_mid_run(rig, change):
     workflow = picture(resident, FAST, lambda model: changed_in_the_fourth_step(model, change), steps=5)
     (run,) = rig.follows(workflow, baseline=picture(steps=5), in_graphs=False)
     assert 0 < run.unet.joined < 5
@@ -102,6 +96,6 @@ def negated_for_this_run(model):
     return clone
 
 
-def test_weights_written_in_place_between_runs(rig, new_engine):
+def test_weights_written_in_place_between_runs(rig):
     _, written, _ = rig.follows(*(picture(resident, FAST, *more) for more in ([], [negated_for_this_run], [])))
     assert written.unet.joined == 3

@@ -19,17 +19,14 @@ from support.workflows import FAST, control, custom_node, decoded, fast_net, lor
 PLAIN = picture(FAST)
 MB = 1 << 20
 
-cuda_engine_only = pytest.mark.parametrize("rig", ["cuda"], indirect=True)
-
 
 def declared():
     import comfy.model_management as manager
 
-    _, companion = memory._entry(backends.ENGINES["cuda"], manager.get_torch_device())
+    _, companion = memory._entry("cuda", manager.get_torch_device())
     return [loaded for loaded in manager.current_loaded_models if loaded.model is companion]
 
 
-@cuda_engine_only
 @pytest.mark.parametrize(
     "workflow", [PLAIN, picture(controls=[control()]), decoded(picture())], ids=["UNet", "ControlNet", "VAE"]
 )
@@ -49,7 +46,6 @@ def test_our_memory_is_declared_and_goes_when_comfyui_unloads(rig, workflow):
     assert second.recordings == 0 and torch.equal(second.value, first.value)
 
 
-@cuda_engine_only
 def test_comfyui_can_take_part_of_our_memory(rig):
     engine = backends.ENGINES["cuda"]
     rig.follows(PLAIN)
@@ -59,7 +55,6 @@ def test_comfyui_can_take_part_of_our_memory(rig):
     rig.follows(picture(FAST, lora("conv"), steps=16), baseline=picture(steps=16))
 
 
-@cuda_engine_only
 @pytest.mark.parametrize(("workflow", "model"), [(PLAIN, "SDXL"), (decoded(picture()), "AutoencoderKL")])
 def test_our_memory_can_make_room_for_our_own_model(rig, workflow, model, monkeypatch):
     import comfy.model_management as manager
@@ -78,7 +73,6 @@ def test_our_memory_can_make_room_for_our_own_model(rig, workflow, model, monkey
     assert evictable == [held] and held > 0
 
 
-@cuda_engine_only
 def test_a_brief_run_on_a_full_card_is_left_to_stock(rig):
     import comfy.model_management as manager
 
@@ -94,7 +88,6 @@ def test_a_brief_run_on_a_full_card_is_left_to_stock(rig):
     after.assert_all_in_graphs(rig.engine)
 
 
-@cuda_engine_only
 def test_a_small_picture_without_room_for_graphs_is_left_to_stock(rig, monkeypatch):
     def workflow(name):
         return picture(FAST, lora(name), controls=[control()])
@@ -116,7 +109,6 @@ def test_only_a_latent_that_keeps_the_gpu_busy_does_without_graphs():
     assert not engine.needs_room(torch.empty(16, 4, 128, 128, device="cuda"))
 
 
-@cuda_engine_only
 def test_without_room_for_copies_the_picture_still_follows_a_lora(rig, monkeypatch):
     with monkeypatch.context() as short:
         leave_no_room(short, small_picture=False)
@@ -138,6 +130,7 @@ def watched(samples, model, control_net, vae):
     return samples
 
 
+@pytest.mark.every_engine
 def test_no_model_outlives_free_memory(rig):
     net, family = fast_net("tiny_controlnet_b"), "sdxl_b"
     latent = picture(lora("a"), FAST, sag(), foreign("draws_noise"), family=family, controls=[control(net)], steps=2)
@@ -228,7 +221,6 @@ def test_weights_that_stay_offloaded(rig, monkeypatch):
     rig.follows(workflow("conv"), baseline=workflow("a"))
 
 
-@cuda_engine_only
 def test_recordings_stop_piling_up(rig):
     def alive_after(widths):
         for width in widths:

@@ -25,6 +25,7 @@ def test_sag_with_a_controlnet_gives_stocks_latent(rig, order, cfg, batch, size)
     assert run.unet.replays == 6 * run.unet.blocks
 
 
+@pytest.mark.every_engine
 def test_a_new_prompt_seed_or_scale_builds_nothing(rig):
     def workflow(scale=1.0, **changes):
         return picture(FAST, sag(scale), controls=[control()], **changes)
@@ -45,6 +46,7 @@ def test_sag_comes_and_goes(rig):
     assert [run.recordings for run in runs[2:]] == [0, 0]
 
 
+@pytest.mark.every_engine
 def test_sag_gets_the_map_of_its_own_pass_when_cond_and_uncond_run_apart(rig):
     long = "a house by the sea " * 70  # Too long to be padded into one batch with the negative prompt.
     (run,) = rig.follows(picture(FAST, sag(), positive=long), baseline=picture(positive=long), thresholds=True)

@@ -9,6 +9,7 @@ from support.workflows import FAST, checkpoint, control, custom_node, fast_net, 
 PLAIN = picture(FAST)
 
 
+@pytest.mark.every_engine
 def test_sizes_that_are_multiples_of_eight_alone(rig):
     """The last two differ only in the size that the upsamplers are asked for."""
     sizes = [(128, 128), (104, 152), (120, 120), (128, 128)]
@@ -41,6 +42,7 @@ def test_area_and_masked_conditioning(rig):
     assert runs[1].recordings == 0
 
 
+@pytest.mark.every_engine
 def test_the_same_seed_gives_the_same_bits(rig):
     workflow = picture(FAST, sag(), controls=[control()])
     first, _, again = (rig.ours(each) for each in (workflow, picture(FAST, seed=2), workflow))
@@ -49,6 +51,7 @@ def test_the_same_seed_gives_the_same_bits(rig):
 
 
 @pytest.mark.parametrize("family", ["sd15", "sd2", "refiner", "ssd1b"])
+@pytest.mark.every_engine
 def test_a_family_of_unets(rig, family):
     controls = [control(fast_net("tiny_sd15_controlnet"))] if family == "sd15" else []
     _, second = rig.follows(*(picture(FAST, family=family, controls=controls, seed=seed, steps=2) for seed in (1, 2)))
@@ -77,6 +80,7 @@ def video_conditioning(seed):
     return [[6 * draw(seed, 1, 1, 32), first_frame]]
 
 
+@pytest.mark.every_engine
 def test_stable_video_diffusion(rig):
     def workflow(seed, *chain):
         conds = {"positive": video_conditioning(seed), "negative": video_conditioning("none")}

@@ -25,6 +25,7 @@ def decoded(samples, autoencoder=None):
     return node.VAEDecode(samples=samples, vae=autoencoder or vae())
 
 
+@pytest.mark.every_engine
 def test_decoding_follows_the_latent_and_the_checkpoint(rig):
     _, *later, _ = rig.follows(
         decoded(latent("a")),
@@ -52,6 +53,7 @@ def flat(color, side=64):
     return node.EmptyImage(width=side, height=side, color=color)
 
 
+@pytest.mark.every_engine
 def test_encoding_follows_the_picture(rig):
     pictures = [image((64, 64)), image((64, 64), inverted=True)]
     _, second = rig.follows(*map(encoded, pictures), dtype=vae_dtype())
@@ -70,6 +72,7 @@ def vae_in(precision):
 
 @pytest.mark.parametrize("color", [0, 0xFFFFFF, 0x808080])
 @pytest.mark.parametrize("precision, side", [("float32", 64), pytest.param("float16", 1024, marks=pytest.mark.gpu)])
+@pytest.mark.every_engine
 def test_flat_areas_are_encoded_as_well_as_in_stock(rig, color, precision, side):
     """With so little variance stock's own rounding is large, so both are measured against a wider type."""
     workflow = encoded(flat(color, side), node.VaeSpeedup(vae=vae_in(precision)))

@@ -15,6 +15,7 @@ PLAIN = picture(FAST)
 
 @pytest.mark.parametrize("name", ["a", "conv"])
 @pytest.mark.parametrize("order", ["before", "after"])
+@pytest.mark.every_engine
 def test_a_lora_is_added_and_removed_with_no_build(rig, name, order):
     chain = (lora(name), FAST) if order == "before" else (FAST, lora(name))
     _, *later = rig.follows(PLAIN, picture(*chain), PLAIN)
@@ -48,6 +49,7 @@ def hook_lora(name):
     return node.CreateHookLoraModelOnly(lora_name=f"{name}.safetensors")
 
 
+@pytest.mark.every_engine
 def test_hook_loras_differ_between_cond_and_uncond(rig):
     rig.follows(
         PLAIN,
@@ -97,6 +99,7 @@ def test_a_second_checkpoint_shares_what_was_built(rig):
     assert [run.recordings for run in later] == [0, 0]
 
 
+@pytest.mark.every_engine
 def test_offload_and_reload(rig):
     import comfy.model_management
 
@@ -124,6 +127,7 @@ def rewritten_during_runs(model, factor):
     return during_runs(model, change)
 
 
+@pytest.mark.every_engine
 def test_weights_written_in_place_between_runs(rig):
     def workflow(factor):
         return picture(resident, FAST, lambda model: rewritten_during_runs(model, factor))
@@ -136,11 +140,13 @@ def unet_file(weight_dtype="default"):
 
 
 @pytest.mark.parametrize("storage", ["fp8_e4m3fn", "fp8_e5m2"])
+@pytest.mark.every_engine
 def test_fp8_storage(rig, storage):
     model = resident(unet_file(storage))  # Dynamic VRAM rounds a LoRA into fp8 with other random numbers.
     rig.follows(picture(FAST, model=model), picture(FAST, lora("a"), model=model), baseline=PLAIN)
 
 
+@pytest.mark.every_engine
 def test_a_forced_compute_dtype(rig):
     name, dtype = ("bf16", torch.bfloat16) if unet_dtype() == torch.float32 else ("fp32", torch.float32)
     model = resident(unet_file())

@@ -9,20 +9,18 @@ from onediff_comfy.engines.cuda.engine import CudaEngine
 class CudaEngineOnCpu(CudaEngine):
     """The real passes, weight copies and memory budget, with each kernel's plain torch form and no capture."""
 
-    def refusal(self, device, dtype):
+    def why_unavailable(self, device, dtype):
         return None
 
     def kernels(self):
         return {}
 
-    def expect(self, dtype, *, transformers):
+    def prepare(self, dtype, *, transformers, capture):
         pass
 
     def has_fp8(self):
         return True
 
-
-ON_CPU = CudaEngineOnCpu()
 
 ENGINES = ["cuda"] if torch.cuda.is_available() else ["cuda", pytest.param("oneflow", marks=pytest.mark.oneflow)]
 
@@ -31,4 +29,4 @@ def make_cuda_runnable(monkeypatch):
     from onediff_comfy.deploy import backends
 
     if not torch.cuda.is_available():
-        monkeypatch.setitem(backends.ENGINES, "cuda", ON_CPU)
+        monkeypatch.setitem(backends.ENGINES, "cuda", CudaEngineOnCpu())

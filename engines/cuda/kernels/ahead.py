@@ -10,19 +10,19 @@ import triton
 
 from ..fused import Unfit
 from . import add_bias, grouped_linear, linear_geglu, norm_groups, norm_rows, short_attention, upsample
-from .launch import hopper_cores, rehearsal
+from .launch import compile_only, hopper_cores
 
 _THREADS = 4
 
 
 def compile_common(dtype: torch.dtype, transformers: bool) -> None:
     launches: list[Callable[[], Any]] = []
-    token = rehearsal.set(launches)
+    token = compile_only.set(launches)
     try:
         with suppress(Unfit):
-            _rehearse(dtype, transformers)
+            _call_kernels(dtype, transformers)
     finally:
-        rehearsal.reset(token)
+        compile_only.reset(token)
     first, *rest = launches
     _compile(first)  # Triton fingerprints itself on first use, and every thread would do that at once.
     with ThreadPoolExecutor(
@@ -36,7 +36,7 @@ def _compile(warm_up: Callable[[], Any]) -> None:
     triton.runtime.driver.active.launcher_cls(compiled.src, compiled.metadata)  # Leaves its C stub in the disk cache.
 
 
-def _rehearse(dtype: torch.dtype, transformers: bool) -> None:
+def _call_kernels(dtype: torch.dtype, transformers: bool) -> None:
     """Only types and divisibility by 16 matter, so the tensors are small and on the CPU."""
 
     def blank(*shape: int) -> torch.Tensor:

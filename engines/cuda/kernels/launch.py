@@ -1,7 +1,7 @@
 """Launches Triton kernels by address.
 
 Triton's own launcher asks the driver about each tensor. Under cudaMallocAsync, memory allocated inside a capture is
-not mapped yet, so that question fails and takes the process down. Plain integers are passed on unasked.
+not mapped yet, so that question fails and takes the process down. Triton passes plain integers on without that check.
 
 Sizes that follow from the picture are never specialised, so a new picture size compiles nothing.
 """
@@ -19,7 +19,7 @@ from ..fused import Unfit
 
 HALF = (torch.float16, torch.bfloat16)
 
-rehearsal: ContextVar[list[Callable[[], Any]] | None] = ContextVar("rehearsal", default=None)
+compile_only: ContextVar[list[Callable[[], Any]] | None] = ContextVar("compile_only", default=None)
 """While it holds a list, nothing is launched: each launch adds a function that compiles its kernel."""
 
 
@@ -40,7 +40,7 @@ class Kernel:
         if not isinstance(self.function, triton.JITFunction):  # Triton's interpreter
             self.function[grid](*args, **settings)
             return
-        if (launches := rehearsal.get()) is not None:
+        if (launches := compile_only.get()) is not None:
             launches.append(partial(self.function.warmup, *args, grid=grid, **settings))
             return
         values, traits = [], [torch.cuda.current_device(), *settings.values()]

@@ -1,4 +1,4 @@
-"""Removes what would only stand between the patterns of the other passes."""
+"""Removes no-op nodes that would hide a pattern from the other passes."""
 
 import torch
 from torch import fx

@@ -125,7 +125,7 @@ def test_fp8_is_close_follows_its_weights_and_takes_the_chosen_layers(engine, pe
     assert fp8.quantize(graph, selection) == products
     graph.lint()
 
-    block = deployed(module, engine.quantized(selection), version=1)
+    block = deployed(module, engine.quantized(percentage, density), version=1)
     for block.context.version in (1, 2):
         error = distance(block(*inputs) - inputs[0], module(*inputs) - inputs[0])
         assert 0.01 < error < 0.15 if products else error < 0.01

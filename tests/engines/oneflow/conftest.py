@@ -33,4 +33,4 @@ def empty_cache():
 
 @pytest.fixture
 def own_registry(monkeypatch):
-    monkeypatch.setattr(ops, "_converters", dict(ops._table()))
+    monkeypatch.setattr(ops, "_converters", dict(ops._converters))

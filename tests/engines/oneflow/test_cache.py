@@ -4,9 +4,9 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from onediff_comfy.engines.base import Unsupported
 from onediff_comfy.engines.derived import DerivedWeights
 from onediff_comfy.engines.oneflow import cache
+from onediff_comfy.graph.fallback import Fallback
 from onediff_comfy.graph.trace import trace
 
 pytestmark = [pytest.mark.oneflow, pytest.mark.usefixtures("empty_cache")]
@@ -43,20 +43,20 @@ def test_a_workflow_that_is_too_large_keeps_what_fits_until_that_goes_out_of_use
     cos, exp = build(torch.cos), build(torch.exp)
     for _ in range(3):
         sin()
-        with pytest.raises(Unsupported, match=f"memory budget.*{cache.BUDGET_VARIABLE}"):
+        with pytest.raises(Fallback, match=f"memory budget.*{cache.BUDGET_VARIABLE}"):
             cos()
         exp()
     assert engine.counters.graphs_built == 4
 
     for _ in range(cache.RECENT_REQUESTS - 2):
-        with pytest.raises(Unsupported):
+        with pytest.raises(Fallback):
             cos()
     cos()
     assert engine.counters.graphs_built == 5
 
 
 def test_a_graph_larger_than_the_budget_is_refused_and_frees_nothing(engine, run, sin):
-    with pytest.raises(Unsupported, match="memory budget"):
+    with pytest.raises(Fallback, match="memory budget"):
         run(torch.cos, torch.zeros(2**20))
     sin()
     assert engine.counters.graphs_built == 1
@@ -66,7 +66,7 @@ def test_the_number_of_graphs_is_bounded(build, monkeypatch):
     monkeypatch.setattr(cache, "MAX_GRAPHS", 1)
     sin, cos = build(torch.sin), build(torch.cos)
     cos()
-    with pytest.raises(Unsupported, match="number more than 1"):
+    with pytest.raises(Fallback, match="number more than 1"):
         sin()
 
 
@@ -75,5 +75,5 @@ def test_the_number_of_graphs_is_bounded(build, monkeypatch):
 )
 def test_the_environment_sets_the_budget(build, monkeypatch, setting, message):
     monkeypatch.setenv(cache.BUDGET_VARIABLE, setting)
-    with pytest.raises(Unsupported, match=message):
+    with pytest.raises(Fallback, match=message):
         build(torch.sin)

@@ -3,11 +3,11 @@
 import pytest
 import torch
 
-from onediff_comfy.engines.base import Unsupported
 from onediff_comfy.engines.derived import DerivedWeights
 from onediff_comfy.engines.oneflow import runtime
 from onediff_comfy.engines.oneflow.edge import to_flow
 from onediff_comfy.engines.oneflow.mixing import WrongFramework
+from onediff_comfy.graph.fallback import Fallback
 from onediff_comfy.graph.trace import trace
 from onediff_comfy.register_comfy import register_op
 
@@ -24,7 +24,7 @@ def patched_graph(function):
 
 
 def test_an_operation_without_a_converter_is_named(engine):
-    with pytest.raises(Unsupported, match=r"digamma \(in the patch SAG\) has no OneFlow converter"):
+    with pytest.raises(Fallback, match=r"digamma \(in the patch SAG\) has no OneFlow converter"):
         engine.compile(patched_graph(torch.digamma))
     assert engine.counters.graphs_built == 0
 
@@ -33,10 +33,10 @@ def test_an_operation_without_a_converter_is_named(engine):
     ("converter", "error", "message"),
     [
         (lambda flow, x: torch.from_numpy(x.numpy()), WrongFramework, "returned a torch.Tensor"),
-        (lambda flow, x: torch.digamma(x), Unsupported, "TypeError"),
+        (lambda flow, x: torch.digamma(x), Fallback, "TypeError"),
         (lambda flow, x: x + torch.ones(3), WrongFramework, "made a torch tensor"),
         (lambda flow, x: x + ONES, WrongFramework, "is handed a torch tensor"),
-        (lambda flow, x: x[:2], Unsupported, r"gave \(\(2,\).* where torch gives \(\(3,\)"),
+        (lambda flow, x: x[:2], Fallback, r"gave \(\(2,\).* where torch gives \(\(3,\)"),
     ],
 )
 def test_a_faulty_converter_is_named(engine, own_registry, converter, error, message):

@@ -13,7 +13,7 @@ ROOT = Path(__file__).parents[3]
 PRELUDE = f"""
 import os, runpy, signal, sys, threading, time, torch
 runpy.run_path({str(ROOT / "__main__.py")!r})["import_clone"]()
-from onediff_comfy.engines.base import Unsupported
+from onediff_comfy.graph.fallback import Fallback
 from onediff_comfy.engines.oneflow.engine import OneFlowEngine
 from onediff_comfy.graph.trace import trace
 from onediff_comfy.register_comfy import register_op
@@ -84,7 +84,7 @@ def test_no_failed_build_aborts_the_process():
 def attempt(function):
     try:
         print(build(function)())
-    except Unsupported as reason:
+    except Fallback as reason:
         print(reason)
 
 def missing_kernel(flow, x):
@@ -122,7 +122,7 @@ theirs(flow.ones(1))
 try:
     for function in (torch.sin, torch.exp, torch.tanh):
         build(function)
-except Unsupported as reason:
+except Fallback as reason:
     print("memory budget" in str(reason), theirs(flow.ones(1)).item())
 """
     assert python("-c", PRELUDE + script).stdout == "True\nTrue 2.0\n"

@@ -1,0 +1,26 @@
+"""Why something runs on stock code instead of in a graph."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Reason:
+    """The user reads the cause after "because", and the remedy as an instruction."""
+
+    cause: str
+    remedy: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.cause} ({self.remedy})" if self.remedy else self.cause
+
+
+class Fallback(Exception):
+    """Tells the caller to run stock code and to report `reason`."""
+
+    def __init__(self, cause: str | Reason, remedy: str = "") -> None:
+        self.reason = cause if isinstance(cause, Reason) else Reason(cause, remedy)
+        super().__init__(str(self.reason))
+
+
+def first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0][:200]

@@ -1,0 +1,49 @@
+"""The family records of Stable Diffusion's UNet and of its ControlNet, which is built from the same parts."""
+
+from torch import nn
+
+from ...deploy.proxy import Kind
+from .family import ControlFamily, Family
+
+_HINT = "input_hint_block"
+
+
+def unet() -> Family:
+    from comfy.controlnet import ControlLoraOps
+    from comfy.ldm.modules.attention import SpatialTransformer
+    from comfy.ldm.modules.diffusionmodules import openaimodel as sd
+
+    blocks = (sd.ResBlock, SpatialTransformer, sd.Upsample, sd.Downsample, nn.Conv2d, ControlLoraOps.Conv2d)
+
+    def classify(path: str, module: nn.Module) -> Kind:
+        if path in ("time_embed", "label_emb", "out", _HINT) or isinstance(module, blocks):
+            return Kind.BLOCK
+        return Kind.CONTAINER if isinstance(module, (nn.ModuleList, sd.TimestepEmbedSequential)) else Kind.OTHER
+
+    return Family(
+        "UNet",
+        recognises=lambda network: isinstance(network, sd.UNetModel),
+        classify=classify,
+        arguments=("x", "timesteps", "context", "y", "control", "transformer_options"),
+        transformers=(SpatialTransformer,),
+        helpers=lambda: [getattr(sd, "forward_timestep_embed", None)],
+    )
+
+
+def controlnet() -> ControlFamily:
+    from comfy.cldm.cldm import ControlNet
+    from comfy.controlnet import ControlLora, T2IAdapter
+
+    parts = unet()
+    return ControlFamily(
+        "ControlNet",
+        recognises=lambda network: isinstance(network, ControlNet),
+        classify=parts.classify,
+        arguments=("x", "hint", "timesteps", "context", "y"),
+        transformers=parts.transformers,
+        helpers=parts.helpers,
+        hint_block=_HINT,
+        ignores_step=lambda block: all(hasattr(m, "kernel_size") or isinstance(m, nn.SiLU) for m in block.children()),
+        built_from_denoiser=ControlLora,
+        runs_once=T2IAdapter,
+    )
