@@ -1,4 +1,6 @@
+import gc
 import importlib.util
+import math
 import os
 import runpy
 from pathlib import Path
@@ -27,3 +29,23 @@ def pytest_runtest_setup(item):
         pytest.skip("needs an NVIDIA GPU")
     if item.get_closest_marker("oneflow") and importlib.util.find_spec("oneflow") is None:
         (pytest.fail if item.config.getoption("--require-oneflow") else pytest.skip)("needs OneFlow")
+
+
+@pytest.fixture(autouse=True)
+def clean_engines(monkeypatch):
+    """Each test has engines of its own, which have recorded nothing and hold no memory."""
+    from onediff_comfy.deploy import backends, block
+    from onediff_comfy.host import accelerator
+
+    for name, engine in backends.ENGINES.items():
+        monkeypatch.setitem(backends.ENGINES, name, type(engine)())
+    yield
+    block.cache.clear()
+    accelerator._deployments.clear()
+    for engine in backends.ENGINES.values():
+        engine.limit_memory(0)
+        engine.limit_memory(math.inf)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # The imported libraries would otherwise make each of ComfyUI's collections take a second.

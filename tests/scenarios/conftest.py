@@ -15,7 +15,13 @@ def stocked_comfyui(comfyui):
     return comfyui
 
 
-@pytest.fixture(params=ENGINES)
+def pytest_generate_tests(metafunc):
+    if "rig" in metafunc.fixturenames:
+        engines = ENGINES if metafunc.definition.get_closest_marker("every_engine") else ["cuda"]
+        metafunc.parametrize("rig", engines, indirect=True)
+
+
+@pytest.fixture
 def rig(request, stocked_comfyui, monkeypatch):
     make_cuda_runnable(monkeypatch)
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
@@ -23,11 +29,8 @@ def rig(request, stocked_comfyui, monkeypatch):
 
 
 @pytest.fixture
-def new_engine(rig, monkeypatch):
-    """The rig's engine, with nothing recorded yet. What a test does to it stays out of the other tests."""
-    engine = type(backends.ENGINES[rig.engine])()
-    monkeypatch.setitem(backends.ENGINES, rig.engine, engine)
-    return engine
+def engine_in_use(rig):
+    return backends.ENGINES[rig.engine]
 
 
 @pytest.fixture
