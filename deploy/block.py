@@ -1,53 +1,56 @@
 """The deployable module, which runs one block. Each call goes through these steps:
 
-1. Guard: the block's attributes, code and weight addresses must be what its replays were made for.
-2. Replay a recording that has the call's key, if there is one.
-3. Otherwise record one eager call, and check the engine's first result against it.
-4. Fall back to the block's own code if any step gives a reason to, and report that reason.
+1. Guard: the block's attributes, classes and weight addresses must be what its replays were made for.
+2. Replay a recording that fits the call, if there is one.
+3. Otherwise record one eager call.
+4. Check the engine's result against eager, for a new recording and at the second size that it meets.
+5. Fall back to the block's own code if any step gives a reason to, and report that reason.
 """
 
 import logging
-from dataclasses import dataclass, field
+import weakref
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from ..engines.derived import DerivedWeights
-from ..graph.fallback import Fallback, Reason, first_line
+from ..graph.bindings import Bindings
+from ..graph.fallback import Fallback, Reason, first_line, is_out_of_memory
 from ..graph.recorder import Recorder
+from ..graph.sizes import Diverged
 from ..register_comfy.pure_ops import is_pure
+from . import cache
+from .cache import CacheEntry
 from .call import Call
 from .context import Context
-from .guards.check import check, is_finite
-from .guards.guard import Guard, check_circumstances, check_devices
+from .guards.check import check, check_on_noise, is_finite
+from .guards.guard import Guard, check_circumstances
+from .guards.weights import Weights
 from .journal import Journal, PatchFailed
 from .layout import stock_arguments
-from .lru import LRU
 from .onediff import DeployableModule
-from .recording import Diverged, Recording, Replay
+from .recording import Recording, Replay
 from .report import Report
 
 log = logging.getLogger("onediff_comfy")
 
-MAX_VARIANTS = 4
-"""Recordings per key that differ only in what a patch returned."""
-MAX_KEYS_PER_BLOCK = 12
-MAX_KEYS = 400
 _TOO_LARGE_TO_COPY = 256 << 20
+"""A second copy of one of the VAE's largest tensors would set the peak of the whole workflow's memory."""
 _KEEPS_STATE = Reason("the block changes its own state when it is called")
+_NOT_FINITE = Reason("torch's own result is not finite, so the engine's cannot be checked")
+_OUT_OF_MEMORY = Reason("the engine ran out of memory")
 
 
-@dataclass
-class CacheEntry:
-    """The recordings of one structure under one key, and the reason if no more should be made."""
+class Attempt:
+    """What the steps of one call share."""
 
-    recordings: list[Recording] = field(default_factory=list)
-    reason: Reason | None = None
-
-
-cache: LRU[CacheEntry] = LRU(MAX_KEYS, CacheEntry)
+    def __init__(self, call: Call, weights: list[Tensor]) -> None:
+        self.call, self.weights, self.journal = call, weights, Journal(call)
+        self.inputs = [*call.tensors, *call.sizes]
+        """The engine always gets these as they were passed, so that it rounds the same way on every call."""
+        self.is_small = sum(tensor.nbytes for tensor in call.tensors) < _TOO_LARGE_TO_COPY
 
 
 class DeployableBlock(DeployableModule):
@@ -55,9 +58,10 @@ class DeployableBlock(DeployableModule):
         super().__init__()
         self.module, self.context, self.name = module, context, name
         self._guard: Guard | None = None
+        self._weights: Weights | None = None
         self._keeps_state = False
         self._derived = DerivedWeights()
-        self._replays: LRU[dict[Recording, Replay]] = LRU(MAX_KEYS_PER_BLOCK, dict)
+        self._replays: weakref.WeakKeyDictionary[Recording, Replay] = weakref.WeakKeyDictionary()
 
     @property
     def report(self) -> Report:
@@ -75,149 +79,199 @@ class DeployableBlock(DeployableModule):
     def run(self, call: Call) -> Any:
         """Raises `Fallback` only if none of the block's code has run."""
         self.context.policy.poll()
-        guard, weights = self._guarded(call)
-        entry = self._entry(call, guard)
-        if entry.reason and not entry.recordings:
-            raise Fallback(entry.reason)
+        attempt = Attempt(call, self._guarded(call))
         try:
-            return call.finish(self._outcome(call, entry, guard, weights))
+            return call.finish(self._outcome(attempt))
         except PatchFailed as failure:
             raise failure.error from failure.error.__cause__
 
-    def catch_up(self) -> bool:
-        """Brings what is derived from the weights up to date. False if the block has changed in another way."""
-        guard = self._guard
-        if guard is None or guard.reason or (weights := guard.weights(self.context.version)) is None:
-            return False
-        self._derived.follow(self.context.version, zip(guard.names, weights, strict=True))
-        return True
+    def is_unchanged(self) -> bool:
+        """Whether the block still computes the function that its replays do, on weights that have not moved."""
+        current = self._guard and self._guard.holds() and self.weights() is not None
+        return bool(current) and all(replay.bindings.hold() for replay in self._replays.values())
 
-    def weights(self) -> list[Tensor]:
-        weights = self._guard.weights_in_place() if self._guard else None
-        if weights is None:
-            raise LookupError(f"the weights of {self.name} have moved")
-        return weights
+    def weights(self) -> list[Tensor] | None:
+        """None if they have moved. It also brings what is derived from them up to date."""
+        if self._weights is None or (tensors := self._weights.now(self.context.version)) is None:
+            return None
+        self._derived.follow(self.context.version, zip(self._weights.names, tensors, strict=True))
+        return tensors
 
-    def _guarded(self, call: Call) -> tuple[Guard, list[Tensor]]:
+    def placed_weights(self) -> list[Tensor]:
+        """The same tensors for a full graph, which has checked them. This is safe inside a capture."""
+        assert self._weights
+        return self._weights.placed()
+
+    def _guarded(self, call: Call) -> list[Tensor]:
+        context = self.context
         if self._keeps_state:
             raise Fallback(_KEEPS_STATE)
-        weights = self._guard.weights(self.context.version) if self._guard else None
-        if self._guard is None or weights is None:
+        if not call.tensors:
+            raise Fallback("its inputs are not plain tensors")
+        if self._guard and not self._guard.holds():
             self._forget()
-            self._guard, trust = None, self.context.policy.trust
+            self._guard = self._weights = None
+        if (tensors := self.weights()) is None:
+            self._forget()
+            self._weights, modules = None, dict(self.module.named_modules(remove_duplicate=False))
             # Hooks often keep tensors on the block, so a guard would hold them and be rebuilt on every call.
-            if reason := trust.check_hooks(self.module.modules()) or check_devices(self.module, call.tensors):
+            if not self._guard and (reason := context.policy.trust.check_hooks(modules.values())):
                 raise Fallback(reason)
-            self._guard = Guard(self.module, trust)
-            weights = self._guard.weights() or []
-        if reason := self._guard.reason or check_circumstances(call.tensors, weights, self._guard):
+            self._weights = Weights(modules, context.source, context.version, call.tensors[0].device)
+            self._guard, tensors = self._guard or Guard(modules, context.policy), self.weights() or []
+        assert self._guard and self._weights
+        if reason := self._guard.reason or check_circumstances(call.tensors, tensors, self._weights):
             raise Fallback(reason)
-        self._derived.follow(self.context.version, zip(self._guard.names, weights, strict=True))
-        return self._guard, weights
-
-    def _entry(self, call: Call, guard: Guard) -> CacheEntry:
-        return cache[self.context.engine, guard.structure, call.key]
+        return tensors
 
     def _forget(self) -> None:
-        self.context.resets += self._guard is not None
+        self.context.resets += bool(self._replays)
         self._replays.clear()
         self._derived.clear()
 
-    def _outcome(self, call: Call, entry: CacheEntry, guard: Guard, weights: list[Tensor]) -> Any:
-        journal, reason = Journal(call), entry.reason
-        for recording in entry.recordings:
-            if call.meets(recording.assumptions):
-                try:
-                    return self._count(call, recording, self._replay(recording, call, call.tensors, weights, journal))
-                except Diverged:
-                    continue
-                except Exception as fault:
-                    reason = self._fault(fault, entry)
-                    break
-        if not reason and len(entry.recordings) >= MAX_VARIANTS:
-            reason = Reason("a patch keeps changing the shapes that it returns")
-        if not reason:
-            return self._record(call, entry, guard, weights, journal)
-        self._report_fallback(reason)
-        self._lay_out(call)
-        return call.run(journal.reader(), None)
+    def _entries(self, call: Call) -> Iterator[tuple[CacheEntry, bool]]:
+        """The entry for any size, and for a block that branches on its sizes too often, the one for this size."""
+        assert self._guard and self._weights
+        key = (self.context.engine, self._guard.structure, self._weights.structure, call.key)
+        if self.context.engine.any_size and self.context.policy.any_size:
+            yield cache.entries[key], True
+        yield cache.entries[key, call.shapes], False
 
-    def _record(self, call: Call, entry: CacheEntry, guard: Guard, weights: list[Tensor], journal: Journal) -> Any:
-        inputs = call.tensors  # The engine gets them as it will on later calls, so that it rounds the same way.
-        self._lay_out(call)
-        named = list(zip(guard.names, weights, strict=True))
-        recorder = Recorder(call.tensors, named, is_pure, self.context.policy.trust.untrusted)
-        eager = self._watch(call, recorder, journal)
-        if guard.weights_if_same_state() is None:
+    def _outcome(self, attempt: Attempt) -> Any:
+        call, reason, has_run = attempt.call, None, False
+        for entry, any_size in self._entries(call):
+            for recording in entry.recordings:
+                if call.meets(recording.assumptions) and recording.bindings.hold():
+                    has_run = True
+                    try:
+                        return self._replay_or_fall_back(attempt, entry, recording)
+                    except Diverged:
+                        continue
+            if reason := entry.reason:
+                break
+            if entry.make_room():
+                try:
+                    return self._record(attempt, entry, any_size)
+                except (TypeError, AttributeError):
+                    if not any_size:
+                        raise
+                    entry.is_closed = has_run = True
+        reason = reason or Reason("a patch keeps changing the shapes that it returns")
+        if not has_run:
+            raise Fallback(reason)
+        self._report_fallback(reason)
+        return self._eager(attempt)
+
+    def _replay_or_fall_back(self, attempt: Attempt, entry: CacheEntry, recording: Recording) -> Any:
+        checking, eager = attempt.is_small and recording.is_due_for_a_check(attempt.call.shapes), None
+        if checking:
+            recording.tried.add(attempt.call.shapes)
+            with self.context.engine.eager_mode():
+                eager = self._eager(attempt)
+        try:
+            if checking and is_finite(eager):
+                return self._count(attempt.call, self._checked(attempt, recording, eager))
+            return self._count(attempt.call, self._replay(attempt, recording))
+        except Diverged:
+            raise
+        except Exception as fault:
+            reason = self._reason_for(fault)
+        # If the inputs are at fault, this raises stock's own error, and the recording stays in use.
+        eager = eager if checking else self._eager(attempt)
+        if reason is not _OUT_OF_MEMORY:
+            entry.recordings.remove(recording)
+        return self._fail(entry, reason, recording.bindings, eager)
+
+    def _record(self, attempt: Attempt, entry: CacheEntry, any_size: bool) -> Any:
+        call, context = attempt.call, self.context
+        assert self._guard and self._weights
+        self._lay_out(attempt)
+        sizes = call.sizes if any_size else None
+        recorder = Recorder(call.tensors, self._weights.in_use(), is_pure, context.policy.trust.untrusted, sizes)
+        eager = self._watch(attempt, recorder)
+        if not self._guard.holds() or self.weights() is None:
             self._keeps_state = True  # This is permanent, because a later call may write equal values unnoticed.
             recorder.fall_back(_KEEPS_STATE)
-        reason = Reason("torch's own result is not finite, so the engine's cannot be checked")
+        if not call.has_same_arguments():
+            recorder.fall_back(Reason("the block edits a list or a dict that it is passed"))
         try:
-            program = recorder.program(eager)
-            if is_finite(eager):
-                recording = Recording(program, self._compiler(), call.assumptions())
-                outcome = self._replay(recording, call, inputs, weights, journal)
-                check(outcome, eager, lossy=self.context.engine.lossy)
-                entry.recordings.append(recording)
-                return self._count_build(call, recording, outcome)
+            recording = Recording(recorder.program(), self._compiler(), call.assumptions(), recorder.bindings)
+            outcome = self._first_outcome(attempt, recording, eager)
         except Exception as fault:
-            reason = self._fault(fault, entry)
-        self._report_fallback(reason)
-        return eager
+            return self._fail(entry, self._reason_for(fault), recorder.bindings, eager)
+        entry.recordings.append(recording)
+        return outcome
 
-    def _watch(self, call: Call, recorder: Recorder, journal: Journal) -> Any:
-        on_break = journal.reader()
-
-        def graph_break(site: Any, given: Any) -> Any:
-            return recorder.graph_break(site, given, partial(on_break, site, given))
-
-        return recorder.watch(lambda: call.run(graph_break, recorder))
+    def _watch(self, attempt: Attempt, recorder: Recorder) -> Any:
+        call, graph_break = attempt.call, partial(recorder.graph_break, run=attempt.journal.reader())
+        call.use_sizes(recorder.sizes)
+        try:
+            with self.context.engine.eager_mode():
+                return recorder.watch(lambda: call.run(graph_break, recorder))
+        finally:
+            call.use_sizes(call.sizes)
 
     def _compiler(self) -> Any:
         return self.context.engine.compile
 
-    def _lay_out(self, call: Call) -> None:
-        # A copy of one of the VAE's largest tensors would set the peak of the whole workflow's memory.
-        if self.context.policy.channels_last and sum(tensor.nbytes for tensor in call.tensors) < _TOO_LARGE_TO_COPY:
-            call.use_stock_layout()
-
-    def _replay(
-        self, recording: Recording, call: Call, inputs: list[Tensor], weights: list[Tensor], journal: Journal
-    ) -> Any:
-        replays = self._replays[call.key]
-        if recording not in replays:
-            replays[recording] = Replay(recording, self._derived)
-        recorded_layout = not self.context.policy.channels_last
-        outcome = replays[recording](inputs, weights, journal.reader(), recorded_layout=recorded_layout)
-        if self.context.on_replay:
-            self.context.on_replay(self, replays[recording], inputs, outcome)
-        return outcome
-
-    def _count_build(self, call: Call, recording: Recording, outcome: Any) -> Any:
+    def _first_outcome(self, attempt: Attempt, recording: Recording, eager: Any) -> Any:
+        if not is_finite(eager):
+            raise Fallback(_NOT_FINITE)
+        outcome = self._checked(attempt, recording, eager, partial(check_on_noise, lossy=self.context.engine.lossy))
         self.report.recordings += 1
         self.context.policy.on_build(self.report)
-        return self._count(call, recording, outcome)
+        return self._count(attempt.call, outcome)
 
-    def _count(self, call: Call, recording: Recording, outcome: Any) -> Any:
+    def _checked(self, attempt: Attempt, recording: Recording, eager: Any, before_piece: Any = None) -> Any:
+        outcome = self._replay(attempt, recording, before_piece)
+        check(outcome, eager, lossy=self.context.engine.lossy)
+        recording.checks += 1
+        recording.tried.add(attempt.call.shapes)
+        return outcome
+
+    def _bound(self, recording: Recording) -> Replay:
+        if recording not in self._replays:
+            self._replays[recording] = Replay(recording, self._derived)
+        return self._replays[recording]
+
+    def _replay(self, attempt: Attempt, recording: Recording, before_piece: Any = None) -> Any:
+        replay, on_break = self._bound(recording), attempt.journal.reader()
+        layout = not self.context.policy.channels_last
+        outcome = replay(attempt.inputs, attempt.weights, on_break, recorded_layout=layout, before_piece=before_piece)
+        if self.context.on_replay:
+            self.context.on_replay(self, replay, attempt.inputs, outcome)
+        return outcome
+
+    def _eager(self, attempt: Attempt) -> Any:
+        self._lay_out(attempt)
+        return attempt.call.run(attempt.journal.reader(), None)
+
+    def _lay_out(self, attempt: Attempt) -> None:
+        if self.context.policy.channels_last and attempt.is_small:
+            attempt.call.use_stock_layout()
+
+    def _count(self, call: Call, outcome: Any) -> Any:
         call.describe(outcome, self.report)
         self.report.replays += 1
         self.report.replayed.add(self.name)
         self.report.notes.update(self.context.engine.take_notes())
         return outcome
 
-    def _report_fallback(self, reason: Reason) -> None:
-        self.report.fall_back(reason, self.name)
-
-    def _fault(self, fault: Exception, entry: CacheEntry) -> Reason:
-        """The reason for falling back. Only a shortage of memory is tried again on the next call."""
-        if isinstance(fault, torch.cuda.OutOfMemoryError):
+    def _reason_for(self, fault: Exception) -> Reason:
+        if isinstance(fault, Fallback):
+            return fault.reason
+        if is_out_of_memory(fault):
             self._forget()
             self.context.engine.limit_memory(0)
-            return Reason("the engine ran out of memory")
-        if isinstance(fault, Fallback):
-            entry.reason = fault.reason
-        else:
-            log.debug("The engine failed in %s", self.name, exc_info=fault)
-            entry.reason = Reason(f"the engine failed with {type(fault).__name__}: {first_line(fault)}")
-            entry.recordings.clear()
-        return entry.reason
+            return _OUT_OF_MEMORY
+        log.debug("The engine failed in %s", self.name, exc_info=fault)
+        return Reason(f"the engine failed with {type(fault).__name__}: {first_line(fault)}")
+
+    def _fail(self, entry: CacheEntry, reason: Reason, bindings: Bindings, eager: Any) -> Any:
+        if reason not in (_OUT_OF_MEMORY, _NOT_FINITE):  # The next call tries again after these.
+            entry.fail(reason, bindings)
+        self._report_fallback(reason)
+        return eager
+
+    def _report_fallback(self, reason: Reason) -> None:
+        self.report.fall_back(reason, self.name)

@@ -1,22 +1,20 @@
 """One call of a block, as the deployable module sees it."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
+from operator import is_
 from typing import Any
 
-from torch import Tensor, nn
+import torch
+from torch import nn
 
+from ..graph.fallback import Fallback
 from ..graph.recorder import Recorder
-from ..graph.tree import flatten
+from ..graph.sizes import free_shape
+from ..graph.tree import Constant, flatten
 from .layout import stock_arguments
 from .report import Report
 
 OnBreak = Callable[[Hashable, Any], Any]
-
-
-def keyed(arguments: Any) -> tuple[Hashable, list[Tensor]]:
-    """All that a recording may depend on in `arguments`, and their tensors. Engines take any strides."""
-    outline, tensors = flatten(arguments)
-    return (outline, tuple([(tensor.shape, tensor.dtype, tensor.device) for tensor in tensors])), tensors
 
 
 class Call:
@@ -25,7 +23,33 @@ class Call:
     def __init__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """Raises `Fallback` for arguments that no key can describe."""
         self.module, self.args, self.kwargs = module, args, kwargs
-        self.key, self.tensors = keyed((args, kwargs))
+        self.sizes = [value for value in (*args, *kwargs.values()) if type(value) is torch.Size]
+        self._outline, self.tensors = self._flatten()
+        self.key: Hashable = self._outline, tuple([(free_shape(t.shape), t.dtype, t.device) for t in self.tensors])
+        """All that a recording may depend on, apart from `shapes`. Engines take any strides."""
+        self.shapes = (*[tensor.shape for tensor in self.tensors], *self.sizes)
+
+    def use_sizes(self, sizes: Sequence[torch.Size]) -> None:
+        """Replaces the `torch.Size` arguments."""
+        self.args, self.kwargs = self._with_sizes(sizes)
+
+    def _flatten(self) -> tuple[Hashable, list[torch.Tensor]]:
+        return flatten(self._with_sizes([Constant(len(size)) for size in self.sizes]))
+
+    def _with_sizes(self, sizes: Sequence[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        if not sizes:
+            return self.args, self.kwargs
+        left = list(sizes)
+        args = tuple([left.pop(0) if type(value) is torch.Size else value for value in self.args])
+        return args, {name: left.pop(0) if type(v) is torch.Size else v for name, v in self.kwargs.items()}
+
+    def has_same_arguments(self) -> bool:
+        """False if the block has edited a list or a dict that it was passed."""
+        try:
+            outline, tensors = self._flatten()
+        except Fallback:
+            return False
+        return outline == self._outline and all(map(is_, tensors, self.tensors))
 
     def assumptions(self) -> Hashable:
         """What the recorded code turned out to depend on beyond the key."""
@@ -40,7 +64,7 @@ class Call:
 
     def use_stock_layout(self) -> None:
         self.args, self.kwargs = stock_arguments(self.args, self.kwargs)
-        self.tensors = flatten((self.args, self.kwargs))[1]
+        self._outline, self.tensors = self._flatten()
 
     def run(self, on_break: OnBreak, recorder: Recorder | None) -> Any:
         """Runs the block's own code and gives the outcome: its result, with whatever else it left behind.

@@ -10,6 +10,7 @@ from ..engines.base import Engine
 from .call import Call
 from .guards.trust import Trust
 from .report import Report
+from .source import WeightSource
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,10 @@ class Policy:
     on_build: Callable[[Report], None] = lambda report: None
     channels_last: bool = False
     """Whether the code between blocks accepts channels-last tensors."""
+    any_size: bool = False
+    """Whether the blocks' code may be shown symbolic sizes. It must not keep them beyond the call."""
+    loader_state: frozenset[str] = frozenset()
+    """The attributes in which a loader keeps its own records on the modules. They do not change a result."""
 
 
 @dataclass
@@ -32,6 +37,7 @@ class Context:
     report: Report
     version: Hashable = None
     """Changes whenever the weights' values may have; None if nobody can tell."""
+    source: WeightSource = field(default_factory=WeightSource)
     resets: int = 0
     """How often a block has dropped its replays, which a full graph calls."""
     on_replay: Callable[..., None] | None = None

@@ -7,44 +7,45 @@ running block by block in the place of eager code.
 
 import logging
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from functools import partial
 from types import MethodType
 from typing import Any
 
 from torch import Tensor, nn
 
+from ..graph.bindings import Bindings
 from ..graph.fallback import Fallback, Reason
+from ..graph.lru import LRU
 from ..graph.program import Break
 from ..graph.recorder import Recorder
 from ..graph.tree import flatten
-from .block import CacheEntry, DeployableBlock
+from .block import Attempt, DeployableBlock
+from .cache import CacheEntry
 from .call import Call
 from .context import Context
-from .guards.guard import Guard, check_circumstances
-from .guards.structure import describe
-from .journal import Journal
-from .lru import LRU
+from .guards.guard import check_circumstances
+from .guards.structure import Describer
 from .proxy import Deployment, proxy_of
 from .recording import Recording, Replay
 from .report import Report
 
 log = logging.getLogger("onediff_comfy")
 
-MAX_FULL_GRAPHS = 8
+MAX_FULL_GRAPHS = 24
 _LONGEST_PAUSE = 128
 
 
 class ModelCall(Call):
     """A model call with no opaque patch. Its `run` calls `module`, a proxy, and leaves the arguments as they are."""
 
+    root: nn.Module
     build_proxy: Callable[..., nn.Module]
-
-    def use_stock_layout(self) -> None:
-        """The blocks take any layout."""
 
 
 class Entry(CacheEntry):
+    """It has at most one recording."""
+
     def __init__(self) -> None:
         super().__init__()
         self.parts: list[tuple[DeployableBlock, Replay]] = []
@@ -52,20 +53,28 @@ class Entry(CacheEntry):
         """What the blocks reported in the recorded call, which each replay reports again."""
         self.version: Hashable = None
 
+    def make_room(self) -> bool:
+        self.recordings.clear()
+        return True
+
+    def fail(self, reason: Reason, bindings: Bindings) -> None:
+        """A failed attempt is retried after a pause, because its cause may be temporary."""
+
 
 class FullGraph(DeployableBlock):
     def __init__(self, root: nn.Module, context: Context) -> None:
         super().__init__(_detached(root), context, "full graph")
-        self._attributes = describe(root)
-        self._entries: LRU[Entry] = LRU(MAX_FULL_GRAPHS, Entry)
+        self._attributes = self._describe(root)
+        self._graphs: LRU[Entry] = LRU(MAX_FULL_GRAPHS, Entry)
+        self._checked_keys: LRU[list[bool]] = LRU(MAX_FULL_GRAPHS, list)
+        """Not empty for a key whose full graph has been checked at some size."""
         self._resets = context.resets
         self._failures = self._pause = 0
         self._run_version: Hashable = None
 
     def run_model(self, call: ModelCall) -> Any:
         if self._run_version != self.context.version:
-            self._run_version, self._failures, self._pause = self.context.version, 0, 0
-            self._keeps_state = False
+            self._run_version, self._failures, self._pause, self._keeps_state = self.context.version, 0, 0, False
         if self._resets != self.context.resets:
             self._forget()
         self._pause = max(0, self._pause - 1)
@@ -77,79 +86,100 @@ class FullGraph(DeployableBlock):
         call.module = call.build_proxy()
         return call.finish(call.run(_no_breaks, None))
 
-    def _guarded(self, call: Call) -> tuple[Guard, list[Tensor]]:
-        """Checks only the addresses. The rest of the guard runs after the launch, while the GPU is busy."""
-        guard = self._guard
-        weights = guard.weights_in_place() if guard and self._entries[call.key].recordings else None
-        if guard is None or weights is None or check_circumstances(call.tensors, [], guard):
-            return super()._guarded(call)
-        return guard, weights
+    def _entry(self, call: Call) -> Entry:
+        return self._graphs[call.key, call.shapes]
 
-    def _entry(self, call: Call, guard: Guard) -> CacheEntry:
-        entry = self._entries[call.key]
-        # A failed attempt is retried after a pause, because its cause may be temporary.
-        if entry.reason or not all(call.meets(recording.assumptions) for recording in entry.recordings):
-            entry.reason, entry.recordings = None, []
-        return entry
+    def _entries(self, call: Call) -> Iterator[tuple[CacheEntry, bool]]:
+        yield self._entry(call), False
+
+    def _describe(self, root: nn.Module) -> Hashable:
+        return Describer(self.context.policy.loader_state).attributes(root)
+
+    def _guarded(self, call: Any) -> list[Tensor]:
+        """Before a replay it checks only the addresses. The rest runs after the launch, while the GPU is busy."""
+        tensors = None
+        if self._weights and self._entry(call).recordings:
+            tensors = self._weights.held(self.context.version) or self.weights()
+        if self._weights and tensors is not None and not check_circumstances(call.tensors, [], self._weights):
+            return tensors
+        if (attributes := self._describe(call.root)) != self._attributes:
+            self.module, self._attributes, self._guard, self._weights = _detached(call.root), attributes, None, None
+        return super()._guarded(call)
 
     def _forget(self) -> None:
         self._resets = self.context.resets
         self._replays.clear()
-        self._entries.clear()
+        self._graphs.clear()
 
-    def _lay_out(self, call: Any) -> None:
-        call.module = call.build_proxy()
+    def _lay_out(self, attempt: Any) -> None:
+        attempt.call.module = attempt.call.build_proxy()
 
-    def _watch(self, call: Any, recorder: Recorder, journal: Journal) -> Any:
-        context, entry = self.context, self._entries[call.key]
-        report, entry.report, entry.parts = context.report, Report(context.report.model, context.report.engine), []
+    def _watch(self, attempt: Any, recorder: Recorder) -> Any:
+        call, context = attempt.call, self.context
+        report, own, parts = context.report, Report(context.report.model, context.report.engine), []
 
-        def include(block: DeployableBlock, replay: Replay, inputs: list[Tensor], outcome: Any) -> None:
-            if any(isinstance(step, Break) for step in replay.recording.program.steps):
+        def include(block: DeployableBlock, replay: Replay, inputs: list[Any], outcome: Any) -> None:
+            if any(isinstance(step, Break) for step in replay.program.steps):
                 recorder.fall_back(Reason("a block has a graph break"))
-            recorder.include(_as_operation(block, replay), inputs, flatten(outcome)[1])
-            entry.parts.append((block, replay))
+            tensors = [value for value in inputs if isinstance(value, Tensor)]
+            recorder.include(_as_operation(block, replay, inputs[len(tensors) :]), tensors, flatten(outcome)[1])
+            recorder.bindings.update(replay.bindings)
+            parts.append((block, replay))
 
         def unwatched(block: DeployableBlock, *args: Any, **kwargs: Any) -> Any:
             with recorder.paused():
                 return block.forward(*args, **kwargs)
 
-        context.report, context.on_replay, entry.version = entry.report, include, context.version
+        context.report, context.on_replay = own, include
         try:
             call.module = call.build_proxy(lambda path, block: partial(unwatched, block))
-            outcome = super()._watch(call, recorder, journal)
+            with context.engine.recording_full_graph():
+                outcome = recorder.watch(lambda: call.run(_no_breaks, recorder))
         finally:
             context.report, context.on_replay = report, None
-            report.add(entry.report)
-        if entry.report.reasons or not context.engine.full_graphs:
-            recorder.fall_back(Reason("a block fell back, or VRAM is short"))
-        entry.report.joined, entry.report.recordings = 1, 0
+            report.add(own)
+        if own.reasons:
+            recorder.fall_back(Reason("a block fell back"))
+        entry, own.joined, own.recordings = self._entry(call), 1, 0
+        if self._resets != context.resets:  # The other graphs call replays that were dropped just now.
+            self._forget()
+            self._graphs[call.key, call.shapes] = entry
+        entry.parts, entry.report, entry.version = parts, own, context.version
         return outcome
 
     def _compiler(self) -> Any:
         return self.context.engine.compile_full_graph
 
-    def _replay(
-        self, recording: Recording, call: Any, inputs: list[Tensor], weights: list[Tensor], journal: Journal
-    ) -> Any:
-        entry, version = self._entries[call.key], self.context.version
-        holds = (version is not None and version == entry.version) or all(b.catch_up() for b, _ in entry.parts)
-        outcome = super()._replay(recording, call, inputs, weights, journal) if holds else None
+    def _first_outcome(self, attempt: Attempt, recording: Recording, eager: Any) -> Any:
+        """The blocks' own result stands. Only the first size of a key pays for a check of its graph."""
+        self._bound(recording)
+        if not self._checked_keys[attempt.call.key]:
+            self._checked(attempt, recording, eager)
+            self._checked_keys[attempt.call.key].append(True)
+            self.report.notes.update(self.context.engine.take_notes())
+        return eager
+
+    def _replay(self, attempt: Any, recording: Recording, before_piece: Any = None) -> Any:
+        entry, version = self._entry(attempt.call), self.context.version
+        current = version is not None and version == entry.version
+        holds = current or all(block.weights() is not None for block, _ in entry.parts)
+        outcome = super()._replay(attempt, recording) if holds else None
         # A replay has no side effects, so a stale result is simply dropped.
-        if not (holds and self.catch_up() and describe(call.root) == self._attributes):
+        same_root = self._describe(attempt.call.root) == self._attributes
+        if not (holds and same_root and self._guard and self._guard.holds() and self._weights_stayed()):
             self._forget()
-            self.module, self._guard, self._attributes = _detached(call.root), None, describe(call.root)
             raise Fallback("the model has changed")
         entry.version, self._failures = version, 0
         return outcome
 
-    def _count_build(self, call: Call, recording: Recording, outcome: Any) -> Any:
+    def _weights_stayed(self) -> bool:
+        """`_guarded` has looked at them already, unless the source holds them in place."""
+        return not (self._weights and self._weights.held(self.context.version)) or self.weights() is not None
+
+    def _count(self, call: Call, outcome: Any) -> Any:
+        self.report.add(self._entry(call).report)
         self.report.notes.update(self.context.engine.take_notes())
         return outcome
-
-    def _count(self, call: Call, recording: Recording, outcome: Any) -> Any:
-        self.report.add(self._entries[call.key].report)
-        return self._count_build(call, recording, outcome)
 
     def _report_fallback(self, reason: Reason) -> None:
         log.debug("The %s runs block by block because %s", self.report.model, reason)
@@ -161,18 +191,20 @@ _full_graphs: weakref.WeakKeyDictionary[Deployment, FullGraph] = weakref.WeakKey
 
 def run(deployment: Deployment, call: ModelCall) -> Any:
     """`call.module` is the model."""
-    call.root, call.build_proxy = call.module, partial(deployment.proxy, call.module)  # type: ignore[attr-defined]
+    call.root, call.build_proxy = call.module, partial(deployment.proxy, call.module)
     if deployment not in _full_graphs:
         _full_graphs[deployment] = FullGraph(call.module, deployment.context)
     return _full_graphs[deployment].run_model(call)
 
 
-def _as_operation(block: DeployableBlock, replay: Replay) -> Callable[..., list[Tensor]]:
+def _as_operation(block: DeployableBlock, replay: Replay, sizes: list[Any]) -> Callable[..., list[Tensor]]:
     """Holds both weakly: an fx graph lives until the next collection, long after ComfyUI counts the weights as gone."""
     weak_block, weak_replay = weakref.proxy(block), weakref.proxy(replay)
 
     def replay_block(*inputs: Tensor) -> list[Tensor]:
-        return flatten(weak_replay(inputs, weak_block.weights(), _no_breaks, recorded_layout=False))[1]
+        return flatten(weak_replay([*inputs, *sizes], weak_block.placed_weights(), _no_breaks, recorded_layout=False))[
+            1
+        ]
 
     return replay_block
 

@@ -16,7 +16,7 @@ class Memo:
 
     def __call__(self, block: DeployableBlock, x: torch.Tensor, *constants: Any) -> Any:
         key = (id(block), block.context.version, x.shape, x.dtype, x.device, constants)
-        if self._last and self._last[0] == key and block.catch_up() and torch.equal(self._last[1], x):
+        if self._last and self._last[0] == key and block.is_unchanged() and torch.equal(self._last[1], x):
             return self._last[2]
         self._last = None
         replays = block.report.replays

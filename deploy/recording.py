@@ -8,69 +8,87 @@ from torch import fx
 
 from ..engines.base import Executable, Runner
 from ..engines.derived import DerivedWeights
+from ..graph.bindings import Bindings
 from ..graph.fallback import Fallback
 from ..graph.program import Break, Piece, Program
+from ..graph.sizes import Diverged, evaluate, free_shape
 from ..graph.spec import Spec
 from ..graph.tree import fill, flatten
 from .call import OnBreak
 
-
-class Diverged(Exception):
-    """A patch returned something that the later pieces were not recorded for."""
+_CHECKED_SIZES, _MOST_TRIED_SIZES = 2, 8
 
 
 class Recording:
     """Shared by all blocks of one structure."""
 
     def __init__(
-        self, program: Program, compile_piece: Callable[[fx.Graph], Executable], assumptions: Hashable
+        self, program: Program, compile: Callable[[fx.Graph], Executable], assumptions: Hashable, bindings: Bindings
     ) -> None:
-        self.program, self.assumptions = program, assumptions
-        self.executables = [compile_piece(step.graph) for step in program.steps if isinstance(step, Piece)]
+        self.program, self.assumptions, self.bindings = program, assumptions, bindings
+        self.executables = [compile(step.graph) for step in program.steps if isinstance(step, Piece)]
+        self.checks = 0
+        """At how many sizes it has agreed with eager."""
+        self.tried: set[Hashable] = set()
+
+    def is_due_for_a_check(self, shapes: Hashable) -> bool:
+        """A second size shows whether a size was recorded as a constant."""
+        unproven = self.program.any_size and self.checks < _CHECKED_SIZES and len(self.tried) < _MOST_TRIED_SIZES
+        return unproven and shapes not in self.tried
 
 
 class Replay:
     def __init__(self, recording: Recording, derived: DerivedWeights) -> None:
-        self.recording = recording
+        self.program, self.bindings = recording.program, recording.bindings
         self._runners: list[Runner] = [executable.bind(derived) for executable in recording.executables]
 
     def __call__(
         self,
-        inputs: Sequence[torch.Tensor],
+        inputs: Sequence[Any],
         weights: Sequence[torch.Tensor],
         on_break: OnBreak,
         *,
         recorded_layout: bool,
+        before_piece: Callable[[Piece, Runner, list[Any], list[torch.Tensor]], None] | None = None,
     ) -> Any:
-        """The outcome. With `recorded_layout` its tensors have the strides that eager gives them."""
-        program = self.recording.program
+        """The outcome. With `recorded_layout` its tensors have the order of strides that eager gives them."""
+        program = self.program
         values = dict(enumerate(inputs))
         runners = iter(self._runners)
         for index, step in enumerate(program.steps):
             if isinstance(step, Piece):
-                made = next(runners)([values[i] for i in step.inputs], [weights[i] for i in step.weights])
+                activations = [values[i] for i in step.inputs] + [evaluate(size, values) for size in step.sizes]
+                runner, own = next(runners), [weights[i] for i in step.weights]
+                if before_piece:
+                    before_piece(step, runner, activations, own)
+                made = runner(activations, own)
                 if recorded_layout or index + 1 < len(program.steps):
                     made = [_restride(tensor, program.specs[i]) for tensor, i in zip(made, step.outputs, strict=True)]
+            elif isinstance(step, Break):
+                made = _tensors_from(step, on_break(step.site, fill(step.arguments, values)), program.any_size)
             else:
-                made = _tensors_from(step, on_break(step.site, fill(step.arguments, values)))
+                evaluate(step, values)
+                continue
             values.update(zip(step.outputs, made, strict=True))
         return fill(program.result, values)
 
 
-def _tensors_from(step: Break, result: Any) -> list[torch.Tensor]:
+def _tensors_from(step: Break, result: Any, any_size: bool) -> list[torch.Tensor]:
     try:
         returned, tensors = flatten(result)
     except Fallback:
         raise Diverged from None
-    found = [(tensor.shape, tensor.dtype, tensor.device) for tensor in tensors]
-    if returned != step.returned or found != [(spec.shape, spec.dtype, spec.device) for spec in step.specs]:
+    form: Any = free_shape if any_size else tuple
+    found, wanted = ([(form(each.shape), each.dtype, each.device) for each in group] for group in (tensors, step.specs))
+    if returned != step.returned or found != wanted:
         raise Diverged
     return tensors
 
 
 def _restride(tensor: torch.Tensor, spec: Spec) -> torch.Tensor:
-    if all(size == 1 or a == b for size, a, b in zip(spec.shape, tensor.stride(), spec.stride, strict=True)):
-        return tensor
-    if 0 in spec.stride:  # An expanded tensor cannot be written to.
+    order = sorted(range(tensor.ndim), key=lambda axis: -spec.stride[axis])
+    if 0 in spec.stride or order == sorted(order):  # An expanded tensor cannot be written to.
         return tensor.contiguous()
-    return torch.empty_strided(spec.shape, spec.stride, dtype=spec.dtype, device=spec.device).copy_(tensor)
+    if tensor.permute(order).is_contiguous():
+        return tensor
+    return torch.empty_permuted(tensor.shape, order, dtype=spec.dtype, device=spec.device).copy_(tensor)

@@ -3,6 +3,8 @@
 An engine is given one piece of a recording as a `torch.fx.Graph`:
 
 - Placeholders come first: the activations, then the weights. A weight's `meta["weight"]` is its name in the block.
+- For an engine with `any_size`, the activations end with integers, and some nodes compute or check sizes. A call
+  whose sizes fail a check raises `Diverged`.
 - Every other node is a `call_function` of a torch callable, with the arguments that the block passed, or an
   `operator.getitem` on a call that returned several tensors. No node writes in place.
 - `meta["spec"]` describes each tensor. `meta["patch"]` names the converted patch that a node came from, if any.
@@ -11,8 +13,11 @@ An engine is given one piece of a recording as a `torch.fx.Graph`:
 The graph is shared: an engine that edits it works on a copy.
 """
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 import torch
 from torch import fx
@@ -20,12 +25,15 @@ from torch import fx
 from ..graph.fallback import Fallback, Reason
 from .derived import DerivedWeights
 
-Runner = Callable[[Sequence[torch.Tensor], Sequence[torch.Tensor]], list[torch.Tensor]]
+Runner = Callable[[Sequence[Any], Sequence[torch.Tensor]], list[torch.Tensor]]
 """Activations and weights in, outputs out.
 
 The outputs belong to the caller, and no later call touches them. Those with four dimensions may be channels last;
 the others are contiguous. The activations may have any strides. A runner keeps no reference to its arguments.
 """
+
+Capturing = Callable[[torch.device, int], AbstractContextManager[Any]]
+"""The host's context around a capture that needs so many new bytes."""
 
 
 class Executable(ABC):
@@ -39,6 +47,8 @@ class Executable(ABC):
 class Engine(ABC):
     name: str
     lossy = False
+    any_size = False
+    """Whether a compiled graph takes other sizes than the recorded ones."""
 
     @property
     def full_graphs(self) -> bool:
@@ -49,8 +59,8 @@ class Engine(ABC):
     def why_unavailable(self, device: torch.device, dtype: torch.dtype) -> Reason | None:
         """None if the engine can run such a model."""
 
-    def prepare(self, dtype: torch.dtype, *, transformers: bool, capture: bool) -> None:  # noqa: B027
-        """Starts what such a model will need. Without `capture`, the engine must make no CUDA graph."""
+    def prepare(self, dtype: torch.dtype, *, transformers: bool, capturing: Capturing | None) -> None:  # noqa: B027
+        """Starts what such a model will need. Without `capturing`, the engine must make no CUDA graph."""
 
     def quantized(self, percentage: int, density: int) -> "Engine | None":
         """A lossy engine that shares this one's memory, or None if there is no fp8 here."""
@@ -60,21 +70,30 @@ class Engine(ABC):
     def compile(self, graph: fx.Graph) -> Executable:
         """Raises `Fallback` for a graph that has to stay on torch."""
 
+    def eager_mode(self) -> AbstractContextManager[Any]:
+        """Around the eager call that a result is checked against."""
+        return nullcontext()
+
+    def recording_full_graph(self) -> AbstractContextManager[Any]:
+        """Around the block calls that are about to become a full graph."""
+        return nullcontext()
+
     def compile_full_graph(self, graph: fx.Graph) -> Executable:
-        """Like `compile`, for a full graph, some of whose nodes call this engine's own runners."""
+        """Like `compile`, for a graph that calls this engine's own runners, and has just run at these sizes."""
         raise Fallback(f"the {self.name} engine runs a model block by block")
 
     def take_notes(self) -> Sequence[str]:
         """What the user should hear about the last calls, such as a fast path that was given up."""
         return ()
 
-    def needs_room(self, latent: torch.Tensor) -> bool:
-        """Whether a call on such a latent would be slower than torch's if the engine could hold no memory."""
+    @property
+    def was_denied_memory(self) -> bool:
+        """Whether the engine has gone without something since it last gave its memory back."""
         return False
 
     def held_memory(self) -> int:
         """Bytes of device memory that `limit_memory` could give back."""
         return 0
 
-    def limit_memory(self, nbytes: float) -> None:  # noqa: B027
-        """Gives back what is held beyond `nbytes`, and stays within that until told otherwise."""
+    def limit_memory(self, nbytes: float, copies: float = math.inf) -> None:  # noqa: B027
+        """Gives everything back if it holds more than `nbytes`. It copies weights only up to `copies`."""

@@ -6,10 +6,14 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-# A recording's key determines each of these, so their results are recorded as constants.
-_METADATA = frozenset(
-    "shape size ndim dim numel nelement dtype device stride layout is_contiguous is_floating_point is_complex is_cuda "
-    "is_cpu is_meta is_nested is_sparse requires_grad element_size itemsize __len__".split()
+READ_SIZES = frozenset("shape size numel nelement __len__ stride is_contiguous".split())
+MAY_COPY = frozenset("contiguous reshape flatten".split())
+"""Whether these copy or give a view can depend on the sizes."""
+
+# A recording's key determines each of the others, so their results are recorded as constants.
+_METADATA = READ_SIZES | frozenset(
+    "ndim dim dtype device layout is_floating_point is_complex is_cuda is_cpu is_meta is_nested is_sparse "
+    "requires_grad element_size itemsize".split()
 )
 
 

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+import torch
+
 
 @dataclass(frozen=True)
 class Reason:
@@ -20,6 +22,12 @@ class Fallback(Exception):
     def __init__(self, cause: str | Reason, remedy: str = "") -> None:
         self.reason = cause if isinstance(cause, Reason) else Reason(cause, remedy)
         super().__init__(str(self.reason))
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """A graph launch and some library calls report it as a general CUDA error."""
+    general = isinstance(error, RuntimeError) and "CUDA error: out of memory" in str(error)
+    return general or isinstance(error, torch.cuda.OutOfMemoryError)
 
 
 def first_line(error: Exception) -> str:

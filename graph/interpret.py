@@ -5,11 +5,14 @@ from typing import Any
 
 from torch import fx
 
+from .effects import name_of
+from .sizes import Diverged
+
 
 class Step:
-    """One call. `function` may be swapped between runs."""
+    """One call."""
 
-    __slots__ = ("args", "direct", "expired", "function", "kwargs", "nested", "node", "slot")
+    __slots__ = ("args", "direct", "expired", "form", "function", "kwargs", "nested", "node", "slot")
 
     def __init__(self, node: fx.Node, function: Callable[..., Any], slots: dict[fx.Node, int]) -> None:
         self.node, self.function, self.slot = node, function, slots[node]
@@ -19,6 +22,8 @@ class Step:
         fx.node.map_arg(([arg for arg in node.args if not isinstance(arg, fx.Node)], node.kwargs), inner.append)
         self.nested = slots if inner else None
         self.expired: list[int] = []
+        self.form = node.meta.get("parts") if name_of(node.target) != "squeeze" else len(node.meta["spec"].shape)
+        """How many parts or axes the result had when it was recorded, where that depends on the sizes."""
 
     def arguments(self, values: list[Any]) -> tuple[Any, Any]:
         if (slots := self.nested) is not None:
@@ -49,7 +54,10 @@ class Interpreter:
         values = [*inputs, *[None] * len(self.steps)]
         for step in self.steps:
             args, kwargs = step.arguments(values)
-            values[step.slot] = call(step, args, kwargs) if call else step.function(*args, **kwargs)
+            made = values[step.slot] = call(step, args, kwargs) if call else step.function(*args, **kwargs)
+            if step.form is not None and len(getattr(made, "shape", made)) != step.form:
+                raise Diverged
             for slot in step.expired:
                 values[slot] = None
+            del made, args, kwargs
         return [values[slot] for slot in self._output_slots]

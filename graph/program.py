@@ -1,6 +1,6 @@
 """A recorded block: graph pieces, and between them the graph breaks where Python has to run.
 
-Tensors are named by number. The block's inputs are 0, 1, 2 and so on.
+Tensors are named by number. The block's inputs are 0, 1, 2 and so on: its tensors, then its `torch.Size` arguments.
 """
 
 from collections.abc import Hashable
@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from torch import fx
 
+from .sizes import Expression, Formula
 from .spec import Spec
 
 
@@ -15,6 +16,8 @@ from .spec import Spec
 class Piece:
     graph: fx.Graph
     inputs: tuple[int, ...]
+    sizes: tuple[Expression, ...]
+    """The integers that the graph takes after its activations."""
     weights: tuple[int, ...]
     """Positions in the block's list of weights."""
     outputs: tuple[int, ...]
@@ -33,7 +36,9 @@ class Break:
 
 @dataclass(frozen=True)
 class Program:
-    steps: tuple[Piece | Break, ...]
+    steps: tuple[Formula | Piece | Break, ...]
+    """A formula is a condition on the sizes."""
     result: Hashable
     specs: dict[int, Spec]
     """The recorded layout of each tensor that leaves a piece."""
+    any_size: bool

@@ -5,6 +5,7 @@ why, stops watching and lets the call finish, so that stateful code still runs e
 """
 
 import itertools
+import math
 import sys
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -14,14 +15,16 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch.overrides import TorchFunctionMode
+from torch.overrides import TorchFunctionMode, _get_current_function_mode
 
 from . import effects
+from .bindings import Bindings
 from .fallback import Fallback, Reason
 from .program import Break, Program
+from .sizes import Dim, Expression, Formula, Size, dims, free_shape
 from .spec import Spec
 from .tape import Op, Section, Storage, Value, divide
-from .tree import PLAIN, fill, flatten, outline
+from .tree import PLAIN, concrete, fill, flatten, outline
 
 
 class Recorder(TorchFunctionMode):
@@ -31,9 +34,19 @@ class Recorder(TorchFunctionMode):
         weights: Sequence[tuple[str, torch.Tensor]],
         is_pure: Callable[[Callable[..., Any]], bool],
         untrusted: Callable[[str], str | None],
+        sizes: Sequence[torch.Size] | None = None,
     ) -> None:
-        """`is_pure` accepts a torch callable. `untrusted` names the owner of a source file that is not trusted."""
+        """`is_pure` accepts a torch callable. `untrusted` names the owner of a source file that is not trusted.
+
+        With `sizes`, the call's `torch.Size` arguments, the program is recorded for any size.
+        """
         super().__init__()
+        self.bindings = Bindings()
+        self._trusted: set[int] = set()
+        self._any_size = sizes is not None
+        self._conditions: set[Formula] = set()
+        self._shapes: dict[int, torch.Size] = {}
+        """The symbolic shape of each tensor that comes from outside the pieces."""
         self._is_pure, self._untrusted = is_pure, untrusted
         self._device = inputs[0].device
         self._numbers = itertools.count()
@@ -42,9 +55,12 @@ class Recorder(TorchFunctionMode):
         self._reason: Reason | None = None
         self._paused = False
         self._patch: str | None = None
+        self._patch_owner: str | None = None
         self._entry: FrameType | None = None
         for tensor in inputs:
-            self._track(tensor, Storage(None))
+            self._track_outside(tensor)
+        self.sizes = [self._symbolic(next(self._numbers), size, [None] * len(size)) for size in sizes or ()]
+        """What the call must be given in place of `sizes`."""
         for position, (name, tensor) in enumerate(weights):
             if id(tensor) not in self._values:
                 self._track(tensor, Storage(None)).weight = (position, name)
@@ -52,28 +68,34 @@ class Recorder(TorchFunctionMode):
                 self.fall_back(Reason(f"the weight {name} is also reached under another name"))
 
     def watch(self, function: Callable[[], Any]) -> Any:
+        """Calls `function` and gives its result. `program` then has the recording."""
         self._entry = sys._getframe()
         try:
             with self:
-                return function()
+                result = function()
         finally:
             self._entry = None
+        try:
+            self._outline = self._hand_on(result)
+        except Fallback as fallback:
+            self.fall_back(fallback.reason)
+        return concrete(result)
 
-    def program(self, result: Any) -> Program:
-        """The recording, ending in `result`. Raises `Fallback` if it would not be true to the call."""
+    def program(self) -> Program:
+        """Raises `Fallback` if the recording would not be true to the call."""
         if self._reason:
             raise Fallback(self._reason)
-        return divide(self._sections, self._hand_on(result))
+        return divide(self._sections, self._outline, any_size=self._any_size)
 
     def fall_back(self, reason: Reason) -> None:
         self._reason = self._reason or reason
 
-    def graph_break(self, site: Hashable, arguments: Any, run: Callable[[], Any]) -> Any:
+    def graph_break(self, site: Hashable, arguments: Any, run: Callable[[Hashable, Any], Any]) -> Any:
         """Ends the current piece and calls `run` unwatched, as every replay will."""
-        if self._reason:
-            return run()
         with self.paused():
-            result = run()
+            result = run(site, concrete(arguments))
+            if self._reason:
+                return result
             try:
                 handed = self._hand_on(arguments)
                 returned, tensors = flatten(result)
@@ -82,7 +104,7 @@ class Recorder(TorchFunctionMode):
                 return result
             # A later call of the patch may return new tensors where this one returned its arguments.
             tensors = [tensor.detach() for tensor in tensors]
-            values = [self._track(tensor, Storage(None)) for tensor in tensors]
+            values = [self._track_outside(tensor) for tensor in tensors]
             specs, numbers = tuple(value.spec for value in values), tuple(value.number for value in values)
             self._sections[-1].graph_break = Break(site, handed, returned, specs, numbers)
             self._sections.append(Section())
@@ -102,42 +124,90 @@ class Recorder(TorchFunctionMode):
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        self._paused = True
+        """Also leaves torch's stack of modes if it can, because a mode slows every torch call down."""
+        self._paused, on_top = True, _get_current_function_mode() is self
+        if on_top:
+            self.__exit__(None, None, None)
         try:
             yield
         finally:
             self._paused = False
+            if on_top:
+                self.__enter__()
 
     @contextmanager
-    def converting(self, patch: str) -> Iterator[None]:
-        """Records a patch that the registry vouches for, wherever its code lives."""
-        self._patch = patch
+    def converting(self, patch: str, file: str) -> Iterator[None]:
+        """Records a patch that the registry vouches for, and whatever it calls in the pack that `file` is part of."""
+        self._patch, self._patch_owner = patch, self._untrusted(file)
         try:
             yield
         finally:
-            self._patch = None
+            self._patch = self._patch_owner = None
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        result = function(*args, **kwargs)
+        result = function(*concrete(args), **concrete(kwargs)) if self._any_size else function(*args, **kwargs)
         if not (self._paused or self._reason):
             try:
                 self._check_callers()
+                if effects.changes_nothing(function, args, kwargs, result):
+                    return self._with_sizes(effects.name_of(function), args, kwargs, result)
                 self._write_down(function, args, kwargs, result)
             except Fallback as fallback:
                 self.fall_back(Reason(f"{fallback} (in the patch {self._patch})") if self._patch else fallback.reason)
         return result
 
     def _check_callers(self) -> None:
-        frame = None if self._patch else sys._getframe(2)
+        frame: FrameType | None = sys._getframe(2)
+        owner = None
         while frame is not None and frame is not self._entry:
-            if owner := self._untrusted(frame.f_code.co_filename):
-                raise Fallback(f"code from {owner} runs inside the block")
+            if id(code := frame.f_code) not in self._trusted:
+                self.bindings.add_code(code, frame.f_globals)  # It keeps the code, and so its id.
+                if (found := self._untrusted(code.co_filename)) is None:
+                    self._trusted.add(id(code))
+                elif found != self._patch_owner:
+                    owner = owner or found
             frame = frame.f_back
+        if owner:
+            raise Fallback(f"code from {owner} runs inside the block")
+
+    def _with_sizes(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> Any:
+        """What a query of a tensor's metadata gives the recorded code."""
+        if not self._any_size or name not in effects.READ_SIZES:
+            return result
+        reference, value = self._values.get(id(args[0]), (None, None))
+        if reference is None or value is None or reference() is not args[0] or value.weight:
+            return result
+        shape = self._shape(value)
+        if name in ("stride", "is_contiguous"):
+            self._fix(shape)
+            return result
+        if name in ("numel", "nelement"):
+            return math.prod(shape)
+        axis = 0 if name == "__len__" else (*args[1:], kwargs.get("dim"))[0]
+        return shape if axis is None else shape[axis]
+
+    def _shape(self, value: Value) -> torch.Size:
+        known = self._shapes.get(value.number)
+        return (
+            self._symbolic(value.number, value.spec.shape, [None] * len(value.spec.shape)) if known is None else known
+        )
+
+    def _symbolic(self, number: int, shape: Sequence[int], fixed: Sequence[int | None]) -> torch.Size:
+        sizes = [Size(n, Dim(number, axis), self._assume) if fixed[axis] is None else n for axis, n in enumerate(shape)]
+        return torch.Size(sizes)  # type: ignore[arg-type]
+
+    def _assume(self, condition: Formula) -> None:
+        if condition not in self._conditions:
+            self._conditions.add(condition)
+            self._sections[-1].ops.append(condition)
+
+    @staticmethod
+    def _fix(shape: torch.Size) -> None:
+        for size in shape:
+            int(size)  # The conversion adds the condition.
 
     def _write_down(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
-        if effects.changes_nothing(function, args, kwargs, result):
-            return
         name = effects.name_of(function)
         pure = effects.out_of_place(function, kwargs)
         if pure:
@@ -153,6 +223,8 @@ class Recorder(TorchFunctionMode):
                 sources.append(argument)
                 reads.append(self._value(argument))
                 return reads[-1]
+            if type(argument) is Size:
+                return argument.expression
             if type(argument) in PLAIN:
                 return argument
             raise Fallback(f"the operation {name} is given a {type(argument).__name__}")
@@ -162,9 +234,12 @@ class Recorder(TorchFunctionMode):
         if pure:
             made = self._overwrite(name, result, sources, reads)
         elif isinstance(result, torch.Tensor):
+            if name in effects.MAY_COPY:
+                reads[0].storage.size_decides_sharing = True
             if any(result is source for source in sources):
                 return
             made = self._result(name, result, sources, reads)
+            made.storage.size_decides_sharing |= name in effects.MAY_COPY
         elif type(result) in (tuple, list) and all(isinstance(item, torch.Tensor) for item in result):
             made = [self._result(name, item, sources, reads) for item in result]
         else:
@@ -185,8 +260,17 @@ class Recorder(TorchFunctionMode):
         storage = reads[0].storage
         if storage.piece != len(self._sections) or any(source.dtype != tensor.dtype for source in sources):
             raise Fallback(f"the operation {name} writes in place to a tensor that the graph does not own")
+        if storage.size_decides_sharing:
+            for shape in self._shapes.values():
+                self._fix(shape)
         storage.writes += 1
         return self._track(tensor, storage)
+
+    def _track_outside(self, tensor: torch.Tensor) -> Value:
+        value = self._track(tensor, Storage(None))
+        if self._any_size:
+            self._shapes[value.number] = self._symbolic(value.number, value.spec.shape, free_shape(value.spec.shape))
+        return value
 
     def _track(self, tensor: torch.Tensor, storage: Storage) -> Value:
         value = Value(next(self._numbers), Spec.of(tensor), storage, storage.writes)
@@ -206,7 +290,11 @@ class Recorder(TorchFunctionMode):
             value = self._value(tensor)
             if value.weight:
                 raise Fallback(f"the block hands out its weight {value.weight[1]}")
-            self._sections[-1].handed_on.append(value)
+            self._sections[-1].handed_on.append(value.number)
             return value.number
 
-        return outline(tree, number)
+        def size(size: Size) -> Expression:
+            self._sections[-1].handed_on.extend(dim.number for dim in dims(size.expression))
+            return size.expression
+
+        return outline(tree, number, size)

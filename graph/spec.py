@@ -22,6 +22,11 @@ class Spec(NamedTuple):
         return math.prod(self.shape) * self.dtype.itemsize
 
 
+def is_tensor(node: object) -> bool:
+    """A graph's other nodes give sizes, or several tensors."""
+    return isinstance(node, fx.Node) and "spec" in node.meta
+
+
 def spec(node: fx.Node) -> Spec:
-    """The tensor that `node` gave when it was recorded."""
+    """The tensor that `node` gave when it was recorded. Its sizes may differ in a replay."""
     return node.meta["spec"]

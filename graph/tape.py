@@ -5,10 +5,12 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import fx
 
 from .fallback import Fallback
 from .program import Break, Piece, Program
+from .sizes import Dim, Expression, Formula, dims
 from .spec import Spec
 
 
@@ -19,6 +21,8 @@ class Storage:
     piece: int | None
     """The piece that allocated it, or None if it came from outside."""
     writes: int = 0
+    size_decides_sharing: bool = False
+    """Whether it went through an operation that copies at some sizes and gives a view at others."""
 
 
 @dataclass(eq=False)
@@ -45,67 +49,115 @@ class Op:
 class Section:
     """The calls between two graph breaks."""
 
-    ops: list[Op] = field(default_factory=list)
-    handed_on: list[Value] = field(default_factory=list)
-    """The tensors that the next graph break, or the block's caller, receives."""
+    ops: list[Op | Formula] = field(default_factory=list)
+    """A formula is a condition on the sizes."""
+    handed_on: list[int] = field(default_factory=list)
+    """The tensors that the next graph break, or the block's caller, receives or takes a size from."""
     graph_break: Break | None = None
 
 
-def divide(sections: list[Section], result: Hashable) -> Program:
-    steps: list[Piece | Break] = []
-    needed: dict[int, Value] = {}
+def divide(sections: list[Section], result: Hashable, *, any_size: bool) -> Program:
+    steps: list[Formula | Piece | Break] = []
+    needed: set[int] = set()
+    specs: dict[int, Spec] = {}
     for section in reversed(sections):
         if section.graph_break:
             steps.append(section.graph_break)
-        needed.update((value.number, value) for value in section.handed_on)
-        made = [value for op in section.ops for value in _results(op)]
-        outputs = [value for value in made if value.number in needed]
-        if outputs:
-            own = set(made)
-            reads = list(dict.fromkeys(value for op in section.ops for value in op.reads if value not in own))
-            steps.append(_piece(section.ops, reads, outputs))
-            needed.update((value.number, value) for value in reads)
-    return Program(tuple(reversed(steps)), result, {number: value.spec for number, value in needed.items()})
+        needed.update(section.handed_on)
+        made = {value.number: value for op in section.ops if isinstance(op, Op) for value in _results(op)}
+        conditions = [op for op in section.ops if isinstance(op, Formula)]
+        early = [condition for condition in conditions if not _reads(condition, made)]
+        if outputs := [value for number, value in made.items() if number in needed]:
+            piece = _PieceBuilder(made).build(section.ops, outputs)
+            steps.append(piece)
+            needed.update(piece.inputs, (dim.number for size in piece.sizes for dim in dims(size)))
+            specs.update((value.number, value.spec) for value in outputs)
+        elif len(early) < len(conditions):
+            raise Fallback("the block computes a tensor only to look at its size")
+        steps += reversed(early)
+        needed.update(dim.number for condition in early for dim in dims(condition))
+    return Program(tuple(reversed(steps)), result, specs, any_size)
 
 
 def _results(op: Op) -> list[Value]:
     return op.result if isinstance(op.result, list) else [op.result]
 
 
-def _piece(ops: list[Op], reads: list[Value], outputs: list[Value]) -> Piece:
-    storages = {value.storage for value in outputs}
-    if len(storages) < len(outputs) or any(value.storage in storages for value in reads):
-        raise Fallback("the block hands out views that share memory, which a replay would separate")
+def _reads(expression: Expression, made: dict[int, Value]) -> bool:
+    return any(dim.number in made for dim in dims(expression))
 
-    graph = fx.Graph()
-    nodes: dict[Value, fx.Node] = {}
 
-    def name(value: Value, node: fx.Node) -> None:
+def compute_size(function: Callable[..., Any], *operands: Any) -> Any:
+    """Arithmetic on sizes, under a name that no pass mistakes for a tensor operation."""
+    return function(*operands)
+
+
+class _PieceBuilder:
+    def __init__(self, made: dict[int, Value]) -> None:
+        self._made, self._graph = made, fx.Graph()
+        self._nodes: dict[int, fx.Node] = {}
+        self._sizes: dict[Expression, fx.Node] = {}
+
+    def build(self, ops: list[Op | Formula], outputs: list[Value]) -> Piece:
+        calls = [op for op in ops if isinstance(op, Op)]
+        reads = list(dict.fromkeys(value for op in calls for value in op.reads if value.number not in self._made))
+        storages = {value.storage for value in outputs}
+        if len(storages) < len(outputs) or any(value.storage in storages for value in reads):
+            raise Fallback("the block hands out views that share memory, which a replay would separate")
+
+        activations = [value for value in reads if not value.weight]
+        for value in activations:
+            self._name(value, self._graph.placeholder(f"x{value.number}"))
+        self._after_sizes = self._graph.placeholder("after_sizes")
+        weights = [(value, *value.weight) for value in reads if value.weight]
+        for value, _, label in weights:
+            self._name(value, self._graph.placeholder(f"w{value.number}")).meta["weight"] = label
+        for op in ops:
+            if isinstance(op, Op):
+                self._call(op)
+            elif _reads(op, self._made):
+                self._size(op)
+        self._graph.output(tuple(self._nodes[value.number] for value in outputs))
+        self._graph.erase_node(self._after_sizes)
+        return Piece(
+            self._graph,
+            tuple(value.number for value in activations),
+            tuple(size for size, node in self._sizes.items() if node.op == "placeholder"),
+            tuple(position for _, position, _ in weights),
+            tuple(value.number for value in outputs),
+        )
+
+    def _name(self, value: Value, node: fx.Node) -> fx.Node:
         node.meta["spec"] = value.spec
-        nodes[value] = node
+        self._nodes[value.number] = node
+        return node
 
-    activations = [value for value in reads if not value.weight]
-    weights = [(value, *value.weight) for value in reads if value.weight]
-    for value in activations:
-        name(value, graph.placeholder(f"x{value.number}"))
-    for value, _, label in weights:
-        name(value, graph.placeholder(f"w{value.number}"))
-        nodes[value].meta["weight"] = label
-
-    for op in ops:
-        args, kwargs = fx.node.map_aggregate((op.args, op.kwargs), lambda a: nodes[a] if isinstance(a, Value) else a)
-        node = graph.call_function(op.function, tuple(args), dict(kwargs))
+    def _call(self, op: Op) -> None:
+        args, kwargs = fx.node.map_aggregate(
+            (op.args, op.kwargs), lambda a: self._nodes[a.number] if isinstance(a, Value) else self._size(a)
+        )
+        node = self._graph.call_function(op.function, tuple(args), dict(kwargs))
         if op.patch:
             node.meta["patch"] = op.patch
         if isinstance(op.result, list):
+            node.meta["parts"] = len(op.result)
             for index, value in enumerate(op.result):
-                name(value, graph.call_function(operator.getitem, (node, index)))
+                self._name(value, self._graph.call_function(operator.getitem, (node, index)))
         else:
-            name(op.result, node)
-    graph.output(tuple(nodes[value] for value in outputs))
-    return Piece(
-        graph,
-        tuple(value.number for value in activations),
-        tuple(position for _, position, _ in weights),
-        tuple(value.number for value in outputs),
-    )
+            self._name(op.result, node)
+
+    def _size(self, size: Any) -> Any:
+        """A size that is known before the piece runs is one of its inputs. Any other is computed in it."""
+        if not isinstance(size, (Dim, Formula)):
+            return size
+        if size not in self._sizes:
+            if not _reads(size, self._made):
+                with self._graph.inserting_before(self._after_sizes):
+                    node = self._graph.placeholder(f"size{len(self._sizes)}")
+            elif isinstance(size, Dim):
+                node = self._graph.call_function(torch.Tensor.size, (self._nodes[size.number], size.axis))
+            else:
+                arguments: Any = (size.function, *map(self._size, size.operands))
+                node = self._graph.call_function(compute_size, arguments)
+            self._sizes[size] = node
+        return self._sizes[size]

@@ -17,6 +17,7 @@ def trace(
     weights = list(function.state_dict(keep_vars=True).items()) if isinstance(function, torch.nn.Module) else []
     recorder = Recorder(tensors, weights, is_pure=lambda _: True, untrusted=lambda _: None)
     with torch.no_grad():
-        (piece,) = recorder.program(recorder.watch(lambda: function(*tensors))).steps
+        recorder.watch(lambda: function(*tensors))
+    (piece,) = recorder.program().steps
     assert isinstance(piece, Piece)
     return piece.graph, [tensors[i] for i in piece.inputs], [weights[i][1].detach() for i in piece.weights]

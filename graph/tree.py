@@ -7,10 +7,10 @@ from typing import Any
 import torch
 
 from .fallback import Fallback
+from .sizes import Expression, Size, evaluate
 
-PLAIN = frozenset(
-    {type(None), type(...), bool, int, float, str, bytes, torch.Size, torch.dtype, torch.device, torch.memory_format}
-)
+PLAIN = frozenset({type(None), type(...), bool, int, float, str, bytes, torch.dtype, torch.device, torch.memory_format})
+_SEQUENCES = (tuple, list, torch.Size)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,19 +20,24 @@ class Constant:
     value: Hashable
 
 
-def outline(value: Any, number: Callable[[torch.Tensor], int]) -> Hashable:
+def outline(
+    value: Any, number: Callable[[torch.Tensor], int], size: Callable[[Size], Expression] = lambda s: s.expression
+) -> Hashable:
     """`value` with each tensor replaced by its number. Equal outlines mean equal types too: 1 is not 1.0."""
     kind: Any = type(value)
     if kind in PLAIN or kind is Constant:
         return kind, value
     if isinstance(value, torch.Tensor):
         return torch.Tensor, number(value)
-    if kind is tuple or kind is list:
-        return kind, tuple([outline(item, number) for item in value])
+    if kind in _SEQUENCES:
+        return kind, tuple([outline(item, number, size) for item in value])
     if kind is dict:
-        return kind, tuple([(name, outline(item, number)) for name, item in value.items()])
+        return kind, tuple([(name, outline(item, number, size)) for name, item in value.items()])
+    if kind is Size:
+        return kind, size(value)
     if dataclasses.is_dataclass(kind):
-        made: Any = kind, tuple((f.name, outline(getattr(value, f.name), number)) for f in dataclasses.fields(kind))
+        fields = [field.name for field in dataclasses.fields(kind)]
+        made: Any = kind, tuple([(name, outline(getattr(value, name), number, size)) for name in fields])
         return made
     raise Fallback(f"a {kind.__name__} is passed in or out, and a graph cannot follow it")
 
@@ -51,14 +56,41 @@ def flatten(value: Any) -> tuple[Hashable, list[torch.Tensor]]:
     return outline(value, number), tensors
 
 
-def fill(shape: Any, tensors: Sequence[Any] | dict[int, Any]) -> Any:
-    """The inverse of `outline`."""
+def tensors_in(value: Any) -> list[torch.Tensor]:
+    """Those in nested tuples, lists and dicts. Any other object is passed over."""
+    if isinstance(value, (tuple, list, dict)):
+        return [t for item in (value.values() if isinstance(value, dict) else value) for t in tensors_in(item)]
+    return [value] if isinstance(value, torch.Tensor) else []
+
+
+def fill(shape: Any, values: Sequence[Any] | dict[int, Any]) -> Any:
+    """The inverse of `outline`. Sizes come back as integers."""
     kind, content = shape
     if kind is torch.Tensor:
-        return tensors[content]
+        return values[content]
     if kind in PLAIN or kind is Constant:
         return content
-    if kind is tuple or kind is list:
-        return kind([fill(item, tensors) for item in content])
-    fields = {name: fill(item, tensors) for name, item in content}
+    if kind in _SEQUENCES:
+        return kind([fill(item, values) for item in content])
+    if kind is Size:
+        return evaluate(content, values)
+    fields = {name: fill(item, values) for name, item in content}
     return fields if kind is dict else kind(**fields)
+
+
+def concrete(value: Any) -> Any:
+    """`value` with an integer for each `Size`. Whatever holds none is returned as it is, not copied."""
+    kind: Any = type(value)
+    if kind is Size:
+        return value.value
+    if kind in _SEQUENCES or kind is slice:
+        items = value if kind is not slice else (value.start, value.stop, value.step)
+        made = [concrete(item) for item in items]
+        same = all(new is old for new, old in zip(made, items, strict=True))
+        return value if same else slice(*made) if kind is slice else kind(made)
+    if kind is dict or hasattr(kind, "__dataclass_fields__"):
+        fields = value if kind is dict else {f.name: getattr(value, f.name) for f in dataclasses.fields(kind)}
+        changed = {name: new for name, old in fields.items() if (new := concrete(old)) is not old}
+        if changed:
+            return value | changed if kind is dict else dataclasses.replace(value, **changed)
+    return value

@@ -1,9 +1,11 @@
 """What one of our nodes keeps for one model, and the one place that decides between graphs and stock."""
 
 import functools
+import gc
 import logging
 import weakref
 from collections.abc import Callable, Hashable
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -14,13 +16,15 @@ from ..deploy.call import Call
 from ..deploy.context import Context, Policy
 from ..deploy.proxy import Deployment
 from ..deploy.report import Report
+from ..deploy.source import WeightSource
 from ..engines.base import Engine
 from ..graph.fallback import Fallback, Reason, first_line
-from . import brief_runs, memory, status
+from . import memory, status
 from .models.family import Family
 from .patches.block_call import TransformerCall
 from .patches.slots import trust
 from .settings import Settings
+from .weights.dynamic import LOADER_STATE, STREAMS, DynamicWeights
 from .weights.version import weight_versions
 
 log = logging.getLogger("onediff_comfy")
@@ -28,11 +32,10 @@ log = logging.getLogger("onediff_comfy")
 Accelerate = Callable[[Any, Settings], Any]
 
 NO_DEEP_CACHE = "DeepCache is not applied"
-_LEAST_ROOM = 256 << 20
 _NO_ROOM = Reason("VRAM is too short for graphs, and at this size nothing is gained without them")
 
 # Nodes run again whenever something before them changes, so what is built is kept with the model, not the node.
-_deployments: weakref.WeakKeyDictionary[nn.Module, dict[Engine, Deployment]] = weakref.WeakKeyDictionary()
+_deployments: weakref.WeakKeyDictionary[nn.Module, dict[Hashable, Deployment]] = weakref.WeakKeyDictionary()
 
 
 def or_stock(model: str) -> Callable[[Accelerate], Accelerate]:
@@ -72,10 +75,12 @@ class Accelerator:
         self.family, self.settings = family, settings
         self.engine = _engine(family, settings, torch.device(device), dtype)
         poll, call = manager.throw_exception_if_processing_interrupted, functools.partial(_block_call, family)
-        self._policy = Policy(trust(), call, poll, self._show_progress, channels_last=True)
+        self._policy = Policy(
+            trust(), call, poll, self._show_progress, channels_last=True, any_size=True, loader_state=LOADER_STATE
+        )
         self._report: Report | None = None
         self._run = weight_versions.run()
-        self._line = ""
+        self._line, self._lacks_room = "", False
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Accelerator":
         return self
@@ -101,34 +106,63 @@ class Accelerator:
         stock: Callable[[], Any],
         *,
         version: Hashable,
+        dynamic: bool,
         activations: Callable[[], float],
         needs_graphs: bool,
     ) -> Any:
         """Runs one call of `method`, a method of `root` whose input is `x`, through `deployed` or through `stock`.
 
-        `activations` estimates the bytes that it needs free. With `needs_graphs`, a lack of room is a fallback.
+        `dynamic` says that dynamic VRAM holds the weights. `activations` estimates the bytes that the call needs free.
+        With `needs_graphs`, a lack of room for them can be a fallback.
         """
+        with ExitStack() as stack:
+            try:
+                self._check_code(root, method)
+                if not self.has_run or self._run is None:  # Outside ComfyUI's executor, every call is a run's first.
+                    room = memory.allow(self.engine, self.family.name, x.device, activations())
+                    self._lacks_room = needs_graphs and not dynamic and memory.is_slower_than_stock(x, room)
+                if self._lacks_room:
+                    raise Fallback(_NO_ROOM)
+                deployment = self._deployment(root, dynamic)
+                deployment.context.version = self._acquire(stack, deployment.context.source, root, x, version)
+            except Fallback as fallback:
+                self.fall_back(fallback.reason)
+            except (ImportError, AttributeError, KeyError, TypeError) as error:
+                self.fall_back(missing_hook(error))
+            else:
+                if gc.isenabled():  # Building makes many objects, and a full collection takes up to a second.
+                    gc.disable()
+                    stack.callback(gc.enable)
+                result = deployed(deployment)
+                self._publish()
+                return result
+        return stock()
+
+    def _check_code(self, root: nn.Module, method: Any) -> None:
         subject, trust = f"the {self.family.name}'s forward", self._policy.trust
-        reason = brief_runs.reason.get() or trust.check_method(root, method, subject)
-        for helper in self.family.helpers():
-            reason = reason or trust.check_function(helper, subject)
-        if not self.has_run or self._run is None:  # Outside ComfyUI's executor, every call counts as a run's first.
-            room = memory.allow(self.engine, x.device, activations())
-            if needs_graphs and room < _LEAST_ROOM and self.engine.needs_room(x):
-                reason = reason or _NO_ROOM
-        elif _NO_ROOM in self.report.reasons:
-            reason = _NO_ROOM
-        if reason:
-            self.fall_back(reason)
-            return stock()
-        deployments = _deployments.setdefault(root, {})
-        if self.engine not in deployments:
-            deployments[self.engine] = Deployment(Context(self.engine, self._policy, self.report), self.family.classify)
-        context = deployments[self.engine].context
-        context.policy, context.report, context.version = self._policy, self.report, version
-        result = deployed(deployments[self.engine])
-        self._publish()
-        return result
+        reasons = [trust.check_function(helper, subject) for helper in self.family.helpers()]
+        for reason in filter(None, [trust.check_method(root, method, subject), *reasons]):
+            raise Fallback(reason)
+
+    def _deployment(self, root: nn.Module, dynamic: bool) -> Deployment:
+        deployments, key = _deployments.setdefault(root, {}), (self.engine, dynamic)
+        if key not in deployments:
+            source = DynamicWeights() if dynamic else WeightSource()
+            context = Context(self.engine, self._policy, self.report, source=source)
+            deployments[key] = Deployment(context, self.family.classify)
+        context = deployments[key].context
+        context.policy, context.report = self._policy, self.report
+        return deployments[key]
+
+    def _acquire(self, stack: ExitStack, source: Any, root: nn.Module, x: torch.Tensor, version: Hashable) -> Hashable:
+        """Weights that stream cost more than our graphs gain, so the engine's memory goes first."""
+        try:
+            return stack.enter_context(source.acquire(root, x, version))
+        except Fallback as fallback:
+            if fallback.reason is not STREAMS or not memory.give_way(self.engine):
+                raise
+        source.allow_more_pages()
+        return stack.enter_context(source.acquire(root, x, version))
 
     def fall_back(self, reason: Reason) -> None:
         self.report.fall_back(reason)
@@ -153,8 +187,8 @@ def _engine(family: Family, settings: Settings, device: torch.device, dtype: tor
 
     engine = choose(settings.engine, device, dtype)
     memory.declare(engine, device)
-    capture = not getattr(args, "disable_cuda_graphs", False)
-    engine.prepare(dtype, transformers=bool(family.transformers), capture=capture)
+    graphs = not any(getattr(args, flag, False) for flag in ("disable_cuda_graphs", "disable_comfy_compiler"))
+    engine.prepare(dtype, transformers=bool(family.transformers), capturing=memory.capturing if graphs else None)
     if family.transformers and (wanted := settings.boosters.quantization):
         if quantized := engine.quantized(wanted.linear_percentage, wanted.linear_density):
             return quantized

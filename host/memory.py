@@ -1,6 +1,8 @@
-"""Declares the engine's VRAM to ComfyUI's memory manager, and keeps it within what stock leaves over."""
+"""The VRAM budget: what the engine may hold, with every threshold, and its entry in ComfyUI's memory manager."""
 
 import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -8,19 +10,28 @@ from torch import nn
 
 from ..deploy.backends import ENGINES
 from ..engines.base import Engine
+from .weights.dynamic import held_in_place, is_dynamic
 
+_KEPT_FOR_GRAPHS = 768 << 20
+"""Weight copies gain less than graphs, so they leave this much of the room free."""
+_LEAST_FOR_GRAPHS = 256 << 20
+_WORTH_A_REBUILD = 512 << 20
+"""An engine that went without something starts afresh once a model finds this much more room."""
+_PIXELS_THAT_HIDE_LAUNCHES = 640
+"""Latent pixels for each multiprocessor, below which SDXL without graphs keeps an H100 waiting for the host."""
+_ACTIVATIONS_PER_PIXEL = 12 << 10
+"""Values for each latent pixel. It covers what ComfyUI wants free before it batches cond with uncond."""
 _EVERYTHING = 1e29
 """ComfyUI asks for more bytes than this when it unloads for another reason than a shortage."""
+
+_least_room: dict[tuple[str, str], float] = {}
 
 
 class OnediffGraphs(nn.Module):
     """ComfyUI prints this name when it unloads our memory."""
 
-    pressed = False
-    """Whether ComfyUI has needed our memory for something else."""
 
-
-def declare(engine: Engine, device: torch.device) -> OnediffGraphs:
+def declare(engine: Engine, device: torch.device) -> None:
     """Lists the engine among the loaded models.
 
     It is a separate entry, because ComfyUI never evicts what it is loading and would offload weights instead.
@@ -32,7 +43,6 @@ def declare(engine: Engine, device: torch.device) -> OnediffGraphs:
         entry.model_load()
         entry.currently_used = False
         manager.current_loaded_models.append(entry)
-    return companion.model
 
 
 @functools.cache
@@ -64,24 +74,85 @@ def _entry(name: str, device: torch.device) -> tuple[Any, Any]:
 
     class Entry(manager.LoadedModel):
         def model_unload(self, memory_to_free: float | None = None, *args: Any, **kwargs: Any) -> bool:
-            self.model.model.pressed = manager.DISABLE_SMART_MEMORY or (memory_to_free or 0) < _EVERYTHING
+            if memory_to_free is not None and memory_to_free < _EVERYTHING:
+                # ComfyUI's figure leaves out the pages that dynamic VRAM evicts by itself when they are needed.
+                memory_to_free -= sum(buffer.loaded_size() for buffer, _ in _virtual_buffers(device))
+                if memory_to_free <= 0:
+                    return False
             return super().model_unload(memory_to_free, *args, **kwargs)
 
     companion = Companion(OnediffGraphs(), device, device)
     return Entry(companion), companion
 
 
-def allow(engine: Engine, device: torch.device, activations: float) -> float:
-    """Gives the bytes that the engine may now have: what is free beyond the `activations` and ComfyUI's reserve."""
+def allow(engine: Engine, model: str, device: torch.device, activations: float) -> float:
+    """Limits the engine at the start of a run, and gives its room in bytes.
+
+    The room is what is free or evictable, less the run's own weights, its `activations` and ComfyUI's reserve.
+    """
     import comfy.model_management as manager
 
     declare(engine, device)
-    spare = manager.get_free_memory(device) - manager.minimum_inference_memory() - activations
-    room = max(1, engine.held_memory() + spare)
-    engine.limit_memory(room)
+    room = engine.held_memory() + manager.get_free_memory(device) - manager.extra_reserved_memory() - activations
+    for buffer, in_this_run in _virtual_buffers(device):
+        room += buffer.loaded_size() - (buffer.offset if in_this_run else 0)
+    room, key = max(1, room), (engine.name, model)
+    if engine.was_denied_memory and room > _least_room.get(key, room) + _WORTH_A_REBUILD:
+        engine.limit_memory(0)
+    _least_room[key] = min(room, _least_room.get(key, room)) if engine.was_denied_memory else room
+    engine.limit_memory(room, room - _KEPT_FOR_GRAPHS)
     return room
 
 
-def sampling_activations(latent: torch.Tensor) -> int:
-    """Covers what ComfyUI wants free before it batches cond with uncond, so that we never change that choice."""
-    return latent.numel() // latent.shape[1] * latent.element_size() * (12 << 10)
+def give_way(engine: Engine) -> bool:
+    """Takes the engine's memory away for the rest of the run. False if it held too little to matter."""
+    if engine.held_memory() < _LEAST_FOR_GRAPHS:
+        return False
+    engine.limit_memory(0)
+    return True
+
+
+def sampling_activations(latent: torch.Tensor, dynamic: bool) -> int:
+    """Under dynamic VRAM we cannot change how ComfyUI batches, so the real need counts, which is about half."""
+    return latent.numel() // latent.shape[1] * latent.element_size() * _ACTIVATIONS_PER_PIXEL // (2 if dynamic else 1)
+
+
+def is_slower_than_stock(latent: torch.Tensor, room: float) -> bool:
+    """Without graphs, our launches cost the host more than those of a plainly loaded model."""
+    return room < _LEAST_FOR_GRAPHS and latent.numel() // latent.shape[1] < _pixels_that_hide_launches(latent.device)
+
+
+def _pixels_that_hide_launches(device: torch.device) -> int:
+    processors = torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 0
+    return processors * _PIXELS_THAT_HIDE_LAUNCHES
+
+
+@contextmanager
+def capturing(device: torch.device, nbytes: int) -> Iterator[None]:
+    """Dynamic VRAM synchronises the device before it evicts, which would abort a capture.
+
+    So `nbytes` are freed beforehand, from the models that this run does not use, and no page may go in the meantime.
+    """
+    buffers = _virtual_buffers(device)
+    for buffer, in_this_run in buffers:
+        missing = 0 if in_this_run or not nbytes else nbytes + _LEAST_FOR_GRAPHS - torch.cuda.mem_get_info(device)[0]
+        if missing > 0:
+            buffer.free_memory(missing)
+        buffer.set_watermark_limit(buffer.max_size)
+    try:
+        yield
+    finally:
+        for buffer, _ in buffers:
+            buffer.set_watermark_limit(held_in_place.get(buffer, 0))
+
+
+def _virtual_buffers(device: torch.device) -> list[tuple[Any, bool]]:
+    """That of each model under dynamic VRAM, and whether the current node has loaded the model."""
+    import comfy.model_management as manager
+
+    models = {entry.model.model for entry in manager.current_loaded_models if is_dynamic(entry.model)}
+    return [
+        (model.dynamic_vbars[device], model.dynamic_pins[device]["active"])
+        for model in models
+        if device in model.dynamic_vbars
+    ]

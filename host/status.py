@@ -6,8 +6,8 @@ import logging
 import sys
 from collections import deque
 
-from ..deploy.lru import LRU
 from ..deploy.report import Report
+from ..graph.lru import LRU
 from .weights.version import weight_versions
 
 log = logging.getLogger("onediff_comfy")

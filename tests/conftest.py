@@ -34,13 +34,13 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def clean_engines(monkeypatch):
     """Each test has engines of its own, which have recorded nothing and hold no memory."""
-    from onediff_comfy.deploy import backends, block
+    from onediff_comfy.deploy import backends, cache
     from onediff_comfy.host import accelerator
 
     for name, engine in backends.ENGINES.items():
         monkeypatch.setitem(backends.ENGINES, name, type(engine)())
     yield
-    block.cache.clear()
+    cache.entries.clear()
     accelerator._deployments.clear()
     for engine in backends.ENGINES.values():
         engine.limit_memory(0)

@@ -15,7 +15,7 @@ from ..layout import stock_layout
 from ..proxy import Deployment, Kind, shallow
 from .parts import CONTROLNETS, classify, trust
 
-_CHANNELS_LAST, _STOCK_LAYOUT = Policy(trust, channels_last=True), Policy(trust)
+_CHANNELS_LAST, _STOCK_LAYOUT = Policy(trust, channels_last=True, any_size=True), Policy(trust, any_size=True)
 
 
 class DeployedModel(Standalone):

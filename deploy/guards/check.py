@@ -1,11 +1,15 @@
 """An engine's first result for a recording must agree with the eager result before it is trusted."""
 
 import math
+from operator import is_not
 from typing import Any
 
 import torch
 
+from ...engines.base import Runner
 from ...graph.fallback import Fallback
+from ...graph.interpret import Interpreter
+from ...graph.program import Piece
 from ...graph.tree import flatten
 
 # Ten or more times the rounding noise of a ten-layer transformer, and well below the effect of a wrong operation.
@@ -30,6 +34,24 @@ def check(outcome: Any, expected: Any, *, lossy: bool) -> None:
         tolerance = _TOLERANCE_LOSSY if lossy else _TOLERANCE.get(ours.dtype, otherwise)
         if not math.isfinite(distance) or distance > tolerance * size:
             raise Fallback("the engine's first result did not match torch's")
+
+
+def check_on_noise(piece: Piece, runner: Runner, activations: list[Any], weights: list[Any], *, lossy: bool) -> None:
+    """A black hint or an all-zero input hides most faults, so a piece that is given one is also checked on noise."""
+    generator = torch.Generator().manual_seed(0)
+    noisy = [torch.randn(x.shape, generator=generator).to(x) if _is_flat(x) else x for x in activations]
+    if any(map(is_not, noisy, activations)):
+        expected = Interpreter(piece.graph)([*noisy, *weights])
+        if is_finite(expected):
+            check(runner(noisy, weights), expected, lossy=lossy)
+
+
+def _is_flat(x: Any) -> bool:
+    """Whether `x` has one value, or for an image one colour."""
+    if not (isinstance(x, torch.Tensor) and x.is_floating_point() and x.numel() > 1 and x.element_size() > 1):
+        return False
+    axes = (0, 2, 3) if x.ndim == 4 and x.numel() > x.shape[1] else tuple(range(x.ndim))
+    return torch.equal(x.amin(axes), x.amax(axes))
 
 
 def _comparable(ours: torch.Tensor, theirs: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

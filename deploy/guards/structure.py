@@ -1,23 +1,18 @@
 """Everything about a block that shapes its graph. Blocks with equal structures share their recordings."""
 
 import weakref
-from collections.abc import Hashable, Iterable, Mapping
-from types import FunctionType, MethodType
+from collections.abc import Collection, Hashable, Mapping
+from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 import torch
 from torch import nn
 
-from ...graph.spec import Spec
 from ...graph.tree import PLAIN
 
 _BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"} | {"forward"}
-_DEPTH = 4
-
-
-def attributes(state: Mapping[str, Any]) -> dict[str, Any]:
-    """A module's attributes without torch's own tables."""
-    return {name: state[name] for name in state.keys() - _BOOKKEEPING}
+_DEPTH = 12
+_OPAQUE = (type, FunctionType, ModuleType, nn.Module)
 
 
 class Structure:
@@ -28,37 +23,70 @@ class Structure:
 _structures: weakref.WeakValueDictionary[Hashable, Structure] = weakref.WeakValueDictionary()
 
 
-def structure(
-    modules: Mapping[str, nn.Module], code: Iterable[Mapping[str, Any]], names: list[str], weights: list[torch.Tensor]
-) -> Structure:
-    description: Any = (
-        tuple((path, type(module), describe(module)) for path, module in modules.items()),
-        tuple(_identity(member) for space in code for member in space.values() if callable(member)),
-        tuple(zip(names, map(Spec.of, weights), strict=True)),
-    )
+def intern(description: Hashable) -> Structure:
     return _structures.setdefault(description, Structure())
 
 
-def describe(module: nn.Module) -> Hashable:
-    """A module's own attributes."""
-    return _describe(attributes(vars(module)), _DEPTH)
+class Describer:
+    """Describes modules by value, and collects what it looked into, which is what a guard has to watch."""
 
+    def __init__(self, ignored: Collection[str]) -> None:
+        self._skipped = _BOOKKEEPING.union(ignored)
+        self._seen: dict[int, Hashable] = {}
+        self.containers: list[Collection[Any]] = []
+        self.classes: dict[type, None] = {}
 
-def _describe(value: Any, depth: int) -> Hashable:
-    kind: Any = type(value)
-    if kind in PLAIN:
-        return kind, value
-    if isinstance(value, torch.Tensor):
-        return torch.Tensor  # The recorder falls back for a block that uses such a tensor.
-    if isinstance(value, MethodType):
-        return _identity(value.__func__)
-    if depth and isinstance(value, (tuple, list)):
-        return kind, tuple([_describe(item, depth - 1) for item in value])
-    if depth and isinstance(value, dict):
-        return frozenset([(_describe(name, 0), _describe(item, depth - 1)) for name, item in value.items()])
-    if depth and hasattr(value, "__dict__") and not isinstance(value, (type, FunctionType, nn.Module)):
-        return kind, _describe(vars(value), depth - 1)
-    return _identity(value)
+    def module(self, module: nn.Module) -> Hashable:
+        return self._class(type(module)), self.attributes(module)
+
+    def attributes(self, module: nn.Module) -> Hashable:
+        state = vars(module)
+        return self._items(state, state.keys() - self._skipped, _DEPTH)
+
+    def _class(self, kind: type) -> Hashable:
+        if id(kind) not in self._seen:
+            self._seen[id(kind)] = _identity(kind)
+            bases = [self._class(base) for base in kind.__bases__ if base is not object]
+            self.classes[kind], members = None, vars(kind)
+            self.containers.append(members)
+            names = [name for name, member in members.items() if callable(member) or not name.startswith("__")]
+            # An object on a class, such as a descriptor or a type variable, goes by its identity.
+            objects = {name for name in names if hasattr(members[name], "__dict__")}
+            described = self._items(members, set(names) - objects, _DEPTH), self._items(members, objects, 0)
+            self._seen[id(kind)] = intern((_identity(kind), *described, *bases))
+        return self._seen[id(kind)]
+
+    def _items(self, mapping: Mapping[Any, Any], names: Collection[Any], depth: int) -> Hashable:
+        return frozenset([(self._value(name, 1), self._value(mapping[name], depth - 1)) for name in names])
+
+    def _value(self, value: Any, depth: int) -> Hashable:
+        kind: Any = type(value)
+        if kind in PLAIN:
+            return kind, value
+        if isinstance(value, torch.Tensor):
+            return torch.Tensor  # The recorder falls back for a block that uses such a tensor.
+        if isinstance(value, MethodType):
+            return _identity(value.__func__)
+        if depth <= 0 or isinstance(value, _OPAQUE):
+            return _identity(value)
+        if isinstance(value, tuple):
+            return kind, tuple([self._value(item, depth - 1) for item in value])
+        if id(value) not in self._seen:
+            self._seen[id(value)] = kind  # This describes it where it contains itself.
+            self._seen[id(value)] = self._mutable(value, depth)
+        return self._seen[id(value)]
+
+    def _mutable(self, value: Any, depth: int) -> Hashable:
+        if isinstance(value, (list, set)):
+            self.containers.append(value)
+            return type(value), tuple([self._value(item, depth - 1) for item in value])
+        if isinstance(value, dict):
+            self.containers += [value, value.keys()]
+            return tuple([(self._value(name, 1), self._value(item, depth - 1)) for name, item in value.items()])
+        # An object such as an attention processor, whose own attributes and code steer the block.
+        if type(getattr(value, "__dict__", None)) is dict and type(value).__module__ not in ("builtins", "logging"):
+            return self._class(type(value)), self._mutable(vars(value), depth)
+        return _identity(value)
 
 
 def _identity(value: object) -> Hashable:

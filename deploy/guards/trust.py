@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import sys
 from collections.abc import Iterable
 from pathlib import Path
 from types import FunctionType, MethodType
@@ -10,6 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from ...graph.bindings import Bindings, named
 from ...graph.fallback import Reason
 
 HOOKS = ("_forward_hooks", "_forward_pre_hooks")
@@ -44,6 +46,23 @@ class Trust:
         code = getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)
         return self.untrusted(code.co_filename if code else "")
 
+    def reach(self, function: Any, bindings: Bindings, depth: int = 3) -> bool:
+        """Whether `function` and what it calls are trusted, for a recording that stands in for it.
+
+        Adds the names that it uses to `bindings`. Other libraries' modules are not looked into.
+        """
+        if self.owner(function):
+            return False
+        if not isinstance(function, FunctionType) or not depth or function.__module__.startswith("torch"):
+            return True
+        bindings.add_code(function.__code__, function.__globals__)
+        called = [
+            value
+            for space, _, value in named(function.__code__, function.__globals__)
+            if _has_code(value) and not self.untrusted(space.get("__file__") or torch.__file__)
+        ]
+        return all([self.reach(value, bindings, depth - 1) for value in called])  # The list binds every one of them.
+
     def check_function(self, function: Any, subject: str) -> Reason | None:
         return Reason(f"{subject} runs code from {owner}") if (owner := self.owner(function)) else None
 
@@ -72,6 +91,14 @@ class Trust:
             if any(state[hooks] for hooks in HOOKS) or not _is_restored(state.get(attribute), module):
                 return Reason(f"a {type(module).__name__} has a torch hook or a replaced forward")
         return None
+
+
+def _has_code(value: Any) -> bool:
+    """Whether `value` is a Python callable from outside the standard library."""
+    if isinstance(value, FunctionType):
+        return value.__globals__.get("__name__", "").partition(".")[0] not in sys.stdlib_module_names
+    is_object = not isinstance(value, type) and type(value).__module__.partition(".")[0] not in sys.stdlib_module_names
+    return callable(value) and (is_object or isinstance(value, (functools.partial, MethodType)))
 
 
 def _is_restored(forward: Any, module: nn.Module) -> bool:

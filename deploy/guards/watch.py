@@ -1,7 +1,7 @@
 """Notices a change in any of thousands of containers within a millisecond, by leaving the loops to C."""
 
-from collections.abc import Collection, Iterable, Iterator, Mapping
-from itertools import chain
+from collections.abc import Collection, Iterable, Mapping
+from itertools import chain, compress
 from typing import Any
 
 
@@ -19,24 +19,24 @@ class Contents:
 
 
 class Watch:
-    def __init__(self, containers: Iterable[Collection[Any]]) -> None:
-        self._contents = Contents(containers)
-        self._saved = self._contents.now()
+    def __init__(
+        self, states: list[Mapping[str, Any]], containers: Iterable[Collection[Any]], ignored: Collection[str]
+    ) -> None:
+        """The values of the `ignored` names in `states` may change."""
+        self._contents = Contents([*states, *containers])
+        items = self._contents.now() or []
+        self._watched = [name not in ignored for state in states for name in state]
+        self._watched += [True] * (len(items) - len(self._watched))
+        self._saved = list(compress(items, self._watched))
 
     def holds(self) -> bool:
+        items = self._contents.now()
+        if items is None or len(items) != len(self._watched):
+            return False
         try:
-            return self._contents.now() == self._saved
+            return list(compress(items, self._watched)) == self._saved
         except (RuntimeError, ValueError):  # A tensor or an array was replaced, and `==` gave no single answer.
             return False
-
-
-def containers_in(values: Iterable[Any]) -> Iterator[Collection[Any]]:
-    for value in values:
-        if isinstance(value, dict):
-            yield from (value, value.keys())
-        elif isinstance(value, (list, set)):
-            yield value
-            yield from containers_in(item for item in value if item is not value)
 
 
 def _view(container: Collection[Any]) -> Iterable[Any]:

@@ -2,7 +2,8 @@
 
 import gc
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,8 +19,12 @@ class Capture:
         inputs: Sequence[Tensor],
         outputs: Sequence[Spec],
         workspace: Workspace,
+        around: AbstractContextManager[Any],
     ) -> None:
-        """`program` takes the inputs, and buffers that it may use for its outputs. It is run once, on `inputs`."""
+        """`program` takes the inputs, and buffers that it may use for its outputs.
+
+        An exception inside a capture can abort the process, so the program must have run at these sizes before.
+        """
         self._workspace = workspace
         buffers = workspace.buffers([*map(Spec.of, inputs), *outputs])
         self._inputs, self._outputs = buffers[: len(inputs)], buffers[len(inputs) :]
@@ -29,25 +34,15 @@ class Capture:
                 if result is not buffer:
                     buffer.copy_(result)
 
-        # An exception inside a capture can abort the process, so the program runs once outside it first.
-        self._load(inputs)
-        run()
         self._graph = torch.cuda.CUDAGraph()
-        with _capturing(self._graph, workspace):
+        with around, _capturing(self._graph, workspace):
             run()
 
     def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor]:
-        self._load(inputs)
-        self._graph.replay()
-        return self.outputs()
-
-    def outputs(self) -> list[Tensor]:
-        """Copies of the last run's outputs, which the next capture to run overwrites."""
-        return [buffer.clone() for buffer in self._outputs]
-
-    def _load(self, inputs: Sequence[Tensor]) -> None:
         if inputs:
             torch._foreach_copy_(self._inputs, list(inputs))
+        self._graph.replay()
+        return [buffer.clone() for buffer in self._outputs]
 
 
 @contextmanager

@@ -4,10 +4,9 @@ import logging
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import torch
 from torch import fx
 
-from ...graph.fallback import first_line
+from ...graph.fallback import first_line, is_out_of_memory
 from .fused import Unfit
 
 log = logging.getLogger("onediff_comfy")
@@ -28,9 +27,9 @@ def resolve(node: fx.Node, kernels: Mapping[Function, Function], notes: set[str]
                 return kernels[plain](*args, **kwargs)
             except Unfit:
                 return plain(*args, **kwargs)
-            except torch.cuda.OutOfMemoryError:
-                raise
             except Exception as error:  # A failed compile, or a shape that cuDNN rejects.
+                if is_out_of_memory(error):
+                    raise
                 log.debug("The %s kernel failed", plain.__name__, exc_info=True)
                 failure = f"{plain.__name__} runs on torch because its kernel failed: {first_line(error)}"
         notes.add(failure)

@@ -1,39 +1,41 @@
 """The CUDA engine: fusion passes, Triton kernels, CUDA graphs."""
 
 import copy
+import math
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 import torch
 from torch import fx
 
 from ...graph.edit import copied
-from ...graph.fallback import Fallback, Reason
-from ..base import Engine, Executable
+from ...graph.fallback import Reason
+from ..base import Capturing, Engine, Executable
 from . import startup
 from .budget import budget
 from .dispatch import Function
-from .passes import fp8, fuse
+from .eager import SharedPlans
+from .passes import fp8, fuse, tidy
 from .plan import full_graph_plan, piece_plan
-from .runner import CudaExecutable
+from .runner import CudaExecutable, by_hand
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32)
-_PIXELS_THAT_HIDE_LAUNCHES = 640
-"""Latent pixels for each multiprocessor, below which SDXL without graphs keeps an H100 waiting for the host."""
 
 
 class CudaEngine(Engine):
     name = "cuda"
+    any_size = True
 
     def __init__(self) -> None:
-        self.capture = True
-        """False launches the same kernels without CUDA graphs."""
+        self._capturing: Capturing | None = lambda device, nbytes: nullcontext()
         self._notes: set[str] = set()
         self._selection: fp8.Selection | None = None
         self._quantized: dict[fp8.Selection, CudaEngine] = {}
 
     @property
     def full_graphs(self) -> bool:
-        return self.capture and not budget.short
+        return self._capturing is not None
 
     def why_unavailable(self, device: torch.device, dtype: torch.dtype) -> Reason | None:
         if device.type != "cuda" or torch.version.cuda is None:
@@ -44,8 +46,8 @@ class CudaEngine(Engine):
         """The kernels, or why there are none."""
         return startup.kernels()
 
-    def prepare(self, dtype: torch.dtype, *, transformers: bool, capture: bool) -> None:
-        self.capture = capture
+    def prepare(self, dtype: torch.dtype, *, transformers: bool, capturing: Capturing | None) -> None:
+        self._capturing = capturing
         startup.compile_ahead(dtype, transformers)
 
     def has_fp8(self) -> bool:
@@ -58,35 +60,47 @@ class CudaEngine(Engine):
         if selection not in self._quantized:
             engine = self._quantized[selection] = copy.copy(self)
             engine.lossy, engine._selection, engine._notes = True, selection, set()
+            engine.any_size = False  # Which products run in fp8 depends on the size.
         return self._quantized[selection]
 
     def compile(self, graph: fx.Graph) -> Executable:
-        graph, kernels, remarks = copied(graph), self.kernels(), []
+        graph, kernels, remarks = _for_any_strides(graph), self.kernels(), []
         if isinstance(kernels, str):
             remarks, kernels = [f"graphs are not fused because {kernels}"], {}
         else:
             fuse(graph)
             if self._selection and fp8.quantize(graph, self._selection):
                 remarks = ["fp8 products (lossy)"]
-        return CudaExecutable(graph, piece_plan(graph, capture=self.capture), kernels, self._notes, remarks)
+        return CudaExecutable(graph, piece_plan(graph, self._capturing), kernels, self._notes, remarks)
+
+    def eager_mode(self) -> AbstractContextManager[Any]:
+        return SharedPlans()
+
+    def recording_full_graph(self) -> AbstractContextManager[Any]:
+        return by_hand()
 
     def compile_full_graph(self, graph: fx.Graph) -> Executable:
-        if (plan := full_graph_plan(graph)) is None:
-            raise Fallback("the model is better run block by block")
-        return CudaExecutable(copied(graph), plan, {}, self._notes)
+        graph = _for_any_strides(graph)
+        return CudaExecutable(graph, full_graph_plan(graph, self._capturing), {}, self._notes)
 
     def take_notes(self) -> Sequence[str]:
         notes = list(self._notes)
         self._notes.clear()
         return notes
 
-    def needs_room(self, latent: torch.Tensor) -> bool:
-        """Without graphs, our launches cost the host more than torch's."""
-        processors = torch.cuda.get_device_properties(latent.device).multi_processor_count if latent.is_cuda else 0
-        return latent.numel() // latent.shape[1] < processors * _PIXELS_THAT_HIDE_LAUNCHES
+    @property
+    def was_denied_memory(self) -> bool:
+        return budget.denied
 
     def held_memory(self) -> int:
         return budget.held()
 
-    def limit_memory(self, nbytes: float) -> None:
-        budget.limit(nbytes)
+    def limit_memory(self, nbytes: float, copies: float = math.inf) -> None:
+        budget.limit(nbytes, copies)
+
+
+def _for_any_strides(graph: fx.Graph) -> fx.Graph:
+    """A copy that cannot fail on a capture's buffers, whose strides may differ from the recorded ones."""
+    graph = copied(graph)
+    tidy.free_layouts(graph)
+    return graph

@@ -1,6 +1,7 @@
 """The operations that the passes put into a graph, in plain torch.
 
-They define what each kernel computes, and they run wherever a kernel does not fit. All accept any strides.
+They define what each kernel computes, and they run wherever a kernel does not fit. All accept any strides, and
+any sizes that the operations which they replace accept: a pass sees one size, but its graph runs at every size.
 """
 
 from collections.abc import Sequence
@@ -83,13 +84,13 @@ def grouped_linear(x: Tensor, addresses: Tensor, *weights: Tensor) -> Sequence[T
     return [F.linear(x, weight) for weight in weights]
 
 
-def short_attention(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
+def attention(q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> Tensor:
     return F.scaled_dot_product_attention(q, k, v, scale=scale)
 
 
-def upsample(x: Tensor) -> Tensor:
-    """Nearest neighbour, to twice the size."""
-    return F.interpolate(x, scale_factor=2.0, mode="nearest")
+def upsample(x: Tensor, size: Sequence[int] | None) -> Tensor:
+    """Nearest neighbour, to `size` or else to twice the size."""
+    return F.interpolate(x, size, None if size else 2.0, mode="nearest")
 
 
 def to_fp8(x: Tensor, scale: Tensor) -> Tensor:

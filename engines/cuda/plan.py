@@ -6,48 +6,53 @@ from dataclasses import dataclass
 from torch import fx
 
 from ...graph.edit import is_call
-from ...graph.spec import spec
+from ...graph.fallback import Fallback
+from ...graph.spec import is_tensor, spec
+from ..base import Capturing
 
-_VIEWS = "getitem __getitem__ reshape view permute transpose movedim flatten unsqueeze chunk split expand".split()
+_NO_LAUNCH = """getitem __getitem__ reshape view permute transpose movedim flatten unflatten unsqueeze chunk split
+    expand size compute_size""".split()
 _CUBLAS_SCRATCH = 40 << 20
 
 # A replay copies its inputs and outputs. It pays when the launches that it saves would take longer than that.
 _FEWEST_LAUNCHES = 3
 _BYTES_WORTH_A_LAUNCH = 8 << 20
-# By its third call, a block has usually become part of a full graph and needs none of its own.
-_CAPTURE_ON_CALL = 3
 # With larger tensors the GPU has enough to do while the host calls the blocks, and a full graph only costs memory.
-_LARGEST_IN_A_FULL_GRAPH = 96 << 20
+_LARGEST_IN_A_FULL_GRAPH = 160 << 20
 
 
 @dataclass(frozen=True)
 class Plan:
-    capture_on_call: int | None
-    edges: int
-    """Bytes of activations in and out."""
-    temporaries: int
-    only_captured: bool = False
+    capturing: Capturing | None
+    most_edges: float
+    """A capture pays up to this many bytes of activations in and out."""
+    growth: float
+    """Estimated bytes of temporaries for each of those bytes."""
+    is_full_graph: bool = False
+
+    def temporaries(self, edges: int) -> int:
+        return int(self.growth * edges) + _CUBLAS_SCRATCH
 
 
-def piece_plan(graph: fx.Graph, *, capture: bool) -> Plan:
-    work = [node for node in graph.nodes if node.op == "call_function" and not is_call(node, *_VIEWS)]
-    launches, edges = len(work) + 2 * sum(is_call(node, "norm_groups") for node in work), _edges(graph)
-    worth = capture and launches >= _FEWEST_LAUNCHES and edges <= launches * _BYTES_WORTH_A_LAUNCH
-    return Plan(_CAPTURE_ON_CALL if worth else None, edges, 4 * _largest(work) + _CUBLAS_SCRATCH)
+def piece_plan(graph: fx.Graph, capturing: Capturing | None) -> Plan:
+    work = [node for node in graph.nodes if node.op == "call_function" and not is_call(node, *_NO_LAUNCH)]
+    launches = len(work) + 2 * sum(is_call(node, "norm_groups") for node in work)
+    most_edges = launches * _BYTES_WORTH_A_LAUNCH if launches >= _FEWEST_LAUNCHES else -1
+    return Plan(capturing, most_edges, 4 * _largest(work) / _edges(graph))
 
 
-def full_graph_plan(graph: fx.Graph) -> Plan | None:
+def full_graph_plan(graph: fx.Graph, capturing: Capturing | None) -> Plan:
     largest = _largest(graph.nodes)
     if largest > _LARGEST_IN_A_FULL_GRAPH:
-        return None
-    return Plan(1, _edges(graph), 6 * largest + _CUBLAS_SCRATCH, only_captured=True)
+        raise Fallback("its tensors are so large that the GPU never waits for the host")
+    return Plan(capturing, float("inf"), 6 * largest / _edges(graph), is_full_graph=True)
 
 
 def _edges(graph: fx.Graph) -> int:
     nodes = list(graph.nodes)
-    activations = [node for node in nodes if node.op == "placeholder" and "weight" not in node.meta]
-    return sum(spec(node).nbytes for node in (*activations, *nodes[-1].all_input_nodes))
+    inputs = [node for node in nodes if node.op == "placeholder" and is_tensor(node) and "weight" not in node.meta]
+    return max(1, sum(spec(node).nbytes for node in (*inputs, *nodes[-1].all_input_nodes)))
 
 
 def _largest(nodes: Iterable[fx.Node]) -> int:
-    return max((spec(node).nbytes for node in nodes if "spec" in node.meta and node.op != "placeholder"), default=0)
+    return max((spec(node).nbytes for node in nodes if is_tensor(node) and node.op != "placeholder"), default=0)

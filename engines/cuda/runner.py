@@ -1,27 +1,48 @@
-"""One piece of one block on the GPU: its kept weight copies, and its capture if it has one."""
+"""One piece of one block on the GPU: its kept weight copies, and a capture for each recent size.
 
-from collections.abc import Mapping, Sequence
+The first call at a size launches the kernels by hand, which also lets the libraries make their plans. The second
+captures them, and every later one replays the capture.
+"""
+
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
+from ...graph.edit import calls
 from ...graph.fallback import Fallback
 from ...graph.interpret import Interpreter, Step
-from ...graph.spec import spec
+from ...graph.lru import LRU
+from ...graph.spec import Spec, spec
 from ..base import Executable
 from ..derived import DerivedWeights
 from .budget import budget
 from .capture import Capture
 from .constants import lift
 from .dispatch import Function, resolve
+from .eager import attention_backends
 from .fused import add_bias
 from .plan import Plan
+from .switches import switches
 
-_nested = ContextVar("nested", default=False)
-"""Whether the caller is a full graph, whose capture includes this runner's launches."""
+MAX_SIZES = 24
+
+_by_hand = ContextVar("by_hand", default=False)
+
+
+@contextmanager
+def by_hand() -> Iterator[None]:
+    """Runners launch their kernels directly inside this, because a full graph captures those launches."""
+    token = _by_hand.set(True)
+    try:
+        yield
+    finally:
+        _by_hand.reset(token)
 
 
 class CudaExecutable(Executable):
@@ -35,6 +56,7 @@ class CudaExecutable(Executable):
     ) -> None:
         """Each call adds `remarks`, and any of its own, to the engine's `notes`."""
         self.plan, self.notes, self.remarks = plan, notes, remarks
+        self.attends = bool(calls(graph, "attention", "scaled_dot_product_attention"))
         self.constants = lift(graph)
         self.interpreter = Interpreter(graph, lambda node: resolve(node, kernels, notes))
         self.outputs = [spec(node) for node in self.interpreter.outputs]
@@ -43,65 +65,89 @@ class CudaExecutable(Executable):
         return CudaRunner(self, derived)
 
 
+@dataclass
+class _AtSize:
+    outputs: Sequence[Spec] | None = None
+    """Known once the piece has run at this size."""
+    tried: bool = False
+    capture: Capture | None = None
+
+
 class CudaRunner:
     def __init__(self, executable: CudaExecutable, derived: DerivedWeights) -> None:
         self._executable, self._derived = executable, derived
         self._device = executable.outputs[0].device
         self.release()
         budget.holders.add(self)
+        if executable.plan.is_full_graph:  # It ran while it was recorded.
+            self._sizes[switches()].outputs = executable.outputs
 
     def release(self) -> None:
         self._kept: list[Tensor | None] | None = None
-        self._capture: Capture | None = None
-        self._calls = 0
+        self._sizes: LRU[_AtSize] = LRU(MAX_SIZES, _AtSize)
         self._notes = set(self._executable.remarks)
 
-    def __call__(self, activations: Sequence[Tensor], weights: Sequence[Tensor]) -> list[Tensor]:
-        plan, on_gpu, outermost = self._executable.plan, self._device.type == "cuda", not _nested.get()
-        self._calls += outermost
-        due = on_gpu and outermost and self._calls == plan.capture_on_call
+    def __call__(self, activations: Sequence[Any], weights: Sequence[Tensor]) -> list[Tensor]:
+        plan, on_gpu = self._executable.plan, self._device.type == "cuda"
         with torch.cuda.device(self._device.index if on_gpu else -1):
-            if due:
-                budget.renew_if_worn()
             if self._kept is None:
                 self._keep_constants(weights)
-            if due:
-                self._try_to_capture(activations, weights)
+            state = self._sizes[self._key(activations)] if on_gpu and plan.capturing and not _by_hand.get() else None
+            tensors = [x for x in activations if type(x) is not int]
+            if state and state.outputs and not state.tried:
+                state.tried, state.capture = True, self._capture(tensors, activations, weights, state.outputs)
             if self._notes:
                 self._executable.notes.update(self._notes)
-            if self._capture and outermost:
-                return self._capture.outputs() if due else self._capture(activations)
-            if plan.only_captured and on_gpu:
+            if state and state.capture:
+                return state.capture(tensors)
+            if state and state.tried and plan.is_full_graph:
                 raise Fallback("there is no room for a full graph")
-            return _owned(self._run(weights, activations), activations, weights)
+            outputs = _owned(self._run(weights, activations[len(tensors) :], tensors), tensors, weights)
+            if state and not state.outputs:
+                state.outputs = [Spec.of(output) for output in outputs]
+            return outputs
+
+    def _key(self, activations: Sequence[Any]) -> Hashable:
+        if self._executable.plan.is_full_graph:
+            return switches()
+        return (switches(), *[getattr(x, "shape", x) for x in activations])
 
     def _keep_constants(self, weights: Sequence[Tensor]) -> None:
         constants, derived = self._executable.constants, self._derived
         missing = sum(constant.nbytes for constant in constants if constant.recipe not in derived)
         keep = derived.version is not None and budget.admit_copies(derived, missing)
-        if derived.version is not None and not keep:
-            self._notes.add("weights are re-laid on each call because VRAM is short")
+        if not keep:
+            budget.largest_unkept = max(budget.largest_unkept, sum(constant.nbytes for constant in constants))
+            if derived.version is not None:
+                self._notes.add("weights are re-laid on each call because VRAM is short")
         self._kept = [derived.get(c.recipe, c.sources(weights)) if keep or not c.nbytes else None for c in constants]
 
-    def _try_to_capture(self, activations: Sequence[Tensor], weights: Sequence[Tensor]) -> None:
-        executable = self._executable
-        pairs = zip(executable.constants, self._kept or (), strict=True)
-        temporaries = executable.plan.temporaries + sum(constant.nbytes for constant, kept in pairs if kept is None)
-        if workspace := budget.admit_capture(self._device, executable.plan.edges, temporaries):
-            self._capture = Capture(partial(self._run, weights), activations, executable.outputs, workspace)
-        elif not executable.plan.only_captured:
-            self._notes.add("some kernels are launched one by one because VRAM is short")
+    def _capture(
+        self, tensors: list[Tensor], activations: Sequence[Any], weights: Sequence[Tensor], outputs: Sequence[Spec]
+    ) -> Capture | None:
+        executable, edges = self._executable, [*map(Spec.of, tensors), *outputs]
+        plan, nbytes = executable.plan, sum(edge.nbytes for edge in edges)
+        if nbytes > plan.most_edges or not plan.capturing:
+            return None
+        if not (admitted := budget.admit_capture(edges, plan.temporaries(nbytes) + budget.largest_unkept)):
+            if not plan.is_full_graph:
+                self._notes.add("some kernels are launched one by one because VRAM is short")
+            return None
+        program, around = (
+            partial(self._run, weights, activations[len(tensors) :]),
+            plan.capturing(self._device, admitted[1]),
+        )
+        return Capture(program, tensors, outputs, admitted[0], around)
 
-    def _run(self, weights: Sequence[Tensor], activations: Sequence[Tensor], into: Sequence[Tensor] = ()) -> list[Any]:
+    def _run(
+        self, weights: Sequence[Tensor], sizes: Sequence[int], tensors: Sequence[Tensor], into: Sequence[Tensor] = ()
+    ) -> list[Any]:
         pairs = zip(self._executable.constants, self._kept or (), strict=True)
         constants = [c.recipe.function(*c.sources(weights)) if kept is None else kept for c, kept in pairs]
         interpreter = self._executable.interpreter
         call = partial(_call_into, dict(zip(interpreter.outputs, into, strict=True))) if into else None
-        token = _nested.set(True)
-        try:
-            return interpreter([*activations, *weights, *constants], call)
-        finally:
-            _nested.reset(token)
+        with by_hand(), attention_backends(self._device) if self._executable.attends else nullcontext():
+            return interpreter([*tensors, *sizes, *weights, *constants], call)
 
 
 def _call_into(buffers: dict[fx.Node, Tensor], step: Step, args: Any, kwargs: Any) -> Any:

@@ -4,7 +4,7 @@ import ctypes
 import functools
 import sys
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -28,18 +28,18 @@ class Workspace:
     def nbytes(self) -> int:
         return self.temporaries + sum(buffer.nbytes for buffer in self._buffers.values())
 
+    def missing(self, specs: Sequence[Spec]) -> int:
+        """The bytes that `buffers` would allocate."""
+        return sum(key[0] for key in _keys(specs) if key not in self._buffers)
+
     def buffers(self, specs: Sequence[Spec]) -> list[Tensor]:
         """Separate tensors for one capture's inputs and outputs. Images are channels last."""
-        taken: Counter[int] = Counter()
         tensors = []
-        for spec in specs:
-            size = max(_SMALLEST_BUFFER, 1 << (spec.nbytes - 1).bit_length())
-            key = (size, taken[size])
-            taken[size] += 1
+        for spec, key in zip(specs, _keys(specs), strict=True):
             # An inference tensor could not be written by a later call from outside inference mode.
             with torch.inference_mode(False):
                 if key not in self._buffers:
-                    self._buffers[key] = torch.empty(size, dtype=torch.uint8, device=self.device)
+                    self._buffers[key] = torch.empty(key[0], dtype=torch.uint8, device=self.device)
                 flat = self._buffers[key][: spec.nbytes].view(spec.dtype)
                 if len(spec.shape) == 4:
                     batch, channels, height, width = spec.shape
@@ -47,6 +47,15 @@ class Workspace:
                 else:
                     tensors.append(flat.view(spec.shape))
         return tensors
+
+
+def _keys(specs: Sequence[Spec]) -> Iterator[tuple[int, int]]:
+    """Each tensor's size, rounded up to a power of two so that other picture sizes share it, and a count."""
+    taken: Counter[int] = Counter()
+    for spec in specs:
+        size = max(_SMALLEST_BUFFER, 1 << (spec.nbytes - 1).bit_length())
+        yield size, taken[size]
+        taken[size] += 1
 
 
 @functools.cache

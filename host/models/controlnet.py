@@ -12,18 +12,16 @@ from torch import Tensor, nn
 
 from ...deploy import full_graph
 from ...deploy.memo import Memo
-from ...deploy.proxy import Deployment, proxy_of
+from ...deploy.proxy import Deployment, original, proxy_of
 from ...graph.fallback import Fallback
 from .. import memory
 from ..accelerator import Accelerator, or_stock
 from ..patches.slots import trust
 from ..settings import Settings
-from ..weights import residency
+from ..weights.dynamic import is_dynamic
 from ..weights.version import weight_versions
 from . import sd_unet
 from .family import ControlFamily
-
-_ROOM_WITH_ITS_UNET = 4  # SDXL's ControlNet is half as large as the UNet, which wants twice its own size.
 
 
 @or_stock("ControlNet")
@@ -33,19 +31,17 @@ def accelerate(control_net: Any, settings: Settings) -> Any:
     family = sd_unet.controlnet()
     if isinstance(control_net, family.built_from_denoiser):
         accelerator = Accelerator(family, settings, manager.get_torch_device(), manager.unet_dtype())
-        return _copy_control_lora(control_net, partial(Forward, accelerator, family, owns_weights=False))
+        return _copy_control_lora(control_net, partial(Forward, accelerator, family, patcher=None))
     if isinstance(control_net, family.runs_once):
         raise Fallback("a T2I adapter runs once per picture, so there is nothing to gain")
     if not family.recognises(getattr(control_net, "control_model", None)):
         raise Fallback("it is not a ControlNet for one of Stable Diffusion's UNets")
-    if control_net.control_model._modules is not control_net.control_model_wrapped.model._modules:
-        raise Fallback("another node replaced its network")
     dtype = control_net.manual_cast_dtype or control_net.control_model.dtype
     accelerator = Accelerator(family, settings, control_net.load_device, dtype)
-    patcher = residency.copied(control_net.control_model_wrapped, _ROOM_WITH_ITS_UNET)
-    clone = control_net.copy()
-    clone.control_model_wrapped = patcher
-    clone.control_model = proxy_of(patcher.model, Forward(accelerator, family, patcher.model, owns_weights=True))
+    clone, root = control_net.copy(), control_net.control_model
+    if isinstance(vars(root).get("forward"), Forward):
+        root = original(root)  # An earlier node of ours made it.
+    clone.control_model = proxy_of(root, Forward(accelerator, family, root, patcher=control_net.control_model_wrapped))
     return clone
 
 
@@ -62,9 +58,10 @@ def _copy_control_lora(source: Any, forward: Callable[[nn.Module], "Forward"]) -
 
 
 class Forward:
-    def __init__(self, accelerator: Accelerator, family: ControlFamily, root: nn.Module, *, owns_weights: bool) -> None:
-        """Weights that belong to the UNet can be rewritten by its hooks unannounced, so no copy of them is kept."""
-        self._accelerator, self._family, self._root, self._owns_weights = accelerator, family, root, owns_weights
+    def __init__(self, accelerator: Accelerator, family: ControlFamily, root: nn.Module, *, patcher: Any) -> None:
+        """Without a `patcher` the weights are the UNet's, whose hooks rewrite them unannounced, so no copy is kept."""
+        self._accelerator, self._family, self._root = accelerator, family, root
+        self._owner, self._dynamic = patcher and patcher.model, is_dynamic(patcher)
         self._hint = Memo()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -82,8 +79,9 @@ class Forward:
             arguments["x"],
             partial(self._deployed, arguments),
             stock,
-            version=weight_versions.version(root) if self._owns_weights else None,
-            activations=partial(memory.sampling_activations, arguments["x"]),
+            version=weight_versions.version(self._owner) if self._owner is not None else None,
+            dynamic=self._dynamic,
+            activations=partial(memory.sampling_activations, arguments["x"], self._dynamic),
             needs_graphs=True,
         )
 

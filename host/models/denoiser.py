@@ -11,18 +11,18 @@ from torch import Tensor, nn
 from ...deploy import full_graph
 from ...deploy.proxy import Deployment
 from ...graph.fallback import Fallback, Reason
-from .. import brief_runs, memory
+from .. import memory
 from ..accelerator import NO_DEEP_CACHE, Accelerator, missing_hook, or_stock
 from ..patches.between_blocks import stock_layout_for_untrusted
 from ..patches.model_call import DenoiserCall
 from ..settings import Settings
-from ..weights import pinning, residency
+from ..weights import pinning
+from ..weights.dynamic import is_dynamic
 from ..weights.version import weight_versions
 from . import sd_unet
 from .deepcache import FeatureCache
 
 _KEY = "onediff_comfy"
-_ROOM_WITH_A_DECODE = 2
 
 
 @or_stock("UNet")
@@ -38,13 +38,10 @@ def accelerate(model: Any, settings: Settings) -> Any:
     cache = FeatureCache(deep_cache, model.model.diffusion_model) if deep_cache and deep_cache.interval > 1 else None
     wrapper = Wrapper(accelerator, cache)
 
-    clone = residency.reloaded(model, 1 if wrapper.lossy else _ROOM_WITH_A_DECODE)
-    was_dynamic = clone.model is not model.model or clone.get_wrappers(WrappersMP.PREPARE_SAMPLING, _KEY)
+    clone = model.clone()
     for kind, function in (
         (WrappersMP.DIFFUSION_MODEL, wrapper),
         (WrappersMP.PREDICT_NOISE, cache.step if cache else None),
-        (WrappersMP.PREPARE_SAMPLING, wrapper.prepare_resident if was_dynamic else None),
-        (WrappersMP.SAMPLER_SAMPLE, wrapper.sample),
     ):
         clone.remove_wrappers_with_key(kind, _KEY)
         if function:
@@ -66,27 +63,16 @@ class Wrapper:
         self.lossy = cache is not None or accelerator.engine.lossy
         self._model: Callable[[], nn.Module | None] = lambda: None
         self._conflict: Reason | None = None
-        self._caveats: list[str] = []
+        self._dynamic = False
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Wrapper":
         return self
-
-    def prepare_resident(self, executor: Any, patcher: Any, shape: Any, conds: Any, *args: Any, **kwargs: Any) -> Any:
-        """A PREPARE_SAMPLING wrapper, for a model that was taken out of dynamic VRAM."""
-        self._caveats = residency.caveats(patcher, conds)
-        return executor(patcher, shape, conds, *args, **kwargs)
-
-    def sample(self, executor: Any, guider: Any, sigmas: Tensor, *args: Any, **kwargs: Any) -> Any:
-        """A SAMPLER_SAMPLE wrapper. The models are loaded by now."""
-        declared = memory.declare(self._accelerator.engine, guider.model_patcher.load_device)
-        with brief_runs.sampling(declared, len(sigmas) - 1, exempt=self.lossy):
-            return executor(guider, sigmas, *args, **kwargs)
 
     def before_run(self, patcher: Any) -> None:
         """Patches added downstream of our node are visible only when sampling starts."""
         weight_versions.note_write()
         pinning.restore(patcher)
-        self._model = weakref.ref(patcher.model)
+        self._model, self._dynamic = weakref.ref(patcher.model), is_dynamic(patcher)
         if self._cache:
             self._cache.start(patcher)
         self._conflict = None
@@ -131,13 +117,13 @@ class Wrapper:
             lambda deployment: self._deployed(deployment, root, original.__func__, arguments).contiguous(),
             partial(original, *args, **kwargs),
             version=weight_versions.version(self._model()),
-            activations=partial(memory.sampling_activations, arguments["x"]),
+            dynamic=self._dynamic,
+            activations=partial(memory.sampling_activations, arguments["x"], self._dynamic),
             needs_graphs=not self.lossy,
         )
 
     def _deployed(self, deployment: Deployment, root: nn.Module, forward: Any, arguments: dict[str, Any]) -> Tensor:
         report, call = deployment.context.report, None
-        report.notes.update(self._caveats)
         if self._accelerator.engine.full_graphs and not self._cache:
             with suppress(Fallback):
                 call = DenoiserCall(root, forward, arguments)

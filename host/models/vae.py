@@ -7,52 +7,45 @@ import copy
 from functools import partial
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from ...deploy.layout import stock_layout
-from ...deploy.proxy import shallow
+from ...deploy.proxy import original, shallow
 from ...graph.fallback import Fallback
 from ..accelerator import Accelerator, or_stock
 from ..settings import Settings
-from ..weights import residency
+from ..weights.dynamic import is_dynamic
 from ..weights.version import weight_versions
 from . import sd_vae
-
-_ROOM_WITH_ITS_UNET = 60  # The VAE is a thirtieth of SDXL's UNet, which wants twice its own size.
 
 
 @or_stock("VAE")
 def accelerate(vae: Any, settings: Settings) -> Any:
-    family = sd_vae.vae()
-    if not family.recognises(vae.first_stage_model):
-        raise Fallback(f"{type(vae.first_stage_model).__name__} is not Stable Diffusion's kind of VAE")
-    accelerator = Accelerator(family, settings, vae.device, vae.vae_dtype)
+    family, root = sd_vae.vae(), vae.first_stage_model
+    if all(getattr(vars(root).get(name), "func", None) is _run for name in ("decode", "encode")):
+        root = original(root)  # An earlier node of ours made it.
+    if not family.recognises(root):
+        raise Fallback(f"{type(root).__name__} is not Stable Diffusion's kind of VAE")
+    # A deep copy of the VAE copies a partial's arguments, so the copy runs its own network.
+    run = partial(_run, Accelerator(family, settings, vae.device, vae.vae_dtype), root, vae.patcher)
+    decode, encode = partial(run, "decode", vae.memory_used_decode), partial(run, "encode", vae.memory_used_encode)
     clone = copy.copy(vae)
-    clone.patcher = residency.copied(vae.patcher, _ROOM_WITH_ITS_UNET)
-    network = clone.patcher.model
-    clone.first_stage_model = shallow(
-        network,
-        decode=partial(_run, accelerator, network, "decode", partial(_needs, vae.memory_used_decode)),
-        encode=partial(_run, accelerator, network, "encode", partial(_needs, vae.memory_used_encode)),
-    )
+    clone.first_stage_model = shallow(root, decode=decode, encode=encode, _original=root)
     return clone
 
 
-def _needs(estimate: Any, x: Tensor) -> float:
-    return len(x) * estimate(x.shape, x.dtype)
-
-
 def _run(
-    accelerator: Accelerator, network: nn.Module, name: str, needs: Any, x: Tensor, *args: Any, **kwargs: Any
+    accelerator: Accelerator, root: Any, patcher: Any, name: str, estimate: Any, x: Tensor, *args: Any, **kwargs: Any
 ) -> Any:
-    method = getattr(network, name)
+    method = getattr(root, name)
     return accelerator.call(
-        network,
+        root,
         method,
         x,
-        lambda deployment: stock_layout(method.__func__(deployment.proxy(network), x, *args, **kwargs)),
+        lambda deployment: stock_layout(method.__func__(deployment.proxy(root), x, *args, **kwargs)),
         partial(method, x, *args, **kwargs),
-        version=weight_versions.version(network),
-        activations=partial(needs, x),
+        version=weight_versions.version(patcher.model),
+        dynamic=is_dynamic(patcher),
+        activations=lambda: len(x) * estimate(x.shape, x.dtype),
         needs_graphs=False,
     )

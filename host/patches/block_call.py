@@ -14,13 +14,14 @@ from torch import nn
 
 from ...deploy.call import Call, OnBreak
 from ...deploy.report import Report
+from ...graph.bindings import Bindings
 from ...graph.fallback import Reason
 from ...graph.recorder import Recorder
 from ...graph.tree import Constant
 from ...register_comfy.attention import attention
 from ...register_comfy.patches import assign
 from .options import WatchedOptions
-from .slots import SLOTS, Site, patches_for, slots_with
+from .slots import SLOTS, Site, patches_for, slots_with, trust
 
 _OVERRIDE = "optimized_attention_override"
 _ATTENTION = "attention"
@@ -115,6 +116,7 @@ class _Run:
         self._copies: list[dict[str, Any]] = []
         self._exports: list[tuple[Site, dict[str, Any]]] = []
         self._converted: list[str] = []
+        self._exact: dict[Any, bool] = {}
 
     def outcome(self) -> Outcome:
         call, block = self._call, self._call.options.get("block")
@@ -143,7 +145,11 @@ class _Run:
         read = {name: call.options[name] for name in converter.reads if name in call.options}
         args = tuple(WatchedOptions(read | _added(a), call.options, call.asked) if _is_options(a) else a for a in args)
         before = converter.exported(patch.function)
-        with self._recorder.converting(converter.name) if self._recorder else nullcontext():
+        with (
+            self._recorder.converting(converter.name, patch.function.__code__.co_filename)
+            if self._recorder
+            else nullcontext()
+        ):
             result = converter.convert(patch.function, *args)
         self._exports.append((site, converter.assigned_since(patch.function, before)))
         self._converted.append(converter.name)
@@ -151,11 +157,18 @@ class _Run:
 
     def _attention(self, function: Any, *args: Any, **kwargs: Any) -> Any:
         """ComfyUI's exact attention functions become one operation. An approximate or a chosen one runs as it is."""
-        exact = function.__module__.startswith("comfy.") and function.__name__ in _EXACT_ATTENTION
-        plain = len(args) == 4 and kwargs.keys() <= _ATTENTION_OPTIONS and len(args[0]) <= _LARGEST_ATTENTION_BATCH
-        if exact and plain and len(args[0]) == len(args[1]) and _OVERRIDE not in self._call.options:
+        plain = len(args) == 4 and kwargs.keys() <= _ATTENTION_OPTIONS and _OVERRIDE not in self._call.options
+        if plain and self._is_exact(function) and args[1].shape[0] == args[0].shape[0] <= _LARGEST_ATTENTION_BATCH:
             return attention(*args)
         return self._break(_ATTENTION, Constant(function), *args, **kwargs)
+
+    def _is_exact(self, function: Any) -> bool:
+        """Goes by the code, because `functools.wraps` gives a replacement the name of the function that it replaces."""
+        if function not in self._exact:
+            bindings = self._recorder.bindings if self._recorder else Bindings()
+            name = getattr(getattr(function, "__code__", None), "co_name", None)
+            self._exact[function] = name in _EXACT_ATTENTION and trust().reach(function, bindings)
+        return self._exact[function]
 
 
 def _is_options(value: Any) -> bool:

@@ -6,11 +6,11 @@ Our node adds a clone, and so would bring that about in edits of a workflow wher
 
 from typing import Any
 
-from . import residency
+from .dynamic import is_dynamic
 
 
 def restore(patcher: Any) -> None:
-    if not hasattr(patcher, "pinned") or residency.is_dynamic(patcher) or not patcher.model.model_lowvram:
+    if not hasattr(patcher, "pinned") or is_dynamic(patcher) or not patcher.model.model_lowvram:
         return
     for path, module in patcher.model.named_modules():
         if hasattr(module, "prev_comfy_cast_weights"):  # Marks what the loader left in RAM.

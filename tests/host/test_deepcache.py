@@ -8,7 +8,6 @@ import torch
 
 from onediff_comfy.deploy import backends
 from onediff_comfy.deploy.block import DeployableBlock
-from onediff_comfy.host import memory
 from onediff_comfy.host.models import shortcut
 from onediff_comfy.runner.errors import RunnerError
 from support.engines import ENGINES, make_cuda_runnable
@@ -306,13 +305,5 @@ def test_a_block_that_the_unet_lacks_is_an_error(comfyui, cache, message):
 
 
 def test_a_full_card_does_not_turn_it_off(comfyui, monkeypatch):
-    import comfy.model_management as manager
-
-    declared = memory.declare(backends.ENGINES["cuda"], manager.get_torch_device())
-    declared.pressed = True
     leave_no_room(monkeypatch, small_picture=True)
-    try:
-        assert_follows(comfyui, "cuda")
-        assert not declared.pressed, "the next brief run would be left to stock for nothing"
-    finally:
-        declared.pressed = False
+    assert_follows(comfyui, "cuda")

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from support.adapters import draw, weights_for
+from support.rig import has_dynamic_vram
 from support.third_party import resident
 from support.workflows import FAST, control, custom_node, fast_net, image, lora, node, picture, stock_net, text
 
@@ -70,8 +71,9 @@ def test_a_control_lora_follows_the_unets_lora(rig):
         # Under dynamic VRAM, stock builds a Control-LoRA from weights that lack the LoRA.
         picture(resident, FAST, lora("conv"), controls=[control(net, strength=0.4)]),
         baseline=PLAIN,
+        in_graphs=not has_dynamic_vram(),  # There its weights stay in RAM.
     )
-    assert not any(run.recordings for run in later)
+    assert has_dynamic_vram() or not any(run.recordings for run in later)
 
 
 def test_a_t2i_adapter_stays_stock_and_says_so(rig):

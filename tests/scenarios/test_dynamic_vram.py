@@ -1,13 +1,15 @@
-"""Under dynamic VRAM our nodes work on a second module, which must lose nothing that was done to the first.
+"""Under dynamic VRAM the engine reads ComfyUI's own weights. Without a GPU, a fake of the virtual buffer holds them."""
 
-Where ComfyUI has the feature but it is off, as on a CPU, the models only claim to be dynamic, and only to our nodes.
-"""
+import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
 
-from onediff_comfy.host.weights import residency
-from support.rig import distance, has_dynamic_vram, tolerance, unet_dtype, vae_dtype
+from onediff_comfy.deploy.recording import Replay
+from onediff_comfy.host import memory
+from support import fake_dynamic_vram
+from support.rig import CALLS, has_dynamic_vram, vae_dtype
 from support.workflows import (
     FAST,
     checkpoint,
@@ -19,7 +21,6 @@ from support.workflows import (
     node,
     patch,
     picture,
-    sag,
     stock_net,
 )
 
@@ -29,19 +30,31 @@ PLAIN = picture(FAST)
 @pytest.fixture(autouse=True)
 def dynamic(rig, monkeypatch):
     from comfy.model_patcher import ModelPatcher
-    from comfy_execution.utils import get_executing_context
-
-    if not hasattr(ModelPatcher, "is_dynamic"):
-        pytest.skip(f"ComfyUI {rig.comfyui.version} has no dynamic VRAM")
-    given = {}
-
-    def is_dynamic(patcher):
-        context = get_executing_context()
-        ours = context is not None and "Speedup" in context.node_id
-        return ours and given.setdefault(context, id(patcher.model)) == id(patcher.model)
 
     if not has_dynamic_vram():
-        monkeypatch.setattr(ModelPatcher, "is_dynamic", is_dynamic)
+        if torch.cuda.is_available() or hasattr(ModelPatcher, "is_dynamic"):
+            pytest.skip("the fake is for a CPU, and a ComfyUI that has no dynamic VRAM of its own")
+        fake_dynamic_vram.install(monkeypatch)
+    rig.comfyui.free_memory()
+    yield
+    rig.comfyui.free_memory()
+
+
+@pytest.fixture
+def built(monkeypatch):
+    """Grows with each replay that is bound to a block or a full graph, and with each capture."""
+    events = []
+    for kind, name in ((Replay, "__init__"), (torch.cuda.CUDAGraph, "capture_begin")):
+        method = getattr(kind, name)
+        monkeypatch.setattr(kind, name, lambda *args, m=method, **kwargs: events.append(m(*args, **kwargs)))
+    return events
+
+
+def unet_buffer():
+    import comfy.model_management as manager
+
+    (model,) = (e.model.model for e in manager.current_loaded_models if hasattr(e.model.model, "diffusion_model"))
+    return model.dynamic_vbars[manager.get_torch_device()]
 
 
 @custom_node
@@ -50,83 +63,105 @@ def same_module(first, second):
     return first is second
 
 
-def test_all_three_models_are_sped_up_with_loras_and_patches_from_before(rig):
+def test_a_lora_or_an_eviction_builds_and_captures_nothing(rig, built):
+    import comfy.model_management as manager
+
     def workflow(*chain):
         return decoded(picture(*chain, controls=[control()]))
 
-    sampling = patch("ModelSamplingDiscrete", sampling="v_prediction")
-    _, *later = rig.follows(
-        workflow(FAST),
+    sequence = [
         workflow(lora("a"), FAST),
-        workflow(lora("conv"), patch("FreeU_V2"), sampling, FAST, lora("b")),
+        workflow(FAST, lora("conv"), lora("b")),
         workflow(FAST),
-        dtype=vae_dtype(),
-    )
-    assert not any(run.recordings for run in later)
-    assert not rig.ours(same_module(checkpoint(), FAST(checkpoint()))).value
-    assert not rig.ours(same_module(stock_net(), fast_net())).value
-
-
-def test_the_file_is_read_again_only_once(rig):
-    assert rig.ours(same_module(FAST(checkpoint()), FAST(sag()(checkpoint())))).value
-
-
-def test_a_model_that_stock_has_already_run_with_a_lora(rig):
-    rig.comfyui.free_memory()
-    rig.stock(picture(lora("conv"), controls=[control()]), fresh=True)
-    rig.follows(picture(FAST, controls=[control()]), baseline=picture(lora("conv"), controls=[control()]))
-
-
-def test_comfyui_can_still_unload_our_copies_once_our_nodes_are_gone(rig):
-    import comfy.model_management as manager
-
-    workflow = decoded(picture(FAST, lora("conv"), controls=[control()]))
-    rig.comfyui.free_memory()
-    rig.follows(workflow, dtype=vae_dtype())
-    rig.stock(workflow, fresh=True)
-    copies = [base.model for base, _ in residency._resident.values()]
-    listed = [entry.model.model for entry in manager.current_loaded_models if entry.model_loaded_memory()]
-    assert len(copies) == 3 and all(copy in listed for copy in copies)
-
+        workflow(FAST, lora("a")),
+    ]
+    for each in sequence:
+        rig.stock(each)
+    rig.follows(workflow(FAST), workflow(FAST, lora("b")), dtype=vae_dtype())
+    assert built
+    built.clear()
+    runs = rig.follows(*sequence[:2], lambda: unet_buffer().free_memory(1 << 20), *sequence[2:], dtype=vae_dtype())
+    assert not built and all(run.unet.joined == 3 for run in runs)
     manager.unload_all_models()
-    assert all(not copy.model_loaded_weight_memory and not next(copy.parameters()).is_cuda for copy in copies)
-    rig.follows(picture(FAST, controls=[control()]), baseline=workflow.inputs["samples"])
+    rig.follows(sequence[1], dtype=vae_dtype())
 
 
-def leave_a_card_for(monkeypatch, size):
-    import comfy.model_management as manager
+def test_there_is_no_second_copy(rig):
+    assert rig.ours(same_module(checkpoint(), FAST(checkpoint()))).value
+    assert rig.ours(same_module(stock_net(), fast_net())).value
 
-    total = manager.get_total_memory
 
-    def small(device=None, torch_total_too=False):
-        return total(device, True) if torch_total_too else manager.minimum_inference_memory() + size
-
-    monkeypatch.setattr(manager, "get_total_memory", small)
+def test_a_stock_branch_leaves_its_lora_in_the_buffer(rig):
+    rig.follows(PLAIN)
+    rig.stock(picture(lora("conv")), fresh=True)
+    rig.follows(PLAIN, baseline=picture(lora("conv")))
 
 
 @custom_node
-def bytes_loaded(model):
-    return sum(weight.numel() for weight in model.model.parameters()) * model.model_dtype().itemsize
+def evicting(model, for_good):
+    """Before the second step. ComfyUI tells nobody."""
+
+    def predict(executor, x, sigma, options, *args, **kwargs):
+        if sigma[0] == options["transformer_options"]["sample_sigmas"][1]:
+            unet_buffer().free_memory(1 << 20)
+            if not for_good:
+                unet_buffer().set_watermark(unet_buffer().max_size)
+        return executor(x, sigma, options, *args, **kwargs)
+
+    clone = model.clone()
+    clone.add_wrapper("predict_noise", predict)
+    return clone
 
 
-def test_models_stay_dynamic_on_a_card_that_would_evict_their_copies(rig, monkeypatch):
-    workflow = decoded(picture(FAST, controls=[control()]))
-    leave_a_card_for(monkeypatch, 1.2 * rig.ours(bytes_loaded(checkpoint())).value)
-    (run,) = rig.follows(workflow, in_graphs=False, dtype=vae_dtype())
-    assert len(run.statuses) == 3 and all("too small to keep it loaded" in status for status in run.statuses)
+def test_weights_that_are_evicted_in_mid_run_are_uploaded_again(rig):
+    (run,) = rig.follows(picture(FAST, lora("conv"), lambda model: evicting(model, False)), baseline=PLAIN)
+    assert run.unet.joined == 2
 
 
-def test_a_booster_is_applied_wherever_the_unet_fits(rig, monkeypatch):
-    leave_a_card_for(monkeypatch, 1.2 * rig.ours(bytes_loaded(checkpoint())).value)
-    booster = node.OneDiffModelBooster(deepcache_booster=node.OneFlowDeepcacheBooster(cache_interval=2))
-    run = rig.ours(picture(patch("ModelSpeedup", custom_booster=booster)))
-    assert run.unet.replays and distance(run.value, rig.stock(PLAIN).value) > 1e-3
+def test_weights_that_no_longer_fit_stream_through_stock_code(rig):
+    (run,) = rig.follows(picture(FAST, lora("conv"), lambda m: evicting(m, True)), baseline=PLAIN, in_graphs=False)
+    assert run.unet.replays == run.unet.blocks and "so ComfyUI streams them" in run.unet.line()
+    rig.follows(picture(FAST, lora("a")), baseline=PLAIN)
 
 
-def test_a_wider_dtype_in_the_file_takes_no_more_room():
-    layer = torch.nn.Linear(8, 8, bias=False)
-    layer.weight_comfy_model_dtype = torch.float16
-    assert residency._size(layer) == 128
+def test_our_memory_gives_way_before_weights_stream(rig, monkeypatch):
+    monkeypatch.setattr(memory, "_LEAST_FOR_GRAPHS", 1)
+    rig.follows(picture(FAST, lora("conv"), lambda model: evicting(model, True)), baseline=PLAIN)
+
+
+def test_pages_that_can_be_evicted_spare_our_memory(rig, engine_in_use):
+    import comfy.model_management as manager
+
+    rig.follows(PLAIN)
+    held = engine_in_use.held_memory()
+    entry, _ = memory._entry("cuda", manager.get_torch_device())
+    assert not entry.model_unload(unet_buffer().loaded_size()) and engine_in_use.held_memory() == held > 0
+    evictable = sum(buffer.loaded_size() for buffer, _ in memory._virtual_buffers(manager.get_torch_device()))
+    assert not entry.model_unload(evictable + held // 2)
+    assert engine_in_use.held_memory() == 0
+
+
+@custom_node
+def first_block_cache(model):
+    """Like WaveSpeed's: its wrapper holds the UNet that it was given, and swaps that one's forward for each call."""
+    unet, clone = model.get_model_object("diffusion_model"), model.clone()
+
+    def wrapper(apply_model, call):
+        CALLS.append("wrapper")
+        layer = unet.middle_block[0]
+        forward, layer.forward = layer.forward, lambda *args: -forward(*args)
+        try:
+            return apply_model(call["input"], call["timestep"], **call["c"])
+        finally:
+            del layer.forward
+
+    clone.set_model_unet_function_wrapper(wrapper)
+    return clone
+
+
+def test_a_wrapper_before_our_node_that_holds_the_unet(rig):
+    (run,) = rig.follows(picture(first_block_cache, FAST), baseline=PLAIN, in_graphs=False)
+    assert run.unet.in_graphs == run.unet.blocks - 1
 
 
 def circular(network):
@@ -137,11 +172,6 @@ def circular(network):
 
 def hooked(network):
     network.middle_block[0].register_forward_hook(lambda module, args, result: -result)
-
-
-def with_own_forward(network):
-    forward = network.middle_block[0].forward
-    network.middle_block[0].forward = lambda *args: -forward(*args)
 
 
 def with_another_layer(network):
@@ -161,10 +191,7 @@ def with_other_weights(network):
     conv.weight = torch.nn.Parameter(-2 * conv.weight, requires_grad=False)
 
 
-CHANGES = {
-    change.__name__: change
-    for change in (circular, hooked, with_own_forward, with_another_layer, with_another_class, with_other_weights)
-}
+CHANGES = {c.__name__: c for c in (circular, hooked, with_another_layer, with_another_class, with_other_weights)}
 
 
 @custom_node
@@ -174,46 +201,70 @@ def changed_in_place(loaded, kind):
     return loaded
 
 
-@pytest.fixture
-def discarded_afterwards(rig):
-    yield
-    rig.comfyui.free_memory()
-
-
 @pytest.mark.parametrize("kind", CHANGES)
-def test_a_change_in_place_before_our_node_is_not_lost(rig, kind, discarded_afterwards):
-    model = node.UNETLoader(unet_name="unet.safetensors")
-    changed = picture(FAST, model=changed_in_place(model, kind))
+def test_a_change_in_place_before_our_node_takes_effect(rig, kind):
+    changed = picture(FAST, model=changed_in_place(node.UNETLoader(unet_name="unet.safetensors"), kind))
     rig.stock(changed)
     rig.stock(PLAIN, fresh=True)  # The executor's cache drops the changed model.
-    rig.follows(picture(FAST, model=model))
     (run,) = rig.follows(changed, baseline=PLAIN, in_graphs=False)
-    assert "put this node before it" in run.unet.line()
+    assert run.unet.in_graphs >= run.unet.blocks - 1 > 0
 
 
-def test_a_controlnet_changed_in_place_after_its_first_run(rig, discarded_afterwards):
+def test_a_controlnet_changed_in_place_after_its_first_run(rig):
     net = node.ControlnetSpeedup(control_net=changed_in_place(stock_net(), "circular"))
-    plain = picture(FAST, controls=[control()])
-    changed = picture(FAST, controls=[control(net)])
+    plain, changed = picture(FAST, controls=[control()]), picture(FAST, controls=[control(net)])
     rig.stock(plain)
     rig.stock(changed)
     rig.stock(PLAIN, fresh=True)  # The executor's cache drops the changed ControlNet.
-    rig.follows(plain, changed, in_graphs=False)
+    rig.follows(plain, changed)
 
 
-def test_a_control_lora_beside_a_lora_is_owned_up_to(rig):
+@pytest.mark.gpu
+def test_a_control_lora_with_a_lora_gives_stocks_picture(rig):
     controls = [control(fast_net("control_lora"))]
-    plain, patched = (rig.ours(picture(FAST, *chain, controls=controls)).unet for chain in ([], [lora("conv")]))
-    assert not plain.notes and "the picture of --disable-dynamic-vram" in patched.line()
+    runs = rig.follows(*(picture(FAST, *c, controls=controls) for c in ([], [lora("conv")])), in_graphs=False)
+    assert all(run.unet.in_graphs == run.unet.blocks > 0 for run in runs)
 
 
-def test_a_schedule_that_stock_has_run_with_leaves_no_trace(rig, discarded_afterwards):
-    edm = patch("ModelSamplingContinuousEDM", sampling="edm")
+@pytest.mark.gpu
+def test_fp8_storage_runs_in_graphs(rig):
+    model = node.UNETLoader(unet_name="unet.safetensors", weight_dtype="fp8_e4m3fn")
+    rig.follows(picture(FAST, model=model), baseline=PLAIN)
+
+
+def test_a_patched_schedule(rig):
+    edm = picture(FAST, patch("ModelSamplingContinuousEDM", sampling="edm"))
+    rig.stock(edm)
     rig.comfyui.free_memory()
-    plain = rig.stock(PLAIN, fresh=True).value
-    rig.comfyui.free_memory()
-    assert distance(rig.stock(picture(edm), fresh=True).value, plain) > 0.1
-    run = rig.ours(PLAIN)
-    run.assert_all_in_graphs(rig.engine)
-    assert distance(run.value, plain) <= tolerance(unet_dtype())
-    assert distance(rig.stock(PLAIN, fresh=True).value, plain) <= tolerance(unet_dtype())
+    rig.follows(edm)
+
+
+@pytest.mark.parametrize("name", ["vbar_fault", "vbar_signature_compare"])
+def test_a_comfyui_that_lacks_a_name_gives_stock_and_says_so(rig, monkeypatch, name):
+    model_vbar = sys.modules["comfy_aimdo"].model_vbar  # ComfyUI's own modules have imported it already.
+    renamed = SimpleNamespace(**{key: value for key, value in vars(model_vbar).items() if key != name})
+    others = vars(sys.modules["comfy_aimdo"])
+    monkeypatch.setitem(sys.modules, "comfy_aimdo", SimpleNamespace(**others | {"model_vbar": renamed}))
+    (run,) = rig.follows(picture(FAST, lora("a")), baseline=PLAIN, in_graphs=False)
+    assert not run.unet.replays and "this ComfyUI lacks" in run.unet.line() and name in run.unet.line()
+
+
+@pytest.mark.gpu
+def test_an_allocation_over_budget_during_a_capture(rig, monkeypatch):
+    """Dynamic VRAM is told to keep a terabyte free, so it wants to evict at every allocation."""
+    from comfy_aimdo import control as aimdo
+
+    begin, end, captures = torch.cuda.CUDAGraph.capture_begin, torch.cuda.CUDAGraph.capture_end, []
+
+    def squeezed_begin(graph, *args, **kwargs):
+        begin(graph, *args, **kwargs)
+        aimdo.lib.set_simple_vram_headroom(1 << 40)
+
+    def relieved_end(graph):
+        aimdo.lib.set_simple_vram_headroom(256 << 20)
+        captures.append(end(graph))
+
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "capture_begin", squeezed_begin)
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "capture_end", relieved_end)
+    (run,) = rig.follows(picture(FAST, controls=[control()]), baseline=PLAIN)
+    assert len(captures) == 2 and run.unet.joined == run.controlnet.joined == 2

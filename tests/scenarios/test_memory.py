@@ -8,11 +8,11 @@ import weakref
 import pytest
 import torch
 
-from onediff_comfy.deploy import backends
+from onediff_comfy.deploy import backends, cache, full_graph
 from onediff_comfy.deploy.recording import Recording, Replay
 from onediff_comfy.host import memory
 from support.full_card import leave_no_room
-from support.rig import vae_dtype
+from support.rig import has_dynamic_vram, vae_dtype
 from support.third_party import foreign, resident
 from support.workflows import FAST, control, custom_node, decoded, fast_net, lora, node, picture, sag
 
@@ -46,7 +46,8 @@ def test_our_memory_is_declared_and_goes_when_comfyui_unloads(rig, workflow):
     assert second.recordings == 0 and torch.equal(second.value, first.value)
 
 
-def test_comfyui_can_take_part_of_our_memory(rig):
+def test_comfyui_can_take_part_of_our_memory(rig, monkeypatch):
+    monkeypatch.setattr(memory, "_virtual_buffers", lambda device: [])  # Nothing else can be evicted.
     engine = backends.ENGINES["cuda"]
     rig.follows(PLAIN)
     held = engine.held_memory()
@@ -73,22 +74,24 @@ def test_our_memory_can_make_room_for_our_own_model(rig, workflow, model, monkey
     assert evictable == [held] and held > 0
 
 
-def test_a_brief_run_on_a_full_card_is_left_to_stock(rig):
+def test_a_brief_run_after_comfyui_took_our_memory_is_sped_up(rig):
     import comfy.model_management as manager
 
     def short_of_vram():
         entry = declared()[0]
-        if entry.model_unload(MB):
+        if entry.model_unload(1e28):
             manager.current_loaded_models.remove(entry)
+        assert backends.ENGINES["cuda"].held_memory() == 0
 
     brief, other = picture(FAST, controls=[control()]), picture(FAST, lora("a"), controls=[control()])
-    _, *pressed, after = rig.follows(brief, short_of_vram, other, short_of_vram, brief, other, in_graphs=False)
-    for report in (report for run in pressed for report in (run.unet, run.controlnet)):
-        assert not report.replays and "VRAM is short, and fewer than 16 steps" in report.line()
-    after.assert_all_in_graphs(rig.engine)
+    _, *pressed = rig.follows(brief, short_of_vram, other, short_of_vram, brief)
+    assert all(run.unet.joined and not run.recordings for run in pressed)
 
 
 def test_a_small_picture_without_room_for_graphs_is_left_to_stock(rig, monkeypatch):
+    if has_dynamic_vram():
+        pytest.skip("our kernels gain over dynamic VRAM's layers even without graphs")
+
     def workflow(name):
         return picture(FAST, lora(name), controls=[control()])
 
@@ -104,16 +107,15 @@ def test_a_small_picture_without_room_for_graphs_is_left_to_stock(rig, monkeypat
 
 @pytest.mark.gpu
 def test_only_a_latent_that_keeps_the_gpu_busy_does_without_graphs():
-    engine = backends.ENGINES["cuda"]
-    assert engine.needs_room(torch.empty(1, 4, 32, 32, device="cuda"))
-    assert not engine.needs_room(torch.empty(16, 4, 128, 128, device="cuda"))
+    assert memory.is_slower_than_stock(torch.empty(1, 4, 32, 32, device="cuda"), room=1)
+    assert not memory.is_slower_than_stock(torch.empty(16, 4, 128, 128, device="cuda"), room=1)
 
 
 def test_without_room_for_copies_the_picture_still_follows_a_lora(rig, monkeypatch):
     with monkeypatch.context() as short:
         leave_no_room(short, small_picture=False)
         for run in rig.follows(PLAIN, picture(FAST, lora("conv"))):
-            assert "VRAM is short" in run.unet.line() and not run.unet.joined
+            assert "VRAM is short" in run.unet.line() and not (run.unet.joined and torch.cuda.is_available())
         assert backends.ENGINES["cuda"].held_memory() < 1 << 14  # Tables of addresses.
     (run,) = rig.follows(PLAIN)
     assert "VRAM is short" not in run.unet.line() and run.unet.joined
@@ -139,7 +141,7 @@ def test_no_model_outlives_free_memory(rig):
     run.assert_all_in_graphs(rig.engine)
     assert all(reference() is not None for reference in _watched)
     rig.comfyui.free_memory()
-    for _ in range(2):  # A model is the key to its resident copy, and that to its blocks. Each goes a collection later.
+    for _ in range(2):  # A model is the key to its blocks, which go a collection later.
         gc.collect()
     assert [reference() for reference in _watched] == [None] * 6
 
@@ -221,16 +223,19 @@ def test_weights_that_stay_offloaded(rig, monkeypatch):
     rig.follows(workflow("conv"), baseline=workflow("a"))
 
 
-def test_recordings_stop_piling_up(rig):
-    def alive_after(widths):
-        for width in widths:
-            rig.ours(picture(FAST, size=(width, 32), cfg=1.0, steps=1)).assert_all_in_graphs(rig.engine)
+@pytest.mark.parametrize("any_size", [True, False], ids=["any size", "per size"])
+def test_cycling_through_sizes_piles_nothing_up(rig, engine_in_use, monkeypatch, any_size):
+    def after_a_round():
+        workflows = [picture(FAST, size=(32 * width, 32), cfg=1.0, steps=1) for width in range(2, 6)]
+        runs = [rig.ours(workflow) for workflow in workflows]
         gc.collect()
-        return sum(type(item) in (Recording, Replay) for item in gc.get_objects())
+        return sum(run.recordings for run in runs), sum(type(item) in (Recording, Replay) for item in gc.get_objects())
 
-    rig.comfyui.free_memory()
-    full = alive_after(range(32, 32 * 25, 32))
-    assert alive_after(range(32 * 25, 32 * 31, 32)) <= full
+    monkeypatch.setattr(engine_in_use, "any_size", any_size)
+    monkeypatch.setattr(cache.entries, "_capacity", 40)  # It holds two sizes of a model that is recorded per size.
+    monkeypatch.setattr(full_graph, "MAX_FULL_GRAPHS", 2)
+    (_, first), (built, second) = after_a_round(), after_a_round()
+    assert 0 < second <= first and (built == 0) == any_size
 
 
 def vram():
@@ -264,11 +269,16 @@ def test_vram_comes_back_after_free_memory(rig):
 
 
 @pytest.mark.gpu
-def test_vram_stops_growing_over_fifty_sizes(rig):
-    used = []
-    for number in range(50):
-        workflow = picture(FAST, size=(256 + 8 * number, 648 - 8 * number), cfg=1.0, steps=2)
-        rig.follows(workflow) if number % 10 == 9 else rig.ours(workflow).assert_all_in_graphs(rig.engine)
+def test_ram_and_vram_are_level_after_two_hundred_sizes(rig):
+    used, alive = [], []
+    for number in range(200):
+        size = 128 + 8 * (number % 20), 128 + 8 * (3 * (number // 20) % 10)
+        workflow = picture(FAST, size=size, cfg=1.0, steps=2)
+        rig.follows(workflow) if number % 50 == 49 else rig.ours(workflow).assert_all_in_graphs(rig.engine)
         torch.cuda.empty_cache()
         used.append(vram())
-    assert max(used[35:]) <= max(used[:35]) + 64 * MB, [nbytes // MB for nbytes in used]
+        if number % 100 == 99:
+            gc.collect()
+            alive.append(len(gc.get_objects()))
+    assert max(used[100:]) <= max(used[:100]) + 64 * MB, [nbytes // MB for nbytes in used]
+    assert alive[1] <= 1.02 * alive[0]

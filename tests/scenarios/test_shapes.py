@@ -1,12 +1,31 @@
 """Sizes, batches, prompt lengths, areas and model families."""
 
+import random
+
 import pytest
 import torch
 
+from onediff_comfy.deploy import backends
+from onediff_comfy.deploy.block import DeployableBlock
 from support.adapters import draw
-from support.workflows import FAST, checkpoint, control, custom_node, fast_net, image, node, patch, picture, sag, text
+from support.rig import vae_dtype
+from support.workflows import (
+    FAST,
+    checkpoint,
+    control,
+    custom_node,
+    decoded,
+    fast_net,
+    image,
+    node,
+    patch,
+    picture,
+    sag,
+    text,
+)
 
 PLAIN = picture(FAST)
+ON_GPU = torch.cuda.is_available()
 
 
 @pytest.mark.every_engine
@@ -15,6 +34,43 @@ def test_sizes_that_are_multiples_of_eight_alone(rig):
     sizes = [(128, 128), (104, 152), (120, 120), (128, 128)]
     runs = rig.follows(*(picture(FAST, size=size, controls=[control()]) for size in sizes))
     assert runs[-1].recordings == 0
+
+
+@pytest.mark.parametrize("seed", range(6 if ON_GPU else 1))
+def test_after_two_sizes_no_size_batch_or_prompt_runs_stock_code(rig, monkeypatch, seed):
+    def workflow(size, batch, words, cfg):
+        options = {"positive": "a house by the sea " * words, "controls": [control()], "cfg": cfg, "steps": 2}
+        return decoded(picture(FAST, sag(), size=size, batch=batch, **options))
+
+    def count_eager_calls():
+        for name in ("_eager", "_watch"):
+            monkeypatch.setattr(DeployableBlock, name, counted(getattr(DeployableBlock, name)))
+
+    def counted(method):
+        def call(block, *args):
+            eager.extend([block.name] if type(block) is DeployableBlock else [])
+            return method(block, *args)
+
+        return call
+
+    pick, eager = random.Random(seed), []
+    # A GPU takes another attention path for a picture with few tokens, and so another branch of the VAE's code.
+    first = [workflow(size, 1, 1, 3.0) for size in [(64, 64), (96, 72), (416, 384), (384, 424)][: 4 if ON_GPU else 2]]
+    sizes = [tuple(8 * pick.randint(8, 60 if ON_GPU else 20) for _ in range(2)) for _ in range(4)]
+    later = [workflow(size, pick.randint(1, 3), pick.choice([1, 20, 40]), pick.choice([2.0, 3.0])) for size in sizes]
+    runs = rig.follows(*first, count_eager_calls, *later, dtype=vae_dtype(), thresholds=True)
+    assert not eager and not any(run.recordings for run in runs[len(first) :])
+
+
+def test_a_size_gives_the_same_bits_whatever_sizes_came_before(rig, monkeypatch):
+    workflow = decoded(picture(FAST, sag(), controls=[control()], size=(104, 152)))
+    first = rig.ours(workflow)
+    monkeypatch.setitem(backends.ENGINES, "cuda", type(backends.ENGINES["cuda"])())
+    rig.comfyui.free_memory()
+    for size in [(64, 64), (200, 96)]:
+        rig.ours(decoded(picture(FAST, sag(), controls=[control()], size=size, batch=2, positive="a house " * 60)))
+    later = rig.ours(workflow)
+    assert first.recordings > later.recordings == 0 and torch.equal(first.value, later.value)
 
 
 def test_batches_and_cfg_one(rig):

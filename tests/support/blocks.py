@@ -37,7 +37,8 @@ class Transformer(nn.Module):
 
     def forward(self, x, context):
         def attend(projections, *sources):
-            parts = (p(s).view(len(x), -1, 2, self.width // 2).transpose(1, 2) for p, s in zip(projections, sources))  # noqa: B905
+            heads = x.shape[0], -1, 2, self.width // 2
+            parts = (p(s).view(heads).transpose(1, 2) for p, s in zip(projections, sources, strict=True))
             return F.scaled_dot_product_attention(*parts).transpose(1, 2).reshape(x.shape)
 
         normal = self.norms[0](x)

@@ -15,7 +15,7 @@ class CudaEngineOnCpu(CudaEngine):
     def kernels(self):
         return {}
 
-    def prepare(self, dtype, *, transformers, capture):
+    def prepare(self, dtype, *, transformers, capturing):
         pass
 
     def has_fp8(self):

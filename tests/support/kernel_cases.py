@@ -29,7 +29,7 @@ def cases(dtype, device):
 
     def attend(batch, count, queries, keys, width):
         q, k, v = (heads(batch, tokens, count, width) for tokens in (queries, keys, keys))
-        return fused.short_attention, (q, k, v, width**-0.5)
+        return fused.attention, (q, k, v, width**-0.5)
 
     flat = torch.full((1, 32, 24, 24), 200.0).to(device, dtype)
     flat[:, :, 5, 7] += 2
@@ -51,8 +51,8 @@ def cases(dtype, device):
         "attention": attend(2, 2, 70, 77, 64),
         "attention with odd heads": attend(1, 3, 9, 154, 40),
         "attention on one token": attend(2, 1, 5, 1, 16),
-        "attention on slices": (fused.short_attention, (*(t.transpose(1, 2) for t in sliced.unbind(2)), 0.25)),
-        "upsampling": (fused.upsample, (image(2, 80, 3, 7),)),
+        "attention on slices": (fused.attention, (*(t.transpose(1, 2) for t in sliced.unbind(2)), 0.25)),
+        "upsampling": (fused.upsample, (image(2, 80, 3, 7), None)),
     }
 
 

@@ -30,6 +30,6 @@ KERNELS: dict[Callable[..., Any], Callable[..., Any]] = {
     fused.quantize: quantize.quantize,
     fused.norm_groups: norm_groups.norm_groups,
     fused.norm_rows: norm_rows.norm_rows,
-    fused.short_attention: short_attention.short_attention,
+    fused.attention: short_attention.short_attention,
     fused.upsample: upsample.upsample,
 }

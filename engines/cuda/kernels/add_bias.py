@@ -30,7 +30,7 @@ def add_bias(
     x: Tensor, bias: Tensor, residual: Tensor | None, residual_bias: Tensor | None, out: Tensor | None = None
 ) -> Tensor:
     channels = x.shape[1]
-    require(channels % 16 == 0)
+    require(channels % 16 == 0 and len(bias) == channels and (residual is None or residual.shape == x.shape))
     x, bias, rows = pixels(x), bias.contiguous(), x.numel() // channels
     out = torch.empty_like(x) if out is None else out
     _add_bias(

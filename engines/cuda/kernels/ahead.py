@@ -44,7 +44,7 @@ def _call_kernels(dtype: torch.dtype, transformers: bool) -> None:
 
     image, channels = blank(1, 2, 2, 64).permute(0, 3, 1, 2), blank(64)
     add_bias.add_bias(image, channels, None, None)
-    upsample.upsample(image)
+    upsample.upsample(image, None)
     norm_groups.norm_groups(image, None, None, 32, channels, channels, 1e-5, True)
     if transformers:
         for width in (640, 1280):

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .launch import cdiv, kernel
+from .launch import cdiv, kernel, require
 
 _COLUMNS = 1024
 
@@ -32,6 +32,7 @@ def _geglu(x, out, width, COLUMNS: tl.constexpr):
 
 def geglu(x: Tensor) -> Tensor:
     width = x.shape[-1] // 2
+    require(x.shape[-1] == 2 * width)
     out = x.new_empty((*x.shape[:-1], width))
     _geglu((out.numel() // width, cdiv(width, _COLUMNS), 1), x.contiguous(), out, width, COLUMNS=_COLUMNS)
     return out

@@ -12,6 +12,7 @@ from torch import Tensor
 from .launch import HALF, cdiv, kernel, require
 
 _ROWS, _COLUMNS, _DEPTH = 64, 128, 64
+_FEW_ROWS = 1024
 
 
 @kernel("rows")
@@ -38,6 +39,7 @@ def grouped_linear(x: Tensor, addresses: Tensor, *weights: Tensor) -> Sequence[T
     require(x.dtype in HALF and depth % _DEPTH == 0 and width * depth < 2**31)
     require(all(weight.is_contiguous() and weight.data_ptr() % 16 == 0 for weight in weights))
     rows = x.numel() // depth
+    require(x.shape[-1] == depth and rows <= _FEW_ROWS)
     out = x.new_empty((len(weights), *x.shape[:-1], width))
     _grouped_linear(
         (cdiv(rows, _ROWS), cdiv(width, _COLUMNS), len(weights)),

@@ -72,6 +72,7 @@ def linear_geglu_fp8(
 
 def _fits(x: Tensor, weight: Tensor, bias: Tensor) -> bool:
     aligned = all(number % 16 == 0 for number in (weight.shape[1], x.data_ptr(), weight.data_ptr()))
+    aligned &= x.shape[-1] == weight.shape[1]
     return aligned and len(weight) % (2 * _COLUMNS) == 0 and bias.dtype in HALF and launch.hopper_cores() > 0
 
 

@@ -106,6 +106,7 @@ def norm_groups(
 ) -> Tensor:
     batch, channels, height, width = x.shape
     require(channels % 16 == 0 and channels // groups <= _MERGE and batch < 2**16)
+    require(len(gamma) == channels and (shift is None or shift.shape == (batch, channels, 1, 1)))
     x, area, across = pixels(x), height * width, cdiv(channels, _COLUMNS)
     run = cdiv(cdiv(area, cdiv(_PROGRAMS, batch * across)), 2 * _ROWS) * 2 * _ROWS
     runs = cdiv(area, run)

@@ -31,7 +31,7 @@ def norm_rows(
     x: Tensor, residual: Tensor | None, gamma: Tensor, beta: Tensor, eps: float, fp8_scale: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
     width = x.shape[-1]
-    require(width <= _WIDEST)
+    require(len(gamma) == width <= _WIDEST and (residual is None or residual.shape == x.shape))
     x = x.contiguous()
     total = x if residual is None else torch.empty_like(x)
     out = torch.empty_like(x, dtype=x.dtype if fp8_scale is None else FP8)

@@ -8,6 +8,7 @@ from torch import Tensor
 from .launch import HALF, cdiv, kernel, power_of_two, require
 
 _QUERIES, _KEYS = 64, 32
+_FEW_KEYS = 384
 
 
 @kernel("heads", "queries", "keys")
@@ -39,15 +40,16 @@ def _short_attention(
     tl.store(out + (image * queries + row[:, None]) * heads * WIDTH + column, total * (1.0 / mass)[:, None], inside)
 
 
-def short_attention(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
+def short_attention(q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> Tensor:
     batch, heads, queries, width = q.shape
+    require(0 < k.shape[2] <= _FEW_KEYS and k.shape == v.shape == (batch, heads, k.shape[2], width))
     require(q.dtype in HALF and width <= 160 and width % 8 == 0 and batch < 2**16)
     require(all(t.stride(3) == 1 and (heads == 1 or t.stride(1) == width) for t in (q, k, v)))
     out = q.new_empty((batch, queries, heads, width))
     _short_attention(
         (cdiv(queries, _QUERIES), heads, batch),
         q, k, v, out, *(t.stride(axis) for t in (q, k, v) for axis in (0, 2)), heads, queries, k.shape[2],
-        scale * math.log2(math.e),
+        (width**-0.5 if scale is None else scale) * math.log2(math.e),
         WIDTH=width, PADDED=max(16, power_of_two(width)), QUERIES=_QUERIES, KEYS=_KEYS, num_warps=4, num_stages=2,
     )  # fmt: skip
     return out.transpose(1, 2)

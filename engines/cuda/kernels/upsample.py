@@ -1,5 +1,7 @@
 """Nearest-neighbour doubling in channels last: each pixel is read once and written four times."""
 
+from collections.abc import Sequence
+
 import torch
 import triton.language as tl
 from torch import Tensor
@@ -21,10 +23,10 @@ def _upsample(x, out, rows, width, channels, ROWS: tl.constexpr, COLUMNS: tl.con
         tl.store(out + (corner + quarter // 2 * 2 * width + quarter % 2)[:, None] * channels + column, value, inside)
 
 
-def upsample(x: Tensor) -> Tensor:
+def upsample(x: Tensor, size: Sequence[int] | None) -> Tensor:
     batch, channels, height, width = x.shape
     rows = batch * height * width
-    require(channels % 16 == 0 and rows < 2**30)
+    require(channels % 16 == 0 and rows < 2**30 and (size is None or tuple(size) == (2 * height, 2 * width)))
     out = torch.empty(
         (batch, channels, 2 * height, 2 * width), dtype=x.dtype, device=x.device, memory_format=torch.channels_last
     )

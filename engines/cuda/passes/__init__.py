@@ -14,7 +14,7 @@ _PASSES = (
     tokens.fuse_layer_norms,
     tokens.fuse_geglu,
     tokens.merge_projections,
-    tokens.fuse_short_attention,
+    tokens.fuse_attention,
 )
 
 

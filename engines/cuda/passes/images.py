@@ -52,11 +52,10 @@ def fuse_group_norms(graph: fx.Graph) -> None:
 
 def fuse_upsampling(graph: fx.Graph) -> None:
     for node in calls(graph, "interpolate"):
-        x, _, factor, mode = arguments(node, "input", size=None, scale_factor=None, mode="nearest")
-        shape = spec(x).shape
-        doubled = len(shape) == 4 and spec(node).shape[2:] == (2 * shape[2], 2 * shape[3])
-        if doubled and mode == "nearest" and (factor is None or _all(factor, 2)) and same_type(node, x):
-            replace(node, fused.upsample, x)
+        x, size, factor, mode = arguments(node, "input", size=None, scale_factor=None, mode="nearest")
+        fits = isinstance(size, (tuple, list)) if factor is None else _all(factor, 2)
+        if fits and len(spec(x).shape) == 4 and mode == "nearest" and same_type(node, x):
+            replace(node, fused.upsample, x, size)
 
 
 def _all(setting: Any, value: int) -> bool:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from ....graph.spec import spec
+from ....graph.spec import is_tensor, spec
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 
@@ -13,7 +13,7 @@ _FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 def same_type(node: fx.Node, *others: Any) -> bool:
     """Whether all are tensors of one floating type. A kernel does no promotion."""
     dtype = spec(node).dtype
-    return dtype in _FLOATS and all(isinstance(other, fx.Node) and spec(other).dtype == dtype for other in others)
+    return dtype in _FLOATS and all(is_tensor(other) and spec(other).dtype == dtype for other in others)
 
 
 def terms(node: fx.Node) -> list[tuple[fx.Node, fx.Node]]:

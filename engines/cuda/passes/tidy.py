@@ -3,7 +3,7 @@
 import torch
 from torch import fx
 
-from ....graph.edit import calls, substitute
+from ....graph.edit import calls, is_call, substitute
 from ....graph.spec import spec
 
 
@@ -12,9 +12,8 @@ def free_layouts(graph: fx.Graph) -> None:
     for node in calls(graph, "contiguous"):
         substitute(node, node.all_input_nodes[0])
     for node in calls(graph, "view", "view_as"):
-        source = node.all_input_nodes[0]
-        if spec(source).dtype == spec(node).dtype:
-            node.target, node.args, node.kwargs = torch.reshape, (source, spec(node).shape), {}
+        if not node.kwargs and not isinstance(node.args[-1], torch.dtype):
+            node.target = torch.Tensor.reshape if is_call(node, "view") else torch.Tensor.reshape_as
 
 
 def drop_unit_factors(graph: fx.Graph) -> None:

@@ -1,6 +1,5 @@
 """Fusions in transformer layers."""
 
-import math
 import operator
 from collections import defaultdict
 from typing import Any
@@ -11,9 +10,6 @@ from ....graph.edit import arguments, calls, insert, is_call, is_private, is_wei
 from ....graph.spec import spec
 from .. import constants, fused
 from .patterns import same_shape, same_type, terms
-
-_FEW_ROWS = 1024
-_FEW_KEYS = 384
 
 
 def fuse_layer_norms(graph: fx.Graph) -> None:
@@ -66,19 +62,18 @@ def merge_projections(graph: fx.Graph) -> None:
             continue
         nodes, weights = zip(*members, strict=True)
         x = arguments(nodes[0], "input")[0]  # An earlier merge may have replaced the group's input.
-        if x.op == "placeholder" and math.prod(spec(x).shape[:-1]) <= _FEW_ROWS and same_shape(*weights):
+        if x.op == "placeholder" and same_shape(*weights):
             replace_all(nodes, fused.grouped_linear, x, insert(nodes[0], constants.address_table, *weights), *weights)
         elif not any(user.op == "output" for node in nodes for user in node.users):
             widths = [spec(weight).shape[0] for weight in weights]
             replace_all(nodes, fused.stacked_linear, x, insert(nodes[0], constants.stacked, *weights), widths)
 
 
-def fuse_short_attention(graph: fx.Graph) -> None:
+def fuse_attention(graph: fx.Graph) -> None:
     for node in calls(graph, "scaled_dot_product_attention"):
         q, k, v, mask, _, causal, scale = arguments(
             node, "query", "key", "value", attn_mask=None, dropout_p=0.0, is_causal=False, scale=None
         )
-        shape, keys = spec(q).shape, spec(k).shape
-        plain = mask is None and not causal and len(shape) == 4 and same_shape(k, v) and same_type(node, q, k, v)
-        if plain and keys[:2] == shape[:2] and keys[2] <= _FEW_KEYS:
-            replace(node, fused.short_attention, q, k, v, shape[3] ** -0.5 if scale is None else scale)
+        plain = mask is None and not causal and not node.kwargs.get("enable_gqa") and same_type(node, q, k, v)
+        if plain and all(len(spec(tensor).shape) == 4 for tensor in (q, k, v)):
+            replace(node, fused.attention, q, k, v, scale)

@@ -26,7 +26,7 @@ def main(capability, dtype):
         SimpleNamespace(get_current_target=lambda: target, get_current_device=lambda: 0, get_current_stream=lambda _: 0)
     )
     launch.hopper_cores = lambda: 3 if capability == 90 else 0
-    launch.rehearsal.set(launches := [])
+    launch.compile_only.set(launches := [])
     for plain, args in [*cases(dtype, "cpu").values(), *(fp8_cases(dtype, "cpu").values() if capability >= 89 else ())]:
         with contextlib.suppress(fused.Unfit):
             KERNELS[plain](*args)

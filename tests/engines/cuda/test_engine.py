@@ -51,18 +51,19 @@ def test_weight_copies_follow_a_new_version(engine, kind):
 def test_copies_are_given_up_before_graphs(engine):
     block = deployed(ready(Transformer()), engine, version=1)
     inputs = block.module.inputs()
-    engine.limit_memory(200 << 20)
+    engine.limit_memory(200 << 20, copies=0)
     for _ in range(3):
         assert_right(block, inputs)
-    assert not engine.full_graphs
+    assert engine.was_denied_memory
     assert block.report.notes == {"weights are re-laid on each call because VRAM is short"}
     assert captures() == torch.cuda.is_available()
     engine.limit_memory(1)
     assert_right(block, inputs)
     assert captures() == 0 and engine.held_memory() < 100
+    engine.limit_memory(0)
     engine.limit_memory(4 << 30)
     assert_right(block, inputs)
-    assert engine.held_memory() > 10_000 and engine.full_graphs
+    assert engine.held_memory() > 10_000 and not engine.was_denied_memory
 
 
 def test_a_failed_kernel_falls_back_for_that_operation_alone(engine, monkeypatch):

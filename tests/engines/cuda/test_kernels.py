@@ -19,7 +19,7 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 # The interpreter computes with numpy, which has no bfloat16.
 DTYPES = [torch.float16, torch.float32, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)]
 TOLERANCE = {torch.float16: 1e-3, torch.bfloat16: 8e-3, torch.float32: 2e-5}
-ONLY_HALF = (fused.grouped_linear, fused.short_attention)
+ONLY_HALF = (fused.grouped_linear, fused.attention)
 
 
 def tensors(result):
@@ -89,7 +89,7 @@ def test_offsets_do_not_overflow_past_two_billion_elements():
     if torch.cuda.mem_get_info()[0] < 20 << 30:
         pytest.skip("needs 20 GB of free VRAM")
     small = torch.randn(1, 128, 2112, 2048, dtype=torch.float16, device="cuda")
-    large = KERNELS[fused.upsample](small)
+    large = KERNELS[fused.upsample](small, None)
     assert large.numel() > 2**31
     assert torch.equal(large[:, :, -1, ::2], small[:, :, -1])
     one = torch.ones(128, dtype=torch.float16, device="cuda")

@@ -38,7 +38,7 @@ def test_a_transformer_layer():
     calls = fused_calls(block, *block.inputs())
     assert calls["norm_rows"] == 3 and calls["add"] == 1 and calls["linear"] == 2
     assert calls["stacked_linear"] == calls["grouped_linear"] == calls["linear_geglu"] == 1
-    assert calls["short_attention"] == calls["scaled_dot_product_attention"] == 1
+    assert calls["attention"] == 2
 
 
 @pytest.mark.parametrize(
@@ -84,5 +84,5 @@ def test_near_misses_keep_their_meaning(body):
 
 def test_masked_and_causal_attention_stay_with_torch():
     q = draw(1, 2, 5, 16)
-    assert "short_attention" not in fused_calls(lambda q: F.scaled_dot_product_attention(q, q, q, is_causal=True), q)
-    assert "short_attention" not in fused_calls(lambda q, m: F.scaled_dot_product_attention(q, q, q, m), q, draw(5, 5))
+    assert "attention" not in fused_calls(lambda q: F.scaled_dot_product_attention(q, q, q, is_causal=True), q)
+    assert "attention" not in fused_calls(lambda q, m: F.scaled_dot_product_attention(q, q, q, m), q, draw(5, 5))

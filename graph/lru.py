@@ -15,12 +15,13 @@ class LRU(Generic[Entry]):
     def __getitem__(self, key: Hashable) -> Entry:
         """The entry for `key`, which starts out empty."""
         entry = self._entries.pop(key, None)
-        if entry is None:
-            entry = self._empty()
-            if len(self._entries) >= self._capacity:
-                self._entries.popitem(last=False)
-        self._entries[key] = entry
+        self[key] = entry = self._empty() if entry is None else entry
         return entry
+
+    def __setitem__(self, key: Hashable, entry: Entry) -> None:
+        self._entries[key] = entry
+        if len(self._entries) > self._capacity:
+            self._entries.popitem(last=False)
 
     def __len__(self) -> int:
         return len(self._entries)

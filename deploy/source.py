@@ -1,0 +1,28 @@
+"""Where a model's weights come from."""
+
+from collections.abc import Hashable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+
+from torch import Tensor, nn
+
+Slot = tuple[nn.Module, str]
+"""A module, and the name of one of its parameters or buffers."""
+
+
+class WeightSource:
+    """This one gives the modules' own tensors. A host subclasses it for a loader that keeps the weights elsewhere."""
+
+    def acquire(self, root: nn.Module, x: Tensor, version: Hashable) -> AbstractContextManager[Hashable]:
+        """Holds the weights of `root` in place for one call on `x`, and gives the version of their values.
+
+        `version` is what the host knows of changes to them.
+        """
+        return nullcontext(version)
+
+    def in_use(self, slot: Slot, own: Tensor) -> Tensor:
+        """The tensor that the module's own code computes with, where the module holds `own`."""
+        return own
+
+    def lasting(self, slots: Sequence[Slot], own: Sequence[Tensor]) -> list[Tensor | None] | None:
+        """Tensors with those values at addresses that outlast a reload. None means a module's own."""
+        return None

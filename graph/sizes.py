@@ -1,0 +1,111 @@
+"""Sizes as expressions, so that one recording serves every picture size, batch and prompt length.
+
+While a block is recorded, `tensor.shape` holds `Size` objects. Arithmetic on them builds an expression. A comparison,
+or any use as a plain number, adds a condition, and a replay whose sizes break a condition raises `Diverged`.
+"""
+
+import operator
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+
+class Diverged(Exception):
+    """A recording does not fit this call: the sizes take another branch, or a patch returned something else."""
+
+
+@dataclass(frozen=True)
+class Dim:
+    """One axis of the tensor, or the `torch.Size`, that has this number in the program."""
+
+    number: int
+    axis: int
+
+
+@dataclass(frozen=True)
+class Formula:
+    function: Callable[..., Any]
+    operands: tuple[Any, ...]
+
+
+Expression = Dim | Formula | int
+
+
+def free_shape(shape: Sequence[int]) -> tuple[int | None, ...]:
+    """`shape` with None for the batch, the tokens and the spatial axes.
+
+    Channels stay fixed, and so does a spatial axis of length 1, because broadcasting treats it differently.
+    """
+    channels = 2 if len(shape) == 3 else 1
+    return tuple([n if axis == channels or n <= min(axis, 1) else None for axis, n in enumerate(shape)])
+
+
+def dims(expression: Any) -> Iterator[Dim]:
+    if type(expression) is Dim:
+        yield expression
+    elif type(expression) is Formula:
+        for operand in expression.operands:
+            yield from dims(operand)
+
+
+def evaluate(expression: Any, values: Mapping[int, Any] | Sequence[Any]) -> Any:
+    if type(expression) is Dim:
+        value = values[expression.number]
+        return getattr(value, "shape", value)[expression.axis]
+    if type(expression) is Formula:
+        return expression.function(*[evaluate(operand, values) for operand in expression.operands])
+    return expression
+
+
+def expect(found: Any, wanted: Any) -> None:
+    if found != wanted:
+        raise Diverged
+
+
+class Size(torch.SymInt):
+    """torch's argument parser accepts a SymInt for any integer. The recorder replaces it before the operation runs."""
+
+    def __init__(self, value: int, expression: Expression, assume: Callable[[Formula], None]) -> None:
+        self.value, self.expression, self._assume = value, expression, assume
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """Recorded code that tests `isinstance(size, int)` must take the branch that it takes for an integer."""
+        return int
+
+    def __index__(self) -> int:
+        self._assume(Formula(expect, (self.expression, self.value)))
+        return self.value
+
+    __int__ = __index__
+
+    def __hash__(self) -> int:
+        """A cache would keep the size beyond the recording. So it raises, and einops then caches nothing."""
+        raise TypeError("unhashable type: a symbolic size")
+
+    def __bool__(self) -> bool:
+        return self != 0
+
+    def apply(self, function: Callable[..., Any], *operands: Any) -> Any:
+        """An integer result stays symbolic. Any other result becomes a condition."""
+        if not all(type(operand) in (Size, int, float, bool) for operand in operands):
+            return NotImplemented
+        result = function(*[o.value if type(o) is Size else o for o in operands])
+        formula = Formula(function, tuple(o.expression if type(o) is Size else o for o in operands))
+        if type(result) is int:
+            return Size(result, formula, self._assume)
+        self._assume(Formula(expect, (formula, result)))
+        return result
+
+
+def _install(name: str, function: Callable[..., Any]) -> None:
+    setattr(Size, f"__{name}__", lambda size, *others: size.apply(function, size, *others))
+    setattr(Size, f"__r{name}__", lambda size, other: size.apply(function, other, size))
+
+
+for _name in "add sub mul floordiv truediv mod pow lshift rshift and or xor eq ne lt le gt ge neg pos abs".split():
+    _install(_name, getattr(operator, f"__{_name}__"))
+for _name in "repr str format float round ceil floor trunc divmod rdivmod invert".split():
+    setattr(Size, f"__{_name}__", lambda size, *args, name=_name: getattr(int(size), f"__{name}__")(*args))

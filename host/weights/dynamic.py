@@ -1,0 +1,121 @@
+"""The weights of a model under ComfyUI's dynamic VRAM, read where ComfyUI itself keeps them.
+
+A module's own `weight` is then the unpatched copy in RAM. Each layer over 16 KiB also has `_v`, a fixed range of the
+model's virtual buffer, whose pages are mapped on demand and evicted without notice. ComfyUI uploads the weight there,
+merges its LoRA, and notes the pages' serial numbers in `_v_signature`. So addresses last, and only values go stale.
+"""
+
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ...deploy.source import Slot, WeightSource
+from ...graph.fallback import Fallback, Reason
+
+LOADER_STATE = frozenset(
+    """_v _v_block _v_signature _v_weight _v_bias _prefetch _pins _pin_state seed_key weight_lowvram_function
+    bias_lowvram_function dynamic_vbars dynamic_pins dynamic_patchers comfy_patched_weights current_weight_patches_uuid
+    model_loaded_weight_memory model_lowvram lowvram_patch_counter model_offload_buffer_memory""".split()
+)
+STREAMS = Reason("its weights do not fit in VRAM, so ComfyUI streams them", "free some VRAM, or use a smaller size")
+
+_LARGEST_COPIED = 64 << 10
+
+held_in_place: dict[Any, int] = {}
+"""The virtual buffers whose weights are acquired, each with the bytes from its start that may not be evicted."""
+
+
+def is_dynamic(patcher: Any) -> bool:
+    return hasattr(patcher, "is_dynamic") and patcher.is_dynamic()
+
+
+class DynamicWeights(WeightSource):
+    def __init__(self) -> None:
+        self._layers: list[Any] = []
+        self._span: Any = None
+        """The range of the virtual buffer that holds them all."""
+        self._listed: Hashable = None
+        self._signature: Any = None
+        self._uploads = 0
+        self._copies: dict[Slot, Tensor] = {}
+
+    @contextmanager
+    def acquire(self, root: nn.Module, x: Tensor, version: Hashable) -> Iterator[Hashable]:
+        """Raises `Fallback` if the weights do not fit."""
+        from comfy_aimdo import model_vbar
+
+        if version is None or version != self._listed:
+            self._list_layers(root)
+            self._listed = version
+        buffer, start, size = span = self._span
+        signature = model_vbar.vbar_fault(span)
+        if signature is None:
+            raise Fallback(STREAMS)
+        try:
+            # Without this limit, a shortage would mark the pinned pages for eviction, and all would go at the unpin.
+            held_in_place[buffer] = start + size - buffer.base_addr
+            buffer.set_watermark_limit(held_in_place[buffer])
+            self._upload(x, moved=not model_vbar.vbar_signature_compare(signature, self._signature))
+            self._signature = signature
+            yield version and (version, self._uploads)
+        finally:
+            held_in_place.pop(buffer, None)
+            model_vbar.vbar_unpin(span)
+            buffer.set_watermark_limit(0)
+
+    def allow_more_pages(self) -> None:
+        """After an eviction, ComfyUI maps no more of a model's pages until it next loads the model."""
+        self._span[0].set_watermark(self._span[0].max_size)
+
+    def in_use(self, slot: Slot, own: Tensor) -> Tensor:
+        module, name = slot
+        return getattr(module, f"_v_{name}") if name in ("weight", "bias") and _is_in_buffer(module) else own
+
+    def lasting(self, slots: Sequence[Slot], own: Sequence[Tensor]) -> list[Tensor | None]:
+        """ComfyUI gives small weights, such as those of norms, new addresses at every load, so these are copied."""
+        found: list[Tensor | None] = []
+        copies, originals = [], []
+        for slot, tensor in zip(slots, own, strict=True):
+            if (used := self.in_use(slot, tensor)) is not tensor:
+                found.append(used)
+            elif tensor.nbytes > _LARGEST_COPIED:
+                found.append(None)
+            else:
+                copy = self._copies.get(slot)
+                if copy is None or (copy.shape, copy.dtype, copy.device) != (tensor.shape, tensor.dtype, tensor.device):
+                    copy = self._copies[slot] = torch.empty_like(tensor)
+                found.append(copy)
+                copies.append(copy)
+                originals.append(tensor)
+        if copies:
+            with torch.inference_mode():
+                torch._foreach_copy_(copies, originals)
+        return found
+
+    def _list_layers(self, root: nn.Module) -> None:
+        self._layers = [module for module in root.modules() if _is_in_buffer(module)]
+        if not self._layers:
+            raise AttributeError("no layer has a range `_v` of a virtual buffer")
+        ranges = [layer._v for layer in self._layers]
+        start, end = min(address for _, address, _ in ranges), max(address + size for _, address, size in ranges)
+        if (span := (ranges[0][0], start, end - start)) != self._span:
+            self._span, self._signature = span, None
+
+    def _upload(self, x: Tensor, *, moved: bool) -> None:
+        """A new LoRA clears the layers' signatures, and an eviction changes the pages' serial numbers."""
+        import comfy.ops
+
+        stale = self._layers if moved else [layer for layer in self._layers if layer._v_signature is None]
+        for layer in stale:
+            comfy.ops.uncast_bias_weight(layer, *comfy.ops.cast_bias_weight(layer, x, offloadable=True))
+            if layer._v_signature is None or layer._v_weight is None:
+                raise Fallback(STREAMS)
+        self._uploads += bool(stale)
+
+
+def _is_in_buffer(module: Any) -> bool:
+    """A layer with a weight function computes with that function's result, so it is left to ComfyUI."""
+    return "_v" in vars(module) and not (module.weight_function or module.bias_function)
