@@ -9,6 +9,8 @@ from comfy.patcher_extension import WrappersMP
 from safetensors import safe_open
 from safetensors.torch import save_file
 
+from onediff_comfy.runner.bench.timing import Discard
+
 first_calls: list[torch.Tensor] = []
 """Empty it, and it receives the UNet's next output."""
 
@@ -47,21 +49,6 @@ class ImagePrompt(ModelNode):
         for block in [("middle", 0), *((side, index) for side in ("input", "output") for index in range(9))]:
             model.set_model_attn2_replace(patch, *block)
         return (model,)
-
-
-class Discard:
-    RETURN_TYPES, FUNCTION, OUTPUT_NODE = (), "discard", True
-
-    @classmethod
-    def INPUT_TYPES(cls) -> dict[str, Any]:
-        return {"required": {"value": ("*",)}}
-
-    @classmethod
-    def VALIDATE_INPUTS(cls, input_types: Any) -> bool:
-        return True
-
-    def discard(self, value: Any) -> tuple[()]:
-        return ()
 
 
 def write_lora(checkpoint: Path, lora: Path, rank: int = 16) -> None:

@@ -12,6 +12,8 @@ from typing import Any
 
 from workloads import LORA, WORKS, checkpoint_name, prompt
 
+runpy.run_path(str(Path(__file__).parents[1] / "__main__.py"))["import_clone"]()
+
 _ROW_FLAGS = {"peer": ["--disable-cuda-malloc"], "fp32": ["--force-fp32"]}
 _GRAPH_MEMORY_RESERVED = 2
 
@@ -20,7 +22,6 @@ _state: dict[str, Any] = {}
 
 def start(row: str, size: str, flags: Sequence[str], environment: dict[str, str]) -> Any:
     os.environ.update(environment, TQDM_DISABLE="1")
-    runpy.run_path(str(Path(__file__).parents[1] / "__main__.py"))["import_clone"]()
     from onediff_comfy.runner.headless import Headless
 
     comfyui = Headless(flags=[*flags, *_ROW_FLAGS.get(row, [])])

@@ -1,0 +1,63 @@
+"""Runs one queue, and keeps what a table needs of it."""
+
+from __future__ import annotations
+
+import statistics
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from ..compare import relative_error
+from ..headless import Headless
+from ..result import Prompt
+
+if TYPE_CHECKING:
+    import numpy
+
+
+class Discard:
+    """An output node that saves nothing, so that writing a PNG is not timed."""
+
+    RETURN_TYPES, FUNCTION, OUTPUT_NODE = (), "discard", True
+
+    @classmethod
+    def INPUT_TYPES(cls) -> dict[str, Any]:
+        return {"required": {"value": ("*",)}}
+
+    @classmethod
+    def VALIDATE_INPUTS(cls, input_types: Any) -> bool:
+        return True
+
+    def discard(self, value: Any) -> tuple[()]:
+        return ()
+
+
+@dataclass(frozen=True)
+class Timing:
+    """It holds no model, and can be sent to another process."""
+
+    seconds: float
+    step_ms: float
+    """The median step of the first sampler."""
+    node_seconds: dict[str, float]
+    recordings: int
+    lines: list[str]
+    latents: list[numpy.ndarray]
+
+    def distance(self, stock: Timing) -> float:
+        import torch
+
+        pairs = zip(self.latents, stock.latents, strict=True)
+        return max(relative_error(*map(torch.from_numpy, pair)) for pair in pairs)
+
+
+def time_queue(comfyui: Headless, prompt: Prompt) -> Timing:
+    comfyui.add_nodes({"Discard": Discard})
+    result = comfyui.run(prompt)
+    return Timing(
+        result.seconds,
+        1000 * statistics.median(result.step_seconds["base"][1:]),
+        result.node_seconds,
+        sum(report.recordings for report in result.reports),
+        list(dict.fromkeys(report.line() for report in result.reports)),
+        [latent.float().cpu().numpy() for latent in result.latents],
+    )
