@@ -4,7 +4,8 @@
 2. Replay a recording that fits the call, if there is one.
 3. Otherwise record one eager call.
 4. Check the engine's result against eager, for a new recording and at the second size that it meets.
-5. Fall back to the block's own code if any step gives a reason to, and report that reason.
+5. Fall back to the block's own code if any step gives a reason to, and report that reason. If it is untrusted code,
+   the layers inside the block go through these steps on their own.
 """
 
 import logging
@@ -17,7 +18,8 @@ from torch import Tensor, nn
 
 from ..engines.derived import DerivedWeights
 from ..graph.bindings import Bindings
-from ..graph.fallback import Fallback, Reason, first_line, is_out_of_memory
+from ..graph.fallback import Fallback, Reason, Untrusted, first_line, is_out_of_memory
+from ..graph.program import Break
 from ..graph.recorder import Recorder
 from ..graph.sizes import Diverged
 from ..register_comfy.pure_ops import is_pure
@@ -28,7 +30,8 @@ from .context import Context
 from .guards.check import check, check_on_noise, is_finite
 from .guards.guard import Guard, check_circumstances
 from .guards.weights import Weights
-from .journal import Journal, PatchFailed
+from .journal import EDITS_THE_BLOCK, Journal, PatchFailed
+from .layers import Layers
 from .layout import stock_arguments
 from .onediff import DeployableModule
 from .recording import Recording, Replay
@@ -46,17 +49,20 @@ _OUT_OF_MEMORY = Reason("the engine ran out of memory")
 class Attempt:
     """What the steps of one call share."""
 
-    def __init__(self, call: Call, weights: list[Tensor]) -> None:
-        self.call, self.weights, self.journal = call, weights, Journal(call)
+    def __init__(self, call: Call, weights: list[Tensor], guard: Any) -> None:
+        self.call, self.weights, self.journal = call, weights, Journal(call, guard)
         self.inputs = [*call.tensors, *call.sizes]
         """The engine always gets these as they were passed, so that it rounds the same way on every call."""
         self.is_small = sum(tensor.nbytes for tensor in call.tensors) < _TOO_LARGE_TO_COPY
 
 
 class DeployableBlock(DeployableModule):
-    def __init__(self, module: nn.Module, context: Context, name: str = "module") -> None:
+    def __init__(self, module: nn.Module, context: Context, name: str = "module", *, inner: bool = False) -> None:
+        """An `inner` block is called by untrusted code, which gets stock's layout."""
         super().__init__()
         self.module, self.context, self.name = module, context, name
+        self._channels_last = context.policy.channels_last and not inner
+        self._layers = inner_blocks(context)
         self._guard: Guard | None = None
         self._weights: Weights | None = None
         self._keeps_state = False
@@ -71,15 +77,18 @@ class DeployableBlock(DeployableModule):
         try:
             return self.run(self.context.policy.call(self.module, args, kwargs))
         except Fallback as fallback:
-            self._report_fallback(fallback.reason)
-        if self.context.policy.channels_last:
+            self._report_fallback(reason := fallback.reason)
+        if self._channels_last:
             args, kwargs = stock_arguments(args, kwargs)
-        return self.module(*args, **kwargs)
+        if not isinstance(reason, Untrusted):
+            return self.module(*args, **kwargs)
+        with self._layers.replaying_under(self.module, self.name + "."):
+            return self.module(*args, **kwargs)
 
     def run(self, call: Call) -> Any:
         """Raises `Fallback` only if none of the block's code has run."""
         self.context.policy.poll()
-        attempt = Attempt(call, self._guarded(call))
+        attempt = Attempt(call, self._guarded(call), self._guard)
         try:
             return call.finish(self._outcome(attempt))
         except PatchFailed as failure:
@@ -169,6 +178,8 @@ class DeployableBlock(DeployableModule):
             with self.context.engine.eager_mode():
                 eager = self._eager(attempt)
         try:
+            if attempt.journal.block_was_edited:
+                raise Fallback(EDITS_THE_BLOCK)
             if checking and is_finite(eager):
                 return self._count(attempt.call, self._checked(attempt, recording, eager))
             return self._count(attempt.call, self._replay(attempt, recording))
@@ -187,9 +198,11 @@ class DeployableBlock(DeployableModule):
         assert self._guard and self._weights
         self._lay_out(attempt)
         sizes = call.sizes if any_size else None
-        recorder = Recorder(call.tensors, self._weights.in_use(), is_pure, context.policy.trust.untrusted, sizes)
+        recorder = Recorder(call.tensors, self._weights.in_use(), is_pure, context.policy.trust.owner_of_code, sizes)
         eager = self._watch(attempt, recorder)
-        if not self._guard.holds() or self.weights() is None:
+        if attempt.journal.block_was_edited:
+            recorder.fall_back(EDITS_THE_BLOCK)
+        elif not self._guard.holds() or self.weights() is None:
             self._keeps_state = True  # This is permanent, because a later call may write equal values unnoticed.
             recorder.fall_back(_KEEPS_STATE)
         if not call.has_same_arguments():
@@ -231,12 +244,14 @@ class DeployableBlock(DeployableModule):
 
     def _bound(self, recording: Recording) -> Replay:
         if recording not in self._replays:
-            self._replays[recording] = Replay(recording, self._derived)
+            replay = self._replays[recording] = Replay(recording, self._derived)
+            if self._guard and self._weights and any(isinstance(step, Break) for step in replay.program.steps):
+                replay.watches = self._guard.attributes.watches(replay.program, self._weights.names)
         return self._replays[recording]
 
     def _replay(self, attempt: Attempt, recording: Recording, before_piece: Any = None) -> Any:
-        replay, on_break = self._bound(recording), attempt.journal.reader()
-        layout = not self.context.policy.channels_last
+        replay = self._bound(recording)
+        on_break, layout = attempt.journal.reader(replay.watches), not self._channels_last
         outcome = replay(attempt.inputs, attempt.weights, on_break, recorded_layout=layout, before_piece=before_piece)
         if self.context.on_replay:
             self.context.on_replay(self, replay, attempt.inputs, outcome)
@@ -247,7 +262,7 @@ class DeployableBlock(DeployableModule):
         return attempt.call.run(attempt.journal.reader(), None)
 
     def _lay_out(self, attempt: Attempt) -> None:
-        if self.context.policy.channels_last and attempt.is_small:
+        if self._channels_last and attempt.is_small:
             attempt.call.use_stock_layout()
 
     def _count(self, call: Call, outcome: Any) -> Any:
@@ -275,3 +290,7 @@ class DeployableBlock(DeployableModule):
 
     def _report_fallback(self, reason: Reason) -> None:
         self.report.fall_back(reason, self.name)
+
+
+def inner_blocks(context: Context) -> Layers:
+    return Layers(context, partial(DeployableBlock, inner=True))

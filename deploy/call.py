@@ -20,9 +20,11 @@ OnBreak = Callable[[Hashable, Any], Any]
 class Call:
     """A call with tensors and plain values only. A host subclasses it for blocks and models that take patches."""
 
-    def __init__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        """Raises `Fallback` for arguments that no key can describe."""
-        self.module, self.args, self.kwargs = module, args, kwargs
+    def __init__(
+        self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], others: Sequence[torch.Tensor] = ()
+    ) -> None:
+        """`others` are inputs that are not arguments. Raises `Fallback` for arguments that no key can describe."""
+        self.module, self.args, self.kwargs, self._others = module, args, kwargs, others
         self.sizes = [value for value in (*args, *kwargs.values()) if type(value) is torch.Size]
         self._outline, self.tensors = self._flatten()
         self.key: Hashable = self._outline, tuple([(free_shape(t.shape), t.dtype, t.device) for t in self.tensors])
@@ -34,7 +36,7 @@ class Call:
         self.args, self.kwargs = self._with_sizes(sizes)
 
     def _flatten(self) -> tuple[Hashable, list[torch.Tensor]]:
-        return flatten(self._with_sizes([Constant(len(size)) for size in self.sizes]))
+        return flatten((self._with_sizes([Constant(len(size)) for size in self.sizes]), self._others))
 
     def _with_sizes(self, sizes: Sequence[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         if not sizes:

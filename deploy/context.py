@@ -24,6 +24,8 @@ class Policy:
     on_build: Callable[[Report], None] = lambda report: None
     channels_last: bool = False
     """Whether the code between blocks accepts channels-last tensors."""
+    is_layer: Callable[[str, nn.Module], bool] = lambda path, module: False
+    """Whether a module is worth a graph of its own when untrusted code calls it."""
     any_size: bool = False
     """Whether the blocks' code may be shown symbolic sizes. It must not keep them beyond the call."""
     loader_state: frozenset[str] = frozenset()

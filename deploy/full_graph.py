@@ -177,6 +177,7 @@ class FullGraph(DeployableBlock):
         return not (self._weights and self._weights.held(self.context.version)) or self.weights() is not None
 
     def _count(self, call: Call, outcome: Any) -> Any:
+        call.describe(outcome, self.report)
         self.report.add(self._entry(call).report)
         self.report.notes.update(self.context.engine.take_notes())
         return outcome

@@ -1,16 +1,22 @@
 """Makes sure that opaque code runs once per real call, however often its block is tried.
 
 A later attempt is given the results that the patches returned. A patch may also edit one of the block's inputs in
-place, so each attempt starts from the inputs' first values, and the edits are made again at the same points.
+place, or the block itself, so each attempt starts from the first values, and the edits are made again where they were.
 """
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 from torch import Tensor
 
+from ..graph.fallback import Fallback, Untrusted
 from ..graph.tree import tensors_in
 from .call import Call, OnBreak
+from .guards.edits import Saved, are_unchanged
+from .guards.guard import Guard
+from .guards.watch import Watch
+
+EDITS_THE_BLOCK = Untrusted("a patch changes the block while it runs")
 
 
 class PatchFailed(BaseException):
@@ -21,34 +27,57 @@ class PatchFailed(BaseException):
 
 
 class Journal:
-    def __init__(self, call: Call) -> None:
-        self._call = call
+    def __init__(self, call: Call, guard: Guard) -> None:
+        self._call, self._guard = call, guard
         self._entries: list[tuple[Any, dict[int, Tensor]]] = []
         """Each patch's result, and the values that it left in the inputs which it was given, by their positions."""
         self._first_values: dict[int, Tensor] = {}
+        self._weights: Saved = []
+        self.block_was_edited = False
 
-    def reader(self) -> OnBreak:
-        """Answers one attempt's graph breaks: from the journal as far as it goes, and then by calling the patches."""
-        earlier, inputs = self._entries.copy(), self._call.tensors
+    def reader(self, watches: Sequence[Watch] | None = None) -> OnBreak:
+        """Answers one attempt's graph breaks: from the journal as far as it goes, and then by calling the patches.
+
+        A replay passes a watch for each break, and gets `Fallback` if the patch has changed what that one covers.
+        """
+        earlier, inputs, redo = self._entries.copy(), self._call.tensors, None
         for position, first in self._first_values.items():
             inputs[position].copy_(first)
+        if earlier and not self._is_unchanged(self._guard):
+            redo = self._guard.attributes.undo(self._weights)
 
         def on_break(site: Hashable, arguments: Any) -> Any:
-            if earlier:
-                result, edits = earlier.pop(0)
-                for position, values in edits.items():
-                    inputs[position].copy_(values)
+            if not earlier:
+                result = self._invoke(site, arguments)
+                if not self._is_unchanged(watches[len(self._entries) - 1] if watches else self._guard):
+                    self.block_was_edited = True
+                    if watches:
+                        raise Fallback(EDITS_THE_BLOCK)
                 return result
-            storages = {tensor.untyped_storage().data_ptr() for tensor in tensors_in(arguments)}
-            exposed = [i for i, tensor in enumerate(inputs) if tensor.untyped_storage().data_ptr() in storages]
-            for position in exposed:
-                if position not in self._first_values:
-                    self._first_values[position] = inputs[position].clone()
-            try:
-                result = self._call.invoke(site, arguments)
-            except Exception as error:
-                raise PatchFailed(error) from None
-            self._entries.append((result, {position: inputs[position].clone() for position in exposed}))
+            result, edits = earlier.pop(0)
+            for position, values in edits.items():
+                inputs[position].copy_(values)
+            if redo and not earlier:  # An edit that mattered before this break would have ended the replay there.
+                redo()
             return result
 
         return on_break
+
+    def _invoke(self, site: Hashable, arguments: Any) -> Any:
+        inputs = self._call.tensors
+        if not self._entries:
+            self._weights = self._guard.attributes.weights()
+        storages = {tensor.untyped_storage().data_ptr() for tensor in tensors_in(arguments)}
+        exposed = [i for i, tensor in enumerate(inputs) if tensor.untyped_storage().data_ptr() in storages]
+        for position in exposed:
+            if position not in self._first_values:
+                self._first_values[position] = inputs[position].clone()
+        try:
+            result = self._call.invoke(site, arguments)
+        except Exception as error:
+            raise PatchFailed(error) from None
+        self._entries.append((result, {position: inputs[position].clone() for position in exposed}))
+        return result
+
+    def _is_unchanged(self, watch: Watch | Guard) -> bool:
+        return watch.holds() and are_unchanged(self._weights)

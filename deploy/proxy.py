@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from .block import DeployableBlock
+from .block import DeployableBlock, inner_blocks
 from .context import Context
 from .layout import stock_arguments
 
@@ -56,6 +56,12 @@ class Deployment:
     def __init__(self, context: Context, classify: Classify) -> None:
         self.context, self._classify = context, classify
         self._blocks: dict[str, DeployableBlock] = {}
+        self._layers = inner_blocks(context)
+
+    def call_untrusted(self, root: nn.Module, function: Callable[[], Any]) -> Any:
+        """Calls code that runs the model itself. The blocks that it calls replay."""
+        with self._layers.replaying_under(root, ""):
+            return function()
 
     def proxy(self, root: Module, wrap: Wrap = lambda path, block: block.forward, prefix: str = "") -> Module:
         """`wrap` may put something between a container and a block."""
@@ -69,11 +75,17 @@ class Deployment:
                 children[name] = proxy_of(child, wrap(path, self.block(path, child)))
             elif kind is Kind.CONTAINER and self._is_trusted(path, child):
                 children[name] = self.proxy(child, wrap, path + ".")
+            elif kind is Kind.CONTAINER and self.context.policy.channels_last:
+                children[name] = proxy_of(child, partial(self._call_container, child, path + "."))
             elif self.context.policy.channels_last:
                 children[name] = proxy_of(child, partial(_call_in_stock_layout, child))
         proxy = shallow(root, _modules=children)
         vars(proxy).pop("forward", None)
         return proxy
+
+    def _call_container(self, module: nn.Module, prefix: str, /, *args: Any, **kwargs: Any) -> Any:
+        with self._layers.replaying_under(module, prefix):
+            return _call_in_stock_layout(module, *args, **kwargs)
 
     def _is_trusted(self, path: str, module: nn.Module) -> bool:
         if reason := self.context.policy.trust.check_container(module):

@@ -15,6 +15,7 @@ from ..graph.sizes import Diverged, evaluate, free_shape
 from ..graph.spec import Spec
 from ..graph.tree import fill, flatten
 from .call import OnBreak
+from .guards.watch import Watch
 
 _CHECKED_SIZES, _MOST_TRIED_SIZES = 2, 8
 
@@ -40,6 +41,8 @@ class Recording:
 class Replay:
     def __init__(self, recording: Recording, derived: DerivedWeights) -> None:
         self.program, self.bindings = recording.program, recording.bindings
+        self.watches: Sequence[Watch] = ()
+        """One for each graph break."""
         self._runners: list[Runner] = [executable.bind(derived) for executable in recording.executables]
 
     def __call__(

@@ -6,6 +6,11 @@ from typing import Any
 from ..graph.fallback import Reason
 
 
+def _outermost(paths: set[str]) -> set[str]:
+    """The layers inside a block that fell back do not count as blocks."""
+    return {path for path in paths if not any(path[:i] in paths for i, letter in enumerate(path) if letter == ".")}
+
+
 @dataclass
 class Report:
     model: str
@@ -44,12 +49,12 @@ class Report:
 
     @property
     def blocks(self) -> int:
-        return len(self.replayed.union(*self.reasons.values()))
+        return len(_outermost(self.replayed.union(*self.reasons.values())))
 
     @property
     def in_graphs(self) -> int:
         """Blocks that never fell back."""
-        return len(self.replayed.difference(*self.reasons.values()))
+        return len(_outermost(self.replayed.union(*self.reasons.values())).difference(*self.reasons.values()))
 
     def line(self) -> str:
         if self.engine == "stock":

@@ -15,7 +15,7 @@ The graph is shared: an engine that edits it works on a copy.
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -31,6 +31,8 @@ Runner = Callable[[Sequence[Any], Sequence[torch.Tensor]], list[torch.Tensor]]
 The outputs belong to the caller, and no later call touches them. Those with four dimensions may be channels last;
 the others are contiguous. The activations may have any strides. A runner keeps no reference to its arguments.
 """
+
+Operation = Callable[..., list[torch.Tensor]]
 
 Capturing = Callable[[torch.device, int], AbstractContextManager[Any]]
 """The host's context around a capture that needs so many new bytes."""
@@ -69,6 +71,10 @@ class Engine(ABC):
     @abstractmethod
     def compile(self, graph: fx.Graph) -> Executable:
         """Raises `Fallback` for a graph that has to stay on torch."""
+
+    def adopt(self, kind: Hashable, operation: Operation, inputs: Sequence[torch.Tensor]) -> Operation | None:
+        """Another library's pure operation in a form that a graph may call, or None. Those of a `kind` behave alike."""
+        return None
 
     def eager_mode(self) -> AbstractContextManager[Any]:
         """Around the eager call that a result is checked against."""

@@ -16,6 +16,10 @@ class Reason:
         return f"{self.cause} ({self.remedy})" if self.remedy else self.cause
 
 
+class Untrusted(Reason):
+    """Untrusted code is in the way. It runs as Python, and the layers that it calls can still run in graphs."""
+
+
 class Fallback(Exception):
     """Tells the caller to run stock code and to report `reason`."""
 

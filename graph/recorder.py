@@ -10,7 +10,7 @@ import sys
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
@@ -19,7 +19,7 @@ from torch.overrides import TorchFunctionMode, _get_current_function_mode
 
 from . import effects
 from .bindings import Bindings
-from .fallback import Fallback, Reason
+from .fallback import Fallback, Reason, Untrusted
 from .program import Break, Program
 from .sizes import Dim, Expression, Formula, Size, dims, free_shape
 from .spec import Spec
@@ -33,10 +33,10 @@ class Recorder(TorchFunctionMode):
         inputs: Sequence[torch.Tensor],
         weights: Sequence[tuple[str, torch.Tensor]],
         is_pure: Callable[[Callable[..., Any]], bool],
-        untrusted: Callable[[str], str | None],
+        untrusted: Callable[[CodeType], str | None],
         sizes: Sequence[torch.Size] | None = None,
     ) -> None:
-        """`is_pure` accepts a torch callable. `untrusted` names the owner of a source file that is not trusted.
+        """`is_pure` accepts a torch callable. `untrusted` names the owner of code that is not trusted.
 
         With `sizes`, the call's `torch.Size` arguments, the program is recorded for any size.
         """
@@ -55,7 +55,7 @@ class Recorder(TorchFunctionMode):
         self._reason: Reason | None = None
         self._paused = False
         self._patch: str | None = None
-        self._patch_owner: str | None = None
+        self._patch_owners: set[str | None] = set()
         self._entry: FrameType | None = None
         for tensor in inputs:
             self._track_outside(tensor)
@@ -110,6 +110,13 @@ class Recorder(TorchFunctionMode):
             self._sections.append(Section())
             return fill(returned, tensors)
 
+    def call_as_one_operation(self, function: Callable[..., list[torch.Tensor]], *inputs: torch.Tensor) -> Any:
+        """Calls `function` unwatched, and writes the call down. The caller vouches for it."""
+        with self.paused():
+            outputs = function(*inputs)
+            self.include(function, inputs, outputs)
+        return outputs
+
     def include(
         self, function: Callable[..., Any], inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]
     ) -> None:
@@ -136,13 +143,13 @@ class Recorder(TorchFunctionMode):
                 self.__enter__()
 
     @contextmanager
-    def converting(self, patch: str, file: str) -> Iterator[None]:
-        """Records a patch that the registry vouches for, and whatever it calls in the pack that `file` is part of."""
-        self._patch, self._patch_owner = patch, self._untrusted(file)
+    def converting(self, patch: str, codes: Sequence[CodeType]) -> Iterator[None]:
+        """Records a patch that the registry vouches for, and whatever it calls in the packs that `codes` are from."""
+        self._patch, self._patch_owners = patch, set(map(self._untrusted, codes))
         try:
             yield
         finally:
-            self._patch = self._patch_owner = None
+            self._patch, self._patch_owners = None, set()
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -163,13 +170,13 @@ class Recorder(TorchFunctionMode):
         while frame is not None and frame is not self._entry:
             if id(code := frame.f_code) not in self._trusted:
                 self.bindings.add_code(code, frame.f_globals)  # It keeps the code, and so its id.
-                if (found := self._untrusted(code.co_filename)) is None:
+                if (found := self._untrusted(code)) is None:
                     self._trusted.add(id(code))
-                elif found != self._patch_owner:
+                elif found not in self._patch_owners:
                     owner = owner or found
             frame = frame.f_back
         if owner:
-            raise Fallback(f"code from {owner} runs inside the block")
+            raise Fallback(Untrusted(f"code from {owner} runs inside the block"))
 
     def _with_sizes(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> Any:
         """What a query of a tensor's metadata gives the recorded code."""

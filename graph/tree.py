@@ -44,16 +44,9 @@ def outline(
 
 def flatten(value: Any) -> tuple[Hashable, list[torch.Tensor]]:
     """The outline and its tensors. A tensor that appears twice gets one number."""
-    tensors: list[torch.Tensor] = []
-
-    def number(tensor: torch.Tensor) -> int:
-        for index, seen in enumerate(tensors):
-            if seen is tensor:
-                return index
-        tensors.append(tensor)
-        return len(tensors) - 1
-
-    return outline(value, number), tensors
+    seen: dict[int, tuple[int, torch.Tensor]] = {}
+    shape = outline(value, lambda tensor: seen.setdefault(id(tensor), (len(seen), tensor))[0])
+    return shape, [tensor for _, tensor in seen.values()]
 
 
 def tensors_in(value: Any) -> list[torch.Tensor]:

@@ -74,9 +74,19 @@ class Accelerator:
 
         self.family, self.settings = family, settings
         self.engine = _engine(family, settings, torch.device(device), dtype)
-        poll, call = manager.throw_exception_if_processing_interrupted, functools.partial(_block_call, family)
+        poll, call = (
+            manager.throw_exception_if_processing_interrupted,
+            functools.partial(_block_call, family, self.engine),
+        )
         self._policy = Policy(
-            trust(), call, poll, self._show_progress, channels_last=True, any_size=True, loader_state=LOADER_STATE
+            trust(),
+            call,
+            poll,
+            self._show_progress,
+            channels_last=True,
+            is_layer=family.is_layer,
+            any_size=True,
+            loader_state=LOADER_STATE,
         )
         self._report: Report | None = None
         self._run = weight_versions.run()
@@ -109,15 +119,19 @@ class Accelerator:
         dynamic: bool,
         activations: Callable[[], float],
         needs_graphs: bool,
+        untrusted: Reason | None = None,
     ) -> Any:
         """Runs one call of `method`, a method of `root` whose input is `x`, through `deployed` or through `stock`.
 
         `dynamic` says that dynamic VRAM holds the weights. `activations` estimates the bytes that the call needs free.
-        With `needs_graphs`, a lack of room for them can be a fallback.
+        With `needs_graphs`, a lack of room for them can be a fallback. If `method` is `untrusted`, or found to be,
+        `stock` runs it, and the blocks that it calls replay.
         """
         with ExitStack() as stack:
             try:
-                self._check_code(root, method)
+                if reason := untrusted or self._check_code(root, method):
+                    self.report.fall_back(reason)
+                    deployed = functools.partial(Deployment.call_untrusted, root=root, function=stock)
                 if not self.has_run or self._run is None:  # Outside ComfyUI's executor, every call is a run's first.
                     room = memory.allow(self.engine, self.family.name, x.device, activations())
                     self._lacks_room = needs_graphs and not dynamic and memory.is_slower_than_stock(x, room)
@@ -138,11 +152,10 @@ class Accelerator:
                 return result
         return stock()
 
-    def _check_code(self, root: nn.Module, method: Any) -> None:
+    def _check_code(self, root: nn.Module, method: Any) -> Reason | None:
         subject, trust = f"the {self.family.name}'s forward", self._policy.trust
         reasons = [trust.check_function(helper, subject) for helper in self.family.helpers()]
-        for reason in filter(None, [trust.check_method(root, method, subject), *reasons]):
-            raise Fallback(reason)
+        return next(filter(None, [trust.check_method(root, method, subject), *reasons]), None)
 
     def _deployment(self, root: nn.Module, dynamic: bool) -> Deployment:
         deployments, key = _deployments.setdefault(root, {}), (self.engine, dynamic)
@@ -196,5 +209,9 @@ def _engine(family: Family, settings: Settings, device: torch.device, dtype: tor
     return engine
 
 
-def _block_call(family: Family, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
-    return (TransformerCall if isinstance(module, family.transformers) else Call)(module, args, kwargs)
+def _block_call(
+    family: Family, engine: Engine, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Call:
+    if isinstance(module, family.transformers):
+        return TransformerCall(module, args, kwargs, engine)
+    return Call(module, args, kwargs)

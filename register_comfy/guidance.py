@@ -1,6 +1,7 @@
 """Converters for ComfyUI's own guidance patches."""
 
 from collections.abc import Callable
+from itertools import product
 from typing import Any
 
 from torch import Tensor
@@ -31,3 +32,13 @@ def self_attention(patch: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor
 )
 def perturbed_attention(patch: Callable[..., Tensor], *arguments: Any) -> Tensor:
     return patch(*arguments)
+
+
+def free_u(patch: Callable[..., Any], h: Tensor, skip: Tensor, options: dict[str, Any]) -> Any:
+    """It scales `h` in place, and a graph's operations leave their inputs alone."""
+    return patch(h.clone(), skip, options)
+
+
+for _node, _method in product(("FreeU", "FreeU_V2"), ("patch", "execute")):
+    _function = f"{_node}.{_method}.<locals>.output_block_patch"
+    register_patch("FreeU", function=_function, file="comfy_extras/nodes_freelunch.py")(free_u)

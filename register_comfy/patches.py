@@ -1,14 +1,32 @@
 """Which patches go into the graph with their block. Every other patch runs as Python between graph pieces."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
-from types import CellType, FunctionType
-from typing import Any
+from types import CellType, CodeType, FunctionType
+from typing import Any, NamedTuple
+
+from torch import Tensor
 
 from ..graph.fallback import Fallback
 from ..graph.tree import flatten
 
 Convert = Callable[..., Any]
+
+
+class Prepared(NamedTuple):
+    """All that a converted patch depends on in one model call."""
+
+    settings: Hashable
+    """What a recording freezes. Each new value is recorded anew."""
+    inputs: tuple[Tensor, ...] = ()
+    """Tensors on the model's device, which a graph takes anew on every call."""
+    reads: tuple[str, ...] = ()
+    """The `extra_options` keys that it looks at, beyond its converter's."""
+    codes: tuple[CodeType, ...] = ()
+    """Code from other packs than the patch's own that it may run."""
+
+
+Prepare = Callable[[Any, Mapping[str, Any], Hashable], Prepared]
 
 
 @dataclass(frozen=True)
@@ -18,6 +36,11 @@ class Converter:
     reads: tuple[str, ...]
     exports: tuple[str, ...]
     convert: Convert
+    prepare: Prepare | None = None
+
+    def prepared(self, patch: Any, options: Mapping[str, Any], run: Hashable) -> Prepared:
+        """Raises `Fallback` if the patch has to run as Python in this call."""
+        return self.prepare(patch, options, run) if self.prepare else Prepared(self.settings(patch))
 
     def settings(self, patch: FunctionType) -> Hashable:
         """What `patch` closes over, which a recording freezes. Raises `Fallback` unless it is all plain values."""
@@ -38,30 +61,47 @@ _converters: dict[str, list[Converter]] = {}
 
 
 def register_patch(
-    name: str, *, function: str, file: str, reads: tuple[str, ...] = (), exports: tuple[str, ...] = ()
+    name: str,
+    *,
+    function: str,
+    file: str,
+    reads: tuple[str, ...] = (),
+    exports: tuple[str, ...] = (),
+    prepare: Prepare | None = None,
 ) -> Callable[[Convert], Convert]:
-    """Vouches for a transformer patch, so that its tensor code is recorded.
+    """Vouches for a patch, so that its tensor code is recorded.
 
     The patch is the function whose `__qualname__` is `function`, in a file whose path ends in `file`. The decorated
     converter is called in its place while recording, as `convert(patch, *arguments)`, and not at all on replay.
     `reads` lists the `extra_options` keys that it may look at; each new value is recorded anew. `exports` lists the
     closure variables to which it assigns tensors; they are assigned again after every replay.
+
+    A callable object is registered by its `__call__`, and needs `prepare(patch, options, run)`. That runs on the host
+    once in each model call, and gives a `Prepared` or raises `Fallback`. What it derives may be kept while `run` is
+    the same and not None. The converter is then called as `convert(prepared, attend, *arguments)`, where
+    `attend(function, q, k, v, heads)` stands for a call of one of ComfyUI's attention functions.
     """
 
     def register(convert: Convert) -> Convert:
-        _converters.setdefault(function, []).insert(0, Converter(name, file, reads, exports, convert))
+        _converters.setdefault(function, []).insert(0, Converter(name, file, reads, exports, convert, prepare))
         return convert
 
     return register
 
 
 def converter_for(patch: object) -> Converter | None:
-    if isinstance(patch, FunctionType):
-        for converter in _converters.get(patch.__qualname__, ()):
-            source = "/" + patch.__code__.co_filename.replace("\\", "/")
-            if source.endswith("/" + converter.file) and cells(patch).keys() >= set(converter.exports):
-                return converter
+    function = function_of(patch)
+    for converter in _converters.get(getattr(function, "__qualname__", ""), ()):
+        source = "/" + function.__code__.co_filename.replace("\\", "/")
+        fits = converter.prepare or (isinstance(patch, FunctionType) and cells(patch).keys() >= set(converter.exports))
+        if fits and source.endswith("/" + converter.file):
+            return converter
     return None
+
+
+def function_of(patch: object) -> Any:
+    """The patch itself, or a callable object's `__call__`."""
+    return patch if isinstance(patch, FunctionType) else getattr(type(patch), "__call__", None)  # noqa: B004
 
 
 def assign(patch: Callable[..., Any], values: dict[str, Any]) -> None:

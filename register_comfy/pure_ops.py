@@ -5,12 +5,14 @@ that does not depend on values. An operation with a OneFlow converter counts too
 """
 
 from collections.abc import Callable
+from types import FunctionType
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 
 from .ops import is_registered
+from .sources import vouch_for
 
 _NAMES = """
     add sub mul div true_divide neg pow abs exp log sqrt rsqrt square reciprocal sin cos tanh erf clamp clip lerp
@@ -31,6 +33,19 @@ _NAMES = """
 _PURE = {getattr(space, name) for space in (torch, torch.Tensor, F) for name in _NAMES if hasattr(space, name)}
 # Unlike their namesakes in torch.nn.functional, these take positional switches that write in place.
 _PURE -= {torch.batch_norm, torch.embedding}
+
+
+def register_pure(*functions: Callable[..., Any]) -> None:
+    """Vouches that each function depends on its arguments alone, changes nothing and reads no values on the host.
+
+    A torch operation then goes into the `cuda` engine's graphs. A Python function is recorded like ComfyUI's own code.
+    """
+    if not functions or not all(map(callable, functions)):
+        raise TypeError("register_pure takes one or more callables, as in register_pure(torch.hypot)")
+    _PURE.update(functions)
+    for function in functions:
+        if isinstance(function, FunctionType):
+            vouch_for(function.__code__)
 
 
 def is_pure(function: Callable[..., Any]) -> bool:

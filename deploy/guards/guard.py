@@ -1,11 +1,14 @@
 """Notices any change to a block's attributes, children, hooks and classes since it was recorded."""
 
+from functools import cached_property
+
 import torch
 from torch import nn
 from torch.nn.modules import module as torch_module
 
 from ...graph.fallback import Reason
 from ..context import Policy
+from .edits import Attributes
 from .structure import Describer, intern
 from .trust import HOOKS
 from .watch import Watch
@@ -15,7 +18,7 @@ from .weights import PLAIN_TENSORS, Weights, elsewhere
 class Guard:
     def __init__(self, modules: dict[str, nn.Module], policy: Policy) -> None:
         """`modules` are the block and its descendants, by path."""
-        self._modules = list(modules.values())
+        self._by_path, self._ignored, self._modules = modules, policy.loader_state, list(modules.values())
         self._classes = list(map(type, self._modules))
         describer = Describer(policy.loader_state)
         self.structure = intern(tuple([(path, describer.module(module)) for path, module in modules.items()]))
@@ -23,6 +26,11 @@ class Guard:
         tables = [state[name] for state in states for name in ("_modules", *HOOKS)]
         self._watch = Watch(list(states), [*describer.containers, *tables], policy.loader_state)
         self.reason = policy.trust.check_classes(describer.classes)
+
+    @cached_property
+    def attributes(self) -> Attributes:
+        """It must first be asked for while the guard holds."""
+        return Attributes(self._by_path, self._ignored)
 
     def holds(self) -> bool:
         return self._watch.holds() and list(map(type, self._modules)) == self._classes

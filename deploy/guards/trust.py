@@ -5,14 +5,15 @@ import functools
 import sys
 from collections.abc import Iterable
 from pathlib import Path
-from types import FunctionType, MethodType
+from types import CodeType, FunctionType, MethodType
 from typing import Any
 
 import torch
 from torch import nn
 
 from ...graph.bindings import Bindings, named
-from ...graph.fallback import Reason
+from ...graph.fallback import Reason, Untrusted
+from ...register_comfy.sources import is_vouched_for
 
 HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 
@@ -39,12 +40,17 @@ class Trust:
         self.untrusted = untrusted
         """Names the pack or the file of untrusted source code, and gives None for trusted code."""
 
+    def owner_of_code(self, code: CodeType) -> str | None:
+        """`untrusted`, unless the registry vouches for this code."""
+        owner = self.untrusted(code.co_filename)
+        return None if owner is None or is_vouched_for(code) else owner
+
     def owner(self, function: Any) -> str | None:
-        """`untrusted`, for a function, a method or a callable object."""
+        """The same for a function, a method or a callable object."""
         while isinstance(function, functools.partial):
             function = function.func
         code = getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)
-        return self.untrusted(code.co_filename if code else "")
+        return self.owner_of_code(code) if code else self.untrusted("")
 
     def reach(self, function: Any, bindings: Bindings, depth: int = 3) -> bool:
         """Whether `function` and what it calls are trusted, for a recording that stands in for it.
@@ -64,12 +70,12 @@ class Trust:
         return all([self.reach(value, bindings, depth - 1) for value in called])  # The list binds every one of them.
 
     def check_function(self, function: Any, subject: str) -> Reason | None:
-        return Reason(f"{subject} runs code from {owner}") if (owner := self.owner(function)) else None
+        return Untrusted(f"{subject} runs code from {owner}") if (owner := self.owner(function)) else None
 
     def check_method(self, module: nn.Module, method: Any, subject: str) -> Reason | None:
         """Whether `method` can be called on a proxy of `module`."""
         if getattr(method, "__self__", None) is not module:
-            return Reason(f"another node replaced {subject}")
+            return Untrusted(f"another node replaced {subject}")
         return self.check_function(method, subject)
 
     def check_container(self, module: nn.Module) -> Reason | None:
@@ -89,7 +95,7 @@ class Trust:
         for module in modules:
             state = vars(module)
             if any(state[hooks] for hooks in HOOKS) or not _is_restored(state.get(attribute), module):
-                return Reason(f"a {type(module).__name__} has a torch hook or a replaced forward")
+                return Untrusted(f"a {type(module).__name__} has a torch hook or a replaced forward")
         return None
 
 

@@ -28,6 +28,10 @@ class Capture:
         self._workspace = workspace
         buffers = workspace.buffers([*map(Spec.of, inputs), *outputs])
         self._inputs, self._outputs = buffers[: len(inputs)], buffers[len(inputs) :]
+        self._by_type: dict[tuple[torch.dtype, int], list[int]] = {}
+        """Tensors that are alike are copied in one launch."""
+        for position, tensor in enumerate(inputs):
+            self._by_type.setdefault((tensor.dtype, tensor.ndim), []).append(position)
 
         def run() -> None:
             for buffer, result in zip(self._outputs, program(self._inputs, self._outputs), strict=True):
@@ -39,8 +43,8 @@ class Capture:
             run()
 
     def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor]:
-        if inputs:
-            torch._foreach_copy_(self._inputs, list(inputs))
+        for positions in self._by_type.values():
+            torch._foreach_copy_([self._inputs[i] for i in positions], [inputs[i] for i in positions])
         self._graph.replay()
         return [buffer.clone() for buffer in self._outputs]
 

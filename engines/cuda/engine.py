@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -11,8 +11,8 @@ from torch import fx
 
 from ...graph.edit import copied
 from ...graph.fallback import Reason
-from ..base import Capturing, Engine, Executable
-from . import startup
+from ..base import Capturing, Engine, Executable, Operation
+from . import foreign, startup
 from .budget import budget
 from .dispatch import Function
 from .eager import SharedPlans
@@ -72,6 +72,9 @@ class CudaEngine(Engine):
             if self._selection and fp8.quantize(graph, self._selection):
                 remarks = ["fp8 products (lossy)"]
         return CudaExecutable(graph, piece_plan(graph, self._capturing), kernels, self._notes, remarks)
+
+    def adopt(self, kind: Hashable, operation: Operation, inputs: Sequence[torch.Tensor]) -> Operation | None:
+        return foreign.adopt(kind, operation, inputs) if self._capturing else operation
 
     def eager_mode(self) -> AbstractContextManager[Any]:
         return SharedPlans()

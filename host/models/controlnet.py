@@ -68,8 +68,6 @@ class Forward:
         root, stock = self._root, partial(self._root, *args, **kwargs)
         try:
             arguments = self._family.bind(args, kwargs)
-            if reason := trust().check_hooks([root]):
-                raise Fallback(reason)
         except Fallback as fallback:
             self._accelerator.fall_back(fallback.reason)
             return stock()
@@ -83,6 +81,7 @@ class Forward:
             dynamic=self._dynamic,
             activations=partial(memory.sampling_activations, arguments["x"], self._dynamic),
             needs_graphs=True,
+            untrusted=trust().check_hooks([root]),
         )
 
     def _deployed(self, arguments: dict[str, Any], deployment: Deployment) -> Any:

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from ...deploy.proxy import Classify
+from ...deploy.proxy import Classify, Kind
 from ...graph.fallback import Fallback
 
 
@@ -19,9 +19,14 @@ class Family:
     arguments: tuple[str, ...] = ()
     """The names of the forward's positional arguments."""
     transformers: tuple[type, ...] = ()
-    """The blocks that take `transformer_options`."""
+    """The blocks and layers that take `transformer_options`."""
     helpers: Callable[[], list[Any]] = list
     """The functions to which the forward hands its layers, looked up anew because packs swap them."""
+    is_part: Callable[[nn.Module], bool] = lambda module: False
+    """Whether a module inside a block is worth a graph of its own."""
+
+    def is_layer(self, path: str, module: nn.Module) -> bool:
+        return self.classify(path, module) is Kind.BLOCK or self.is_part(module)
 
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         """A call's arguments by name."""

@@ -6,11 +6,12 @@ from ...deploy.proxy import Kind
 from .family import ControlFamily, Family
 
 _HINT = "input_hint_block"
+_STAGES = ("time_embed", "input_blocks", "middle_block", "output_blocks")
 
 
 def unet() -> Family:
     from comfy.controlnet import ControlLoraOps
-    from comfy.ldm.modules.attention import SpatialTransformer
+    from comfy.ldm.modules.attention import CrossAttention, FeedForward, SpatialTransformer
     from comfy.ldm.modules.diffusionmodules import openaimodel as sd
 
     blocks = (sd.ResBlock, SpatialTransformer, sd.Upsample, sd.Downsample, nn.Conv2d, ControlLoraOps.Conv2d)
@@ -20,13 +21,19 @@ def unet() -> Family:
             return Kind.BLOCK
         return Kind.CONTAINER if isinstance(module, (nn.ModuleList, sd.TimestepEmbedSequential)) else Kind.OTHER
 
+    def is_part(module: nn.Module) -> bool:
+        normalises = type(module) is nn.Sequential and isinstance(module[0], nn.GroupNorm)
+        return normalises or isinstance(module, (CrossAttention, FeedForward))
+
     return Family(
         "UNet",
-        recognises=lambda network: isinstance(network, sd.UNetModel),
+        # A pack's object patch can give the shared network another class until the next model is loaded.
+        recognises=lambda network: all(hasattr(network, name) for name in _STAGES),
         classify=classify,
         arguments=("x", "timesteps", "context", "y", "control", "transformer_options"),
-        transformers=(SpatialTransformer,),
-        helpers=lambda: [getattr(sd, "forward_timestep_embed", None)],
+        transformers=(SpatialTransformer, CrossAttention),
+        helpers=lambda: [getattr(sd, name, None) for name in ("forward_timestep_embed", "apply_control")],
+        is_part=is_part,
     )
 
 
@@ -42,6 +49,7 @@ def controlnet() -> ControlFamily:
         arguments=("x", "hint", "timesteps", "context", "y"),
         transformers=parts.transformers,
         helpers=parts.helpers,
+        is_part=parts.is_part,
         hint_block=_HINT,
         ignores_step=lambda block: all(hasattr(m, "kernel_size") or isinstance(m, nn.SiLU) for m in block.children()),
         built_from_denoiser=ControlLora,

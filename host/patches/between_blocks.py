@@ -7,7 +7,8 @@ from typing import Any
 from ...deploy.layout import stock_arguments, stock_layout
 from ...deploy.proxy import original
 from ...deploy.report import Report
-from .slots import BETWEEN_BLOCKS, trust
+from ...register_comfy.patches import converter_for
+from .slots import BETWEEN_BLOCKS, name_of, trust
 
 _BEFORE_SKIP, _AFTER_SKIP = "input_block_patch", "input_block_patch_after_skip"
 
@@ -20,6 +21,11 @@ def stock_layout_for_untrusted(options: dict[str, Any], report: Report) -> Itera
     if not slots:
         yield
         return
+    for patch in (patch for slot in slots for patch in patches[slot] if not isinstance(patch, tuple)):
+        converter = converter_for(patch)
+        report.opaque.add(name := converter.name if converter else name_of(patch))
+        if not converter:
+            report.notes.add(f"the blocks are launched one by one because {name} runs between them")
     wrapped = {slot: [_wrapped(patch, report) for patch in patches[slot]] for slot in slots}
     if any(map(trust().owner, patches.get(_AFTER_SKIP, ()))):
         # An edit in place reaches the skip tensor too, so the two must stay one tensor.

@@ -7,27 +7,26 @@ other is a graph break, and is always called with the live options plus what the
 from collections.abc import Hashable
 from contextlib import nullcontext
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from torch import nn
 
 from ...deploy.call import Call, OnBreak
 from ...deploy.report import Report
+from ...engines.base import Engine
 from ...graph.bindings import Bindings
 from ...graph.fallback import Reason
 from ...graph.recorder import Recorder
 from ...graph.tree import Constant
-from ...register_comfy.attention import attention
-from ...register_comfy.patches import assign
+from ...register_comfy.attention import attention as exact_attention
+from ...register_comfy.patches import assign, function_of
+from . import attention
+from .attention import OVERRIDE
 from .options import WatchedOptions
-from .slots import SLOTS, Site, patches_for, slots_with, trust
+from .slots import SLOTS, Site, inputs_of, name_of, patches_for, slots_with
 
-_OVERRIDE = "optimized_attention_override"
 _ATTENTION = "attention"
-_EXACT_ATTENTION = {f"attention_{kind}" for kind in ("basic", "sub_quad", "split", "pytorch", "xformers", "flash")}
-_ATTENTION_OPTIONS = {"attn_precision", "transformer_options", "_inside_attn_wrapper"}
-_LARGEST_ATTENTION_BATCH = 2**15
 
 
 @dataclass
@@ -49,17 +48,20 @@ class Outcome:
 
 
 class TransformerCall(Call):
-    def __init__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        kwargs = dict(kwargs)
+    def __init__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], engine: Engine) -> None:
+        kwargs, self.engine = dict(kwargs), engine
         self.options: dict[str, Any] = kwargs.pop("transformer_options", {})
         if args and isinstance(args[-1], dict):
             args, self.options = args[:-1], args[-1]
-        super().__init__(module, args, kwargs)
         self.patches = patches_for(self.options)
+        super().__init__(module, args, kwargs, inputs_of(self.patches.values()))
         self.asked: set[str] = set()
         self._copies: dict[int, dict[str, Any]] = {}
         self._opaque: set[str] = set()
-        self.key = (self.key, tuple([(site, p.key) for site, p in self.patches.items()]), _OVERRIDE in self.options)
+        self.override = self.options.get(OVERRIDE)
+        self.picks_attention = self.override is not None and attention.only_picks(self.override)
+        override = self.override if self.picks_attention else self.override is not None
+        self.key = (self.key, tuple([(site, patch.key) for site, patch in self.patches.items()]), override)
 
     def run(self, on_break: OnBreak, recorder: Recorder | None) -> Outcome:
         outcome = _Run(self, on_break, recorder).outcome()
@@ -78,11 +80,11 @@ class TransformerCall(Call):
     def invoke(self, site: Any, arguments: Any) -> Any:
         args = [self._live(value) for value in arguments[0]]
         kwargs = {name: self._live(value) for name, value in arguments[1].items()}
-        if site != _ATTENTION:
-            function = self.patches[site].function
+        if site == _ATTENTION:
+            function = args.pop(0)
         else:
-            function = self.options[_OVERRIDE] if _OVERRIDE in self.options else args.pop(0)
-        self._opaque.add(getattr(function, "__name__", type(function).__name__))
+            function = self.override if site == OVERRIDE else self.patches[site].function
+        self._opaque.add(name_of(function))
         return function(*args, **kwargs)
 
     def _live(self, value: Any) -> Any:
@@ -116,15 +118,19 @@ class _Run:
         self._copies: list[dict[str, Any]] = []
         self._exports: list[tuple[Site, dict[str, Any]]] = []
         self._converted: list[str] = []
-        self._exact: dict[Any, bool] = {}
+        self._bindings = recorder.bindings if recorder else Bindings()
+        self._is_exact = cache(partial(attention.is_exact, bindings=self._bindings))
 
     def outcome(self) -> Outcome:
         call, block = self._call, self._call.options.get("block")
         stubs = {site: partial(self._convert if p.converter else self._break, site) for site, p in call.patches.items()}
-        covered = {**slots_with(dict(stubs), block), _OVERRIDE: self._attention, "block": block}
+        covered = {**slots_with(dict(stubs), block), OVERRIDE: self._overridden, "block": block}
         options = WatchedOptions(covered, call.options, call.asked)
-        result = call.module(*call.args, **call.kwargs, transformer_options=options)
-        return Outcome(result, _added(options), self._exports, self._converted)
+        try:
+            result = call.module(*call.args, **call.kwargs, transformer_options=options)
+            return Outcome(result, _added(options), self._exports, self._converted)
+        finally:
+            options.clear()  # A pack may keep the dict, and the stubs would keep the block alive.
 
     def _break(self, site: Hashable, /, *args: Any, **kwargs: Any) -> Any:
         return self._on_break(site, ([self._mark(a) for a in args], {k: self._mark(v) for k, v in kwargs.items()}))
@@ -142,38 +148,51 @@ class _Run:
         call, patch = self._call, self._call.patches[site]
         converter = patch.converter
         assert converter is not None
-        read = {name: call.options[name] for name in converter.reads if name in call.options}
+        read = {name: call.options[name] for name in converter.reads + patch.prepared.reads if name in call.options}
         args = tuple(WatchedOptions(read | _added(a), call.options, call.asked) if _is_options(a) else a for a in args)
-        before = converter.exported(patch.function)
-        with (
-            self._recorder.converting(converter.name, patch.function.__code__.co_filename)
-            if self._recorder
-            else nullcontext()
-        ):
-            result = converter.convert(patch.function, *args)
+        before, codes = (
+            converter.exported(patch.function),
+            (function_of(patch.function).__code__, *patch.prepared.codes),
+        )
+        subjects = (patch.prepared, self._attend) if converter.prepare else (patch.function,)
+        with self._recorder.converting(converter.name, codes) if self._recorder else nullcontext():
+            result = converter.convert(*subjects, *args)
         self._exports.append((site, converter.assigned_since(patch.function, before)))
         self._converted.append(converter.name)
         return result
 
-    def _attention(self, function: Any, *args: Any, **kwargs: Any) -> Any:
-        """ComfyUI's exact attention functions become one operation. An approximate or a chosen one runs as it is."""
-        plain = len(args) == 4 and kwargs.keys() <= _ATTENTION_OPTIONS and _OVERRIDE not in self._call.options
-        if plain and self._is_exact(function) and args[1].shape[0] == args[0].shape[0] <= _LARGEST_ATTENTION_BATCH:
-            return attention(*args)
-        return self._break(_ATTENTION, Constant(function), *args, **kwargs)
+    def _overridden(self, function: Any, *args: Any, **kwargs: Any) -> Any:
+        call = self._call
+        if call.override is None:
+            return self._attend(function, *args, **kwargs)
+        if call.picks_attention and (result := self._chosen(call.override, (function,), args, kwargs)) is not None:
+            return result
+        return self._break(OVERRIDE, Constant(function), *args, **kwargs)
 
-    def _is_exact(self, function: Any) -> bool:
-        """Goes by the code, because `functools.wraps` gives a replacement the name of the function that it replaces."""
-        if function not in self._exact:
-            bindings = self._recorder.bindings if self._recorder else Bindings()
-            name = getattr(getattr(function, "__code__", None), "co_name", None)
-            self._exact[function] = name in _EXACT_ATTENTION and trust().reach(function, bindings)
-        return self._exact[function]
+    def _attend(self, function: Any, *args: Any, **kwargs: Any) -> Any:
+        inner, result = attention.unwrapped(function), None
+        if attention.calls_a_library(inner, self._bindings):
+            result = self._chosen(inner, (), args, kwargs)
+        elif attention.is_plain(args, kwargs) and self._is_exact(inner):
+            result = exact_attention(*args)
+        return self._break(_ATTENTION, Constant(function), *args, **kwargs) if result is None else result
+
+    def _chosen(self, function: Any, first: tuple[Any, ...], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """The result of the user's own attention as one operation, or None if the engine cannot hold that."""
+        if not attention.is_plain(args, kwargs):
+            return None
+        recorder, operation = self._recorder, attention.as_operation(partial(function, *first), args[3], kwargs)
+        with recorder.paused() if recorder else nullcontext():
+            adopted = self._call.engine.adopt(function, operation, args[:3])
+        if adopted is None:
+            return None
+        self._converted.append(name_of(function))
+        return (recorder.call_as_one_operation(adopted, *args[:3]) if recorder else adopted(*args[:3]))[0]
 
 
 def _is_options(value: Any) -> bool:
-    return isinstance(value, dict) and _OVERRIDE in value
+    return isinstance(value, dict) and OVERRIDE in value
 
 
 def _added(options: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in options.items() if name not in (*SLOTS, _OVERRIDE, "block")}
+    return {name: value for name, value in options.items() if name not in (*SLOTS, OVERRIDE, "block")}

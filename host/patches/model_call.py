@@ -2,16 +2,20 @@
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
 
 from ...deploy.full_graph import ModelCall
-from ...graph.fallback import Fallback
-from ...graph.tree import flatten
+from ...deploy.report import Report
+from ...graph.fallback import Fallback, Reason
+from ...graph.recorder import Recorder
+from ...graph.tree import Constant, flatten
 from ...register_comfy.patches import assign
+from .attention import OVERRIDE, only_picks
 from .options import NotedOptions
-from .slots import BETWEEN_BLOCKS, SLOTS, Patch, classify
+from .slots import BETWEEN_BLOCKS, SLOTS, Patch, Site, classify, inputs_of, trust
 
 
 @dataclass
@@ -30,12 +34,20 @@ class DenoiserCall(ModelCall):
         self._forward, self._control = forward, arguments.get("control")
         self._options: dict[str, Any] = arguments.pop("transformer_options", {})
         self._patches = _converted_patches(self._options)
+        if OVERRIDE in self._options and not only_picks(self._options[OVERRIDE]):
+            raise Fallback("attention is overridden")
         self._asked: set[str] = set()
-        super().__init__(root, (), arguments)
+        super().__init__(root, (), arguments, inputs_of(patch for _, patch in self._patches))
         self.key = (self.key, tuple([(place, patch.key) for place, patch in self._patches]))
 
     def run(self, on_break: Any, recorder: Any) -> Outcome:
         options = NotedOptions(self._options, self._asked)
+        between: dict[str, list[Any]] = {}
+        for (_, slot, _), patch in self._patches:
+            if slot in BETWEEN_BLOCKS:
+                between.setdefault(slot, []).append(partial(_between_blocks, patch, recorder))
+        if between:
+            dict.__setitem__(options, "patches", self._options["patches"] | between)
         control = self._control and {place: list(residuals) for place, residuals in self._control.items()}
         watched = [(p.converter, p.function, p.converter.exported(p.function)) for _, p in self._patches if p.converter]
         result = self._forward(self.module, **self.kwargs | {"control": control, "transformer_options": options})
@@ -54,10 +66,15 @@ class DenoiserCall(ModelCall):
             return False
 
     def _values(self, names: tuple[str, ...]) -> Hashable:
-        values, tensors = flatten({name: self._options[name] for name in names if name in self._options})
+        read = {name: self._options[name] for name in names if name in self._options}
+        values, tensors = flatten(read | {OVERRIDE: Constant(read.get(OVERRIDE))})
         if tensors:
             raise Fallback("the model reads a tensor from its options")
         return values
+
+    def describe(self, outcome: Outcome, report: Report) -> None:
+        between = [patch for (_, slot, _), patch in self._patches if slot in BETWEEN_BLOCKS]
+        report.converted.update(patch.converter.name for patch in between if patch.converter)
 
     def finish(self, outcome: Outcome) -> Tensor:
         self._options.update(outcome.written)
@@ -68,14 +85,31 @@ class DenoiserCall(ModelCall):
         return outcome.result
 
 
-def _converted_patches(options: dict[str, Any]) -> list[tuple[Hashable, Patch]]:
-    found: list[tuple[Hashable, Patch]] = []
+def _converted_patches(options: dict[str, Any]) -> list[tuple[Site, Patch]]:
+    found: list[tuple[Site, Patch]] = []
     for kind in SLOTS:
         for slot, table in options.get(kind, {}).items():
-            if slot in BETWEEN_BLOCKS or not isinstance(table, (list, dict)):
-                raise Fallback("a patch runs between the blocks")
+            if not isinstance(table, (list, dict)):
+                raise Fallback(f"the patch slot {slot} holds no list")
             for place, function in table.items() if isinstance(table, dict) else enumerate(table):
                 found.append(((kind, slot, place), patch := classify(function, options)))
-                if patch.converter is None:
+                if patch.converter is None or (slot in BETWEEN_BLOCKS and patch.converter.prepare):
                     raise Fallback("a patch is opaque")
     return found
+
+
+def _between_blocks(patch: Patch, recorder: Recorder | None, *args: Any) -> Any:
+    """A converted patch on tensors and the options. It is one operation, which a capture launches by hand."""
+    *tensors, options = args
+    function, converter = patch.function, patch.converter
+    assert converter is not None
+    read = {name: options[name] for name in converter.reads if name in options}
+
+    def converted_patch(*inputs: Tensor) -> list[Tensor]:
+        result = converter.convert(function, *inputs, dict(read))
+        return [result] if isinstance(result, Tensor) else list(result)
+
+    if recorder and not trust().reach(function, recorder.bindings):
+        recorder.fall_back(Reason(f"{converter.name} calls untrusted code"))
+    outputs = recorder.call_as_one_operation(converted_patch, *tensors) if recorder else converted_patch(*tensors)
+    return outputs if len(outputs) > 1 else outputs[0]

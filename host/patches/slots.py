@@ -1,15 +1,17 @@
 """Finds the patches in `transformer_options` that concern one transformer, and gives each a name that blocks share."""
 
 import functools
-from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+
+from torch import Tensor
 
 from ...deploy.guards.trust import Trust
 from ...graph.fallback import Fallback
 from ...graph.tree import flatten
-from ...register_comfy.patches import Converter, converter_for
+from ...register_comfy.patches import Converter, Prepared, converter_for
+from ..weights.version import weight_versions
 
 BETWEEN_BLOCKS = frozenset(
     [
@@ -28,12 +30,15 @@ SLOTS = ("patches", "patches_replace")
 Site = tuple[str, str, Hashable]
 
 
-@dataclass(frozen=True)
-class Patch:
+_NOTHING = Prepared(None)
+
+
+class Patch(NamedTuple):
     function: Callable[..., Any]
     converter: Converter | None = None
     key: Hashable = None
     """All that a recording freezes about it, or for an opaque patch its name."""
+    prepared: Prepared = _NOTHING
 
 
 @functools.cache
@@ -75,10 +80,24 @@ def slots_with(stubs: dict[Site, Callable[..., Any]], block: Any) -> dict[str, A
 def classify(function: Any, options: dict[str, Any]) -> Patch:
     if converter := converter_for(function):
         try:
-            read, tensors = flatten({name: options[name] for name in converter.reads if name in options})
+            # A full graph's key has the prepared values, so what they are made from is not noted as read.
+            prepared = converter.prepared(function, dict(dict.items(options)), weight_versions.run())
+            read, tensors = flatten(
+                {name: options[name] for name in converter.reads + prepared.reads if name in options}
+            )
             if not tensors:
-                return Patch(function, converter, (converter, converter.settings(function), read))
+                return Patch(
+                    function, converter, (converter.name, converter.convert, prepared.settings, read), prepared
+                )
         except Fallback:
             pass
     # With its name in the key, one patch's odd results cannot use up the recordings of another in the same slot.
     return Patch(function, None, getattr(function, "__qualname__", type(function).__qualname__))
+
+
+def inputs_of(patches: Iterable[Patch]) -> list[Tensor]:
+    return [tensor for patch in patches for tensor in patch.prepared.inputs]
+
+
+def name_of(patch: Any) -> str:
+    return getattr(patch, "__name__", type(patch).__name__)

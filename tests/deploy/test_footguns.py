@@ -121,6 +121,38 @@ def test_a_changed_attribute(engine, change):
     follows(engine, change)
 
 
+@pytest.mark.parametrize("where", ["class", "class's dict", "nested dict"])
+def test_state_that_is_not_an_attribute_of_the_instance(engine, where):
+    class Steered(Block):
+        factor, shared = 1.0, {"factor": 1.0}
+
+        def forward(self, x):
+            return self.conv(x) * self.factor * self.shared["factor"] * self.nested["a"]["b"][0]["factor"]
+
+    block, x = deployed(ready(Steered()), engine, 1), image()
+    block.module.nested = {"a": {"b": [{"factor": 1.0}]}}
+    before = [block(x), block(x)][1]
+    if where == "class":
+        Steered.factor = -1.0
+    else:
+        (Steered.shared if where == "class's dict" else block.module.nested["a"]["b"][0])["factor"] = -1.0
+    assert distance(block(x), -before) < CLOSE and block.report.replays == 3
+
+
+@pytest.mark.parametrize("kind", [list, dict])
+def test_a_block_that_edits_an_argument(engine, kind):
+    def body(module, x, carried):
+        earlier = carried.pop(0)
+        carried.append(module.conv(x)) if kind is list else carried.update({0: module.conv(x)})
+        return x + earlier
+
+    block = deployed(ready(Block(body)), engine, 1)
+    ours, theirs = ([first] if kind is list else {0: first} for first in [image()] * 2)
+    for x in (image(), image(), image()):
+        assert torch.equal(block(x, ours), block.module(x, theirs)) and torch.equal(ours[0], theirs[0])
+    assert "edits a list or a dict" in block.report.line()
+
+
 def test_a_forward_replaced_on_the_class(engine, monkeypatch):
     follows(engine, lambda m: monkeypatch.setattr(nn.SiLU, "forward", lambda self, x: x * 2))
 
@@ -326,6 +358,18 @@ def test_a_faulty_engine_is_never_believed(engine, monkeypatch, run, reason):
 
     monkeypatch.setattr(engine, "compile", lambda graph: Faulty())
     stays_eager(engine, None, reason)
+
+
+@pytest.mark.parametrize("level", [0.0, -1.0], ids=["zeros", "black"])
+def test_a_fault_that_a_flat_input_hides_is_found(engine, monkeypatch, level):
+    class Mirroring(Executable):
+        def bind(self, derived):
+            return lambda inputs, weights: [inputs[0].flip(-1) * 2]
+
+    monkeypatch.setattr(engine, "compile", lambda graph: Mirroring())
+    block, x = deployed(ready(Block(lambda m, x: x * 2)), engine), image()
+    block(torch.full_like(x, level))
+    assert torch.equal(block(x), x * 2) and "did not match torch's" in block.report.line()
 
 
 def test_a_first_result_that_cannot_be_checked_is_not_trusted(engine):

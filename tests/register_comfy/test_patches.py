@@ -5,9 +5,13 @@ import runpy
 from pathlib import Path
 
 import pytest
+import torch
 
-from onediff_comfy.register_comfy import ops, patches
+from onediff_comfy.deploy import backends, cache
+from onediff_comfy.register_comfy import ops, patches, pure_ops, register_pure
+from onediff_comfy.register_comfy.sources import fingerprint
 from support import rig
+from support.blocks import deployed, draw
 from support.engines import ENGINES, make_cuda_runnable
 from support.rig import Rig
 from support.workflows import FAST, patch, picture
@@ -74,3 +78,37 @@ def test_a_patch_that_breaks_its_word_runs_as_stock(load, knee, reason):
     source = EXAMPLE.replace("(attended, knee)", f"(attended, {knee})")
     (run,) = load(source).follows(clipped(0.5), baseline=picture(), in_graphs=False)
     assert reason in run.unet.line() and 0 < run.unet.in_graphs < run.unet.blocks and not run.unet.converted
+
+
+def test_an_operation_that_is_declared_pure_needs_no_converter(monkeypatch):
+    make_cuda_runnable(monkeypatch)
+    monkeypatch.setattr(pure_ops, "_PURE", set(pure_ops._PURE))
+
+    class Block(torch.nn.Module):
+        def forward(self, x):
+            return torch.nextafter(x, -x) * 2
+
+    x, engine = draw(2, 8), backends.ENGINES["cuda"]
+    before = deployed(Block(), engine)
+    before(x)
+    assert "nextafter cannot be replayed" in before.report.line()
+    cache.entries.clear()
+    register_pure(torch.nextafter)
+    after = deployed(Block(), engine)
+    assert torch.equal([after(x), after(-x)][1], Block()(-x)) and after.report.replays == 2
+    with pytest.raises(TypeError, match="one or more callables"):
+        register_pure("nextafter")
+
+
+def test_a_fingerprint_follows_the_source_but_not_its_line_endings(tmp_path):
+    def of(name, text):
+        (tmp_path / name).write_bytes(text.encode())
+        fingerprint.cache_clear()
+        return fingerprint(runpy.run_path(str(tmp_path / name))["f"].__code__)
+
+    unix = of("unix.py", "def f(x):\n    return x + 1\n")
+    assert (
+        of("windows.py", "\r\ndef f(x): \r\n\r\n    return x + 1\r\n")
+        == unix
+        != of("b.py", "def f(x):\n    return x + 2\n")
+    )

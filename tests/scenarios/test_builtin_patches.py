@@ -5,6 +5,7 @@ import torch
 
 from support.adapters import weights_for
 from support.rig import has_dynamic_vram
+from support.third_party import foreign
 from support.workflows import FAST, checkpoint, control, custom_node, image, model_of, node, patch, picture, text
 
 PLAIN = picture(FAST)
@@ -99,6 +100,13 @@ def test_pag_is_converted_and_alternates_with_no_build(rig, order):
 def test_freeu_follows_its_numbers(rig, class_type):
     _, *later = rig.follows(PLAIN, picture(FAST, patch(class_type, b1=1.5)), picture(patch(class_type, b1=3.0), FAST))
     assert [run.recordings for run in later] == [0, 0]
+    for run in later if rig.engine == "cuda" else ():
+        assert run.unet.joined == 2 and run.unet.converted == {"FreeU"} and not run.unet.opaque
+
+
+def test_any_other_patch_between_the_blocks_is_said_to_end_the_full_graph(rig):
+    (run,) = rig.follows(picture(FAST, foreign("views_between_blocks")), baseline=PLAIN)
+    assert not run.unet.joined and "one by one because on_the_way_up runs between them" in run.unet.line()
 
 
 @pytest.mark.parametrize("after_skip", [True, False])

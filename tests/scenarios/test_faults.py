@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from onediff_comfy.engines.base import Executable
+from onediff_comfy.engines.cuda.engine import CudaEngine
 from onediff_comfy.graph.edit import calls
 from onediff_comfy.runner.errors import Interrupted
 from support.rig import CALLS, vae_dtype
@@ -126,7 +127,8 @@ def test_running_out_of_memory_costs_one_call_and_one_message(rig, meddle, logge
     assert "ran out of memory" in message
 
 
-def test_an_engine_that_fails_in_a_replay_leaves_sag_its_map(rig, meddle, logged):
+def test_an_engine_that_fails_in_a_replay_leaves_sag_its_map(rig, meddle, logged, monkeypatch):
+    monkeypatch.setattr(CudaEngine, "full_graphs", False)
     meddle(failing_once(RuntimeError("launch failed"), 17))  # The middle block, in the second step.
     (run,) = rig.follows(picture(FAST, sag()), baseline=PLAIN, in_graphs=False, thresholds=True)
     assert run.unet.fallbacks == {"the engine failed with RuntimeError: launch failed": {"middle_block.1"}}

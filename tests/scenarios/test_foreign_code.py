@@ -1,6 +1,7 @@
 """Packs that change the modules themselves: replaced forwards, torch hooks, attributes, globals and added layers."""
 
 import copy
+import functools
 from contextlib import ExitStack, contextmanager
 from types import MethodType
 from unittest.mock import patch as replaced
@@ -8,6 +9,7 @@ from unittest.mock import patch as replaced
 import pytest
 import torch
 
+from onediff_comfy.register_comfy import sources
 from onediff_comfy.runner.errors import NodeError
 from support.third_party import during_runs, note, resident
 from support.workflows import FAST, custom_node, node, picture, text
@@ -149,11 +151,81 @@ def test_changed_code_takes_effect_and_is_forgotten_when_it_goes(rig, change):
     _, *runs, after = rig.follows(plain, workflow(0.3), workflow(-1.0), plain, in_graphs=False)
     for run in runs:
         if CHANGES[change] is None:
-            assert run.unet.fallbacks and run.recordings == 0
+            assert run.unet.fallbacks
         else:
-            assert set().union(*run.unet.fallbacks.values()) == CHANGES[change] and run.unet.in_graphs
+            fallen = set().union(*run.unet.fallbacks.values())
+            assert fallen >= CHANGES[change] and run.unet.in_graphs == run.unet.blocks - len(CHANGES[change])
+    assert runs[1].recordings == 0 or change is circular_padding
     after.assert_all_in_graphs(rig.engine)
     assert after.recordings == 0
+
+
+@pytest.mark.parametrize(
+    "change, inside",
+    [
+        (inner_forward, "middle_block.1.transformer_blocks.0.attn1"),
+        (block_forward, "middle_block.0.in_layers"),
+        (torch_class_forward, "input_blocks.3.1.transformer_blocks.0.ff"),
+        (unet_forward, "middle_block.1"),
+        (layer_caller, "middle_block.0"),
+    ],
+    ids=lambda value: getattr(value, "__name__", ""),
+)
+@pytest.mark.every_engine
+def test_the_layers_that_untrusted_code_calls_run_in_graphs(rig, change, inside):
+    workflow = picture(resident, FAST, lambda model: changed(model, change.__name__, 0.3))
+    (run,) = rig.follows(workflow, baseline=picture(resident), in_graphs=False)
+    assert inside in run.unet.replayed and not any(inside in blocks for blocks in run.unet.fallbacks.values())
+    assert not rig.ours(redirected(workflow, workflow.inputs["model"])).value
+
+
+@custom_node
+def redirected(samples, model):
+    return any("_compiled_call_impl" in vars(module) for module in model.model.modules())
+
+
+class Listener:
+    options = None
+
+
+def listening(original):
+    """Easy-Use and LayerDiffuse do this to every transformer layer when they are imported."""
+
+    @functools.wraps(original)
+    def forward(self, x, context=None, transformer_options=None):
+        Listener.options = transformer_options
+        return original(self, x, context, transformer_options)
+
+    return forward
+
+
+def test_a_known_wrapper_costs_nothing_and_any_other_version_only_itself(rig, monkeypatch):
+    from comfy.ldm.modules.attention import BasicTransformerBlock
+
+    rig.stock(PLAIN)
+    monkeypatch.setattr(BasicTransformerBlock, "forward", listening(BasicTransformerBlock.forward))
+    (unknown,) = rig.follows(PLAIN, in_graphs=False)
+    assert unknown.unet.in_graphs == unknown.unet.blocks - 7 and len(unknown.unet.replayed) > unknown.unet.blocks
+
+    monkeypatch.setitem(sources._PURE_SOURCES, "forward", {sources.fingerprint(BasicTransformerBlock.forward.__code__)})
+    monkeypatch.setattr(BasicTransformerBlock, "forward", listening(listening(BasicTransformerBlock.forward)))
+    (known,) = rig.follows(picture(FAST, seed=2), baseline=PLAIN)
+    assert known.unet.joined == 2 and Listener.options == {}
+
+
+@custom_node
+def with_another_class(model):
+    """Like RES4LYF's ReSDPatcher. The shared UNet keeps that class until ComfyUI loads another clone."""
+    unet, clone = model.model.diffusion_model, model.clone()
+    members = {"forward": scaled(type(unet)._forward, -1.0)}
+    clone.add_object_patch("diffusion_model.__class__", type("OtherUNet", (torch.nn.Module,), members))
+    return clone
+
+
+def test_a_class_that_an_earlier_workflow_left_on_the_unet(rig):
+    rig.stock(PLAIN)
+    assert rig.stock(picture(with_another_class), fresh=True).calls
+    rig.follows(PLAIN)
 
 
 @custom_node

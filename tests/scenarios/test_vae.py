@@ -1,11 +1,12 @@
 import copy
+from functools import partial
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
 from onediff_comfy.deploy.block import DeployableBlock
-from support.adapters import draw
+from support.adapters import draw, eager_layers, weights_for
 from support.rig import distance, has_dynamic_vram, tolerance, vae_dtype
 from support.workflows import checkpoint, custom_node, image, node
 
@@ -60,14 +61,16 @@ def test_encoding_follows_the_picture(rig):
     assert second.recordings == 0
 
 
-@custom_node
-def vae_in(precision):
+def checkpoint_vae(precision=None):
     import comfy.sd
     import folder_paths
 
     file = load_file(folder_paths.get_full_path("checkpoints", "tiny_sdxl.safetensors"))
     weights = {name.removeprefix(_PREFIX): weight for name, weight in file.items() if name.startswith(_PREFIX)}
-    return comfy.sd.VAE(sd=weights, dtype=getattr(torch, precision))
+    return comfy.sd.VAE(sd=weights, dtype=precision and getattr(torch, precision))
+
+
+vae_in = custom_node(checkpoint_vae)
 
 
 @pytest.mark.parametrize("color", [0, 0xFFFFFF, 0x808080])
@@ -136,7 +139,7 @@ def test_a_replaced_decoder_forward_is_used(rig):
     _, run, after = rig.follows(
         plain, with_inverting_decoder(vae(), latent("a")), plain, dtype=vae_dtype(), in_graphs=False
     )
-    assert list(run.vae.fallbacks.values()) == [{"decoder"}]
+    assert list(run.vae.fallbacks.values()) == [{"decoder"}] and "decoder.mid.block_1" in run.vae.replayed
     after.assert_all_in_graphs(rig.engine)
 
 
@@ -145,3 +148,29 @@ def test_a_changed_copy_of_the_vae_leaves_the_original_alone(rig):
         pytest.skip("the comparison would have to copy a dynamically loaded VAE")
     plain = decoded(latent("a"))
     rig.follows(plain, decoded(latent("a"), seamless(vae())), plain, dtype=vae_dtype())
+
+
+@custom_node
+def video_vae():
+    """HunyuanVideo's kind, whose blocks hand frames from one chunk to the next in lists that they are passed."""
+    from comfy.ldm.models.autoencoder import AutoencoderKL
+
+    config = {"double_z": True, "z_channels": 4, "resolution": 256, "in_channels": 3, "out_ch": 3, "ch": 32}
+    config |= {"ch_mult": [1, 1, 1, 1], "num_res_blocks": 1, "attn_resolutions": [], "conv3d": True, "time_compress": 4}
+    autoencoder, build = copy.copy(checkpoint_vae()), partial(AutoencoderKL, ddconfig=config, embed_dim=4)
+    with eager_layers():
+        autoencoder.first_stage_model = build().eval().requires_grad_(False)
+    autoencoder.first_stage_model.load_state_dict(weights_for(build))
+    autoencoder.first_stage_model.to(autoencoder.device, autoencoder.vae_dtype)
+    return autoencoder
+
+
+@custom_node
+def frames(autoencoder, seed):
+    latents = draw(seed, 4 * 5 * 2 * 2).mul(20).view(1, 4, 5, 2, 2)
+    return autoencoder.first_stage_model.decode(latents.to(autoencoder.device, autoencoder.vae_dtype))
+
+
+def test_a_vae_whose_blocks_edit_their_arguments(rig):
+    workflows = [frames(node.VaeSpeedup(vae=video_vae()), seed) for seed in "ab"]
+    assert all(run.vae.replays for run in rig.follows(*workflows, dtype=vae_dtype(), in_graphs=False))

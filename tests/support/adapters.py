@@ -39,12 +39,17 @@ def draw(name, *shape):
     return 1 + 0.1 * noise if name.endswith("weight") or not shape else 0.05 * noise
 
 
-def weights_for(build, prefix=""):
-    """A state dict for the module that `build` gives."""
+def eager_layers():
+    """Under dynamic VRAM a new layer has no weight until a file is loaded into it."""
     import comfy
 
-    memory = getattr(comfy, "memory_management", None)  # Under dynamic VRAM a new layer has no weight to measure.
-    with patch.object(memory, "aimdo_enabled", False) if memory else nullcontext():
+    memory = getattr(comfy, "memory_management", None)
+    return patch.object(memory, "aimdo_enabled", False) if memory else nullcontext()
+
+
+def weights_for(build, prefix=""):
+    """A state dict for the module that `build` gives."""
+    with eager_layers():
         shapes = build().state_dict()
     return {prefix + name: draw(prefix + name, *tensor.shape) for name, tensor in shapes.items()}
 

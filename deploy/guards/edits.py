@@ -1,0 +1,73 @@
+"""Notices a patch that changes its own block in mid-call, which the pieces after it would not see."""
+
+from collections.abc import Callable, Collection, Sequence
+from itertools import chain
+from operator import is_
+from typing import Any
+
+from torch import nn
+
+from ...graph.program import Break, Piece, Program
+from .trust import HOOKS
+from .watch import Watch
+
+Saved = list[tuple[dict[Any, Any], dict[Any, Any]]]
+"""Live tables, each with a copy."""
+
+
+class Attributes:
+    """A block's attributes, children and hooks, as they were when its guard was made."""
+
+    def __init__(self, modules: dict[str, nn.Module], ignored: Collection[str]) -> None:
+        self._modules, self._ignored = modules, ignored
+        self._saved = self._copies([table for module in modules.values() for table in (vars(module), *_tables(module))])
+        self._weights = [table for m in modules.values() for table in (m._parameters, m._buffers) if table]
+
+    def watches(self, program: Program, weights: Sequence[str]) -> list[Watch]:
+        """For each graph break, a watch on the modules that are at work until the next one.
+
+        Watching the whole block after each would cost as much as the patches themselves.
+        """
+        spans: dict[str, range] = {}
+        breaks = 0
+        for step in program.steps:
+            breaks += isinstance(step, Break)
+            for path in [weights[i] for i in step.weights] if isinstance(step, Piece) else ():
+                while path := path.rpartition(".")[0]:
+                    spans[path] = range(spans[path].start if path in spans else breaks, breaks + 1)
+        at_work: list[list[nn.Module]] = [[] for _ in range(breaks + 1)]
+        for path, module in self._modules.items():
+            while path and path not in spans:
+                path = path.rpartition(".")[0]
+            for section in spans.get(path, range(breaks + 1)):
+                at_work[section].append(module)
+        return [Watch([*map(vars, part)], chain(*map(_tables, part)), self._ignored) for part in at_work[1:]]
+
+    def weights(self) -> Saved:
+        """Loaders replace weights between calls, so each call takes its own copy of these tables."""
+        return [(table, table.copy()) for table in self._weights]
+
+    def undo(self, weights: Saved) -> Callable[[], None]:
+        """Takes every change back, and gives the function that makes them again."""
+        saved = self._saved + weights
+        changed = self._copies([table for table, _ in saved])
+        self._restore(saved)
+        return lambda: self._restore(changed)
+
+    def _copies(self, tables: list[dict[Any, Any]]) -> Saved:
+        return [(table, {k: v for k, v in table.items() if k not in self._ignored}) for table in tables]
+
+    def _restore(self, saved: Saved) -> None:
+        for table, copy in saved:
+            for name in table.keys() - copy.keys() - set(self._ignored):
+                del table[name]
+            table.update(copy)
+
+
+def are_unchanged(saved: Saved) -> bool:
+    now, before = (chain.from_iterable([pair[side].values() for pair in saved]) for side in (0, 1))
+    return all(map(is_, now, before))
+
+
+def _tables(module: nn.Module) -> list[dict[Any, Any]]:
+    return [vars(module)[name] for name in ("_modules", *HOOKS)]

@@ -1,0 +1,67 @@
+"""Operations from other libraries, such as the user's attention, inside our captures."""
+
+import functools
+import sys
+from collections.abc import Hashable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor
+
+from ...graph.lru import LRU
+from ..base import Operation
+
+_DELAY_CYCLES = 200_000_000
+
+_verdicts: LRU[list[bool]] = LRU(16, list)
+
+
+def adopt(kind: Hashable, operation: Operation, inputs: Sequence[Tensor]) -> Operation | None:
+    if not inputs[0].is_cuda:
+        return operation
+    if not (verdict := _verdicts[kind]):
+        verdict.append(can_be_captured(operation, inputs))
+
+    @functools.wraps(operation)
+    def adopted(*tensors: Tensor) -> list[Tensor]:
+        with _launching_by_address() if torch.cuda.is_current_stream_capturing() else nullcontext():
+            return operation(*tensors)
+
+    return adopted if verdict[0] else None
+
+
+def can_be_captured(operation: Operation, inputs: Sequence[Tensor]) -> bool:
+    """Whether it launches on the current stream and never waits for the GPU. Trying a capture could end the process.
+
+    Its inputs arrive late on a side stream. A kernel on another stream reads them too early, and a wait outlasts them.
+    """
+    device = inputs[0].device
+    generator, stream = torch.Generator(device).manual_seed(0), torch.cuda.Stream(device)
+    noise = [torch.randn(x.shape, generator=generator, dtype=x.dtype, device=device) for x in inputs]
+    expected = operation(*[x.clone() for x in noise])
+    for cycles in (0, _DELAY_CYCLES):  # The first round pays for the stream's own allocations.
+        late = [torch.zeros_like(x) for x in noise]
+        torch.cuda.synchronize(device)
+        with torch.cuda.stream(stream):
+            torch.cuda._sleep(cycles)
+            delay = stream.record_event()
+            torch._foreach_copy_(late, noise)
+            found = operation(*late)
+            waited = delay.query()
+        torch.cuda.synchronize(device)
+    return not waited and all(map(torch.equal, found, expected))
+
+
+def _launching_by_address() -> AbstractContextManager[Any]:
+    """Triton's launcher asks the driver about each tensor, which fails for memory that a capture has allocated."""
+    launcher = getattr(sys.modules.get("triton.backends.nvidia.driver"), "CudaLauncher", None)
+    if launcher is None:
+        return nullcontext()
+    launch = launcher.__call__
+
+    def by_address(*args: Any, **kwargs: Any) -> Any:
+        return launch(*[arg.data_ptr() if isinstance(arg, Tensor) else arg for arg in args], **kwargs)
+
+    return mock.patch.object(launcher, "__call__", by_address)

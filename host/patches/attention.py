@@ -1,0 +1,69 @@
+"""What becomes of a call of one of ComfyUI's attention functions.
+
+- One that is written in torch is exact, and becomes our own attention operation.
+- One that calls a library which the user chose (xformers, FlashAttention, SageAttention) stays as it is, as one
+  operation of the graph. So does an override that only picks such a function.
+- Any other is a graph break.
+
+They are told by their code, because `functools.wraps` gives a replacement the name of the function that it replaces.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from ...graph.bindings import Bindings
+from ...register_comfy.patches import cells
+from ...register_comfy.sources import is_vouched_for
+from .slots import trust
+
+OVERRIDE = "optimized_attention_override"
+
+_IN_TORCH = {f"attention_{kind}" for kind in ("basic", "sub_quad", "split", "pytorch")}
+_LIBRARIES = {f"attention{kind}" for kind in ("_xformers", "_flash", "_sage", "3_sage", "_comfy_kitchen_int8")}
+_OPTIONS = {"attn_precision", "transformer_options", "_inside_attn_wrapper"}
+_LARGEST_BATCH = 2**15
+
+
+def is_plain(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Whether the arguments are q, k, v and the number of heads, with no mask or other layout."""
+    return len(args) == 4 and kwargs.keys() <= _OPTIONS and args[1].shape[0] == args[0].shape[0] <= _LARGEST_BATCH
+
+
+def is_exact(function: Any, bindings: Bindings) -> bool:
+    return _name(function) in _IN_TORCH and trust().reach(function, bindings)
+
+
+def calls_a_library(function: Any, bindings: Bindings) -> bool:
+    if found := _name(function) in _LIBRARIES:
+        bindings.add_code(function.__code__, function.__globals__)
+    return found
+
+
+def only_picks(override: Any) -> bool:
+    """Whether an override is one that the registry vouches for, or ComfyUI's own around one of its functions."""
+    if _name(override) == OVERRIDE and "optimized_attention" in cells(override):
+        return _name(unwrapped(cells(override)["optimized_attention"].cell_contents)) in _LIBRARIES | {
+            "attention_pytorch"
+        }
+    return hasattr(override, "__code__") and is_vouched_for(override.__code__)
+
+
+def unwrapped(function: Any) -> Any:
+    """Without the decorator through which ComfyUI offers each call to an override."""
+    return getattr(function, "__wrapped__", function) if _name(function) == "wrapper" else function
+
+
+def as_operation(function: Callable[..., Tensor], heads: int, kwargs: dict[str, Any]) -> Callable[..., list[Tensor]]:
+    options = {name: value for name, value in kwargs.items() if name != "transformer_options"}
+
+    def chosen_attention(q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
+        return [function(q, k, v, heads, **options)]
+
+    return chosen_attention
+
+
+def _name(function: Any) -> str | None:
+    """That of trusted code."""
+    return function.__code__.co_name if hasattr(function, "__code__") and not trust().owner(function) else None

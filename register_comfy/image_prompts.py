@@ -1,0 +1,210 @@
+"""The converter for IPAdapter_plus, InstantID and PuLID, whose patch objects each hold a list of adapters.
+
+Their own code is recorded, on stand-ins for what changes from queue to queue:
+
+- The image's keys and values are projected once a run and become graph inputs. All that the packs do to an embedding
+  before they project it is to pick, repeat or zero it, so they can do the same to its projection.
+- A weight, and whether sigma is in an adapter's range, are numbers in an input tensor.
+"""
+
+import functools
+import math
+import weakref
+from collections.abc import Callable, Hashable, Mapping
+from contextvars import ContextVar
+from operator import is_
+from types import FunctionType, SimpleNamespace
+from typing import Any, NamedTuple, cast
+
+import torch
+from torch import Tensor, nn
+
+from ..graph.fallback import Fallback
+from .patches import Prepared, function_of, register_patch
+from .sources import fingerprint
+
+KNOWN = {
+    *("495d85e7608b94ff", "21cfa2bac95bbe4b", "3d0e6c5c86d9a06c"),  # IPAdapter_plus 9d076a3
+    *("85596bca20afd4c4", "8f72f987c6e4ec38", "3d0e6c5c86d9a06c"),  # InstantID 1ef34ef
+    *("85596bca20afd4c4", "5085b1337bcb3693", "3d0e6c5c86d9a06c"),  # PuLID 4e1fd40
+}
+"""The fingerprints of the functions that have been run: each pack's `__call__`, its attention and `tensor_to_size`."""
+
+_OWNERS = ("ipadapter", "pulid")
+_NOT_SETTINGS = (*_OWNERS, "module_key", "weight", "cond", "uncond", "cond_alt", "mask", "sigma_start", "sigma_end")
+_MARKS_SDXL = "101_to_k_ip"
+_ATTENTION = "optimized_attention"
+
+
+class Code(NamedTuple):
+    """One of a pack's functions, with the attention function that it names at present."""
+
+    function: Any
+    attention: Any
+
+
+class Adapter(NamedTuple):
+    """What a recording freezes about one adapter. Its inputs are its numbers, cond, uncond, alternatives and mask."""
+
+    code: Code
+    owner: str
+    is_sdxl: bool
+    weighted_layers: tuple[int, ...] | None
+    alternatives: tuple[int, ...]
+    has_mask: bool
+    options: tuple[tuple[str, Any], ...]
+
+
+class _Kept(NamedTuple):
+    run: Hashable
+    state: list[Any]
+    prepared: Prepared
+    """Without the adapters' numbers, which come first among its inputs."""
+
+
+_kept: weakref.WeakKeyDictionary[Any, _Kept] = weakref.WeakKeyDictionary()
+_last_call: list[Any] = [None, None, math.inf]
+"""Its `sigmas`, its `cond_or_uncond`, which ComfyUI makes anew for each call, and its sigma on the host."""
+_attend: ContextVar[Callable[..., Tensor]] = ContextVar("attend")
+
+
+def prepare(patch: Any, options: Mapping[str, Any], run: Hashable) -> Prepared:
+    if "ad_params" in options or "sigmas" not in options:
+        raise Fallback("AnimateDiff picks the frames")
+    sigmas, state = options["sigmas"], [function_of(patch), function_of(patch).__globals__.get(_ATTENTION)]
+    try:
+        for callback, given in zip(patch.callback, patch.kwargs, strict=True):
+            state += [callback, callback.__globals__.get(_ATTENTION), *given.values()]
+        kept = _kept.get(patch)
+        if not (
+            kept and run and kept.run == run and len(kept.state) == len(state) and all(map(is_, kept.state, state))
+        ):
+            kept = _kept[patch] = _Kept(run, state, _projected(patch, sigmas.device))
+        if _last_call[0] is not sigmas or _last_call[1] is not options["cond_or_uncond"]:
+            _last_call[:] = sigmas, options["cond_or_uncond"], float(sigmas[0])
+        numbers = [_numbers(place, given, _last_call[2], sigmas.device) for place, given in enumerate(patch.kwargs)]
+    except (AttributeError, KeyError, RuntimeError, TypeError, ValueError) as error:
+        raise Fallback(f"the adapter is not built as expected: {error}") from None
+    return Prepared(kept.prepared.settings, (*numbers, *kept.prepared.inputs), *kept.prepared[2:])
+
+
+def _projected(patch: Any, device: torch.device) -> Prepared:
+    adapters, inputs, reads = [], [], ["cond_or_uncond"]
+    call = _known(function_of(patch))
+    for callback, given in zip(patch.callback, patch.kwargs, strict=True):
+        code, owner = _known(callback), next((name for name in _OWNERS if name in given), "")
+        _known(callback.__globals__["tensor_to_size"])
+        if getattr(patch, "multigpu_kwargs", None) or getattr(given[owner], "multigpu_clones", None):
+            raise Fallback("the adapter is on several GPUs")
+        layers, weight, mask = given[owner].ip_layers.to_kvs, given["weight"], given.get("mask")
+        projections = [layers[f"{given['module_key']}_to_{kind}_ip"] for kind in "kv"]
+        if not all(map(_is_linear, projections)):
+            raise Fallback("the adapter's projections are not plain products")
+        alternatives = given.get("cond_alt") or {}
+        for embedding in (given["cond"], given["uncond"], *alternatives.values()):
+            inputs.append(torch.cat([projection(embedding) for projection in projections], dim=-1))
+        inputs += [] if mask is None else [mask]
+        settings = tuple((name, value) for name, value in given.items() if name not in _NOT_SETTINGS)
+        weighted = tuple(weight) if isinstance(weight, dict) else None
+        adapters.append(
+            Adapter(code, owner, _MARKS_SDXL in layers, weighted, (*alternatives,), mask is not None, settings)
+        )
+        # Options that the result does not depend on stay out of the key, so that all transformers share recordings.
+        if weighted is not None or given.get("weight_type", "linear") != "linear":
+            reads += ["block", "transformer_index"]
+        reads += [] if mask is None else ["original_shape"]
+        if any(type(value) not in (bool, int, str, type(None)) for _, value in settings):
+            raise Fallback("the adapter has a setting that no recording can freeze")
+    if any(tensor.device != device for tensor in inputs):
+        raise Fallback("the adapter is on another device")
+    codes = tuple(adapter.code.function.__code__ for adapter in adapters)
+    return Prepared((call, tuple(adapters)), tuple(inputs), tuple(dict.fromkeys(reads)), codes)
+
+
+def _known(function: Any) -> Code:
+    if fingerprint(function.__code__) not in KNOWN:
+        raise Fallback("this version of the pack has not been tried")
+    return Code(function, function.__globals__.get(_ATTENTION))
+
+
+def _is_linear(layer: Any) -> bool:
+    changed = layer._forward_hooks or layer._forward_pre_hooks or "forward" in vars(layer)
+    return type(layer) is nn.Linear and layer.bias is None and not changed
+
+
+def _numbers(place: int, given: dict[str, Any], sigma: float, device: torch.device) -> Tensor:
+    """For each weight, the weight and whether it applies."""
+    weight, in_range = given["weight"], given["sigma_end"] <= sigma <= given["sigma_start"]
+    weights = tuple(weight.values()) if isinstance(weight, dict) else (weight,)
+    if any(type(each) not in (int, float) for each in weights):
+        raise Fallback("the adapter has a weight for each picture")
+    return _on_device(place, weights, in_range, device)
+
+
+@functools.lru_cache(maxsize=64)
+def _on_device(place: int, weights: tuple[float, ...], in_range: bool, device: torch.device) -> Tensor:
+    """All layers share one tensor. `place` keeps two adapters apart, because a key notes which inputs are the same."""
+    return torch.tensor([[weight, in_range and weight != 0] for weight in weights], dtype=torch.float32, device=device)
+
+
+class _Weight:
+    """Stands for a number that is not zero. The packs would read a tensor's values on the host."""
+
+    def __init__(self, value: Tensor, used: list[int], row: int) -> None:
+        self._value, self._used, self._row = value, used, row
+
+    def __mul__(self, other: Any) -> Any:
+        if not isinstance(other, Tensor):
+            return _Weight(self._value * other, self._used, self._row)
+        self._used.append(self._row)
+        return other * self._value
+
+    __rmul__ = __mul__
+
+
+def convert(prepared: Prepared, attend: Any, q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> Tensor:
+    call, adapters = cast(tuple[Code, tuple[Adapter, ...]], prepared.settings)
+    tensors = iter(prepared.inputs[len(adapters) :])
+    callbacks, arguments = [], []
+    for adapter, numbers in zip(adapters, prepared.inputs, strict=False):
+        used: list[int] = []
+        weights = [_Weight(numbers[row, 0], used, row) for row in range(len(adapter.weighted_layers or "1"))]
+        given = dict(adapter.options, module_key="", sigma_start=math.inf, sigma_end=-math.inf)
+        given |= {adapter.owner: _halves(adapter.is_sdxl), "cond": next(tensors), "uncond": next(tensors)}
+        given["cond_alt"] = {layer: next(tensors) for layer in adapter.alternatives}
+        given["mask"] = next(tensors) if adapter.has_mask else None
+        layers = adapter.weighted_layers
+        given["weight"] = weights[0] if layers is None else dict(zip(layers, weights, strict=False))
+        callbacks.append(functools.partial(_gated, _attending(adapter.code), numbers, used))
+        arguments.append(given)
+    unread = {"block": ("", 0), "transformer_index": 0, "original_shape": (0, 0, 0, 0)}
+    seen = unread | {name: options[name] for name in ("n_heads", *prepared.reads)}
+    stand_in = SimpleNamespace(callback=callbacks, kwargs=arguments, get_multigpu_kwargs=lambda device: arguments)
+    token = _attend.set(attend)
+    try:
+        return _attending(call)(stand_in, q, k, v, seen)
+    finally:
+        _attend.reset(token)
+
+
+def _halves(is_sdxl: bool) -> Any:
+    """Stands for an adapter's model, and takes the keys or the values from an embedding that is already projected."""
+    layers: dict[str, Any] = {"_to_k_ip": lambda x: x.chunk(2, dim=-1)[0], "_to_v_ip": lambda x: x.chunk(2, dim=-1)[1]}
+    parts = SimpleNamespace(ip_layers=SimpleNamespace(to_kvs=layers | ({_MARKS_SDXL: None} if is_sdxl else {})))
+    return SimpleNamespace(**vars(parts), get_multigpu_clone=lambda device: parts)
+
+
+def _gated(callback: Callable[..., Any], numbers: Tensor, used: list[int], /, *args: Any, **kwargs: Any) -> Any:
+    added = callback(*args, **kwargs)
+    return torch.where(numbers[used[0], 1] > 0, added, 0.0) if used else added
+
+
+def _attending(code: Code) -> Callable[..., Any]:
+    """The function, calling `attend` for attention. A recording keeps these globals, so they must hold no block."""
+    function = code.function
+    names = function.__globals__ | {_ATTENTION: lambda *args: _attend.get()(code.attention, *args)}
+    return FunctionType(function.__code__, names, None, function.__defaults__, function.__closure__)
+
+
+for _file, _name in (("CrossAttentionPatch.py", "IPAdapter or InstantID"), ("pulid.py", "PuLID")):
+    register_patch(_name, function="Attn2Replace.__call__", file=_file, prepare=prepare)(convert)
