@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
-from ...graph.fallback import first_line
+from . import triton_setup
 from .dispatch import Function
 
 log = logging.getLogger("onediff_comfy")
@@ -29,25 +29,23 @@ def _compile(dtype: torch.dtype, transformers: bool, device: int) -> None:
     if not isinstance(_load(device), str):
         from .kernels.ahead import compile_common
 
-        try:
-            compile_common(dtype, transformers)
-        except Exception:  # A kernel that really fails will do so again when it is needed, and is reported then.
-            log.debug("Compiling ahead failed", exc_info=True)
+        compile_common(dtype, transformers)
 
 
 @functools.cache
 def _load(device: int) -> Mapping[Function, Function] | str:
     torch.cuda.set_device(device)
-    if torch.cuda.get_device_capability() < (8, 0):
-        return "Triton needs an RTX 30 series card or newer"
+    if torch.cuda.get_device_capability() < triton_setup.OLDEST_CARD:
+        return "Triton needs an RTX 20 series card or newer"
     try:
         import triton
 
-        from .kernels import KERNELS
-
+        if triton_setup.release(triton.__version__) < triton_setup.OLDEST_TRITON:
+            return str(triton_setup.too_old(triton.__version__))
         triton.runtime.driver.active.get_current_target()  # Builds Triton's driver module, which takes a C compiler.
-    except ImportError:
-        return "Triton 3.4 or later is missing (pip install triton, or triton-windows on Windows)"
     except Exception as error:
-        return f"Triton does not start: {first_line(error)}"
+        log.debug("Triton does not start", exc_info=True)
+        return str(triton_setup.explain(error))
+    from .kernels import KERNELS
+
     return KERNELS

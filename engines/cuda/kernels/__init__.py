@@ -1,35 +1,37 @@
 """One kernel a file. Importing this package imports Triton."""
 
 from collections.abc import Callable
+from importlib import import_module
 from typing import Any
 
 from .. import fused
-from . import (
-    add_bias,
-    convolve,
-    geglu,
-    grouped_linear,
-    linear_fp8,
-    linear_geglu,
-    norm_groups,
-    norm_rows,
-    quantize,
-    short_attention,
-    upsample,
-)
+
+
+def load(file: str, name: str = "") -> Callable[..., Any]:
+    """A file that this Triton cannot import costs only its own kernels, which raise that error when called."""
+    try:
+        return getattr(import_module(f".{file}", __name__), name or file)
+    except Exception as error:
+        cause = f"{type(error).__name__}: {error}"
+
+    def unavailable(*args: Any, **kwargs: Any) -> Any:
+        raise RuntimeError(cause)
+
+    return unavailable
+
 
 KERNELS: dict[Callable[..., Any], Callable[..., Any]] = {
-    fused.add_bias: add_bias.add_bias,
-    fused.convolve: convolve.convolve,
-    fused.geglu: geglu.geglu,
-    fused.grouped_linear: grouped_linear.grouped_linear,
-    fused.linear_geglu: linear_geglu.linear_geglu,
-    fused.linear_fp8: linear_fp8.linear_fp8,
-    fused.linear_geglu_fp8: linear_geglu.linear_geglu_fp8,
-    fused.norm_rows_fp8: norm_rows.norm_rows,
-    fused.quantize: quantize.quantize,
-    fused.norm_groups: norm_groups.norm_groups,
-    fused.norm_rows: norm_rows.norm_rows,
-    fused.attention: short_attention.short_attention,
-    fused.upsample: upsample.upsample,
+    fused.add_bias: load("add_bias"),
+    fused.convolve: load("convolve"),
+    fused.geglu: load("geglu"),
+    fused.grouped_linear: load("grouped_linear"),
+    fused.linear_geglu: load("linear_geglu"),
+    fused.linear_fp8: load("linear_fp8"),
+    fused.linear_geglu_fp8: load("linear_geglu", "linear_geglu_fp8"),
+    fused.norm_rows_fp8: load("norm_rows"),
+    fused.quantize: load("quantize"),
+    fused.norm_groups: load("norm_groups"),
+    fused.norm_rows: load("norm_rows"),
+    fused.attention: load("short_attention"),
+    fused.upsample: load("upsample"),
 }

@@ -1,6 +1,9 @@
-"""Compiles the kernels that SDXL needs side by side, without launching anything."""
+"""Compiles the kernels that SDXL needs side by side, without launching anything.
 
-from collections.abc import Callable
+A kernel that fails here is skipped: it fails again when it is needed, and is reported then.
+"""
+
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
@@ -8,49 +11,52 @@ from typing import Any
 import torch
 import triton
 
-from ..fused import Unfit
-from . import add_bias, grouped_linear, linear_geglu, norm_groups, norm_rows, short_attention, upsample
-from .launch import compile_only, hopper_cores
+from .. import fused
+from . import KERNELS, launch
 
 _THREADS = 4
 
 
 def compile_common(dtype: torch.dtype, transformers: bool) -> None:
     launches: list[Callable[[], Any]] = []
-    token = compile_only.set(launches)
-    try:
-        with suppress(Unfit):
-            _call_kernels(dtype, transformers)
-    finally:
-        compile_only.reset(token)
-    first, *rest = launches
-    _compile(first)  # Triton fingerprints itself on first use, and every thread would do that at once.
+    token = launch.compile_only.set(launches)
+    for plain, *args in _calls(dtype, transformers):
+        with suppress(Exception):
+            KERNELS[plain](*args)
+    launch.compile_only.reset(token)
+    for first in launches[:1]:  # Triton fingerprints itself on first use, and every thread would do that at once.
+        _compile(first)
     with ThreadPoolExecutor(
         _THREADS, initializer=torch.cuda.set_device, initargs=(torch.cuda.current_device(),)
     ) as pool:
-        list(pool.map(_compile, reversed(rest)))
+        list(pool.map(_compile, reversed(launches[1:])))
 
 
 def _compile(warm_up: Callable[[], Any]) -> None:
-    compiled = warm_up()
-    triton.runtime.driver.active.launcher_cls(compiled.src, compiled.metadata)  # Leaves its C stub in the disk cache.
+    """Making the launcher leaves its C stub in the disk cache."""
+    with suppress(Exception):
+        compiled = warm_up()
+        triton.runtime.driver.active.launcher_cls(compiled.src, compiled.metadata)
 
 
-def _call_kernels(dtype: torch.dtype, transformers: bool) -> None:
+def _calls(dtype: torch.dtype, transformers: bool) -> Iterator[tuple[Any, ...]]:
     """Only types and divisibility by 16 matter, so the tensors are small and on the CPU."""
 
     def blank(*shape: int) -> torch.Tensor:
         return torch.empty(shape, dtype=dtype)
 
     image, channels = blank(1, 2, 2, 64).permute(0, 3, 1, 2), blank(64)
-    add_bias.add_bias(image, channels, None, None)
-    upsample.upsample(image, None)
-    norm_groups.norm_groups(image, None, None, 32, channels, channels, 1e-5, True)
+    yield fused.add_bias, image, channels, None, None
+    yield fused.upsample, image, None
+    yield fused.norm_groups, image, None, None, 32, channels, channels, 1e-5, True
     if transformers:
         for width in (640, 1280):
-            norm_rows.norm_rows(blank(2, width), None, blank(width), blank(width), 1e-5)
+            yield fused.norm_rows, blank(2, width), None, blank(width), blank(width), 1e-5
         heads = blank(2, 2, 2, 64).transpose(1, 2)
-        short_attention.short_attention(heads, heads, heads, 1.0)
-        grouped_linear.grouped_linear(blank(2, 64), torch.empty(1, dtype=torch.int64), blank(64, 64))
-        for rows in (2, 128 * hopper_cores()) if hopper_cores() else ():  # Half tiles, and whole ones.
-            linear_geglu.linear_geglu(blank(rows, 64), blank(256, 64), blank(256))
+        yield fused.attention, heads, heads, heads, 1.0
+        yield fused.grouped_linear, blank(2, 64), torch.empty(1, dtype=torch.int64), blank(64, 64)
+        if cores := launch.hopper_cores():
+            for rows in (2, 128 * cores):  # Half tiles, and whole ones.
+                yield fused.linear_geglu, blank(rows, 64), blank(256, 64), blank(256)
+        else:
+            yield fused.geglu, blank(2, 256)

@@ -24,16 +24,26 @@ compile_only: ContextVar[list[Callable[[], Any]] | None] = ContextVar("compile_o
 
 
 @cache
+def card() -> Any:
+    """torch's description of the GPU, or None under Triton's interpreter."""
+    return torch.cuda.get_device_properties(torch.cuda.current_device()) if torch.cuda.is_available() else None
+
+
 def hopper_cores() -> int:
     """The number of multiprocessors if the card is a Hopper, else 0."""
-    card = torch.cuda.get_device_properties(torch.cuda.current_device()) if torch.cuda.is_available() else None
-    return card.multi_processor_count if card and card.major == 9 else 0
+    return card().multi_processor_count if card() and card().major == 9 else 0
+
+
+def has_fast_dot(dtype: torch.dtype) -> bool:
+    """Before Ampere, `tl.dot` compiles but leaves the tensor cores idle, so the libraries' products are used."""
+    return dtype in HALF and (card() is None or card().major >= 8)
 
 
 class Kernel:
     def __init__(self, function: Any) -> None:
         self.function = function
-        self._compiled: dict[tuple[Any, ...], tuple[Any, list[Any]]] = {}
+        self._compiled: dict[tuple[Any, ...], tuple[Any, list[Any]] | str] = {}
+        """A failure is kept as its message, so that each block does not wait for the compiler again."""
 
     def __call__(self, grid: tuple[int, int, int], *args: Any, **settings: Any) -> None:
         """`settings` are the constexpr parameters, which come last in the signature, and Triton's launch options."""
@@ -55,10 +65,22 @@ class Kernel:
             values.append(arg)
         key = tuple(traits)
         if key not in self._compiled:
-            constexprs = [settings[name] for name in self.function.arg_names[len(args) :]]
-            self._compiled[key] = self.function.warmup(*args, grid=grid, **settings), constexprs
-        compiled, constexprs = self._compiled[key]
+            self._compiled[key] = self._compile(grid, args, settings)
+        if isinstance(entry := self._compiled[key], str):
+            raise RuntimeError(entry)
+        compiled, constexprs = entry
         compiled[grid](*values, *constexprs)
+
+    def _compile(
+        self, grid: tuple[int, int, int], args: tuple[Any, ...], settings: dict[str, Any]
+    ) -> tuple[Any, list[Any]] | str:
+        try:
+            compiled = self.function.warmup(*args, grid=grid, **settings)
+        except Exception as error:  # Triton's own errors quote the source first, and keep the cause apart.
+            cause = getattr(error, "error_message", None) or error.__cause__ or error
+            return f"Triton {triton.__version__} cannot compile it: {cause}"
+        # Triton 3.2 leaves the constexprs out of the launcher's signature.
+        return compiled, [settings[name] for name in self.function.arg_names[len(args) : len(compiled.src.signature)]]
 
 
 def kernel(*varying: str) -> Callable[[Any], Kernel]:

@@ -9,7 +9,6 @@ import torch
 import torch.nn.functional as F
 import triton.language as tl
 from torch import Tensor
-from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ..fused import FP8
 from . import launch
@@ -77,6 +76,8 @@ def _fits(x: Tensor, weight: Tensor, bias: Tensor) -> bool:
 
 
 def _launch(x: Tensor, weight: Tensor, bias: Tensor, x_scale: Tensor, weight_scale: Tensor) -> tuple[Tensor, Tensor]:
+    from triton.tools.tensor_descriptor import TensorDescriptor  # New in Triton 3.4, and other cards do not need it.
+
     width, depth = weight.shape[0] // 2, weight.shape[1]
     rows, step, scaled = x.numel() // depth, _DEPTH_BYTES // x.element_size(), x.dtype == FP8
     cores, tiles = launch.hopper_cores(), cdiv(rows, _ROWS) * (width // _COLUMNS)

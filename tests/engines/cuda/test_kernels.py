@@ -99,7 +99,8 @@ def test_offsets_do_not_overflow_past_two_billion_elements():
 
 
 @pytest.mark.parametrize(
-    ("capability", "dtype"), [(80, "float16"), (86, "bfloat16"), (89, "float16"), (90, "bfloat16")]
+    ("capability", "dtype"),
+    [(75, "float16"), (80, "float16"), (86, "bfloat16"), (89, "float16"), (90, "bfloat16"), (120, "float16")],
 )
 def test_kernels_compile_for(capability, dtype):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
@@ -107,5 +108,6 @@ def test_kernels_compile_for(capability, dtype):
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     compiled = set(done.stdout.split())
-    assert {"_moments", "_norm_rows", "_geglu", "_short_attention", "_grouped_linear"} <= compiled
+    assert {"_add_bias", "_moments", "_affine", "_apply", "_norm_rows", "_geglu", "_upsample"} <= compiled
+    assert ("_short_attention" in compiled) == ("_grouped_linear" in compiled) == (capability >= 80)
     assert ("_linear_geglu" in compiled) == (capability == 90)
