@@ -22,6 +22,8 @@ log = logging.getLogger("onediff_comfy")
 
 ENGINES: dict[str, Engine] = {"oneflow": OneFlowEngine(), "cuda": CudaEngine()}
 """In the order in which `auto` tries them."""
+_ONLY_MEASURED_ON = {"oneflow": "cpu"}
+"""On any other kind of device, such an engine runs only if it is named."""
 
 
 class NoEngine(RuntimeError):
@@ -38,6 +40,8 @@ def choose(name: str, device: torch.device, dtype: torch.dtype) -> Engine:
     """Raises `Fallback` if `auto` finds no engine, and `NoEngine` if a named one cannot run."""
     causes = []
     for candidate in candidates(name):
+        if name == "auto" and _ONLY_MEASURED_ON.get(candidate, device.type) != device.type:
+            continue
         if (reason := ENGINES[candidate].why_unavailable(device, dtype)) is None:
             return ENGINES[candidate]
         causes.append(f"the {candidate} engine cannot run: {reason}")
