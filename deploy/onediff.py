@@ -1,23 +1,24 @@
-"""The two things that we take from onediff. The nodes work without it."""
+"""The two things that we take from onediff, where it is installed. The nodes work without it."""
 
-import importlib.util
+import logging
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
-_INSTALLED = importlib.util.find_spec("onediff") is not None
-
-if _INSTALLED and not TYPE_CHECKING:
-    from onediff.infer_compiler import DeployableModule
-else:
+if TYPE_CHECKING:
     DeployableModule = nn.Module
+    registry: Any
+else:
+    try:
+        from onediff.infer_compiler import DeployableModule
+        from onediff.infer_compiler.backends import registry
+    except Exception:  # It is absent, or an old version that the user has kept does not import.
+        logging.getLogger("onediff_comfy").debug("onediff is not used", exc_info=True)
+        DeployableModule, registry = nn.Module, None
 
 
 def register_backend(name: str, backend: Callable[..., Any]) -> None:
-    if _INSTALLED:
-        from onediff.infer_compiler.backends import registry
-
-        # A second copy of the pack, such as a wheel beside a checkout, finds the name taken.
-        if name not in registry._BACKENDS:
-            registry.register_backend(name)(backend)
+    # A second copy of the pack, such as a wheel beside a checkout, finds the name taken.
+    if registry and name not in registry._BACKENDS:
+        registry.register_backend(name)(backend)
