@@ -1,5 +1,6 @@
 """The family record of Stable Diffusion's VAE."""
 
+import torch
 from torch import nn
 
 from ...deploy.proxy import Kind
@@ -18,3 +19,10 @@ def vae() -> Family:
         return Kind.CONTAINER if contains else Kind.OTHER
 
     return Family("VAE", lambda network: isinstance(getattr(network, "decoder", None), sd.Decoder), classify)
+
+
+def is_fused_by_comfyui(network: nn.Module, device: torch.device, dtype: torch.dtype) -> bool:
+    """Newer ComfyUI runs Flux 2's VAE on kernels of its own, whose blocks overwrite their inputs to save memory."""
+    from comfy.ldm.modules.diffusionmodules import model as sd
+
+    return any(getattr(part, "fused_norm", False) for part in network.modules()) and sd.fused_norm_served(device, dtype)

@@ -26,6 +26,8 @@ def accelerate(vae: Any, settings: Settings) -> Any:
         root = original(root)  # An earlier node of ours made it.
     if not family.recognises(root):
         raise Fallback(f"{type(root).__name__} is not Stable Diffusion's kind of VAE")
+    if sd_vae.is_fused_by_comfyui(root, vae.device, vae.vae_dtype):
+        raise Fallback("ComfyUI already runs this VAE on fused kernels of its own")
     # A deep copy of the VAE copies a partial's arguments, so the copy runs its own network.
     run = partial(_run, Accelerator(family, settings, vae.device, vae.vae_dtype), root, vae.patcher)
     decode, encode = partial(run, "decode", vae.memory_used_decode), partial(run, "encode", vae.memory_used_encode)

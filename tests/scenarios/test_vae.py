@@ -6,6 +6,7 @@ import torch
 from safetensors.torch import load_file
 
 from onediff_comfy.deploy.block import DeployableBlock
+from onediff_comfy.deploy.proxy import shallow
 from support.adapters import draw, eager_layers, weights_for
 from support.rig import distance, has_dynamic_vram, tolerance, vae_dtype
 from support.workflows import checkpoint, custom_node, image, node
@@ -110,6 +111,27 @@ def test_running_out_of_memory_leads_to_comfyuis_tiling(rig, monkeypatch):
 @custom_node
 def tiled_as_after_a_failure(samples, autoencoder):
     return autoencoder.decode_tiled(samples["samples"])
+
+
+@custom_node
+def marked_as_fused(autoencoder):
+    """As newer ComfyUI builds Flux 2's VAE."""
+    clone = copy.copy(autoencoder)
+    decoder = shallow(clone.first_stage_model.decoder, fused_norm=True)
+    clone.first_stage_model = shallow(clone.first_stage_model)
+    clone.first_stage_model._modules = clone.first_stage_model._modules | {"decoder": decoder}
+    return clone
+
+
+@pytest.mark.parametrize("served", [True, False])
+def test_a_vae_that_comfyui_fuses_on_this_device_is_left_alone(rig, monkeypatch, served):
+    from comfy.ldm.modules.diffusionmodules import model
+
+    monkeypatch.setattr(model, "fused_norm_served", lambda device, dtype: served, raising=False)
+    workflow = decoded(latent("a"), node.VaeSpeedup(vae=marked_as_fused(vae_in("float32"))))
+    (run,) = rig.follows(workflow, dtype=torch.float32, in_graphs=not served)
+    assert ("runs as stock because ComfyUI already runs this VAE on fused kernels" in run.statuses[0]) == served
+    rig.follows(decoded(latent("a")), dtype=vae_dtype())
 
 
 @custom_node
