@@ -1,5 +1,6 @@
 """Why something runs on stock code instead of in a graph."""
 
+import re
 from dataclasses import dataclass
 
 import torch
@@ -29,8 +30,8 @@ class Fallback(Exception):
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """A graph launch and some library calls report it as a general CUDA error."""
-    general = isinstance(error, RuntimeError) and "CUDA error: out of memory" in str(error)
+    """`torch.AcceleratorError`, Triton, cuBLAS and cuDNN report it only in their message."""
+    general = isinstance(error, RuntimeError) and bool(re.search("out of memory|ALLOC(ATION)?_FAILED", str(error)))
     return general or isinstance(error, torch.cuda.OutOfMemoryError)
 
 

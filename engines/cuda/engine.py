@@ -71,6 +71,8 @@ class CudaEngine(Engine):
             fuse(graph)
             if self._selection and fp8.quantize(graph, self._selection):
                 remarks = ["fp8 products (lossy)"]
+        if not self._capturing:
+            remarks.append("kernels are launched one by one because CUDA graphs are switched off by a flag of ComfyUI")
         return CudaExecutable(graph, piece_plan(graph, self._capturing), kernels, self._notes, remarks)
 
     def adopt(self, kind: Hashable, operation: Operation, inputs: Sequence[torch.Tensor]) -> Operation | None:

@@ -6,6 +6,8 @@ import pytest
 import torch
 
 from onediff_comfy.deploy import backends
+from onediff_comfy.engines.cuda import runner
+from onediff_comfy.graph.fallback import Fallback
 from onediff_comfy.runner.errors import NodeError
 from support.rig import vae_dtype
 from support.workflows import FAST, checkpoint, control, fast_net, lora, node, patch, picture, sag, stock_net
@@ -74,9 +76,32 @@ def test_no_engine_gives_stock_and_the_reasons(rig, refuse, logged):
     run = rig.ours(everything("auto"))
     assert torch.equal(run.value, rig.stock(everything("auto"), fresh=True).value)
     assert len(run.statuses) == len(logged(logging.WARNING)) == 3
-    assert all(
-        "runs as stock" in text and "install oneflow" in text and "install cuda" in text for text in run.statuses
-    )
+    for text in run.statuses:
+        assert "runs as stock" in text and "install cuda" in text
+        assert ("install oneflow" in text) != torch.cuda.is_available()
+
+
+def test_auto_never_takes_oneflow_on_a_gpu(monkeypatch, refuse):
+    for engine in backends.ENGINES.values():
+        monkeypatch.setattr(engine, "why_unavailable", lambda *_: None)
+    gpu, cpu = torch.device("cuda"), torch.device("cpu")
+    assert backends.choose("auto", gpu, torch.float16).name == "cuda"
+    assert backends.choose("auto", cpu, torch.float32).name == "oneflow"
+    refuse("cuda")
+    assert backends.choose("oneflow", gpu, torch.float16).name == "oneflow"
+    with pytest.raises(Fallback, match=r"^the cuda engine cannot run: install cuda$"):
+        backends.choose("auto", gpu, torch.float16)
+
+
+@pytest.mark.parametrize("flag", ["disable_cuda_graphs", "disable_comfy_compiler"])
+def test_without_cuda_graphs_nothing_is_captured_and_the_node_says_so(rig, monkeypatch, flag):
+    from comfy.cli_args import args
+
+    monkeypatch.setattr(args, flag, True, raising=False)
+    monkeypatch.setattr(runner, "Capture", None)
+    (run,) = rig.follows(everything("cuda"), dtype=vae_dtype())
+    assert len(run.statuses) == 3 and all("CUDA graphs are switched off" in text for text in run.statuses)
+    assert not any(report.joined for report in run.reports)
 
 
 @pytest.mark.parametrize("workflow", [PLAIN, picture(controls=[control(fast_net())])], ids=["UNet", "ControlNet"])

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from onediff_comfy.engines.base import Executable
+from onediff_comfy.engines.cuda import fused
 from onediff_comfy.engines.cuda.engine import CudaEngine
 from onediff_comfy.graph.edit import calls
 from onediff_comfy.runner.errors import Interrupted
@@ -125,6 +126,26 @@ def test_running_out_of_memory_costs_one_call_and_one_message(rig, meddle, logge
     second.assert_all_in_graphs(rig.engine)
     (message,) = logged(logging.WARNING)
     assert "ran out of memory" in message
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        torch.AcceleratorError("CUDA error: out of memory\nCUDA kernel errors might be asynchronously reported"),
+        RuntimeError("Triton Error [CUDA]: out of memory"),
+        RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`"),
+    ],
+    ids=["torch", "Triton", "cuBLAS"],
+)
+def test_running_out_of_memory_under_another_name_bars_no_block_and_no_kernel(rig, engine_in_use, monkeypatch, error):
+    fail, kernels = failing_once(error, 9), engine_in_use.kernels()
+    norm_rows = kernels.get(fused.norm_rows, fused.norm_rows)
+    kernels = {**kernels, fused.norm_rows: lambda *args: fail(norm_rows(*args))}
+    monkeypatch.setattr(engine_in_use, "kernels", lambda: kernels)
+    first, second = rig.follows(PLAIN, picture(FAST, seed=2), in_graphs=False)
+    assert list(first.unet.fallbacks) == ["the engine ran out of memory"]
+    second.assert_all_in_graphs(rig.engine)
+    assert "kernel failed" not in second.unet.line()
 
 
 def test_an_engine_that_fails_in_a_replay_leaves_sag_its_map(rig, meddle, logged, monkeypatch):

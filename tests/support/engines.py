@@ -16,7 +16,7 @@ class CudaEngineOnCpu(CudaEngine):
         return {}
 
     def prepare(self, dtype, *, transformers, capturing):
-        pass
+        self._capturing = capturing
 
     def has_fp8(self):
         return True
