@@ -39,11 +39,11 @@ class Side:
 
 def boot(side: Side, size: str, flags: str) -> None:
     comfyui = worker.start(side.who, size, [*FLAGS[side.flags], *shlex.split(flags)], {})
-    import extra_nodes
+    from onediff_comfy.runner.bench.lora import write_lora
 
     files = Files(f"{size}_sdxl.safetensors", f"{size}_controlnet.safetensors", _LORA, "edges.png")
     comfyui.stand_in(files.controlnet)
-    extra_nodes.write_lora(comfyui.stand_in(files.checkpoint), comfyui.models / "loras" / _LORA)
+    write_lora(comfyui.stand_in(files.checkpoint), comfyui.models / "loras" / _LORA)
     comfyui.object_info = functools.cache(comfyui.object_info)
     comfyui.object_info()
     gc.collect()
@@ -163,7 +163,10 @@ def main() -> None:
         for side, account in accounts.items():
             take_turn(side, account, number)
         saved = {
-            str(side): {DAY[n].title: asdict(timing) | {"latents": None} for n, timing in account.timings.items()}
+            str(side): {
+                DAY[n].title: asdict(timing) | {"latents": None, "picture": None}
+                for n, timing in account.timings.items()
+            }
             for side, account in accounts.items()
         }
         options.json.write_text(json.dumps(saved, indent=1))

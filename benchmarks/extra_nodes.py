@@ -1,13 +1,10 @@
 """Nodes that only the benchmark needs. Import this after ComfyUI has started."""
 
-from pathlib import Path
 from typing import Any
 
 import torch
 from comfy.ldm.modules.attention import optimized_attention
 from comfy.patcher_extension import WrappersMP
-from safetensors import safe_open
-from safetensors.torch import save_file
 
 from onediff_comfy.runner.bench.timing import Discard
 
@@ -49,21 +46,6 @@ class ImagePrompt(ModelNode):
         for block in [("middle", 0), *((side, index) for side in ("input", "output") for index in range(9))]:
             model.set_model_attn2_replace(patch, *block)
         return (model,)
-
-
-def write_lora(checkpoint: Path, lora: Path, rank: int = 16) -> None:
-    """A seeded LoRA on every attention layer."""
-    generator, tensors = torch.Generator().manual_seed(0), {}
-    with safe_open(checkpoint, "pt") as file:
-        for key in file.keys():  # noqa: SIM118
-            if key.startswith("model.diffusion_model.") and ".attn" in key and key.endswith(".weight"):
-                outputs, inputs = file.get_slice(key).get_shape()
-                name = "lora_unet_" + key.removeprefix("model.diffusion_model.").removesuffix(".weight").replace(
-                    ".", "_"
-                )
-                tensors[f"{name}.lora_up.weight"] = torch.randn(outputs, rank, generator=generator) * 0.05
-                tensors[f"{name}.lora_down.weight"] = torch.randn(rank, inputs, generator=generator) * inputs**-0.5
-    save_file(tensors, lora)
 
 
 NODES = {node.__name__: node for node in (FirstCall, ImagePrompt, Discard)}

@@ -50,12 +50,12 @@ def _prompt(name: str) -> dict[str, Any]:
 
 def prepare(names: Sequence[str]) -> None:
     """Writes the files that the works need, and runs the first one's loaders."""
-    import extra_nodes
+    from onediff_comfy.runner.bench.lora import write_lora
 
     comfyui = _state["comfyui"]
     files = {name: comfyui.stand_in(checkpoint_name(WORKS[name], _state["size"])) for name in names}
     if "lora" in files:
-        extra_nodes.write_lora(files["lora"], comfyui.models / "loras" / LORA)
+        write_lora(files["lora"], comfyui.models / "loras" / LORA)
     loaders = {key: node for key, node in _prompt(names[0]).items() if key in ("checkpoint", "net", "cat", "dog")}
     comfyui.run(loaders | {f"see {key}": {"class_type": "Discard", "inputs": {"value": [key, 0]}} for key in loaders})
 

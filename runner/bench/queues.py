@@ -55,6 +55,15 @@ DAY = [
     *_and_again(replace(_SQUARE, sag_and_controlnet=True), "SAG + ControlNet"),
 ]
 
+WARM = Queue("New seed", steps=10)
+SHORT_DAY = [
+    replace(WARM, title="First image"),
+    WARM,
+    replace(WARM, title="New size", size=(896, 1128)),
+    replace(WARM, title="A LoRA", lora=0.25),
+]
+"""For `onediff-comfy bench`. Each does the work of `WARM`, so whatever it takes beyond that is a wait."""
+
 
 def prompt(queue: Queue, files: Files, seed: int, *, ours: bool, shrink: int = 1) -> Prompt:
     """The node `base` is the first sampler. `shrink` divides the sizes and the steps, for tiny stand-ins."""

@@ -42,12 +42,19 @@ class Timing:
     recordings: int
     lines: list[str]
     latents: list[numpy.ndarray]
+    picture: numpy.ndarray
+    """In 8 bits, as it would be saved."""
 
     def distance(self, stock: Timing) -> float:
         import torch
 
         pairs = zip(self.latents, stock.latents, strict=True)
         return max(relative_error(*map(torch.from_numpy, pair)) for pair in pairs)
+
+    def picture_distance(self, stock: Timing) -> float:
+        import torch
+
+        return relative_error(torch.from_numpy(self.picture), torch.from_numpy(stock.picture))
 
 
 def time_queue(comfyui: Headless, prompt: Prompt) -> Timing:
@@ -60,4 +67,5 @@ def time_queue(comfyui: Headless, prompt: Prompt) -> Timing:
         sum(report.recordings for report in result.reports),
         list(dict.fromkeys(report.line() for report in result.reports)),
         [latent.float().cpu().numpy() for latent in result.latents],
+        result.output("decode picture").float().mul(255).byte().cpu().numpy(),
     )

@@ -1,10 +1,8 @@
 """`onediff-comfy doctor`: what is installed, what works, and what would mend the rest."""
 
 import argparse
-import platform
 import sys
 from collections.abc import Iterable, Iterator
-from importlib import metadata
 from pathlib import Path
 
 from ..headless import Headless
@@ -21,21 +19,15 @@ def doctor(options: argparse.Namespace) -> Outcome:
     import folder_paths
     import torch
 
+    from ...deploy.backends import ENGINES
+    from ...engines.cuda import startup
+    from ..bench import machine
     from .engine_check import check_engines
 
     device, dtype = comfy.model_management.get_torch_device(), comfy.model_management.unet_dtype(model_params=-1)
-    on_gpu = device.type == "cuda"
     outcome = Outcome()
-    facts = {
-        "ComfyUI": f"{comfyui.version} at {comfyui.folder}",
-        "Python": f"{platform.python_version()} at {sys.executable}",
-        "torch": torch.__version__,
-        "GPU": torch.cuda.get_device_name(device) if on_gpu else None,
-        "Allocator": torch.cuda.get_allocator_backend() if on_gpu else None,
-        "Triton": _version("triton", "triton-windows"),
-        "OneFlow": _version("oneflow"),
-        "onediff": _version("onediff"),
-    }
+    facts = {"ComfyUI": f"{comfyui.version} at {comfyui.folder}", **machine.facts()}
+    facts["Python"] = f"{facts['Python']} at {sys.executable}"
     for name, value in facts.items():
         outcome.add(name.lower(), value, f"{name:<10} {value or 'none'}")
     check_engines(outcome, device, dtype)
@@ -46,9 +38,8 @@ def doctor(options: argparse.Namespace) -> Outcome:
     ]
     if driver_sees_gpu() and torch.version.cuda is None:
         warnings.append("There is an NVIDIA GPU, but this torch has no CUDA. Install a CUDA build of torch")
-    if on_gpu and not facts["Triton"]:
-        package = "triton-windows" if sys.platform == "win32" else "triton"
-        warnings.append(f"Without Triton no kernel is fused. Run: {sys.executable} -m pip install {package}")
+    if not ENGINES["cuda"].why_unavailable(device, dtype) and isinstance(cause := startup.kernels(), str):
+        warnings.append(f"No kernel is fused, because {cause}")
     if failures := comfyui.import_failures():
         warnings.append(failures)
     outcome.add("warnings", warnings, *(f"Warning: {warning}" for warning in warnings))
@@ -62,7 +53,3 @@ def old_packs(custom_nodes: Iterable[Path]) -> Iterator[Path]:
         is_old = pack.resolve().name == _OLD_PACK or b"OneDiffCheckpointLoaderSimple" in entry_point.read_bytes()
         if is_old and pack.suffix != ".disabled":
             yield pack
-
-
-def _version(*distributions: str) -> str | None:
-    return next((found.version for name in distributions for found in metadata.distributions(name=name)), None)

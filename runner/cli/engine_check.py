@@ -57,4 +57,5 @@ def check(engine: str, device: torch.device, dtype: torch.dtype) -> tuple[str, s
     if not deployed.report.in_graphs:
         return "broken", deployed.report.line()
     tolerance = _TOLERANCES.get(dtype) or _FLOAT32_TOLERANCE[device.type]
-    return "works" if error <= tolerance else "broken", f"its error against torch is {error:.1e}"
+    detail = "; ".join([f"its error against torch is {error:.1e}", *sorted(deployed.report.notes)])
+    return "works" if error <= tolerance else "broken", detail

@@ -9,7 +9,7 @@ from contextlib import redirect_stdout
 from pathlib import Path
 
 from ..errors import Interrupted, NodeError, RunnerError
-from . import doctor, run
+from . import bench, doctor, run
 from .overrides import Override
 
 FAILED, INTERRUPTED = 1, 130
@@ -84,4 +84,11 @@ def _parser() -> argparse.ArgumentParser:
 
     command = commands.add_parser("doctor", parents=[common], help="check the installation and the engines")
     command.set_defaults(command=doctor.doctor)
+
+    command = commands.add_parser("bench", parents=[common], help="time stock against this pack, in two minutes")
+    command.set_defaults(command=bench.bench)
+    add = command.add_mutually_exclusive_group().add_argument
+    add("--checkpoint", metavar="NAME", help="default: the first SDXL checkpoint, else SD, else a stand-in")
+    add("--stand-ins", choices=["tiny", "full"], help="use seeded weights")
+    command.add_argument("--side", nargs=2, help=argparse.SUPPRESS)
     return parser

@@ -35,6 +35,7 @@ FUNCTIONS = {
 FLAGS = {
     "run": "--comfyui --json --verbose --output --engine --stand-ins --compare --set --pack",
     "doctor": "--comfyui --json --verbose",
+    "bench": "--comfyui --json --verbose --checkpoint --stand-ins",
 }
 REPORT_KEYS = "model engine blocks in_graphs recordings replays joined converted opaque notes fallbacks"
 RESULT_FIELDS = "latents samples images reports statuses seconds node_seconds step_seconds"

@@ -168,6 +168,18 @@ def test_the_doctor_checks_every_engine_that_can_run(cli):
     assert done.json["auto"] == next((k for k, v in done.json["engines"].items() if v["state"] == "works"), "stock")
 
 
+def test_the_doctor_says_why_kernels_are_not_fused(cli, monkeypatch):
+    from onediff_comfy.deploy.backends import ENGINES
+    from onediff_comfy.engines.cuda import startup
+
+    monkeypatch.delitem(ENGINES, "oneflow")
+    monkeypatch.setattr(ENGINES["cuda"], "why_unavailable", lambda device, dtype: None)
+    monkeypatch.setattr(startup, "kernels", lambda: "Triton is not installed (run: this)")
+    done = cli("doctor", "--json")
+    assert done.status == 0 and "not fused" in done.json["engines"]["cuda"]["detail"]
+    assert "No kernel is fused, because Triton is not installed (run: this)" in done.json["warnings"]
+
+
 def test_the_doctor_fails_an_engine_that_does_not_work(cli, monkeypatch):
     from onediff_comfy.deploy.backends import ENGINES
     from onediff_comfy.engines.base import Engine

@@ -15,6 +15,7 @@ from packaging.utils import canonicalize_name
 from PIL import Image
 
 from onediff_comfy.runner.locate import PACK, find_comfyui
+from support.absent import NOT_IN_COMFYUI, without
 
 SOURCE = ["deploy", "engines", "graph", "host", "nodes", "register_comfy", "runner", "web", "workflows"]
 PIP = [sys.executable, "-m", "pip"]
@@ -54,7 +55,7 @@ def site(wheel):
 def test_the_wheel_holds_the_whole_pack_in_one_package(wheel):
     names = {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name}
     source = {f"{folder}/{name}" for folder in SOURCE for name in files(wheel.parent / "clone" / folder)}
-    assert names == {f"onediff_comfy/{name}" for name in {"__init__.py", "__main__.py", *source}}
+    assert names == {f"onediff_comfy/{name}" for name in {"__init__.py", "__main__.py", "install.py", *source}}
 
 
 def test_a_git_url_installs_what_the_wheel_does(site, tmp_path):
@@ -96,10 +97,12 @@ def test_a_clone_in_custom_nodes_uses_that_comfyui_and_leaves_it_as_it_was(tmp_p
         (host / "custom_nodes" / name / "__init__.py").write_text("NODES = ['OneDiffCheckpointLoaderSimple']")
     before = files(host)
 
-    ran = json.loads(call(sys.executable, pack, "run", "--json", *SMALL, cwd=tmp_path, COMFYUI_DIR=""))
-    checked = json.loads(call(sys.executable, pack, "doctor", "--json", cwd=tmp_path, COMFYUI_DIR=""))
+    theirs = {"COMFYUI_DIR": "", "PYTHONPATH": without(tmp_path, *NOT_IN_COMFYUI)}
+    ran = json.loads(call(sys.executable, pack, "run", "--json", *SMALL, cwd=tmp_path, **theirs))
+    checked = json.loads(call(sys.executable, pack, "doctor", "--json", cwd=tmp_path, **theirs))
 
     assert ran["stand_ins"] == "tiny" and files(host) == before
+    assert all(report["in_graphs"] for report in ran["reports"]) or checked["auto"] == "stock"
     assert checked["comfyui"].endswith(str(host))
     assert [warning.partition(" is ")[0] for warning in checked["warnings"] if "old onediff pack" in warning] == [
         str(host / "custom_nodes" / "onediff_comfy_nodes")
@@ -132,13 +135,15 @@ def test_importing_the_runner_leaves_the_allocator_to_comfyui(site, tmp_path):
     assert call(sys.executable, "-c", code, cwd=tmp_path, PYTHONPATH=site) == "False\n"
 
 
-def test_the_three_lists_of_dependencies_agree(site):
+def test_the_wheel_and_the_lock_agree(site):
     metadata = next(site.glob("*.dist-info/METADATA")).read_text()
     declared = [Requirement(line) for line in re.findall(r"^Requires-Dist: (.*)", metadata, re.MULTILINE)]
     locked = re.findall(r"^(\S+)==(\S+)", (PACK / "requirements-lock.txt").read_text(), re.MULTILINE)
     for wanted in declared:
         assert any(name == canonicalize_name(wanted.name) and version in wanted.specifier for name, version in locked)
 
-    # ComfyUI-Manager installs each line on its own, into the user's environment.
-    for wanted in map(Requirement, (PACK / "requirements.txt").read_text().splitlines()):
-        assert wanted in declared and not wanted.name.startswith(("torch", "numpy", "oneflow"))
+    assert "onediff" in [wanted.name for wanted in declared if not wanted.marker]
+
+
+def test_installing_into_comfyui_brings_no_package():
+    assert all(line.startswith("#") for line in (PACK / "requirements.txt").read_text().splitlines())

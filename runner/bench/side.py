@@ -1,0 +1,46 @@
+"""One side of `onediff-comfy bench`: a few queues in one ComfyUI, with or without our nodes."""
+
+import gc
+import logging
+from dataclasses import dataclass
+
+from .. import standins
+from ..headless import Headless
+from .queues import SHORT_DAY, Files, prompt
+from .timing import Timing, time_queue
+
+log = logging.getLogger("onediff_comfy.runner")
+
+_LORA = "onediff_comfy_bench.safetensors"
+
+
+@dataclass(frozen=True)
+class Side:
+    facts: dict[str, str | None]
+    checkpoint: str
+    timings: list[Timing]
+    """One for each queue of `SHORT_DAY`."""
+
+
+def shrink_for(checkpoint: str) -> int:
+    stand_in = standins.parse(checkpoint)
+    return 8 if stand_in and stand_in.size == "tiny" else 1
+
+
+def measure(comfyui: Headless, named: str | None, *, ours: bool) -> Side:
+    import folder_paths
+
+    from . import checkpoint, lora, machine
+
+    facts = {"ComfyUI": comfyui.version, **machine.facts()}
+    name = checkpoint.choose(named, on_gpu=facts["GPU"] is not None)
+    (loras := comfyui.temp / "loras").mkdir(exist_ok=True)
+    lora.write_lora(checkpoint.file_of(name), loras / _LORA)
+    folder_paths.add_model_folder_path("loras", str(loras))
+    timings = []
+    for seed, queue in enumerate(SHORT_DAY):
+        gc.collect()  # A server does so between queues.
+        nodes = prompt(queue, Files(name, lora=_LORA), seed, ours=ours, shrink=shrink_for(name))
+        timings.append(time_queue(comfyui, nodes))
+        log.info("%s, %s: %.1f s", "onediff-comfy" if ours else "Stock", queue.title, timings[-1].seconds)
+    return Side(facts, name, timings)

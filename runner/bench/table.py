@@ -1,0 +1,70 @@
+"""Sets the two sides of `onediff-comfy bench` against each other, as data and as Markdown."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from .. import standins
+from .queues import SHORT_DAY, WARM
+from .side import Side, shrink_for
+
+_FAR = 0.2
+"""A relative error beyond this is taken for a fault. On stand-ins, rounding stays far below it."""
+
+
+def summary(stock: Side, ours: Side) -> dict[str, Any]:
+    """An error is None if either result is not finite, since JSON has no infinity."""
+    sides, warm, queues = {"stock": stock.timings, "ours": ours.timings}, SHORT_DAY.index(WARM), []
+    for number, queue in enumerate(SHORT_DAY):
+        mine, theirs = ours.timings[number], stock.timings[number]
+        errors = {"latent": mine.distance(theirs), "picture": mine.picture_distance(theirs)}
+        queues.append(
+            {
+                "title": queue.title,
+                "seconds": {who: timings[number].seconds for who, timings in sides.items()},
+                "wait": {
+                    who: max(0, timings[number].seconds - timings[warm].seconds) for who, timings in sides.items()
+                },
+                "error": {what: error if math.isfinite(error) else None for what, error in errors.items()},
+                "status": mine.lines,
+            }
+        )
+    stand_in = standins.parse(ours.checkpoint)
+    return {
+        "machine": ours.facts,
+        "checkpoint": ours.checkpoint,
+        "stand_ins": stand_in and stand_in.size,
+        "step_ms": {who: timings[warm].step_ms for who, timings in sides.items()},
+        "queues": queues,
+        "agrees": all(error is not None and error <= _FAR for queue in queues for error in queue["error"].values()),
+    }
+
+
+def markdown(data: dict[str, Any]) -> Iterator[str]:
+    yield "; ".join(f"{name}: {value or 'none'}" for name, value in data["machine"].items())
+    yield ""
+    shrunk = ", shrunk to fit it" if shrink_for(data["checkpoint"]) > 1 else ""
+    model = f"{data['checkpoint']}{' (a stand-in with seeded weights)' if data['stand_ins'] else ''}"
+    yield f"{model}. A queue is {WARM.steps} steps at {WARM.size[0]}x{WARM.size[1]} and a decode{shrunk}."
+    yield ""
+    rows = [["", "Stock", "onediff-comfy", "Times as fast", "Latent error", "Picture error"]]
+    step = data["step_ms"]
+    rows.append(["A step, ms", *(f"{ms:.1f}" for ms in step.values()), f"{step['stock'] / step['ours']:.2f}", "", ""])
+    for queue in data["queues"]:
+        seconds = queue["seconds"]
+        times = [f"{seconds[who]:.2f} ({wait:.2f})" for who, wait in queue["wait"].items()]
+        errors = ["not finite" if error is None else f"{error:.1e}" for error in queue["error"].values()]
+        rows.append([f"{queue['title']}, s (wait)", *times, f"{seconds['stock'] / seconds['ours']:.2f}", *errors])
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in [rows[0], ["-" * width for width in widths], *rows[1:]]:
+        yield "| " + " | ".join(map(str.ljust, row, widths)) + " |"
+    yield ""
+    yield f"A wait is the time beyond '{WARM.title}'. On a first run, ours includes compiling the kernels."
+    yield ""
+    first_said: dict[str, str] = {}
+    for queue in data["queues"]:
+        first_said.update({line: queue["title"] for line in queue["status"] if line not in first_said})
+    yield from (f"- {title}: {line}" for line, title in first_said.items())
+    if not data["agrees"]:
+        yield ""
+        yield "The two sides do not give the same picture. Please report this table."

@@ -1,0 +1,55 @@
+"""`onediff-comfy bench`: times stock against our nodes.
+
+Each side has a process of its own, one after the other, so that neither has the other's warm libraries or shares the
+card with it. Ours goes first, so that whatever is still cold counts against us.
+"""
+
+import argparse
+import pickle
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from ..bench import table
+from ..bench.side import Side, measure
+from ..errors import RunnerError
+from ..headless import Headless
+from ..locate import PACK, find_comfyui
+from .outcome import Outcome
+
+
+def bench(options: argparse.Namespace) -> Outcome:
+    if options.side:
+        return _as_one_side(options, *options.side)
+    named = f"{options.stand_ins}_sdxl.safetensors" if options.stand_ins else options.checkpoint
+    ours = _in_own_process(options, "ours", named)
+    data = table.summary(_in_own_process(options, "stock", ours.checkpoint), ours)
+    return Outcome(list(table.markdown(data)), data, data["agrees"])
+
+
+def _in_own_process(options: argparse.Namespace, who: str, checkpoint: str | None) -> Side:
+    python = [sys.executable, *["-s"] * sys.flags.no_user_site]  # Portable ComfyUI is started with -s.
+    flags = [f"--comfyui={find_comfyui(options.comfyui)}", *["--verbose"] * options.verbose]
+    flags += [f"--checkpoint={checkpoint}"] if checkpoint else []
+    with tempfile.TemporaryDirectory(prefix="onediff-comfy-") as folder:
+        file = Path(folder, "side")
+        command = [*python, str(PACK), "bench", *flags, "--side", who, str(file)]
+        done = subprocess.run(command, stdout=subprocess.DEVNULL)
+        if not file.exists():
+            nodes = "with" if who == "ours" else "without"
+            raise RunnerError(f"ComfyUI {nodes} this pack's nodes ended with status {done.returncode}; see above")
+        result: Side | str = pickle.loads(file.read_bytes())
+    if isinstance(result, str):
+        raise RunnerError(result)
+    return result
+
+
+def _as_one_side(options: argparse.Namespace, who: str, file: str) -> Outcome:
+    result: Side | str
+    try:
+        result = measure(Headless(options.comfyui, isolated=False), options.checkpoint, ours=who == "ours")
+    except RunnerError as error:
+        result = str(error)
+    Path(file).write_bytes(pickle.dumps(result))
+    return Outcome()

@@ -1,0 +1,12 @@
+"""Imitates a user's environment, which lacks what only our wheel and our tests bring."""
+
+import os
+
+NOT_IN_COMFYUI = ("onediff", "diffusers", "accelerate", "peft", "triton")
+
+
+def without(folder, *packages):
+    """A PYTHONPATH under which a new process cannot import `packages`."""
+    (folder / "absent").mkdir()
+    (folder / "absent" / "sitecustomize.py").write_text(f"import sys\nsys.modules.update(dict.fromkeys({packages}))")
+    return os.pathsep.join(filter(None, [str(folder / "absent"), os.environ.get("PYTHONPATH")]))
