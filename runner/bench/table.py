@@ -14,7 +14,8 @@ _FAR = 0.2
 
 def summary(stock: Side, ours: Side) -> dict[str, Any]:
     """An error is None if either result is not finite, since JSON has no infinity."""
-    sides, warm, queues = {"stock": stock.timings, "ours": ours.timings}, SHORT_DAY.index(WARM), []
+    sides, warm = {"stock": stock.timings, "ours": ours.timings}, SHORT_DAY.index(WARM)
+    queues: list[dict[str, Any]] = []
     for number, queue in enumerate(SHORT_DAY):
         mine, theirs = ours.timings[number], stock.timings[number]
         errors = {"latent": mine.distance(theirs), "picture": mine.picture_distance(theirs)}

@@ -17,13 +17,15 @@ SHARED_MEMORY = {75: 64 << 10, 80: 163 << 10, 86: 99 << 10, 89: 99 << 10, 90: 22
 
 def main(capability, dtype):
     sys.path.insert(0, str(TESTS))
-    sys.modules[HOPPER_ONLY] = None  # Triton 3.3 lacks it, and the kernels must import there too.
+    if capability != 90:
+        sys.modules[HOPPER_ONLY] = None  # Triton 3.3 lacks it, and the kernels must import there too.
     runpy.run_path(str(TESTS.parent / "__main__.py"))["import_clone"]()
     from onediff_comfy.engines.cuda import fused
     from onediff_comfy.engines.cuda.kernels import KERNELS, launch
     from support.kernel_cases import cases, fp8_cases
 
-    del sys.modules[HOPPER_ONLY]
+    if capability != 90:
+        del sys.modules[HOPPER_ONLY]
     target = GPUTarget("cuda", capability, 32)
     triton.runtime.driver.set_active(
         SimpleNamespace(get_current_target=lambda: target, get_current_device=lambda: 0, get_current_stream=lambda _: 0)
