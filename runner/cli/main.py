@@ -85,7 +85,7 @@ def _parser() -> argparse.ArgumentParser:
     command = commands.add_parser("doctor", parents=[common], help="check the installation and the engines")
     command.set_defaults(command=doctor.doctor)
 
-    command = commands.add_parser("bench", parents=[common], help="time stock against this pack, in two minutes")
+    command = commands.add_parser("bench", parents=[common], help="time stock against this pack on this machine")
     command.set_defaults(command=bench.bench)
     add = command.add_mutually_exclusive_group().add_argument
     add("--checkpoint", metavar="NAME", help="default: the first SDXL checkpoint, else SD, else a stand-in")
