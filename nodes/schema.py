@@ -31,5 +31,5 @@ def text(default: str, tooltip: str) -> Input:
 IGNORED = "Ignored. Kept so that onediff workflows open."
 BOOSTER = socket("CUSTOM_BOOSTER", "Lossy extras from Apply Model Booster. Leave it empty to keep the picture.")
 ENGINE = choice(
-    ["auto", "oneflow", "cuda"], "auto takes OneFlow if it is installed and fits, else CUDA graphs, else stock."
+    ["auto", "oneflow", "cuda"], "auto takes cuda on an NVIDIA GPU, OneFlow on a CPU if installed, else stock."
 )
