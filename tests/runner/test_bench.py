@@ -39,7 +39,7 @@ def checkpoints(comfyui, monkeypatch, tmp_path):
 def run_bench(comfyui, checkpoints, monkeypatch, capsys):
     """Runs the command with both sides in the ComfyUI that the tests share, on the cuda engine."""
     make_cuda_runnable(monkeypatch)
-    monkeypatch.delitem(backends.ENGINES, "oneflow")
+    monkeypatch.setattr(backends.ENGINES["oneflow"], "why_unavailable", lambda device, dtype: "it is slow to build")
     monkeypatch.setattr(side, "shrink_for", lambda checkpoint: 8)
     monkeypatch.setattr(comfyui, "object_info", functools.cache(comfyui.object_info))  # It is slower than a tiny run.
 

@@ -172,7 +172,7 @@ def test_the_doctor_says_why_kernels_are_not_fused(cli, monkeypatch):
     from onediff_comfy.deploy.backends import ENGINES
     from onediff_comfy.engines.cuda import startup
 
-    monkeypatch.delitem(ENGINES, "oneflow")
+    monkeypatch.setattr(ENGINES["oneflow"], "why_unavailable", lambda device, dtype: "it is slow to build")
     monkeypatch.setattr(ENGINES["cuda"], "why_unavailable", lambda device, dtype: None)
     monkeypatch.setattr(startup, "kernels", lambda: "Triton is not installed (run: this)")
     done = cli("doctor", "--json")
