@@ -1,12 +1,13 @@
 """What the blocks of one model share."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 from torch import nn
 
 from ..engines.base import Engine
+from ..graph.fallback import Reason
 from .call import Call
 from .guards.trust import Trust
 from .report import Report
@@ -26,6 +27,8 @@ class Policy:
     """Whether the code between blocks accepts channels-last tensors."""
     is_layer: Callable[[str, nn.Module], bool] = lambda path, module: False
     """Whether a module is worth a graph of its own when untrusted code calls it."""
+    check_modules: Callable[[Iterable[nn.Module]], Reason | None] = lambda modules: None
+    """Why a block with these modules must not be recorded. It may look at their attributes alone."""
     any_size: bool = False
     """Whether the blocks' code may be shown symbolic sizes. It must not keep them beyond the call."""
     loader_state: frozenset[str] = frozenset()

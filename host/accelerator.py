@@ -21,6 +21,7 @@ from ..engines.base import Engine
 from ..graph.fallback import Fallback, Reason, first_line
 from . import memory, status
 from .models.family import Family
+from .patches import attention
 from .patches.block_call import TransformerCall
 from .patches.slots import trust
 from .settings import Settings
@@ -85,6 +86,7 @@ class Accelerator:
             self._show_progress,
             channels_last=True,
             is_layer=family.is_layer,
+            check_modules=attention.check_own_choice,
             any_size=True,
             loader_state=LOADER_STATE,
         )

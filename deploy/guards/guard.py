@@ -25,7 +25,7 @@ class Guard:
         states = list(map(vars, self._modules))
         tables = [state[name] for state in states for name in ("_modules", *HOOKS)]
         self._watch = Watch(list(states), [*describer.containers, *tables], policy.loader_state)
-        self.reason = policy.trust.check_classes(describer.classes)
+        self.reason = policy.trust.check_classes(describer.classes) or policy.check_modules(self._modules)
 
     @cached_property
     def attributes(self) -> Attributes:

@@ -8,12 +8,13 @@
 They are told by their code, because `functools.wraps` gives a replacement the name of the function that it replaces.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from ...graph.bindings import Bindings
+from ...graph.fallback import Reason
 from ...register_comfy.patches import cells
 from ...register_comfy.sources import is_vouched_for
 from .slots import trust
@@ -48,6 +49,13 @@ def only_picks(override: Any) -> bool:
             "attention_pytorch"
         }
     return hasattr(override, "__code__") and is_vouched_for(override.__code__)
+
+
+def check_own_choice(modules: Iterable[nn.Module]) -> Reason | None:
+    """After 0.33, a checkpoint can choose a layer's attention. A recording's override would hide that choice."""
+    if any(getattr(module._modules.get("comfy_attention"), "function", None) for module in modules):
+        return Reason("the checkpoint chooses its own attention")
+    return None
 
 
 def unwrapped(function: Any) -> Any:

@@ -1,5 +1,7 @@
 """The attention library that the user chose stays inside the graph, and no slower kernel takes its place."""
 
+from unittest import mock
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -7,6 +9,7 @@ from torch.nn.attention import SDPBackend
 
 from onediff_comfy.engines.cuda import foreign
 from onediff_comfy.register_comfy import pure_ops, register_pure, sources
+from support.third_party import during_runs
 from support.workflows import FAST, custom_node, picture
 
 PLAIN = picture(FAST)
@@ -48,6 +51,18 @@ def test_sage_by_flag_is_no_graph_break_on_the_cuda_engine(rig, sage):
             assert report.converted == {"attention_sage"} and not report.opaque and report.joined == 2
         else:
             assert report.opaque == {"attention_sage"}
+
+
+@custom_node
+def choosing_its_attention(model):
+    choice = torch.nn.Module()
+    choice.function = library(4.0)
+    return during_runs(model, lambda unet: mock.patch.dict(unet.middle_block[1]._modules, comfy_attention=choice))
+
+
+def test_a_block_whose_checkpoint_chooses_its_attention_is_left_to_comfyui(rig):
+    (run,) = rig.follows(picture(FAST, choosing_its_attention), in_graphs=False)
+    assert run.unet.fallbacks == {"the checkpoint chooses its own attention": {"middle_block.1"}}
 
 
 def picking(sharpness):

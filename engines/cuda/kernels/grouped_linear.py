@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import triton.language as tl
 from torch import Tensor
 
-from .launch import cdiv, has_fast_dot, kernel, require
+from .launch import accumulates_in_half, cdiv, has_fast_dot, kernel, require
 
 _ROWS, _COLUMNS, _DEPTH = 64, 128, 64
 _FEW_ROWS = 1024
@@ -36,7 +36,8 @@ def _grouped_linear(
 
 def grouped_linear(x: Tensor, addresses: Tensor, *weights: Tensor) -> Sequence[Tensor]:
     width, depth = weights[0].shape
-    require(has_fast_dot(x.dtype) and depth % _DEPTH == 0 and width * depth < 2**31)
+    require(has_fast_dot(x.dtype) and not accumulates_in_half(x.dtype))
+    require(depth % _DEPTH == 0 and width * depth < 2**31)
     require(all(weight.is_contiguous() and weight.data_ptr() % 16 == 0 for weight in weights))
     rows = x.numel() // depth
     require(x.shape[-1] == depth and rows <= _FEW_ROWS)

@@ -39,6 +39,11 @@ def has_fast_dot(dtype: torch.dtype) -> bool:
     return dtype in HALF and (card() is None or card().major >= 8)
 
 
+def accumulates_in_half(dtype: torch.dtype) -> bool:
+    """ComfyUI's `--fast` lets cuBLAS sum in fp16, which on an RTX card is twice as fast as our kernels' fp32."""
+    return dtype == torch.float16 and getattr(torch.backends.cuda.matmul, "allow_fp16_accumulation", False)
+
+
 class Kernel:
     def __init__(self, function: Any) -> None:
         self.function = function

@@ -55,7 +55,7 @@ def _linear_geglu(
 
 def linear_geglu(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     x, weight = x.contiguous(), weight.contiguous()
-    if not _fits(x, weight, bias):
+    if launch.accumulates_in_half(x.dtype) or not _fits(x, weight, bias):
         return geglu(F.linear(x, weight, bias))
     return _launch(x, weight, bias, bias, bias)[0]
 
