@@ -62,9 +62,8 @@ def test_a_vae_that_is_copied_and_changed_before_our_node(rig):
 
 
 def drawn(draw):
-    chain = [
-        meddling(draw.choice(KINDS), draw.choice(TIMES), draw.choice([-1.0, 0.5])) for _ in range(draw.randrange(3))
-    ]
+    kinds = draw.sample(KINDS, draw.randrange(3))
+    chain = [meddling(kind, draw.choice(TIMES), draw.choice([-1.0, 0.5])) for kind in kinds]
     chain += [FAST, sag()] if draw.random() < 0.3 else [FAST]
     draw.shuffle(chain)
     controls = controlled(draw.choice([0, -1.0]), draw.random() < 0.5) if draw.random() < 0.2 else []
