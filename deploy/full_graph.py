@@ -41,6 +41,8 @@ class ModelCall(Call):
 
     root: nn.Module
     build_proxy: Callable[..., nn.Module]
+    found: tuple[Any, Any] = None, None
+    """A table of full graphs and this call's entry in it. With a patch in every layer, a key takes long to look up."""
 
 
 class Entry(CacheEntry):
@@ -86,8 +88,10 @@ class FullGraph(DeployableBlock):
         call.module = call.build_proxy()
         return call.finish(call.run(_no_breaks, None))
 
-    def _entry(self, call: Call) -> Entry:
-        return self._graphs[call.key, call.shapes]
+    def _entry(self, call: Any) -> Entry:
+        if call.found[0] is not self._graphs:
+            call.found = self._graphs, self._graphs[call.key, call.shapes]
+        return call.found[1]
 
     def _entries(self, call: Call) -> Iterator[tuple[CacheEntry, bool]]:
         yield self._entry(call), False
@@ -109,7 +113,7 @@ class FullGraph(DeployableBlock):
     def _forget(self) -> None:
         self._resets = self.context.resets
         self._replays.clear()
-        self._graphs.clear()
+        self._graphs = LRU(MAX_FULL_GRAPHS, Entry)
 
     def _lay_out(self, attempt: Any) -> None:
         attempt.call.module = attempt.call.build_proxy()

@@ -14,6 +14,7 @@ class Bindings:
     def __init__(self) -> None:
         self._found: dict[tuple[int, str], tuple[Mapping[str, Any], str, Any]] = {}
         self._scanned: dict[int, CodeType] = {}
+        self._columns: tuple[Any, ...] = ((), (), ())
 
     def add_code(self, code: CodeType, space: dict[str, Any]) -> None:
         """`space` holds the globals of `code`."""
@@ -26,8 +27,12 @@ class Bindings:
         self._found = other._found | self._found
 
     def hold(self) -> bool:
-        found = self._found.values()
-        return all(map(is_, [space.get(name) for space, name, _ in found], [value for _, _, value in found]))
+        if len(self._columns[0]) != len(self._found):
+            self._columns = tuple(
+                zip(*[(space.get, name, value) for space, name, value in self._found.values()], strict=True)
+            )
+        getters, names, values = self._columns
+        return all(map(is_, [get(name) for get, name in zip(getters, names, strict=True)], values))
 
 
 def named(code: CodeType, space: Mapping[str, Any]) -> Iterator[tuple[Mapping[str, Any], str, Any]]:

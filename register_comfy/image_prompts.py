@@ -63,29 +63,37 @@ class _Kept(NamedTuple):
 
 
 _kept: weakref.WeakKeyDictionary[Any, _Kept] = weakref.WeakKeyDictionary()
-_last_call: list[Any] = [None, None, math.inf]
-"""Its `sigmas`, its `cond_or_uncond`, which ComfyUI makes anew for each call, and its sigma on the host."""
+_last_call: list[Any] = [None, None, math.inf, None]
+"""Its `sigmas`, its `cond_or_uncond`, which ComfyUI makes anew for each call, its sigma on the host, and its device."""
 _attend: ContextVar[Callable[..., Tensor]] = ContextVar("attend")
 
 
 def prepare(patch: Any, options: Mapping[str, Any], run: Hashable) -> Prepared:
+    """It runs for every layer before each launch, so it does little more than compare identities."""
     if "ad_params" in options or "sigmas" not in options:
         raise Fallback("AnimateDiff picks the frames")
-    sigmas, state = options["sigmas"], [function_of(patch), function_of(patch).__globals__.get(_ATTENTION)]
+    sigmas, call = options["sigmas"], type(patch).__call__
     try:
+        if _last_call[0] is not sigmas or _last_call[1] is not options["cond_or_uncond"]:
+            _last_call[:] = sigmas, options["cond_or_uncond"], float(sigmas[0]), sigmas.device
+        sigma, device = _last_call[2:]
+        state = [call, call.__globals__.get(_ATTENTION)]
+        numbers: list[Tensor] = []
         for callback, given in zip(patch.callback, patch.kwargs, strict=True):
             state += [callback, callback.__globals__.get(_ATTENTION), *given.values()]
+            weights = tuple(weight.values()) if type(weight := given["weight"]) is dict else (weight,)
+            numbers.append(
+                _numbers(len(numbers), given["sigma_end"] <= sigma <= given["sigma_start"], device, *weights)
+            )
         kept = _kept.get(patch)
         if not (
             kept and run and kept.run == run and len(kept.state) == len(state) and all(map(is_, kept.state, state))
         ):
-            kept = _kept[patch] = _Kept(run, state, _projected(patch, sigmas.device))
-        if _last_call[0] is not sigmas or _last_call[1] is not options["cond_or_uncond"]:
-            _last_call[:] = sigmas, options["cond_or_uncond"], float(sigmas[0])
-        numbers = [_numbers(place, given, _last_call[2], sigmas.device) for place, given in enumerate(patch.kwargs)]
+            kept = _kept[patch] = _Kept(run, state, _projected(patch, device))
     except (AttributeError, KeyError, RuntimeError, TypeError, ValueError) as error:
         raise Fallback(f"the adapter is not built as expected: {error}") from None
-    return Prepared(kept.prepared.settings, (*numbers, *kept.prepared.inputs), *kept.prepared[2:])
+    settings, inputs, reads, codes = kept.prepared
+    return Prepared(settings, (*numbers, *inputs), reads, codes)
 
 
 def _projected(patch: Any, device: torch.device) -> Prepared:
@@ -105,7 +113,7 @@ def _projected(patch: Any, device: torch.device) -> Prepared:
             inputs.append(torch.cat([projection(embedding) for projection in projections], dim=-1))
         inputs += [] if mask is None else [mask]
         settings = tuple((name, value) for name, value in given.items() if name not in _NOT_SETTINGS)
-        weighted = tuple(weight) if isinstance(weight, dict) else None
+        weighted = tuple(weight) if type(weight) is dict else None
         adapters.append(
             Adapter(code, owner, _MARKS_SDXL in layers, weighted, (*alternatives,), mask is not None, settings)
         )
@@ -132,18 +140,14 @@ def _is_linear(layer: Any) -> bool:
     return type(layer) is nn.Linear and layer.bias is None and not changed
 
 
-def _numbers(place: int, given: dict[str, Any], sigma: float, device: torch.device) -> Tensor:
-    """For each weight, the weight and whether it applies."""
-    weight, in_range = given["weight"], given["sigma_end"] <= sigma <= given["sigma_start"]
-    weights = tuple(weight.values()) if isinstance(weight, dict) else (weight,)
-    if any(type(each) not in (int, float) for each in weights):
-        raise Fallback("the adapter has a weight for each picture")
-    return _on_device(place, weights, in_range, device)
-
-
 @functools.lru_cache(maxsize=64)
-def _on_device(place: int, weights: tuple[float, ...], in_range: bool, device: torch.device) -> Tensor:
-    """All layers share one tensor. `place` keeps two adapters apart, because a key notes which inputs are the same."""
+def _numbers(place: int, in_range: bool, device: torch.device, *weights: Any) -> Tensor:
+    """For each weight, the weight and whether it applies.
+
+    All layers share one tensor. `place` keeps two adapters apart, because a key notes which inputs are the same.
+    """
+    if any(type(weight) not in (int, float) for weight in weights):
+        raise Fallback("the adapter has a weight for each picture")
     return torch.tensor([[weight, in_range and weight != 0] for weight in weights], dtype=torch.float32, device=device)
 
 

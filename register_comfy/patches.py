@@ -1,5 +1,6 @@
 """Which patches go into the graph with their block. Every other patch runs as Python between graph pieces."""
 
+import functools
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from types import CellType, CodeType, FunctionType
@@ -92,11 +93,15 @@ def register_patch(
 def converter_for(patch: object) -> Converter | None:
     function = function_of(patch)
     for converter in _converters.get(getattr(function, "__qualname__", ""), ()):
-        source = "/" + function.__code__.co_filename.replace("\\", "/")
         fits = converter.prepare or (isinstance(patch, FunctionType) and cells(patch).keys() >= set(converter.exports))
-        if fits and source.endswith("/" + converter.file):
+        if fits and _is_in(function.__code__.co_filename, converter.file):
             return converter
     return None
+
+
+@functools.cache
+def _is_in(source: str, file: str) -> bool:
+    return ("/" + source.replace("\\", "/")).endswith("/" + file)
 
 
 def function_of(patch: object) -> Any:

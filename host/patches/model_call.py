@@ -15,7 +15,7 @@ from ...graph.tree import Constant, flatten
 from ...register_comfy.patches import assign
 from .attention import OVERRIDE, only_picks
 from .options import NotedOptions
-from .slots import BETWEEN_BLOCKS, SLOTS, Patch, Site, classify, inputs_of, trust
+from .slots import BETWEEN_BLOCKS, SLOTS, Classifier, Patch, Site, inputs_of, trust
 
 
 @dataclass
@@ -87,12 +87,13 @@ class DenoiserCall(ModelCall):
 
 def _converted_patches(options: dict[str, Any]) -> list[tuple[Site, Patch]]:
     found: list[tuple[Site, Patch]] = []
+    classify = Classifier(options)
     for kind in SLOTS:
         for slot, table in options.get(kind, {}).items():
             if not isinstance(table, (list, dict)):
                 raise Fallback(f"the patch slot {slot} holds no list")
             for place, function in table.items() if isinstance(table, dict) else enumerate(table):
-                found.append(((kind, slot, place), patch := classify(function, options)))
+                found.append(((kind, slot, place), patch := classify(function)))
                 if patch.converter is None or (slot in BETWEEN_BLOCKS and patch.converter.prepare):
                     raise Fallback("a patch is opaque")
     return found

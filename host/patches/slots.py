@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Hashable, Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -52,18 +53,18 @@ def trust() -> Trust:
 
 
 def patches_for(options: dict[str, Any]) -> dict[Site, Patch]:
-    found: dict[Site, Patch] = {}
+    found: dict[Site, Any] = {}
     for slot, functions in options.get("patches", {}).items():
         if slot not in BETWEEN_BLOCKS:
             if not isinstance(functions, (list, tuple)):
                 raise Fallback(f"the patch slot {slot} holds no list")
-            found.update((("patches", slot, i), classify(function, options)) for i, function in enumerate(functions))
+            found.update((("patches", slot, i), function) for i, function in enumerate(functions))
     block = options.get("block")
     for slot, table in options.get("patches_replace", {}).items():
         for where, function in table.items():
             if isinstance(where, tuple) and where[:2] == block:
-                found["patches_replace", slot, where[2:]] = classify(function, options)
-    return found
+                found["patches_replace", slot, where[2:]] = function
+    return dict(zip(found, map(Classifier(options), found.values()), strict=True)) if found else {}
 
 
 def slots_with(stubs: dict[Site, Callable[..., Any]], block: Any) -> dict[str, Any]:
@@ -77,22 +78,36 @@ def slots_with(stubs: dict[Site, Callable[..., Any]], block: Any) -> dict[str, A
     return options
 
 
-def classify(function: Any, options: dict[str, Any]) -> Patch:
-    if converter := converter_for(function):
-        try:
-            # A full graph's key has the prepared values, so what they are made from is not noted as read.
-            prepared = converter.prepared(function, dict(dict.items(options)), weight_versions.run())
-            read, tensors = flatten(
-                {name: options[name] for name in converter.reads + prepared.reads if name in options}
-            )
-            if not tensors:
-                return Patch(
-                    function, converter, (converter.name, converter.convert, prepared.settings, read), prepared
+class Classifier:
+    """Tells the converted patches of one call from the opaque ones."""
+
+    def __init__(self, options: dict[str, Any]) -> None:
+        self._options, self._run = options, weight_versions.run()
+        # A full graph's key has the prepared values, so what they are made from must not be noted as read.
+        self._unnoted = dict(dict.items(options))
+        self._read: dict[tuple[str, ...], Hashable] = {}
+
+    def __call__(self, function: Any) -> Patch:
+        if converter := converter_for(function):
+            with suppress(Fallback):
+                prepared = converter.prepared(function, self._unnoted, self._run)
+                key = (
+                    converter.name,
+                    converter.convert,
+                    prepared.settings,
+                    self._values(converter.reads + prepared.reads),
                 )
-        except Fallback:
-            pass
-    # With its name in the key, one patch's odd results cannot use up the recordings of another in the same slot.
-    return Patch(function, None, getattr(function, "__qualname__", type(function).__qualname__))
+                return Patch(function, converter, key, prepared)
+        # With its name in the key, one patch's odd results cannot use up the recordings of another in the same slot.
+        return Patch(function, None, getattr(function, "__qualname__", type(function).__qualname__))
+
+    def _values(self, names: tuple[str, ...]) -> Hashable:
+        if names not in self._read:
+            values, tensors = flatten({name: self._options[name] for name in names if name in self._options})
+            if tensors:
+                raise Fallback("the patch reads a tensor from its options")
+            self._read[names] = values
+        return self._read[names]
 
 
 def inputs_of(patches: Iterable[Patch]) -> list[Tensor]:

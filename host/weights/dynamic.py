@@ -48,8 +48,11 @@ class DynamicWeights(WeightSource):
         from comfy_aimdo import model_vbar
 
         if version is None or version != self._listed:
-            self._list_layers(root)
+            self._list_layers(root, x.device)
             self._listed = version
+        if not self._layers:  # A pack has put a network of its own in the place of the one that ComfyUI loads.
+            yield version
+            return
         buffer, start, size = span = self._span
         signature = model_vbar.vbar_fault(span)
         if signature is None:
@@ -95,9 +98,11 @@ class DynamicWeights(WeightSource):
                 torch._foreach_copy_(copies, originals)
         return found
 
-    def _list_layers(self, root: nn.Module) -> None:
+    def _list_layers(self, root: nn.Module, device: torch.device) -> None:
         self._layers = [module for module in root.modules() if _is_in_buffer(module)]
         if not self._layers:
+            if all(weight.device == device for weight in root.parameters()):
+                return
             raise AttributeError("no layer has a range `_v` of a virtual buffer")
         ranges = [layer._v for layer in self._layers]
         start, end = min(address for _, address, _ in ranges), max(address + size for _, address, size in ranges)

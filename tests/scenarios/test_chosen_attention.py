@@ -83,7 +83,7 @@ def test_an_override_that_is_declared_pure_is_no_graph_break(rig, monkeypatch):
     monkeypatch.setattr(sources, "_pure_codes", set())
     monkeypatch.setattr(pure_ops, "_PURE", set(pure_ops._PURE))
     register_pure(picking(1))
-    workflows = [picture(FAST, lambda model, amount=amount: overridden(model, amount)) for amount in (4.0, -4.0)]
+    workflows = [picture(FAST, lambda model, amount=amount: overridden(model, amount)) for amount in (0.0, -1.0)]
     for run in rig.follows(PLAIN, *workflows, PLAIN):
         assert not run.unet.opaque and run.unet.joined >= 2
 

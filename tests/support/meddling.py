@@ -99,10 +99,13 @@ def _edits_the_context(model, amount, is_due, undo):
 
 def _edits_its_layer(model, amount, is_due, undo):
     """One norm has run already, and the other is still to come."""
-    layer = model.model.diffusion_model.middle_block[1].transformer_blocks[1]
+    unet = model.model.diffusion_model
 
     def patch(x, options):
-        if is_due(options) and options["block"][0] == "middle" and options["block_index"] == 1:
+        if is_due(options):
+            stage, number = options["block"]
+            block = unet.middle_block if stage == "middle" else getattr(unet, f"{stage}_blocks")[number]
+            layer = block[1].transformer_blocks[options["block_index"]]
             for norm in (layer.norm1, layer.norm3):
                 undo.enter_context(replaced.object(norm, "eps", 50 + 49 * amount))
         return x
