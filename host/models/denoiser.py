@@ -126,7 +126,7 @@ class Wrapper:
         report, call = deployment.context.report, None
         if self._accelerator.engine.full_graphs and not self._cache:
             with suppress(Fallback):
-                call = DenoiserCall(root, forward, arguments)
+                call = DenoiserCall(root, forward, arguments, self._accelerator.engine)
         if call:
             return full_graph.run(deployment, call)
         proxy, options = deployment.proxy(root), arguments.get("transformer_options", {})

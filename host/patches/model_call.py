@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from ...deploy.full_graph import ModelCall
 from ...deploy.report import Report
+from ...engines.base import Engine
 from ...graph.fallback import Fallback, Reason
 from ...graph.recorder import Recorder
 from ...graph.tree import Constant, flatten
@@ -28,9 +29,11 @@ class Outcome:
 
 
 class DenoiserCall(ModelCall):
-    def __init__(self, root: nn.Module, forward: Callable[..., Tensor], arguments: dict[str, Any]) -> None:
+    def __init__(
+        self, root: nn.Module, forward: Callable[..., Tensor], arguments: dict[str, Any], engine: Engine
+    ) -> None:
         """Raises `Fallback` if the call needs Python between its launches."""
-        arguments = dict(arguments)
+        arguments, self._engine = dict(arguments), engine
         self._forward, self._control = forward, arguments.get("control")
         self._options: dict[str, Any] = arguments.pop("transformer_options", {})
         self._patches = _converted_patches(self._options)
@@ -45,7 +48,7 @@ class DenoiserCall(ModelCall):
         between: dict[str, list[Any]] = {}
         for (_, slot, _), patch in self._patches:
             if slot in BETWEEN_BLOCKS:
-                between.setdefault(slot, []).append(partial(_between_blocks, patch, recorder))
+                between.setdefault(slot, []).append(partial(_between_blocks, patch, self._engine, recorder))
         if between:
             dict.__setitem__(options, "patches", self._options["patches"] | between)
         control = self._control and {place: list(residuals) for place, residuals in self._control.items()}
@@ -99,7 +102,7 @@ def _converted_patches(options: dict[str, Any]) -> list[tuple[Site, Patch]]:
     return found
 
 
-def _between_blocks(patch: Patch, recorder: Recorder | None, *args: Any) -> Any:
+def _between_blocks(patch: Patch, engine: Engine, recorder: Recorder | None, *args: Any) -> Any:
     """A converted patch on tensors and the options. It is one operation, which a capture launches by hand."""
     *tensors, options = args
     function, converter = patch.function, patch.converter
@@ -110,7 +113,13 @@ def _between_blocks(patch: Patch, recorder: Recorder | None, *args: Any) -> Any:
         result = converter.convert(function, *inputs, dict(read))
         return [result] if isinstance(result, Tensor) else list(result)
 
-    if recorder and not trust().reach(function, recorder.bindings):
-        recorder.fall_back(Reason(f"{converter.name} calls untrusted code"))
-    outputs = recorder.call_as_one_operation(converted_patch, *tensors) if recorder else converted_patch(*tensors)
+    operation = None
+    if recorder:
+        with recorder.paused():
+            operation = engine.adopt(patch.key, converted_patch, tensors)
+        if not (operation and trust().reach(function, recorder.bindings)):
+            recorder.fall_back(Reason(f"{converter.name} cannot be captured"))
+    outputs = (
+        recorder.call_as_one_operation(operation, *tensors) if recorder and operation else converted_patch(*tensors)
+    )
     return outputs if len(outputs) > 1 else outputs[0]
