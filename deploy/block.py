@@ -126,7 +126,8 @@ class DeployableBlock(DeployableModule):
             # Hooks often keep tensors on the block, so a guard would hold them and be rebuilt on every call.
             if not self._guard and (reason := context.policy.trust.check_hooks(modules.values())):
                 raise Fallback(reason)
-            self._weights = Weights(modules, context.source, context.version, call.tensors[0].device)
+            device = call.tensors[0].device
+            self._weights = Weights(modules, context.source, context.version, device, context.policy.weight_dicts)
             self._guard, tensors = self._guard or Guard(modules, context.policy), self.weights() or []
         assert self._guard and self._weights
         if reason := self._guard.reason or check_circumstances(call.tensors, tensors, self._weights):

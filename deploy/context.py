@@ -33,6 +33,8 @@ class Policy:
     """Whether the blocks' code may be shown symbolic sizes. It must not keep them beyond the call."""
     loader_state: frozenset[str] = frozenset()
     """The attributes in which a loader keeps its own records on the modules. They do not change a result."""
+    weight_dicts: tuple[str, ...] = ()
+    """The attributes in which a module may keep a dict of further weights."""
 
 
 @dataclass

@@ -40,5 +40,14 @@ def _subclass(kind: Any, methods: tuple[str, ...]) -> Any:
 
         return method
 
+    class EqualToStock(type(kind)):  # type: ignore[misc]
+        """`from_pipe` looks for a model's exact class in a tuple, which compares with `==`."""
+
+        def __eq__(cls, other: object) -> bool:
+            return other is cls or other is kind
+
+        def __hash__(cls) -> int:
+            return hash(kind)
+
     members = {"__slots__": ("stock", "deployed"), "__module__": kind.__module__}
-    return type(kind.__name__, (Alias, kind), members | {name: entry_point(name) for name in methods})
+    return EqualToStock(kind.__name__, (Alias, kind), members | {name: entry_point(name) for name in methods})

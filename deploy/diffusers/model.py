@@ -3,6 +3,7 @@
 Nothing announces a write to these weights (peft fuses a LoRA through `.data`), so no copy of them is ever kept.
 """
 
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -15,7 +16,9 @@ from ..layout import stock_layout
 from ..proxy import Deployment, Kind, shallow
 from .parts import CONTROLNETS, classify, trust
 
-_CHANNELS_LAST, _STOCK_LAYOUT = Policy(trust, channels_last=True, any_size=True), Policy(trust, any_size=True)
+# For hotswapping, peft keeps each LoRA's scale as a tensor in the dict `scaling`.
+_STOCK_LAYOUT = Policy(trust, any_size=True, weight_dicts=("scaling",))
+_CHANNELS_LAST = replace(_STOCK_LAYOUT, channels_last=True)
 
 
 class DeployedModel(Standalone):

@@ -20,7 +20,8 @@ _COMPONENTS = ("unet", "controlnet", "vae", "transformer")
 def deploy_pipeline(pipeline: DiffusionPipeline, engine: str = "auto") -> DiffusionPipeline:
     """A copy of `pipeline` whose UNet, ControlNets and VAE run on `engine`. The original stays eager.
 
-    The two share their models, so whatever is done to a model through either shows in both.
+    The two share their models, so whatever is done to a model through either shows in both. A component that is
+    replaced later, such as the scheduler, changes only on the pipeline on which it is set.
     """
     if not isinstance(pipeline, DiffusionPipeline):
         raise TypeError(f"a diffusers pipeline is needed, not a {type(pipeline).__name__}")

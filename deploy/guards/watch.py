@@ -4,6 +4,8 @@ from collections.abc import Collection, Iterable, Mapping
 from itertools import chain, compress
 from typing import Any
 
+from torch import Tensor
+
 
 class Contents:
     """The live items of some lists, sets and dicts, as one list."""
@@ -28,10 +30,14 @@ class Watch:
         self._watched = [name not in ignored for state in states for name in state]
         self._watched += [True] * (len(items) - len(self._watched))
         self._saved = list(compress(items, self._watched))
+        # A tensor of one element equals a number, which a recording would hold as a constant.
+        self._tensors = [at for at, item in enumerate(items) if self._watched[at] and isinstance(item, Tensor)]
 
     def holds(self) -> bool:
         items = self._contents.now()
         if items is None or len(items) != len(self._watched):
+            return False
+        if self._tensors and not all(isinstance(items[at], Tensor) for at in self._tensors):
             return False
         try:
             return list(compress(items, self._watched)) == self._saved

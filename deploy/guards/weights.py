@@ -22,22 +22,32 @@ class Weights:
     """It holds no module's own tensor, because that would keep the memory after ComfyUI has let go of it."""
 
     def __init__(
-        self, modules: dict[str, nn.Module], source: WeightSource, version: Hashable, device: torch.device
+        self,
+        modules: dict[str, nn.Module],
+        source: WeightSource,
+        version: Hashable,
+        device: torch.device,
+        dicts: tuple[str, ...] = (),
     ) -> None:
         """Raises `Fallback` at the first weight that a graph cannot read, so an offloaded block costs little."""
         self.source, self._version = source, version
         self.names: list[str] = []
         self._slots: list[tuple[nn.Module, str]] = []
+        tables = []
         for path, module in modules.items():
-            for name, own in chain(module._parameters.items(), module._buffers.items()):
-                if own is not None:
+            state = vars(module)
+            further = {f"{name}.": state[name] for name in dicts if isinstance(state.get(name), dict)}
+            tables += [*_TABLES(state), *further.values()]
+            items = [(prefix + str(key), own) for prefix, table in further.items() for key, own in table.items()]
+            for name, own in chain(module._parameters.items(), module._buffers.items(), items):
+                if isinstance(own, Tensor):
                     _check(source.in_use((module, name), own), device)
                     self.names.append(f"{path}.{name}".lstrip("."))
                     self._slots.append((module, name))
         self.devices = {device} if self.names else set()
-        self._tables = Contents(table for module in modules.values() for table in _TABLES(vars(module)))
+        self._tables = Contents(tables)
         entries = self._tables.now() or []
-        self._types, self._present = list(map(type, entries)), [entry is not None for entry in entries]
+        self._types, self._present = list(map(type, entries)), [isinstance(entry, Tensor) for entry in entries]
         tensors = list(compress(entries, self._present))
         self._own_addresses, tensors = _addresses(tensors), self._locate(tensors)
         self._addresses, self._layouts = _addresses(tensors), _layouts(tensors)

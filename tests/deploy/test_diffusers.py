@@ -19,7 +19,7 @@ from onediff_comfy.deploy.backends import ENGINES as REAL_ENGINES
 from onediff_comfy.deploy.backends import NoEngine
 from onediff_comfy.deploy.diffusers import deploy_pipeline, take_reports
 from support.engines import ENGINES, make_cuda_runnable
-from support.pipelines import DEVICE, TOLERANCE, controlnet, distance, img2img, noise, pipeline, prompt
+from support.pipelines import DEVICE, DTYPE, TOLERANCE, controlnet, distance, img2img, noise, pipeline, prompt
 
 each_engine = pytest.mark.parametrize("engine", ENGINES)
 
@@ -73,7 +73,7 @@ def test_several_controlnets_in_guess_mode(engine):
 
 @each_engine
 def test_odd_sizes(engine):
-    """There are more of them than a block keeps, and the first comes back at the end."""
+    """The first comes back at the end."""
     sizes = [(6, 10), (10, 14), (14, 6), (18, 22), (26, 10), (30, 34), (38, 6), (4, 42), (46, 18), (22, 50), (54, 14)]
     sizes = [*sizes, (58, 62), (66, 10), (6, 10)] if engine == "cuda" else sizes[:2]  # OneFlow builds slowly.
     eager = pipeline()
@@ -207,6 +207,23 @@ def test_the_original_is_left_as_it_was():
     assert states == [(type(m), vars(m), m._modules) for m in modules]
     assert torch.equal(img2img(eager), before)
     assert not take_reports(eager) and not take_reports(fast)["unet"].replays
+
+
+def test_a_pipeline_that_is_made_from_a_deployed_one_is_deployed_too():
+    eager, kind = pipeline(), diffusers.StableDiffusionXLControlNetPipeline
+    fast, stock = (kind.from_pipe(pipe, dtype=DTYPE) for pipe in (deploy_pipeline(eager, "cuda"), eager))
+    found, wanted = (pipe(image=noise(1, 1, 3, 16, 16).sigmoid(), **prompt()).images for pipe in (fast, stock))
+    assert distance(found, wanted) < TOLERANCE and not take_reports(stock)
+    assert_all_in_graphs(fast, "cuda")
+
+
+def test_a_component_that_is_replaced_on_one_pipeline_stays_on_the_other():
+    eager = pipeline()
+    fast, before = deploy_pipeline(eager, "cuda"), img2img(eager)
+    eager.scheduler = diffusers.DDIMScheduler.from_config(eager.scheduler.config)
+    assert distance(img2img(fast), before) < TOLERANCE < distance(img2img(eager), before)
+    fast.scheduler = eager.scheduler
+    assert distance(img2img(fast), img2img(eager)) < TOLERANCE
 
 
 def test_saving_and_copying_give_stock_models(tmp_path):

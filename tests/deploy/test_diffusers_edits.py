@@ -127,3 +127,29 @@ def test_gradients_flow(pair):
     )
     assert distance(found, wanted) < TOLERANCE
     assert "gradients are needed" in take_reports(pair.fast)["unet"].line()
+
+
+def test_hotswapped_loras_stay_in_the_same_graphs(pair):
+    """peft then keeps each scale as a tensor in a dict, and writes to it."""
+    pair.fast.enable_lora_hotswap(target_rank=8)
+    pair.fast.load_lora_weights(lora(), adapter_name="style")
+    assert not pair.follows()
+    other = {name: -2 * weight if "lora_B" in name else weight for name, weight in lora().items()}
+    pair.fast.load_lora_weights(other, adapter_name="style", hotswap=True)
+    assert not pair.follows() and not pair.report.recordings
+    assert not pair.follows(cross_attention_kwargs={"scale": 0.25})
+    assert not pair.follows(cross_attention_kwargs={"scale": 0.75}) and not pair.report.recordings
+    pair.fast.set_adapters("style", 0.5)
+    assert not pair.follows()
+
+
+def test_scales_that_turn_back_into_equal_numbers_are_not_shared_between_blocks(pair):
+    pair.fast.enable_lora_hotswap(target_rank=4)
+    pair.fast.load_lora_weights(lora(), adapter_name="style")
+    scales = [module.scaling for module in pair.eager.unet.modules() if hasattr(module, "scaling")]
+    for number, scale in enumerate(scales):
+        scale["style"].fill_(1 + number / 8)
+    assert not pair.follows()
+    for scale in scales:
+        scale["style"] = float(scale["style"])
+    assert not pair.follows(changed=False)
