@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from .errors import WorkflowError, expect, node_label, objects
-from .widgets import widget_values
-
-MAX_NODES = 10_000
-MAX_SUBGRAPH_DEPTH = 32
+from .limits import MAX_NODES, MAX_SUBGRAPH_DEPTH, ExpandedSize
+from .widgets import Widgets, unplaced, widget_values
 
 MUTED, BYPASSED = 2, 4
 SUBGRAPH_INPUTS, SUBGRAPH_OUTPUTS = "-10", "-20"  # The ids that links use for a subgraph's two edges.
@@ -32,6 +31,7 @@ class Socket(NamedTuple):
     name: str
     type: str
     link: Link | None
+    is_widget: bool
 
 
 @dataclass(eq=False)
@@ -44,8 +44,17 @@ class Node:
     graph: Graph
     inputs: list[Socket]
     output_types: list[str]
-    values: dict[str, Any] = field(default_factory=dict)
+    saved: Mapping[str, Any]
+    widgets: Widgets = field(default_factory=Widgets)
     inner: Graph | None = None
+
+    @property
+    def values(self) -> dict[str, Any]:
+        return self.widgets.values
+
+    @cached_property
+    def sockets(self) -> dict[str, Socket]:
+        return {socket.name: socket for socket in reversed(self.inputs)}
 
     @property
     def label(self) -> str:
@@ -63,12 +72,18 @@ class Graph:
     input_names: list[str]
     nodes: dict[str, Node] = field(default_factory=dict)
 
+    @cached_property
+    def outputs(self) -> dict[int, Link]:
+        """The link to each output of a subgraph."""
+        return {link.target_slot: link for link in reversed(self.links.values()) if link.target == SUBGRAPH_OUTPUTS}
+
 
 class Canvas:
     """Every node of a UI-format document, in `nodes`."""
 
     def __init__(self, document: Mapping[str, Any], object_info: Mapping[str, Any]) -> None:
         self.nodes: list[Node] = []
+        self.size = ExpandedSize()
         self._object_info = object_info
         definitions = expect(document.get("definitions") or {}, dict, "The workflow's definitions")
         self._subgraphs = {str(item.get("id")): item for item in objects(definitions.get("subgraphs"), "the subgraphs")}
@@ -87,23 +102,28 @@ class Canvas:
             self.nodes.append(node)
             if len(self.nodes) > MAX_NODES:
                 raise WorkflowError(f"The workflow has more than the limit of {MAX_NODES:,} nodes.")
-            if node.active:
-                self._fill(node, item, enclosing)
+            self._fill(node, enclosing)
         return graph
 
-    def _fill(self, node: Node, saved: Mapping[str, Any], enclosing: tuple[str, ...]) -> None:
-        values = saved.get("widgets_values")
+    def _fill(self, node: Node, enclosing: tuple[str, ...]) -> None:
         if node.type in self._subgraphs:
-            if node.type in enclosing:
-                raise WorkflowError(f"The subgraph of {node.label} contains itself.")
-            if len(enclosing) == MAX_SUBGRAPH_DEPTH:
-                raise WorkflowError(f"Subgraphs are nested deeper than the limit of {MAX_SUBGRAPH_DEPTH} levels.")
-            node.inner = self._graph(self._subgraphs[node.type], node, (*enclosing, node.type))
-            node.values = _promoted_values(node, node.inner, saved)
+            if node.active:
+                node.inner = self._expand(node, enclosing)
+                node.widgets = _promoted_widgets(node, node.inner)
         elif node.type in self._object_info:
-            node.values = widget_values(self._object_info[node.type], values, node.label)
-        elif node.type == "PrimitiveNode" and values:
-            node.values = {"value": expect(values, list, f"The widgets_values of {node.label}")[0]}
+            node.widgets = widget_values(self._object_info[node.type], node.saved, node.label)
+        elif node.type == "PrimitiveNode" and (values := node.saved.get("widgets_values")):
+            node.widgets = Widgets(
+                {"value": expect(values, list, f"The widgets_values of {node.label}")[0]}, {"value": 0}
+            )
+
+    def _expand(self, node: Node, enclosing: tuple[str, ...]) -> Graph:
+        if node.type in enclosing:
+            raise WorkflowError(f"The subgraph of {node.label} contains itself.")
+        if len(enclosing) == MAX_SUBGRAPH_DEPTH:
+            raise WorkflowError(f"Subgraphs are nested deeper than the limit of {MAX_SUBGRAPH_DEPTH} levels.")
+        self.size.add(len(str(self._subgraphs[node.type])), node.label)
+        return self._graph(self._subgraphs[node.type], node, (*enclosing, node.type))
 
 
 def _link(saved: Any) -> tuple[str, Link]:
@@ -129,7 +149,8 @@ def _node(saved: Mapping[str, Any], graph: Graph) -> Node:
     inputs = []
     for item in objects(saved.get("inputs"), f"the inputs of {label}"):
         name = expect(item.get("name"), str, f"The name of an input of {label}")
-        inputs.append(Socket(name, str(item.get("type", "*")), graph.links.get(str(item.get("link")))))
+        link = graph.links.get(str(item.get("link")))
+        inputs.append(Socket(name, str(item.get("type", "*")), link, bool(item.get("widget"))))
     return Node(
         id=node_id,
         type=_RENAMED.get(kind, kind),
@@ -139,24 +160,28 @@ def _node(saved: Mapping[str, Any], graph: Graph) -> Node:
         graph=graph,
         inputs=inputs,
         output_types=[str(item.get("type", "*")) for item in objects(saved.get("outputs"), f"the outputs of {label}")],
+        saved=saved,
     )
 
 
-def _promoted_values(node: Node, inner: Graph, saved: Mapping[str, Any]) -> dict[str, Any]:
-    """The widgets on a subgraph node: one for each of its inputs that leads to a widget inside."""
-    inside: dict[int, Any] = {}
+def _promoted_widgets(node: Node, inner: Graph) -> Widgets:
+    """The widgets on a subgraph node: one for each input that leads to a widget inside, even of a bypassed node."""
+    slots, widgets = set(), Widgets()
     for child in inner.nodes.values():
-        for socket in child.inputs:
-            if socket.link and socket.link.origin == SUBGRAPH_INPUTS and socket.name in child.values:
-                inside.setdefault(socket.link.origin_slot, child.values[socket.name])
-    values = {name: inside[slot] for slot, name in enumerate(inner.input_names) if slot in inside}
-    names: list[str | None] = list(values)
-    if proxies := (saved.get("properties") or {}).get("proxyWidgets"):
+        for name, _, link, is_widget in child.inputs:
+            if link and link.origin == SUBGRAPH_INPUTS and (is_widget or name in child.values):
+                slots.add(link.origin_slot)
+                if name in child.values and 0 <= link.origin_slot < len(inner.input_names):
+                    widgets.values.setdefault(inner.input_names[link.origin_slot], child.values[name])
+    names: list[str | None] = [name for slot, name in enumerate(inner.input_names) if slot in slots]
+    promoted = set(names)
+    if proxies := (node.saved.get("properties") or {}).get("proxyWidgets"):
         # Pairs of node id and widget name. Only those of node -1, the subgraph node itself, keep their value here.
         pairs = expect(proxies, list, f"The proxyWidgets of {node.label}")
         names = [str(pair[-1]) if isinstance(pair, list) and pair[:1] == ["-1"] else None for pair in pairs]
-    in_order = expect(saved.get("widgets_values") or [], list, f"The widgets_values of {node.label}")
-    for name, value in zip(names, in_order, strict=False):
-        if name in values and value is not None:
-            values[name] = value
-    return values
+    in_order = expect(node.saved.get("widgets_values") or [], list, f"The widgets_values of {node.label}")
+    for place, (key, value) in enumerate(zip(names, in_order, strict=False)):
+        if key is not None and key in promoted and value is not None:
+            widgets.values[key], widgets.places[key] = value, place
+    widgets.fault = unplaced(in_order[len(names) :])
+    return widgets

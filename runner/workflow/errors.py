@@ -4,6 +4,8 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 
+USE_API_FORMAT = "Open the workflow in ComfyUI, choose Export (API), and run that file."
+
 _KINDS = {dict: "an object", list: "a list", str: "text", int: "a whole number"}
 
 

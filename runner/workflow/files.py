@@ -1,28 +1,28 @@
 """From a file to a JSON document: formats, encodings and limits."""
 
 import json
+import re
+import struct
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from PIL import Image, PngImagePlugin
 
 from .errors import WorkflowError
+from .limits import MAX_BYTES, MAX_DEPTH, MAX_PICTURE_BYTES
 
-MAX_BYTES = 16 * 2**20
-MAX_PNG_BYTES = 256 * 2**20
-MAX_DEPTH = 64
-
-_PNG_SIGNATURE = b"\x89PNG"
-_PNG_KEYS = ("prompt", "workflow")  # "prompt" first: it holds the very values that made the picture.
+_SIGNATURES = {"PNG": re.compile(rb"\x89PNG"), "WebP": re.compile(rb"RIFF....WEBP", re.DOTALL)}
+_KEYS = ("prompt", "workflow")  # "prompt" first: it holds the very values that made the picture.
 
 
-def read_workflow(path: Path) -> dict[str, Any]:
-    """Read a UI-format or API-format JSON file, or the workflow inside a PNG that ComfyUI saved."""
+def read_workflow(path: Path, *, prefer_ui: bool = False) -> dict[str, Any]:
+    """Read a UI-format or API-format JSON file, or the workflow inside a PNG or WebP that ComfyUI saved."""
     try:
         with path.open("rb") as file:
             data = file.read(MAX_BYTES + 1)
-            if data.startswith(_PNG_SIGNATURE):
-                data = _embedded(file)
+            if kind := next((kind for kind, signature in _SIGNATURES.items() if signature.match(data)), None):
+                data = _embedded(file, kind, _KEYS[::-1] if prefer_ui else _KEYS)
         return _parse(data)
     except OSError as error:
         raise WorkflowError(f"{path}: {error.strerror or error}.") from error
@@ -30,22 +30,30 @@ def read_workflow(path: Path) -> dict[str, Any]:
         raise WorkflowError(f"{path}: {error}") from error
 
 
-def _embedded(file: BinaryIO) -> bytes:
-    if file.seek(0, 2) > MAX_PNG_BYTES:
-        raise WorkflowError(f"the PNG is larger than the limit of {MAX_PNG_BYTES >> 20} MiB.")
+def _embedded(file: BinaryIO, kind: str, keys: tuple[str, ...]) -> bytes:
+    if file.seek(0, 2) > MAX_PICTURE_BYTES:
+        raise WorkflowError(f"the {kind} is larger than the limit of {MAX_PICTURE_BYTES >> 20} MiB.")
     file.seek(0)
     try:
-        image = Image.open(file, formats=["PNG"])
-        assert isinstance(image, PngImagePlugin.PngImageFile)
-        # Text that follows the pixels is reached only by decoding them.
-        chunks = image.info if any(key in image.info for key in _PNG_KEYS) else image.text
-    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
-        raise WorkflowError(f"the PNG cannot be read ({error}).") from error
-    for key in _PNG_KEYS:
-        if text := chunks.get(key):
-            # Pillow decodes plain chunks as Latin-1, but the tools that write workflows put UTF-8 there.
+        texts = _texts(Image.open(file, formats=[kind]))
+    except (OSError, SyntaxError, ValueError, struct.error, Image.DecompressionBombError) as error:
+        raise WorkflowError(f"the {kind} cannot be read ({error}).") from error
+    for key in keys:
+        if text := texts.get(key):
+            # Pillow decodes plain text as Latin-1, but the tools that write workflows put UTF-8 there.
             return text.encode("utf-8" if isinstance(text, PngImagePlugin.iTXt) else "latin-1")
-    raise WorkflowError("the PNG holds no workflow. Editors and websites often strip it; use the file ComfyUI saved.")
+    raise WorkflowError(
+        f"the {kind} holds no workflow. Editors and websites often strip it; use the file ComfyUI saved."
+    )
+
+
+def _texts(image: Image.Image) -> Mapping[Any, Any]:
+    if isinstance(image, PngImagePlugin.PngImageFile):
+        # Text that follows the pixels is reached only by decoding them.
+        return image.info if any(key in image.info for key in _KEYS) else image.text
+    # A WebP has each text in an EXIF field of its own, as "name:text".
+    fields = (field.partition(":") for field in image.getexif().values() if isinstance(field, str))
+    return {name.lower(): text for name, _, text in fields}
 
 
 def _parse(data: bytes) -> dict[str, Any]:
@@ -57,7 +65,7 @@ def _parse(data: bytes) -> dict[str, Any]:
         document = json.loads(data, parse_float=_number)
     except UnicodeDecodeError as error:
         raise WorkflowError(
-            f"neither a PNG nor Unicode text (bad byte at offset {error.start}). Save the workflow as UTF-8 JSON."
+            f"not a PNG, a WebP or Unicode text (bad byte at offset {error.start}). Save the workflow as UTF-8 JSON."
         ) from error
     except ValueError as error:
         raise WorkflowError(f"not valid JSON: {error}." if data.strip() else "the file is empty.") from error

@@ -9,8 +9,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from . import ui_format
-from .canvas import MAX_NODES
 from .errors import WorkflowError, expect, node_label
+from .limits import MAX_NODES
 from .widgets import declared_inputs
 
 _FILE_NAME = re.compile(r"\.\w+( \[\w+\])?\Z")  # LoadImage may append the folder, as in "a.png [input]".
@@ -57,7 +57,10 @@ def _check_types(prompt: dict[str, Any], object_info: Mapping[str, Any]) -> None
     elif close := difflib.get_close_matches(first[:100], object_info, n=1, cutoff=0.9):
         remedy = f"Did you mean {close[0]}? If not, install the node pack that provides it."
     else:
-        remedy = "Install the node pack that provides it, or update ComfyUI."
+        remedy = (
+            "Install the node pack that provides it, or update ComfyUI. "
+            "If the node exists only on the page, export the workflow in API format."
+        )
     listed = ", ".join(_label(prompt, node_id) for node_id in list(unknown.values())[:10])
     raise WorkflowError(f"Unknown node type: {listed}{' and more' if len(unknown) > 10 else ''}. {remedy}")
 

@@ -6,7 +6,7 @@ from datetime import datetime
 from typing import Any
 
 _COMMENT = re.compile(r"//.*|/\*(?s:.*?)(\*/|\Z)")
-_PROMPT_TOKEN = re.compile(r"\\.|.", re.DOTALL)
+_PROMPT_TOKEN = re.compile(r"[^\\{|}]+|\\.|.", re.DOTALL)
 _PATTERN = re.compile(r"%([^%]+)%")
 _DATE_FIELD = re.compile(r"yyyy|yy|MM?|dd?|hh?|mm?|ss?")
 _NOT_IN_FILE_NAMES = re.compile(r'[\x00-\x1f\x7f"*/:<>?\\|]')

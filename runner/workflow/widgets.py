@@ -1,19 +1,33 @@
 """Names for a node's widget values, which the UI format saves as a bare list."""
 
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from .errors import expect
 
 _DYNAMIC_COMBO = "COMFY_DYNAMICCOMBO_V3"  # Its choice brings further widgets with it.
 _BLANK = {"INT": 0, "FLOAT": 0, "BOOLEAN": False, "STRING": "", "MARKDOWN": "", "TEXTAREA": "", "COLOR": "#000000"}
+_AUTOGROW = "COMFY_AUTOGROW_V3"  # It stands for any number of sockets.
+_UPLOADS = ("image_upload", "video_upload", "animated_image_upload")
+_NEVER_SENT = re.compile(r"(control_after_generate|control_filter_list|upload|audioUI)\Z|\$\$")
+
+
+@dataclass
+class Widgets:
+    values: dict[str, Any] = field(default_factory=dict)
+    places: dict[str, int | str] = field(default_factory=dict)
+    """Where each value is in the saved `widgets_values`."""
+    fault: str | None = None
+    """Why the node cannot run as it was saved."""
 
 
 class Input:
     """One input of a node type, as /object_info describes it."""
 
-    def __init__(self, name: str, spec: Any) -> None:
-        self.name = name
+    def __init__(self, name: str, spec: Any, required: bool) -> None:
+        self.name, self.required = name, required
         self.options: Mapping[str, Any] = (spec[1] if len(spec) > 1 else None) or {}
         listed = not isinstance(spec[0], str)
         self.kind: str = self.options.get("widgetType") or ("COMBO" if listed else spec[0])
@@ -33,41 +47,93 @@ class Input:
 
     @property
     def companions(self) -> int:
-        """How many saved values after this one belong to its "control after generate" widgets."""
+        """How many saved values after this one belong to its "control after generate" widgets, or repeat its parts."""
+        if self.kind == "BOUNDING_BOX":
+            return 4
         if not self.options.get("control_after_generate", self.kind == "INT" and self.name in ("seed", "noise_seed")):
             return 0
         return 2 if self.kind == "COMBO" else 1
 
 
-def declared_inputs(info: Mapping[str, Any], prefix: str = "") -> Iterator[Input]:
+def declared_inputs(info: Mapping[str, Any], prefix: str = "", required: bool | None = None) -> Iterator[Input]:
     """A node type's inputs in the order that the page lays them out."""
     for group in ("required", "optional"):
         specs = info["input"].get(group) or {}
         for name in info.get("input_order", {}).get(group, specs):
-            yield Input(prefix + name, specs[name])
+            yield Input(prefix + name, specs[name], group == "required" if required is None else required)
 
 
-def widget_values(info: Mapping[str, Any], saved: Any, label: str) -> dict[str, Any]:
-    """Pair saved values with their widgets. Widgets newer than the file get their defaults."""
-    by_name = saved if isinstance(saved, dict) else {}
-    in_order = [] if by_name else expect(saved or [], list, f"The widgets_values of {label}")
-    pending = [item for item in declared_inputs(info) if item.has_widget_type]
+def widget_values(info: Mapping[str, Any], saved: Mapping[str, Any], label: str) -> Widgets:
+    """Pair a saved node's values with their widgets. Widgets newer than the file get their defaults."""
+    declared = list(declared_inputs(info))
+    pending = [item for item in declared if item.has_widget_type]
+    in_order, by_name = _saved_values(saved, pending, label)
     # Front ends before 1.16 saved a placeholder for each socket that has a widget's type.
     # They predate dynamic combos, whose extra values could pass for placeholders.
     count = sum(1 + item.companions for item in pending)
-    placeholders = len(in_order) == count and not any(item.branches for item in pending)
-    values: dict[str, Any] = {}
-    position = 0
+    # The page puts the upload button after the required widgets.
+    upload = any(item.required and item.options.get(key) for item in pending for key in _UPLOADS)
+    placeholders = len(in_order) == count + upload and not any(item.branches for item in pending)
+    widgets, position = Widgets(), 0
     while pending:
         item = pending.pop(0)
+        if upload and not item.required:
+            position, upload = position + 1, False
         if item.options.get("forceInput"):
             position += 1 + item.companions if placeholders else 0
             continue
-        value = in_order[position] if position < len(in_order) else by_name.get(item.name, item.default)
-        values[item.name] = value
+        if position < len(in_order):
+            value, widgets.places[item.name] = in_order[position], position
+        else:
+            value = by_name.get(item.name, item.default)
+        widgets.values[item.name] = value
         position += 1 + item.companions
         for branch in item.branches:
             if branch["key"] == value:
-                inner = declared_inputs({"input": branch["inputs"]}, f"{item.name}.")
+                inner = declared_inputs({"input": branch["inputs"]}, f"{item.name}.", required=item.required)
                 pending[:0] = [child for child in inner if child.has_widget_type]
-    return values
+
+    keys = range(len(by_name)) if isinstance(saved.get("widgets_values"), list) else by_name
+    widgets.places.update(zip(by_name, keys, strict=True))
+    widgets.values.update({name: value for name, value in by_name.items() if not _NEVER_SENT.match(name)})
+    widgets.fault = _page_widget(declared, saved) or unplaced(_without_shown_text(info, in_order[position + upload :]))
+    return widgets
+
+
+def unplaced(values: Iterable[Any]) -> str | None:
+    """The fault of a node that has these values left over. Buttons and dividers save blanks, which say nothing."""
+    if left := [value for value in values if value not in (None, "", {}, [])]:
+        return f"it has saved values for widgets that only the page knows: {left!r:.200}"
+    return None
+
+
+def _saved_values(saved: Mapping[str, Any], widgets: list[Input], label: str) -> tuple[list[Any], dict[str, Any]]:
+    """The values in order, or by name if the file has names that still fit the node. The other one is empty."""
+    values, names = saved.get("widgets_values") or [], saved.get("widgets_values_named")
+    if isinstance(values, dict):
+        return [], values
+    expect(values, list, f"The widgets_values of {label}")
+    wanted = {item.name for item in widgets if not item.options.get("forceInput")}
+    if isinstance(names, dict) and len(names) == len(values) and wanted <= names.keys():
+        return [], dict(zip(names, values, strict=True))  # The page reads the list, so an edit to the list counts.
+    return values, {}
+
+
+def _page_widget(declared: list[Input], saved: Mapping[str, Any]) -> str | None:
+    """An input of another type is a widget if the file says so, or if it is required and has no socket."""
+    sockets = {item["name"].partition(".")[0]: item for item in saved.get("inputs") or ()}
+    for item in declared:
+        if item.has_widget_type or item.kind == _AUTOGROW:
+            continue
+        socket = sockets.get(item.name)
+        is_widget = socket.get("widget") if socket else item.required and saved.get("widgets_values")
+        if is_widget and (not socket or socket.get("link") is None):
+            return f"its input {item.name!r} is not a socket, and only the page can fill in a {item.kind} widget"
+    return None
+
+
+def _without_shown_text(info: Mapping[str, Any], left: list[Any]) -> list[Any]:
+    """Older front ends also saved the text that a node last showed, which ComfyUI's nodes and ours never read."""
+    is_stock = info.get("python_module", "").partition(".")[0] in ("nodes", "comfy_extras")
+    is_ours = info.get("category", "").startswith("OneDiff")
+    return [value for value in left if not isinstance(value, str)] if is_stock or is_ours else left

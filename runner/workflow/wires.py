@@ -1,8 +1,8 @@
 """Where an input really comes from, past reroutes, primitives, bypassed nodes and the edges of subgraphs."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from .canvas import BYPASSED, MUTED, SUBGRAPH_INPUTS, SUBGRAPH_OUTPUTS, Graph, Link, Node, Socket
+from .canvas import BYPASSED, MUTED, SUBGRAPH_INPUTS, Graph, Link, Node, Socket
 from .errors import WorkflowError
 
 
@@ -12,7 +12,10 @@ class Output(NamedTuple):
 
 
 class Constant(NamedTuple):
-    value: Any
+    """A widget of a primitive or of a subgraph node."""
+
+    node: Node
+    name: str
 
 
 class _Wire(NamedTuple):
@@ -61,12 +64,11 @@ def _step(wire: _Wire) -> _Wire | Source:
         socket = _bypass(node, slot, wanted)
         return _wire(node, socket, socket.type) if socket else None
     if node.inner:
-        links = (item for item in node.inner.links.values() if item[2:] == (SUBGRAPH_OUTPUTS, slot))
-        return next((_Wire(node.inner, item, wanted) for item in links), None)
+        return _Wire(node.inner, node.inner.outputs[slot], wanted) if slot in node.inner.outputs else None
     if node.type == "Reroute":
         return _wire(node, next(iter(node.inputs), None), wanted)
     if node.type == "PrimitiveNode":
-        return Constant(node.values["value"]) if node.values else None
+        return Constant(node, "value") if node.values else None
     return Output(node, slot)
 
 
@@ -74,8 +76,8 @@ def _leave_subgraph(owner: Node, names: list[str], slot: int, wanted: str) -> _W
     if not 0 <= slot < len(names):
         raise WorkflowError(f"A link inside {owner.label} starts at subgraph input {slot}, which does not exist.")
     name = names[slot]
-    outside = _wire(owner, next((item for item in owner.inputs if item.name == name), None), wanted)
-    return outside or (Constant(owner.values[name]) if name in owner.values else None)
+    outside = _wire(owner, owner.sockets.get(name), wanted)
+    return outside or (Constant(owner, name) if name in owner.values else None)
 
 
 def _bypass(node: Node, slot: int, wanted: str) -> Socket | None:

@@ -37,6 +37,22 @@ def png(compress=False, **texts):
     return buffer.getvalue()
 
 
+def webp(*fields):
+    exif, buffer = Image.Exif(), io.BytesIO()
+    exif.update({0x0110 - number: field for number, field in enumerate(fields)})
+    Image.new("RGB", (4, 4)).save(buffer, "WEBP", exif=exif)
+    return buffer.getvalue()
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [['workflow:{"nodes": []}', f"prompt:{json.dumps(DOCUMENT)}"], ["a camera", f"Workflow:{TEXT}".encode()]],
+    ids=["comfyui", "raw-utf8"],
+)
+def test_webp(read, fields):
+    assert read(webp(*fields)) == DOCUMENT
+
+
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
 @pytest.mark.parametrize("encoding", ENCODINGS)
 def test_every_unicode_encoding_reads_the_same(read, encoding, newline):
@@ -75,6 +91,8 @@ BAD = {
     "list": (b"[1]", "not a ComfyUI workflow"),
     "codepage": ('{"a": "café"}'.encode("cp1252"), "offset 10.*UTF-8"),
     "bare-png": (png(), "PNG holds no workflow"),
+    "bare-webp": (webp(), "WebP holds no workflow"),
+    "cut-webp": (webp("prompt:{}")[:30], "WebP cannot be read"),
     "cut-png": (png(prompt=TEXT)[:60], "PNG cannot be read"),
     "png-syntax": (png(prompt="{"), "not valid JSON"),
     "deep": (b'{"a":' + b"[" * files.MAX_DEPTH + b"]" * files.MAX_DEPTH + b"}", "limit of 64 levels"),
@@ -94,7 +112,7 @@ def test_nesting_at_the_limit_is_read(read):
 
 
 @pytest.mark.parametrize(
-    ("start", "limit"), [(b"{}", files.MAX_BYTES), (png(prompt=TEXT), files.MAX_PNG_BYTES)], ids=["json", "png"]
+    ("start", "limit"), [(b"{}", files.MAX_BYTES), (png(prompt=TEXT), files.MAX_PICTURE_BYTES)], ids=["json", "png"]
 )
 def test_oversized_file(tmp_path, start, limit):
     with (tmp_path / "large").open("wb") as file:
@@ -111,7 +129,13 @@ def test_path_that_is_not_a_file(tmp_path, name):
 
 
 @seeded
-@given(st.sampled_from([TEXT.encode(), TEXT.encode("utf-16"), png(prompt=TEXT), png(True, prompt=TEXT)]), st.data())
+@pytest.mark.filterwarnings("ignore::UserWarning:PIL")
+@given(
+    st.sampled_from(
+        [TEXT.encode(), TEXT.encode("utf-16"), png(prompt=TEXT), png(True, prompt=TEXT), webp("prompt:{}")]
+    ),
+    st.data(),
+)
 def test_damage_gives_a_document_or_our_error(read, intact, data):
     start = data.draw(st.integers(0, len(intact)))
     damaged = intact[:start] + data.draw(st.binary(max_size=4)) + intact[start + data.draw(st.integers(0, 40)) :]

@@ -14,6 +14,7 @@ from onediff_comfy.runner.workflow import WorkflowError, to_prompt
 
 MUTED, BYPASSED = 2, 4
 FILE = os.path.join("xl", "base.safetensors")
+LORA = {"on": True, "lora": "style.safetensors"}
 SIZES = [{"key": "auto", "inputs": {}}, {"key": "fixed", "inputs": {"required": {"width": ["INT", {"default": 8}]}}}]
 INFO = {
     "Load": {"input": {"required": {"name": [[FILE, "a/b.c"]]}}, "output": ["MODEL", "CLIP"], "display_name": "Loader"},
@@ -26,10 +27,17 @@ INFO = {
             "required": {"model": ["MODEL"], "seed": ["INT"], "steps": ["INT", {"default": 20}]},
             "optional": {"text": ["STRING", {"dynamicPrompts": True}], "filename_prefix": ["STRING"]},
         },
+        "output_node": True,
         "output": [],
     },
     "Repeat": {"input": {"required": {"count": ["INT", {"forceInput": True}], "gap": ["INT"]}}, "output": []},
     "Paint": {"input": {"required": {"mask": ["STRING", {"widgetType": "PAINTER"}], "width": ["INT"]}}, "output": []},
+    "Scene": {"input": {"required": {"view": ["LOAD_3D"], "width": ["INT"]}}, "output": ["MODEL"]},
+    "Stack": {"input": {"optional": {"model": ["MODEL"]}}, "output": ["MODEL"]},
+    "Open": {
+        "input": {"required": {"file": [["a.png"], {"image_upload": True}]}, "optional": {"turn": ["INT"]}},
+        "output": ["MODEL"],
+    },
     "Resize": {
         "input": {
             "required": {
@@ -44,6 +52,8 @@ INFO = {
 SOCKETS = {
     "Patch": {"clip": "CLIP", "model": "MODEL", "scale": "FLOAT"},
     "Sample": {"model": "MODEL", "steps": "INT"},
+    "Stack": {"model": "MODEL"},
+    "Anything Everywhere": {"anything": "*"},
     "Reroute": {"": "*"},
     "sub": {"model": "MODEL", "amount": "FLOAT"},
 }
@@ -195,6 +205,65 @@ def nested(levels, uses):
     return graph([node(1, "s0")], definitions={"subgraphs": levels})
 
 
+def long_prompt_in_nested_subgraphs():
+    document = nested(levels=8, uses=2)
+    document["definitions"]["subgraphs"][-1]["nodes"] = [node(1, "Sample", [0, "fixed", 1, "a cat " * 170_000])]
+    return document
+
+
+def feeding(source, values=()):
+    return graph([source, node(2, "Sample", values)], (1, 0, 2, 0))
+
+
+@pytest.mark.parametrize("mode", [MUTED, BYPASSED])
+@pytest.mark.parametrize("kind", ["Patch", "NotInstalled", "other"])
+def test_an_inactive_node_in_a_subgraph_keeps_its_place_among_the_promoted_values(kind, mode):
+    idle = node(1, "Patch", [0.1], mode) | {"type": kind}
+    idle["inputs"][2]["widget"] = {"name": "scale"}
+    inside = subgraph([idle, node(2, "Patch", [0.2])], (-10, 0, 1, 2), (-10, 1, 2, 2))
+    document = graph([node(5, "sub", [1.5, 7])], definitions={"subgraphs": [inside, subgraph([], name="other")]})
+    assert inputs(document) == {"5:2": {"scale": 7}}
+
+
+def test_values_that_only_the_page_knows_are_passed_on_if_the_file_names_them():
+    named = {"divider": {}, "lora_1": LORA, "control_after_generate": "fixed"}
+    stack = node(1, "Stack", named.values()) | {"widgets_values_named": named}
+    assert inputs(feeding(stack))["1"] == {"divider": {}, "lora_1": LORA}
+
+
+@pytest.mark.parametrize("names", [["button", "scale"], ["old_name"]], ids=["page-widget-first", "renamed-since"])
+def test_saved_names_are_used_while_they_fit_the_node(names):
+    patch = node(1, "Patch", ["press", 3][-len(names) :]) | {"widgets_values_named": dict.fromkeys(names, 1)}
+    assert inputs(feeding(patch))["1"]["scale"] == 3
+
+
+def test_an_upload_button_shifts_nothing():
+    assert inputs(feeding(node(1, "Open", ["a.png", "image", 90])))["1"] == {"file": "a.png", "turn": 90}
+
+
+def test_what_cannot_affect_the_run_is_no_error():
+    document = feeding(node(1, "Load", [FILE, None, ""]))
+    document["nodes"] += [node(3, "Groups Bypasser"), node(4, "Anything Everywhere"), node(5, "Stack", [LORA])]
+    assert set(inputs(document)) == {"1", "2", "5"}
+
+
+def test_a_changed_value_is_written_where_the_page_reads_it():
+    from onediff_comfy.runner.workflow.edit import with_values
+
+    document = with_subgraph([2.0])
+    document["nodes"][2]["widgets_values"] = [1, "fixed", 4]
+    before = copy.deepcopy(document)
+    found = inputs(with_values(document, {("2:1", "scale"): 9.0, ("3", "steps"): 8}, INFO))
+    assert (found["2:1"]["scale"], found["3"]["steps"], document) == (9.0, 8, before)
+
+
+def test_a_value_that_two_nodes_share_is_not_changed_for_one():
+    from onediff_comfy.runner.workflow.edit import with_values
+
+    nodes = [node(1, "PrimitiveNode", [9, "fixed"]), node(2, "Sample"), node(3, "Sample")]
+    assert with_values(graph(nodes, (1, 0, 2, 1), (1, 0, 3, 1)), {("2", "steps"): 4}, INFO) is None
+
+
 def api(**nodes):
     return {name: {"class_type": kind, "inputs": values} for name, (kind, values) in nodes.items()}
 
@@ -217,9 +286,23 @@ def test_api_format_passes_through():
     [
         ({}, "no nodes"),
         ({"name": "a package"}, "Not a ComfyUI workflow.*'name'"),
-        (graph([node(4, "Samplee")]), r"node 4 \(Samplee\)\. Did you mean Sample\?"),
+        (
+            graph([node(4, "Samplee") | {"properties": {"Node name for S&R": "Samplee"}}]),
+            r"node 4 \(Samplee\)\. Did you mean Sample\?",
+        ),
         (api(a=("Foo", {}), b=("Bar", {})), r"node a \(Foo\), node b \(Bar\)\. Install"),
         (graph([node(4, "workflow>mine")]), "Group nodes are not supported"),
+        (graph([node(4, "6f1c2a54-0d5e-4c1b-9a57-3b1f0c7d8e21")]), "Unknown node type: node 4"),
+        (feeding(node(1, "Get")), r"node 1 \(Get\).*only on the page"),
+        (feeding(node(1, "Scene", ["upload3dmodel", "clear", "", 512])), r"node 1 \(Scene\).*'view'.*LOAD_3D.*API"),
+        (feeding(node(1, "Stack", [{}, LORA, ""])), r"node 1 \(Stack\).*style.safetensors.*API"),
+        (with_subgraph([1.0, 2.0]), r"node 2 \(sub\).*\[2.0\]"),
+        (
+            graph([node(1, "Load"), node(2, "Anything Everywhere"), node(3, "Sample")], (1, 0, 2, 0)),
+            r"node 2 \(Anything Everywhere\).*API",
+        ),
+        (long_prompt_in_nested_subgraphs(), "limit of 16 MiB"),
+        (feeding(node(1, "Load", ["x" * 2**20]), [0, "fixed", 1, "", "%Loader.name%" * 99]), "limit of 16 MiB"),
         (graph([node(4, "Load"), node(4, "Load")]), "Two nodes have the id 4"),
         (graph([node(4, "Load") | {"inputs": "x"}]), r"inputs of node 4 \(Load\) should be a list"),
         (api(a=("Patch", {"model": ["b", 0]})), r"'model' of node a \(Patch\) is linked to node b, which is not"),

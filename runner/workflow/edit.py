@@ -1,0 +1,47 @@
+"""Writes changed values back into the UI format, so that the workflow in a picture is the one that made it."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+from .canvas import Canvas
+from .errors import WorkflowError
+from .prompt import to_prompt
+from .wires import Constant, Wires
+
+Values = dict[tuple[str, str], Any]
+"""By node id and input name."""
+
+
+def values_of(prompt: Mapping[str, Any]) -> Values:
+    inputs = (((node_id, name), value) for node_id, node in prompt.items() for name, value in node["inputs"].items())
+    return {key: value for key, value in inputs if not isinstance(value, list)}
+
+
+def with_values(document: dict[str, Any], changes: Values, object_info: Mapping[str, Any]) -> dict[str, Any] | None:
+    """A copy of `document` with these values, or None if it cannot hold them without changing others."""
+    if not changes:
+        return document
+    edited = copy.deepcopy(document)
+    try:
+        wanted = values_of(to_prompt(document, object_info)) | changes
+        _write(edited, changes, object_info)
+        found = values_of(to_prompt(edited, object_info))
+    except WorkflowError:
+        return None
+    # A file name may quote the time or a changed value, and does not affect the picture.
+    same = all(found.get(key) == value for key, value in wanted.items() if key[1] != "filename_prefix")
+    return edited if same else None
+
+
+def _write(document: dict[str, Any], changes: Values, object_info: Mapping[str, Any]) -> None:
+    nodes, wires = {node.id: node for node in Canvas(document, object_info).nodes}, Wires()
+    for (node_id, name), value in changes.items():
+        if (node := nodes.get(node_id)) is None:
+            continue
+        source = wires.source(node, node.sockets[name]) if name in node.sockets else None
+        for holder, key in [Constant(node, name), *([source] if isinstance(source, Constant) else [])]:
+            if key in holder.widgets.places:
+                holder.saved["widgets_values"][holder.widgets.places[key]] = value
+                if isinstance(named := holder.saved.get("widgets_values_named"), dict):
+                    named[key] = value

@@ -1,0 +1,24 @@
+"""How large a workflow may be. Reading one takes time in proportion to its expanded size."""
+
+from .errors import WorkflowError
+
+MAX_BYTES = 16 * 2**20
+MAX_PICTURE_BYTES = 256 * 2**20
+MAX_DEPTH = 64
+MAX_NODES = 10_000
+MAX_SUBGRAPH_DEPTH = 32
+
+
+class ExpandedSize:
+    """Counts what a workflow repeats: a subgraph for each use, and a value for each input that it feeds."""
+
+    def __init__(self) -> None:
+        self._characters = 0
+
+    def add(self, characters: int, label: str) -> None:
+        self._characters += characters
+        if self._characters > MAX_BYTES:
+            raise WorkflowError(
+                f"With its subgraphs and shared values written out, the workflow passes the limit of "
+                f"{MAX_BYTES >> 20} MiB at {label}."
+            )
