@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import math
 import statistics
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from itertools import zip_longest
 from typing import TYPE_CHECKING, Any
 
 from .errors import RunnerError
@@ -35,10 +37,15 @@ class Comparison:
     @property
     def error(self) -> float:
         """The largest relative error of any sampler's latent. One that feeds only the pack's nodes has no stock run."""
+        pairs = (
+            pair
+            for node, latents in self.stock.samples.items()
+            for pair in zip_longest(self.ours.samples.get(node, ()), latents)
+        )
+        # A detailer may find other regions in a picture that differs.
         return max(
-            relative_error(latent, reference)
-            for node, references in self.stock.samples.items()
-            for latent, reference in zip(self.ours.samples[node], references, strict=True)
+            relative_error(a, b) if a is not None and b is not None and a.shape == b.shape else math.inf
+            for a, b in pairs
         )
 
     @property
@@ -84,6 +91,6 @@ def _warm_run(comfyui: Headless, prompt: Prompt) -> WarmRun:
     comfyui.run(prompt)
     result = comfyui.run(prompt, resample=True)
     steps = [seconds for sampler in result.step_seconds.values() for seconds in sampler]
-    if not (steps and result.latents):
-        raise RunnerError("there is nothing to compare: no sampler in the workflow took a step")
-    return WarmRun(result.samples, result.seconds, statistics.median(steps))
+    if not steps:
+        raise RunnerError("there is nothing to compare: no node in the workflow took a sampler step")
+    return WarmRun(result.sampled, result.seconds, statistics.median(steps))

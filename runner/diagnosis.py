@@ -4,23 +4,20 @@ from collections.abc import Iterator
 from typing import Any
 
 import folder_paths
+import torch
 
+from ..deploy.backends import NoEngine
 from .errors import NodeError, RunnerError
+from .model_files import folder_of, model_files
 from .result import Outputs, Prompt, is_link, is_sampler
 
-_MODEL_FOLDERS = {
-    "ckpt_name": "checkpoints",
-    "control_net_name": "controlnet",
-    "lora_name": "loras",
-    "vae_name": "vae",
-    "unet_name": "diffusion_models",
-}
+_NOT_THE_FILES_FAULT = (MemoryError, torch.cuda.OutOfMemoryError, NoEngine)
 
 
 def invalid(prompt: Prompt, error: dict[str, Any] | None, node_errors: dict[str, Any]) -> RunnerError:
     """For a workflow that the validator refused, wholly or in part. The other nodes' faults follow the first."""
     faults = [
-        NodeError(node_id, node["class_type"], "; ".join(dict.fromkeys(map(_reason, node_errors[node_id]["errors"]))))
+        NodeError(node_id, node["class_type"], _reasons(node["class_type"], node_errors[node_id]["errors"]))
         for node_id, node in prompt.items()
         if node_id in node_errors
     ]
@@ -33,10 +30,14 @@ def invalid(prompt: Prompt, error: dict[str, Any] | None, node_errors: dict[str,
     return RunnerError(f"{error['message']} {error['details']}".strip())
 
 
-def _reason(error: dict[str, Any]) -> str:
+def _reasons(class_type: str, errors: list[dict[str, Any]]) -> str:
+    return "; ".join(dict.fromkeys(_reason(class_type, error) for error in errors))
+
+
+def _reason(class_type: str, error: dict[str, Any]) -> str:
     name, value = (error["extra_info"].get(key) for key in ("input_name", "received_value"))
-    if error["type"] == "value_not_in_list" and name in _MODEL_FOLDERS:
-        return f"the model {value} is not in {folder_paths.get_folder_paths(_MODEL_FOLDERS[name])[0]}"
+    if error["type"] == "value_not_in_list" and (folder := folder_of(class_type, name)):
+        return f"the model {value} is not in {folder_paths.get_folder_paths(folder)[0]}"
     return f"{error['message']}: {error['details']}"
 
 
@@ -44,7 +45,23 @@ def failed(prompt: Prompt, outputs: Outputs, node_id: str, cause: BaseException)
     """For a node that raised."""
     if is_sampler(prompt[node_id]) and (misfit := _misfit(prompt, outputs, node_id)):
         return misfit
-    return NodeError(node_id, prompt[node_id]["class_type"], f"{type(cause).__name__}: {str(cause).strip()}")
+    message = f"{type(cause).__name__}: {str(cause).strip()}"
+    inputs = prompt[node_id]["inputs"]
+    # A loader gives None for a part that its file lacks, and the node that needs the part fails.
+    for key, link in inputs.items():
+        lacking = is_link(link) and link[0] in outputs and any(value is None for value in outputs[link[0]][link[1]])
+        if lacking and (files := _files(prompt, link[0])):
+            return NodeError(
+                link[0], prompt[link[0]]["class_type"], f"{files} has no {key}, which node {node_id} needs"
+            )
+    is_loader = "Loader" in prompt[node_id]["class_type"] or not any(map(is_link, inputs.values()))
+    if is_loader and (files := _files(prompt, node_id)) and not isinstance(cause, _NOT_THE_FILES_FAULT):
+        message = f"cannot load {files}, which may be damaged or another kind of model: {message}"
+    return NodeError(node_id, prompt[node_id]["class_type"], message)
+
+
+def _files(prompt: Prompt, node_id: str) -> str:
+    return " or ".join(file.name for file in model_files({node_id: prompt[node_id]}))
 
 
 def _misfit(prompt: Prompt, outputs: Outputs, sampler: str) -> NodeError | None:

@@ -1,5 +1,6 @@
 """ComfyUI's validator and executor, with their verdicts turned into exceptions."""
 
+import copy
 import inspect
 import time
 import uuid
@@ -31,7 +32,7 @@ class Executor(execution.PromptExecutor):
     ) -> None:
         self._failure = (error["node_id"], ex)
 
-    async def run(self, prompt: Prompt, on_node: Callable[[str], None]) -> Result:
+    async def run(self, prompt: Prompt, on_node: Callable[[str], None], workflow: dict[str, Any] | None) -> Result:
         prompt_id = self.server.last_prompt_id = str(uuid.uuid4())
         with held_log():
             _, error, output_nodes, node_errors = await execution.validate_prompt(prompt_id, prompt, None)
@@ -41,9 +42,10 @@ class Executor(execution.PromptExecutor):
         self._failure = None
         take_reports()
         observer = Observer(on_node)
+        extra = {"extra_pnginfo": {"workflow": copy.deepcopy(workflow)}} if workflow else {}  # Nodes may edit it.
         started = time.perf_counter()
         with observer.watching(self.server):
-            await self.execute_async(prompt, prompt_id, {"client_id": "headless"}, output_nodes)
+            await self.execute_async(prompt, prompt_id, {"client_id": "headless", **extra}, output_nodes)
         seconds = time.perf_counter() - started
 
         outputs = await self._outputs(prompt)
@@ -57,6 +59,7 @@ class Executor(execution.PromptExecutor):
             seconds=seconds,
             node_seconds=observer.node_seconds,
             step_seconds=observer.step_seconds(),
+            sampled=observer.sampled,
         )
 
     def _raise_failure(self, prompt: Prompt, outputs: Outputs) -> None:

@@ -4,15 +4,17 @@ import atexit
 import gc
 import importlib
 import json
+import logging
 import os
 import re
 import shlex
 import shutil
 import tempfile
+import traceback
 import uuid
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 from . import standins
 from .boot import boot, held_log, install_command
@@ -20,15 +22,20 @@ from .errors import RunnerError, UnknownNode
 from .locate import PACK, comfyui_version, find_comfyui
 from .result import Prompt, Result, is_sampler
 from .workflow import WorkflowError, read_workflow, to_prompt
+from .workflow.edit import values_of, with_values
+
+log = logging.getLogger("onediff_comfy.runner")
 
 Workflow = Mapping[str, Any] | str | Path
 
 _IMPORT_FAILURE = re.compile(r"Cannot import (.+) module for custom nodes: (.*)")
 
 
-def read(workflow: Workflow) -> dict[str, Any]:
+def read(workflow: Workflow, *, prefer_ui: bool = False) -> dict[str, Any]:
     try:
-        return read_workflow(Path(workflow)) if isinstance(workflow, str | Path) else dict(workflow)
+        return (
+            read_workflow(Path(workflow), prefer_ui=prefer_ui) if isinstance(workflow, str | Path) else dict(workflow)
+        )
     except WorkflowError as error:
         raise RunnerError(str(error)) from error
 
@@ -64,6 +71,7 @@ class Headless:
             standins.draw_picture(self.inputs / standins.PICTURE)
         self._server = server.PromptServer.instance
         self._executor = Executor(self._server)
+        self._sampling_types: set[str] = set()
         pack = importlib.import_module("..", __package__)
         self.add_nodes(pack.NODE_CLASS_MAPPINGS, pack.NODE_DISPLAY_NAME_MAPPINGS)
         self.our_nodes = frozenset(pack.NODE_CLASS_MAPPINGS)
@@ -112,18 +120,50 @@ class Headless:
             raise RunnerError(str(error)) from error
 
     def run(
-        self, workflow: Workflow, *, resample: bool = False, on_node: Callable[[str], None] = lambda node_id: None
+        self,
+        workflow: Workflow,
+        *,
+        resample: bool = False,
+        on_node: Callable[[str], None] = lambda node_id: None,
+        origin: Workflow | None = None,
     ) -> Result:
         """Validates and executes a workflow. Stand-ins that it names are made first.
 
         With `resample`, the samplers run even if the cache has their results; the nodes before them do not.
+        `origin` is what an edited prompt was read from, whose UI format the saved pictures then carry.
         """
         prompt = self.prompt(workflow)
         standins.provide_named(prompt)
-        if resample:
-            for node in filter(is_sampler, prompt.values()):
+        ui_format = self._ui_format(workflow if origin is None else origin, None if origin is None else prompt)
+        for node in prompt.values() if resample else ():
+            if is_sampler(node) or node["class_type"] in self._sampling_types:
                 node["inputs"]["resample"] = uuid.uuid4().hex  # An undeclared input reaches only the cache's key.
-        return cast(Result, self._server.loop.run_until_complete(self._executor.run(prompt, on_node)))
+        try:
+            result: Result = self._server.loop.run_until_complete(self._executor.run(prompt, on_node, ui_format))
+        except RunnerError as error:
+            # The frames hold models in a cycle. ComfyUI loses track of a model that is collected with its parent.
+            for raised in filter(None, (error, error.__cause__)):
+                traceback.clear_frames(raised.__traceback__)
+            raise
+        self._sampling_types.update(prompt[node_id]["class_type"] for node_id in result.sampled)
+        return result
+
+    def _ui_format(self, origin: Workflow, edited: Prompt | None) -> dict[str, Any] | None:
+        """The workflow for saved pictures to carry, if `origin` has one. The page opens it instead of their prompt."""
+        try:
+            document = read(origin, prefer_ui=True)
+        except RunnerError:  # A picture's prompt may be whole where its workflow is not.
+            return None
+        if "nodes" not in document or edited is None:
+            return document if "nodes" in document else None
+        info, now = self.object_info(), values_of(edited)
+        saved = values_of(to_prompt(read(origin), info))
+        changed = with_values(
+            document, {key: now[key] for key in saved if now.get(key, saved[key]) != saved[key]}, info
+        )
+        if changed is None:
+            log.warning("The pictures carry the prompt but not the workflow, which cannot hold the changed values")
+        return changed
 
     def stand_in(self, name: str) -> Path:
         """Makes a stand-in such as `tiny_sd15.safetensors` available to the loaders, and returns its file."""

@@ -1,4 +1,4 @@
-"""Listens to a run in the place of ComfyUI's web page, and times its nodes and sampler steps."""
+"""Listens to a run in the place of ComfyUI's web page, times its nodes and sampler steps, and keeps what is sampled."""
 
 import html
 import itertools
@@ -9,7 +9,7 @@ from typing import Any
 from unittest.mock import patch
 
 import comfy.model_management
-import latent_preview
+import comfy.samplers
 import torch
 from protocol import BinaryEventTypes
 
@@ -18,6 +18,7 @@ class Observer:
     def __init__(self, on_node: Callable[[str], None]) -> None:
         self.statuses: dict[str, str] = {}
         self.node_seconds: dict[str, float] = {}
+        self.sampled: dict[str, list[torch.Tensor]] = {}
         self._on_node = on_node
         self._node = ""
         self._started = time.perf_counter()
@@ -25,11 +26,11 @@ class Observer:
 
     @contextmanager
     def watching(self, server: Any) -> Iterator[None]:
-        # Progress messages are throttled, so steps are counted at the samplers' callback.
-        prepare = self._timed(latent_preview.prepare_callback)
+        # Every sampling passes through the guider, also inside a node such as a detailer, which returns no latent.
+        guider = comfy.samplers.CFGGuider
         with (
             patch.object(server, "send_sync", self._receive),
-            patch.object(latent_preview, "prepare_callback", prepare),
+            patch.object(guider, "sample", self._watched(guider.sample)),
         ):
             yield
         self._enter("")
@@ -54,19 +55,36 @@ class Observer:
             self.node_seconds[self._node] = self.node_seconds.get(self._node, 0.0) + now - self._started
         self._node, self._started = node, now
 
-    def _timed(self, prepare_callback: Callable[..., Any]) -> Callable[..., Any]:
-        def prepare(*args: Any, **kwargs: Any) -> Callable[..., None]:
-            callback = prepare_callback(*args, **kwargs)
+    def _watched(self, sample: Callable[..., Any]) -> Callable[..., Any]:
+        def watched(
+            guider: Any,
+            noise: Any,
+            latent_image: Any,
+            sampler: Any,
+            sigmas: Any,
+            denoise_mask: Any = None,
+            callback: Any = None,
+            *args: Any,
+            **kwargs: Any,
+        ) -> Any:
             instants = [_Instant()]
             self._steps.setdefault(self._node, []).append(instants)
 
             def step(*step_args: Any) -> None:
-                callback(*step_args)
+                if callback:
+                    callback(*step_args)
                 instants.append(_Instant())
 
-            return step
+            latent = sample(guider, noise, latent_image, sampler, sigmas, denoise_mask, step, *args, **kwargs)
+            self.sampled.setdefault(self._node, []).extend(part.cpu() for part in _parts(latent))
+            return latent
 
-        return prepare
+        return watched
+
+
+def _parts(latent: Any) -> list[torch.Tensor]:
+    """A latent of video with sound is a nest of tensors."""
+    return list(latent.unbind()) if latent.is_nested else [latent]
 
 
 class _Instant:

@@ -42,6 +42,8 @@ class Result:
     """For the nodes that ran, in the order in which they did. Those served from the cache are absent."""
     step_seconds: dict[str, list[float]]
     """For each sampler node that ran. Its first step includes loading the models."""
+    sampled: dict[str, list[torch.Tensor]]
+    """The latent of each sampling in this run, by node. A detailer is here, and a cached sampler is not."""
 
     def output(self, node_id: str | int, index: int = 0) -> Any:
         """The value at one of a node's outputs; a list if the node ran over a list."""

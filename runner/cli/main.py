@@ -1,6 +1,7 @@
 """Parses the command line, and turns a command's outcome into text and an exit status."""
 
 import argparse
+import io
 import json
 import logging
 import sys
@@ -11,27 +12,30 @@ from pathlib import Path
 from ..errors import Interrupted, NodeError, RunnerError
 from . import bench, doctor, run
 from .overrides import Override
+from .stopping import Terminated, unwind_on_sigterm
 
-FAILED, INTERRUPTED = 1, 130
+FAILED, INTERRUPTED, TERMINATED = 1, 130, 143
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(argv)
     _set_up_log(options.verbose)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A file's name need not fit the terminal's encoding.
     try:
-        with redirect_stdout(sys.stderr):  # Nodes print; stdout is kept for the report.
+        with unwind_on_sigterm(), redirect_stdout(sys.stderr):  # Nodes print; stdout is kept for the report.
             outcome = options.command(options)
     except (Interrupted, KeyboardInterrupt) as stop:
         _complain(Interrupted(str(stop) or "interrupted"), options.json)
-        return INTERRUPTED
-    except RunnerError as error:
+        return TERMINATED if isinstance(stop, Terminated) else INTERRUPTED
+    except (RunnerError, OSError) as error:
         _complain(error, options.json)
         return FAILED
     print(json.dumps(outcome.data, indent=2) if options.json else "\n".join(outcome.lines))
     return 0 if outcome.ok else FAILED
 
 
-def _complain(error: RunnerError, as_json: bool) -> None:
+def _complain(error: Exception, as_json: bool) -> None:
     print(f"error: {error}", file=sys.stderr)
     if as_json:
         print(json.dumps({"error": str(error), "node": error.node_id if isinstance(error, NodeError) else None}))
@@ -67,10 +71,15 @@ def _parser() -> argparse.ArgumentParser:
     command = commands.add_parser("run", parents=[common], help="run a workflow without a server")
     command.set_defaults(command=run.run)
     add = command.add_argument
-    add("workflow", nargs="?", type=Path, help="JSON in UI or API format, or a PNG; default: SDXL + SAG + ControlNet")
+    add(
+        "workflow",
+        nargs="?",
+        type=Path,
+        help="JSON in UI or API format, a PNG or a WebP; default: SDXL + SAG + ControlNet",
+    )
     add("--output", metavar="DIR", type=Path, default=Path("output"), help="default: ./output")
     add("--engine", help="auto, oneflow or cuda, for all of the pack's nodes")
-    add("--stand-ins", choices=["tiny", "full"], help="use seeded weights for checkpoints and ControlNets")
+    add("--stand-ins", choices=["tiny", "full"], help="use seeded weights in place of the model files")
     add("--compare", action="store_true", help="also run without the pack's nodes; report the error and the speed")
     add(
         "--set",

@@ -4,6 +4,7 @@ Nodes save into a private folder first, because their own numbering does not alw
 """
 
 import itertools
+import os
 import re
 import shutil
 import tempfile
@@ -17,29 +18,43 @@ _COUNTER = re.compile(r"(.*_)(\d{5})_", re.DOTALL)
 
 def check_writable(folder: Path) -> None:
     """Finds out before the run, and leaves nothing behind."""
-    existing = next(path for path in (folder.absolute(), *folder.absolute().parents) if path.exists())
     try:
-        tempfile.TemporaryFile(dir=existing).close()
+        existing = next(path for path in (folder.absolute(), *folder.absolute().parents) if os.path.lexists(path))
+        with tempfile.TemporaryDirectory(dir=existing) as trial:
+            # A name that is too long is refused only when it is used.
+            Path(trial, *(part for part in folder.absolute().relative_to(existing).parts if part != "..")).mkdir(
+                parents=True, exist_ok=True
+            )
     except OSError as error:
         raise RunnerError(f"cannot write to the output folder {folder}: {error.strerror}") from error
 
 
 def publish(source: Path, folder: Path) -> list[Path]:
-    """Never replaces a file, and never follows a link out of `folder`."""
+    """Never replaces a file, never follows a link out of `folder`, and never leaves part of a file there."""
     files = sorted(path for path in source.rglob("*") if path.is_file())
     try:
         return [_move(file, folder / file.relative_to(source), folder) for file in files]
-    except OSError as error:
-        raise RunnerError(f"cannot write to the output folder {folder}: {error}") from error
+    except (OSError, RunnerError) as error:
+        raise RunnerError(f"cannot write to the output folder {folder}: {error}. {_keep(source)}") from error
 
 
 def _move(file: Path, wanted: Path, folder: Path) -> Path:
-    if not wanted.parent.resolve().is_relative_to(folder.resolve()):
+    if not Path(os.path.realpath(wanted.parent)).is_relative_to(os.path.realpath(folder)):
         raise RunnerError(f"{wanted.parent} is a link that leads out of the output folder; change the filename_prefix")
     wanted.parent.mkdir(parents=True, exist_ok=True)
-    target = next(name for name in _names(wanted) if _claim(name))
-    shutil.move(file, target)
+    with tempfile.TemporaryDirectory(dir=wanted.parent, prefix=".") as staging:
+        whole = shutil.copyfile(file, Path(staging, "file"))
+        target = whole.replace(next(name for name in _names(wanted) if _claim(name)))
+    file.unlink()
     return target
+
+
+def _keep(source: Path) -> str:
+    """The private folder is deleted at exit, so what is still in it moves to one that stays."""
+    kept = Path(tempfile.mkdtemp(prefix="onediff-comfy-unsaved-"))
+    for path in list(source.iterdir()):
+        shutil.move(path, kept)
+    return f"The files that are not there are in {kept}"
 
 
 def _claim(path: Path) -> bool:

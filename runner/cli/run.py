@@ -2,18 +2,17 @@
 
 import argparse
 import logging
-import signal
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 from ..compare import Comparison, compare
 from ..errors import RunnerError, UnknownNode
 from ..headless import Headless, read
 from ..locate import PACK
 from ..result import Prompt, Result
+from . import soundness
 from .outcome import Outcome
 from .overrides import Override
 from .publish import check_writable, publish
+from .stopping import cancel_on_ctrl_c
 from .substitute import TINY_SIDE, missing_models, model_inputs, substitute
 
 log = logging.getLogger("onediff_comfy.runner")
@@ -22,7 +21,8 @@ OUR_WORKFLOW = PACK / "workflows" / "sdxl_sag_controlnet.json"
 
 
 def run(options: argparse.Namespace) -> Outcome:
-    document = read(options.workflow or OUR_WORKFLOW)  # Before ComfyUI starts, which takes seconds.
+    source = options.workflow or OUR_WORKFLOW
+    document = read(source)  # Before ComfyUI starts, which takes seconds.
     check_writable(options.output)
     comfyui = Headless(options.comfyui, isolated=False)
     log.info("ComfyUI %s at %s", comfyui.version, comfyui.folder)
@@ -36,8 +36,11 @@ def run(options: argparse.Namespace) -> Outcome:
 
     outcome = Outcome()
     outcome.add("comfyui", comfyui.version)
-    with _interrupt_between_operations():
-        _report(outcome, comfyui.run(prompt, on_node=lambda node: _show_progress(prompt, node)))
+    with cancel_on_ctrl_c():
+        result = comfyui.run(prompt, on_node=lambda node: _show_progress(prompt, node), origin=source)
+        soundness.check(result)
+        _report(outcome, result)
+        del result  # It holds the models, and a comparison may need their memory.
         files = publish(comfyui.outputs, options.output)
         outcome.add("files", [str(file.absolute()) for file in files], *(f"Saved {file}" for file in files))
         if options.compare:
@@ -60,7 +63,7 @@ def _edit(comfyui: Headless, prompt: Prompt, options: argparse.Namespace) -> str
     fixed = {(override.apply(prompt, info), override.input) for override in options.set}
 
     size: str | None = options.stand_ins
-    chose_models = options.workflow or any((node_id, key) in fixed for node_id, key, _ in model_inputs(prompt))
+    chose_models = options.workflow or any((file.node, file.input) in fixed for file in model_inputs(prompt))
     if not (size or chose_models) and (missing := missing_models(prompt)):
         log.info("Not in %s: %s", comfyui.models, ", ".join(missing))
         size = "tiny"
@@ -72,22 +75,6 @@ def _edit(comfyui: Headless, prompt: Prompt, options: argparse.Namespace) -> str
 
 def _show_progress(prompt: Prompt, node_id: str) -> None:
     log.info("Running node %s (%s)", node_id, prompt[node_id]["class_type"])
-
-
-@contextmanager
-def _interrupt_between_operations() -> Iterator[None]:
-    """The first Ctrl-C acts like ComfyUI's Cancel button, which is safe at any moment. The second does not wait."""
-    import comfy.model_management
-
-    def cancel(*_: object) -> None:
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-        comfy.model_management.interrupt_current_processing()
-
-    previous = signal.signal(signal.SIGINT, cancel)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, previous)
 
 
 def _report(outcome: Outcome, result: Result) -> None:

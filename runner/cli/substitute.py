@@ -1,19 +1,21 @@
-"""`--stand-ins`: puts seeded weights in the place of a workflow's checkpoints and ControlNets."""
+"""`--stand-ins`: puts seeded weights in the place of a workflow's checkpoints, ControlNets, LoRAs and upscalers."""
 
 import re
 import string
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 from .. import standins
+from ..model_files import ModelFile, model_files
 from ..result import Prompt, is_link
 
 TINY_SIDE = 256
 """Tiny stand-ins are for a quick run on any machine, so larger pictures are scaled down to this."""
 
 _VAE_OUTPUT = 2
-_FOLDERS = {"ckpt_name": "checkpoints", "control_net_name": "controlnet"}
+_REPLACED = ("checkpoints", "controlnet", "loras", "upscale_models")
+_SCALE = re.compile(r"(?<!\d)([1248])x|x([1248])(?!\d)", re.IGNORECASE)
 _FAMILIES_BY_FILE_NAME = {
     "refiner": "refiner",
     "ssd.?1b": "ssd1b",
@@ -26,35 +28,30 @@ _FAMILIES_BY_FILE_NAME = {
 }
 
 
-def model_inputs(prompt: Prompt) -> Iterator[tuple[str, str, str]]:
-    """The node, the input and the file name of each checkpoint and ControlNet."""
-    for node_id, node in prompt.items():
-        for key in _FOLDERS:
-            if isinstance(name := node["inputs"].get(key), str):
-                yield node_id, key, name
+def model_inputs(prompt: Prompt) -> list[ModelFile]:
+    """The files that have stand-ins."""
+    return [file for file in model_files(prompt) if file.folder in _REPLACED]
 
 
 def missing_models(prompt: Prompt) -> list[str]:
     import folder_paths
 
-    return [name for _, key, name in model_inputs(prompt) if not folder_paths.get_full_path(_FOLDERS[key], name)]
+    return [file.name for file in model_inputs(prompt) if not folder_paths.get_full_path(file.folder, file.name)]
 
 
 def substitute(prompt: Prompt, size: str, fixed: Collection[tuple[str, str]], temp: Path) -> None:
     """Edits the prompt, except for the `fixed` inputs. Files that differed get stand-ins that differ."""
-    models = list(model_inputs(prompt))
-    checkpoints = {node_id: name for node_id, key, name in models if key == "ckpt_name"}
-    # A ControlNet has to fit the first checkpoint, whatever it is called.
-    base = next(map(_family, checkpoints.values()), "sdxl").removesuffix("_inpaint")
+    models = model_inputs(prompt)
+    checkpoints = {file.node: file.name for file in models if file.folder == "checkpoints"}
     seen: dict[str, list[str]] = {}
-    for node_id, key, name in models:
-        if (node_id, key) not in fixed:
-            stem = f"{size}_{_family(name)}" if key == "ckpt_name" else f"{size}_{base}_controlnet"
-            files = seen.setdefault(stem, [])
-            if name not in files:
-                files.append(name)
-            letter = string.ascii_lowercase[files.index(name) % 26]
-            prompt[node_id]["inputs"][key] = f"{stem}.safetensors" if letter == "a" else f"{stem}_{letter}.safetensors"
+    for file in models:
+        if (file.node, file.input) not in fixed:
+            stem = f"{size}_{_kind(file, prompt, checkpoints)}"
+            names = seen.setdefault(stem, [])
+            if file.name not in names:
+                names.append(file.name)
+            letter = string.ascii_lowercase[names.index(file.name) % 26]
+            prompt[file.node]["inputs"][file.input] = f"{stem}{'' if letter == 'a' else '_' + letter}.safetensors"
 
     for node_id, node in prompt.items():
         if node["class_type"] == "LoadImage" and (node_id, "image") not in fixed:
@@ -63,6 +60,21 @@ def substitute(prompt: Prompt, size: str, fixed: Collection[tuple[str, str]], te
             _relink(prompt, node_id, [next(iter(checkpoints)), _VAE_OUTPUT])
         elif node["class_type"] == "EmptyLatentImage" and size == "tiny":
             _shrink(node["inputs"], [side for side in ("width", "height") if (node_id, side) not in fixed])
+
+
+def _kind(file: ModelFile, prompt: Prompt, checkpoints: dict[str, str]) -> str:
+    """The middle of a stand-in's name."""
+    if file.folder == "checkpoints":
+        return _family(file.name)
+    if file.folder == "upscale_models":
+        match = _SCALE.search(file.name)
+        return f"upscaler_x{match[1] or match[2] if match else 4}"
+    # A LoRA has to fit the checkpoint that it patches, and a ControlNet the first one, whatever they are called.
+    node_id = file.node
+    while node_id not in checkpoints and is_link(link := prompt[node_id]["inputs"].get("model")):
+        node_id = link[0]
+    family = _family(checkpoints.get(node_id) or next(iter(checkpoints.values()), "")).removesuffix("_inpaint")
+    return f"{family}_{'lora' if file.folder == 'loras' else 'controlnet'}"
 
 
 def _family(file_name: str) -> str:

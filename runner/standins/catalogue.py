@@ -92,7 +92,9 @@ FAMILIES = {
     "svd": _full_and_tiny(_SVD),
 }
 
-_NAME = re.compile(rf"(tiny|full)(?:_({'|'.join(FAMILIES)}))?(_controlnet)?(?:_([a-z]))?\.safetensors")
+_NAME = re.compile(
+    rf"(tiny|full)(?:_({'|'.join(FAMILIES)}))?(?:_(controlnet|lora|upscaler_x([1248])))?(?:_([a-z]))?\.safetensors"
+)
 
 
 @dataclass(frozen=True)
@@ -112,7 +114,24 @@ class StandIn:
         return "controlnet" if self.is_controlnet else "checkpoints"
 
 
+class Lora(StandIn):
+    """It patches the attention layers of its family's UNet."""
+
+    folder = "loras"
+
+
+@dataclass(frozen=True)
+class Upscaler(StandIn):
+    """An ESRGAN, which is the same for every family."""
+
+    scale: int
+    folder = "upscale_models"
+
+
 def parse(name: str) -> StandIn | None:
-    """Reads `SIZE[_FAMILY][_controlnet][_LETTER].safetensors`. The family is SDXL unless it is named."""
-    match = _NAME.fullmatch(name)
-    return match and StandIn(match[1], match[2] or "sdxl", bool(match[3]), match[4] or "a")
+    """Reads `SIZE[_FAMILY][_KIND][_LETTER].safetensors`. The family is SDXL unless it is named."""
+    if not (match := _NAME.fullmatch(name)):
+        return None
+    size, family, kind, scale, variant = match.groups()
+    fields = (size, family or "sdxl", kind == "controlnet", variant or "a")
+    return Upscaler(*fields, int(scale)) if scale else Lora(*fields) if kind == "lora" else StandIn(*fields)

@@ -17,7 +17,7 @@ def provide(name: str) -> Path:
     """The stand-in's file, made if it is absent or has changed. From now on ComfyUI's loaders offer it."""
     stand_in = parse(name)
     if stand_in is None:
-        form = f"(tiny|full)[_{'|_'.join(FAMILIES)}][_controlnet][_LETTER].safetensors"
+        form = f"(tiny|full)[_{'|_'.join(FAMILIES)}][_controlnet|_lora|_upscaler_xN][_LETTER].safetensors"
         raise RunnerError(f"{name!r} is not the name of a stand-in, which is {form}")
 
     import folder_paths
@@ -30,8 +30,11 @@ def provide(name: str) -> Path:
     with locked(path):
         if not (path.is_file() and receipt.is_file() and receipt.read_bytes() == _receipt(stand_in, path)):
             log.info("Making the stand-in %s", path)
-            weights.write(stand_in, partial)
-            partial.replace(path)
+            try:
+                weights.write(stand_in, partial)
+                partial.replace(path)
+            finally:
+                partial.unlink(missing_ok=True)
             receipt.write_bytes(_receipt(stand_in, path))
             folder_paths.filename_list_cache.clear()
     folder_paths.add_model_folder_path(stand_in.folder, str(path.parent))
@@ -42,7 +45,7 @@ def provide_named(prompt: Prompt) -> None:
     """Provides the stand-ins that a workflow's loaders name."""
     for node in prompt.values():
         for key, value in node["inputs"].items():
-            if key.endswith("_name") and isinstance(value, str) and parse(value):
+            if "_name" in key and isinstance(value, str) and parse(value):
                 provide(value)
 
 

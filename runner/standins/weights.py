@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import zlib
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
@@ -12,11 +13,14 @@ import torch
 from comfy.cldm.cldm import ControlNet
 from comfy.ldm.models.autoencoder import AutoencoderKL
 from comfy.ldm.modules.diffusionmodules.openaimodel import UNetModel
+from spandrel.architectures.ESRGAN import ESRGAN
 
-from .catalogue import StandIn
+from .catalogue import Lora, StandIn, Upscaler
 from .loading import MARK, model_class, vae_config
 
 Shapes = dict[str, tuple[int, ...]]
+
+_LORA_TARGET = re.compile(r"model\.(diffusion_model\..*\.attn[12]\.to_(q|k|v|out\.0))\.weight")
 
 
 def write(stand_in: StandIn, path: Path) -> None:
@@ -32,6 +36,28 @@ def write(stand_in: StandIn, path: Path) -> None:
 
 
 def shapes_of(stand_in: StandIn) -> Shapes:
+    if isinstance(stand_in, Upscaler):
+        return _upscaler_shapes(stand_in)
+    shapes = _model_shapes(stand_in)
+    return _lora_shapes(shapes, rank=4 if stand_in.size == "tiny" else 32) if isinstance(stand_in, Lora) else shapes
+
+
+def _upscaler_shapes(upscaler: Upscaler) -> Shapes:
+    filters, blocks = (8, 1) if upscaler.size == "tiny" else (64, 23)
+    with torch.device("meta"):
+        network = ESRGAN(num_filters=filters, num_blocks=blocks, scale=upscaler.scale)
+    return {name: tuple(tensor.shape) for name, tensor in network.state_dict().items()}
+
+
+def _lora_shapes(checkpoint: Shapes, rank: int) -> Shapes:
+    shapes: Shapes = {}
+    for name, shape in checkpoint.items():
+        if match := _LORA_TARGET.fullmatch(name):
+            shapes |= {f"{match[1]}.lora_up.weight": (shape[0], rank), f"{match[1]}.lora_down.weight": (rank, shape[1])}
+    return shapes
+
+
+def _model_shapes(stand_in: StandIn) -> Shapes:
     config = model_class(stand_in.architecture)(stand_in.architecture.unet_config())
     with torch.device("meta"), _eager_layers():
         if stand_in.is_controlnet:
@@ -65,6 +91,7 @@ def _draw(name: str, shape: tuple[int, ...], generator: torch.Generator) -> torc
     if len(shape) > 1:
         # The hint passes through seven SiLUs with no normalisation, and each would halve it.
         gain = 1.7 if name.startswith("input_hint_block") else 1.0
+        gain *= 0.25 if name.endswith("lora_up.weight") else 1.0  # A LoRA is small beside the weight that it patches.
         return noise.mul_(gain * math.prod(shape[1:]) ** -0.5)
     return 1 + 0.1 * noise if name.endswith(".weight") else 0.05 * noise
 

@@ -1,5 +1,6 @@
 """The commands, on the ComfyUI that the tests share. test_installed.py runs them in processes of their own."""
 
+import contextlib
 import importlib.util
 import json
 import os
@@ -152,6 +153,93 @@ def test_ctrl_c_stops_the_run(cli, monkeypatch, tmp_path):
     done = cli("run", "workflow.json")
     assert done.status == 130 and "interrupted at node sampler" in done.err
     assert not (tmp_path / "output").exists()
+
+
+@pytest.mark.parametrize("swallowed", [False, True])
+def test_sigterm_unwinds_so_that_the_process_cleans_up(cli, monkeypatch, tmp_path, swallowed):
+    def terminate(*_):
+        assert signal.getsignal(signal.SIGTERM) is not before
+        with contextlib.suppress(BaseException if swallowed else ()):
+            signal.raise_signal(signal.SIGTERM)
+        signal.pause()
+
+    before = signal.getsignal(signal.SIGTERM)
+    monkeypatch.setattr(run, "_show_progress", terminate)
+    done = cli("run", "workflow.json")
+    assert (done.status, done.err.splitlines()[-1]) == (143, "error: terminated")
+    assert not (tmp_path / "output").exists() and signal.getsignal(signal.SIGTERM) is before
+
+
+@pytest.mark.parametrize(
+    "prefix", ["", ".", "..", "a/", "a/../b", "/etc/x", "a\0b", "\udc80", "\ud800", "x" * 300, "a\nb"], ids=ascii
+)
+def test_an_odd_prefix_saves_inside_the_output_folder_or_is_a_message(cli, prompt, tmp_path, prefix):
+    prompt.clear()
+    prompt["1"] = {"class_type": "EmptyImage", "inputs": {"width": 8, "height": 8, "batch_size": 1, "color": 0}}
+    prompt["2"] = {"class_type": "SaveImage", "inputs": {"images": ["1", 0], "filename_prefix": prefix}}
+    done = cli("run", "workflow.json")
+    saved = list(tmp_path.glob("output/**/*.png"))
+    assert (done.status, len(saved)) == ((1, 0) if "error: node 2 (SaveImage)" in done.err else (0, 1))
+
+
+@pytest.mark.filterwarnings("ignore:invalid value encountered in cast")
+def test_a_picture_that_is_all_nan_is_a_failure(cli, comfyui, prompt, tmp_path):
+    class Overflow:
+        RETURN_TYPES, FUNCTION = ("IMAGE",), "make"
+        INPUT_TYPES = classmethod(lambda cls: {"required": {}})
+
+        def make(self):
+            import torch
+
+            return (torch.stack([torch.zeros(8, 8, 3), torch.full((8, 8, 3), torch.nan)]),)
+
+    comfyui.add_nodes({"Overflow": Overflow})
+    prompt["decode"] = {"class_type": "Overflow", "inputs": {}}
+    done = cli("run", "workflow.json", "--json")
+    assert (done.status, done.json["node"]) == (1, "decode") and "all NaN" in done.err
+    assert not (tmp_path / "output").exists()
+
+
+def with_lora(prompt, name):
+    inputs = {"model": ["checkpoint", 0], "lora_name": name, "strength_model": 1.0}
+    prompt["lora"] = {"class_type": "LoraLoaderModelOnly", "inputs": inputs}
+    prompt["sampler"]["inputs"]["model"] = ["lora", 0]
+
+
+def test_loras_and_upscalers_get_stand_ins_that_take_effect(cli, prompt, caplog):
+    with_lora(prompt, "style.safetensors")
+    prompt["model"] = {"class_type": "UpscaleModelLoader", "inputs": {"model_name": "RealESRGAN_x2.pth"}}
+    inputs = {"upscale_model": ["model", 0], "image": ["decode", 0]}
+    prompt["up"] = {"class_type": "ImageUpscaleWithModel", "inputs": inputs}
+    prompt["save"]["inputs"]["images"] = ["up", 0]
+
+    runs = [cli("run", "workflow.json", "--json", "--stand-ins=tiny", f"--set=lora.strength_model={n}") for n in (0, 1)]
+
+    plain, patched = (Image.open(done.json["files"][0]) for done in runs)
+    assert patched.size == (128, 128) and patched.tobytes() != plain.tobytes()
+    assert "not loaded" not in caplog.text and "no effect" not in caplog.text
+
+
+def test_a_file_that_is_no_lora_is_named(cli, comfyui, prompt, caplog):
+    path = shutil.copy(comfyui.stand_in("tiny_upscaler_x2.safetensors"), comfyui.models / "loras" / "x.safetensors")
+    with_lora(prompt, path.name)
+    cli("run", "workflow.json")
+    path.unlink()
+    assert "The file x.safetensors of node lora has no effect" in caplog.text
+
+
+def test_a_picture_carries_the_workflow_that_made_it_and_hands_it_on(cli, comfyui, tmp_path):
+    document, source = json.loads(run.OUR_WORKFLOW.read_text("utf-8")), "page.json"
+    for node in document["nodes"]:
+        node["mode"] = 4 if node["type"] in comfyui.our_nodes else 0  # Bypassed, so that nothing is built.
+    (tmp_path / source).write_text(json.dumps(document))
+    for seed in (11, 12):
+        done = cli("run", source, "--json", "--stand-ins=tiny", f"--set=KSampler.seed={seed}", *SMALL)
+        (source,) = done.json["files"]
+        workflow, ran = (json.loads(Image.open(source).info[key]) for key in ("workflow", "prompt"))
+        found = {node["class_type"]: node["inputs"] for node in comfyui.prompt(workflow).values()}
+        assert found["KSampler"]["seed"] == seed and "nodes" in workflow
+        assert found == {node["class_type"]: node["inputs"] for node in ran.values()}
 
 
 def test_the_doctor_checks_every_engine_that_can_run(cli):

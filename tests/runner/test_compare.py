@@ -43,3 +43,34 @@ def test_there_must_be_a_sampler(comfyui, prompt):
 
 def test_nan_cannot_pass_for_a_small_error():
     assert relative_error(torch.tensor([float("nan")]), torch.ones(1)) == float("inf")
+
+
+class Detailer:
+    """Samples inside itself and returns a picture."""
+
+    RETURN_TYPES = ("IMAGE",)
+    FUNCTION = "detail"
+
+    @classmethod
+    def INPUT_TYPES(cls):
+        return {"required": {"model": ("MODEL",), "text": ("CONDITIONING",), "vae": ("VAE",)}}
+
+    def detail(self, model, text, vae):
+        import comfy.sample
+
+        noise = torch.randn(1, 4, 8, 8, generator=torch.Generator().manual_seed(0))
+        return (vae.decode(comfy.sample.sample(model, noise, 2, 7.0, "euler", "normal", text, text, noise * 0)),)
+
+
+@pytest.mark.parametrize("ours", [set(), {"FreeU_V2"}])
+def test_a_detailer_is_compared_and_timed(comfyui, prompt, monkeypatch, ours):
+    comfyui.add_nodes({"Detailer": Detailer})
+    monkeypatch.setattr(comfyui, "our_nodes", ours)
+    prompt["freeu"] = {"class_type": "FreeU_V2", "inputs": dict(model=["checkpoint", 0], b1=2, b2=2, s1=0.2, s2=0.2)}
+    inputs = {"model": ["freeu", 0], "text": ["positive", 0], "vae": ["checkpoint", 2]}
+    prompt["decode"] = {"class_type": "Detailer", "inputs": inputs}
+
+    comparison = compare(comfyui, prompt)
+
+    assert list(comparison.ours.samples) == ["decode"] and comparison.step_ratio > 0
+    assert comparison.error > 0.01 if ours else comparison.error == 0

@@ -151,3 +151,53 @@ def test_a_pack_that_cannot_load_says_why(comfyui, tmp_path):
 def test_comfyui_starts_only_once(comfyui):
     with pytest.raises(RunnerError, match="only once"):
         Headless(comfyui.folder)
+
+
+@pytest.mark.parametrize("error", [Interrupted, NodeError])
+def test_a_run_that_stops_leaves_no_dead_model_entry(comfyui, prompt, monkeypatch, error):
+    import comfy.model_management
+    import latent_preview
+
+    def stop(*_):
+        raise comfy.model_management.InterruptProcessingException if error is Interrupted else ZeroDivisionError
+
+    patched = comfyui.prompt(prompt)
+    for name, source in (("first", "checkpoint"), ("second", "first")):
+        patched[name] = {"class_type": "RescaleCFG", "inputs": {"model": [source, 0], "multiplier": 0.5}}
+    patched["sampler"]["inputs"]["model"] = ["second", 0]
+    with monkeypatch.context() as patch, pytest.raises(error):
+        patch.setattr(latent_preview, "prepare_callback", lambda *_: stop)
+        comfyui.run(patched)
+    prompt["decode"]["inputs"]["samples"] = ["empty", 0]
+    comfyui.run(prompt)
+    gc.collect()
+    assert all(entry.model is not None for entry in comfy.model_management.current_loaded_models)
+
+
+@pytest.mark.parametrize(
+    "node, folder, content",
+    [
+        ("checkpoint", "checkpoints", "cut"),
+        ("checkpoint", "checkpoints", "empty"),
+        ("checkpoint", "checkpoints", "tiny_controlnet"),
+        ("checkpoint", "checkpoints", "unet"),
+        ("controlnet", "controlnet", "cut"),
+        ("controlnet", "controlnet", "tiny_lora"),
+    ],
+)
+def test_a_damaged_or_mistaken_model_file_is_named(comfyui, prompt, node, folder, content):
+    from safetensors.torch import load_file, save_file
+
+    path, whole = comfyui.models / folder / f"my-{content}.safetensors", comfyui.stand_in("tiny_sdxl.safetensors")
+    if content == "unet":
+        save_file({key: value for key, value in load_file(whole).items() if key.startswith("model.")}, path)
+    elif content.startswith("tiny"):
+        path.write_bytes(comfyui.stand_in(f"{content}.safetensors").read_bytes())
+    else:
+        path.write_bytes(whole.read_bytes()[: 1_000_000 if content == "cut" else 0])
+    prompt[node]["inputs"] = dict.fromkeys(prompt[node]["inputs"], path.name)
+    try:
+        with pytest.raises(NodeError, match=rf"^node {node} [^:]*: (cannot load )?{path.name}"):
+            comfyui.run(prompt)
+    finally:
+        path.unlink()

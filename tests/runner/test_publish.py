@@ -1,7 +1,18 @@
+import errno
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
 import pytest
 
 from onediff_comfy.runner.cli.publish import check_writable, publish
 from onediff_comfy.runner.errors import RunnerError
+
+
+@pytest.fixture(autouse=True)
+def _private_temp(tmp_path_factory, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path_factory.mktemp("temp")))
 
 
 def write(path, text):
@@ -38,3 +49,31 @@ def test_a_file_is_no_output_folder(tmp_path):
     write(tmp_path / "file", "")
     with pytest.raises(RunnerError, match="cannot write to the output folder"):
         check_writable(tmp_path / "file" / "out")
+
+
+@pytest.mark.parametrize("name", ["x" * 300, "new/" + "x" * 300, "x/" * 3000], ids=["name", "inner-name", "path"])
+def test_a_path_that_is_too_long_is_refused_before_the_run(tmp_path, name):
+    with pytest.raises(RunnerError, match="too long"):
+        check_writable(tmp_path / name)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_full_disk_leaves_no_part_of_a_file_and_loses_none(tmp_path, monkeypatch):
+    def copy_half(source, target, **_):
+        Path(target).write_text("ne")
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    def rename(source, target, rename=os.rename):
+        if Path(target).is_relative_to(tmp_path / "out") != Path(source).is_relative_to(tmp_path / "out"):
+            raise OSError(errno.EXDEV, "The output folder is on another disk")
+        rename(source, target)
+
+    monkeypatch.setattr(shutil, "copyfile", copy_half)
+    monkeypatch.setattr(os, "rename", rename)
+    write(tmp_path / "run" / "a.png", "new")
+
+    with pytest.raises(RunnerError, match="No space left") as caught:
+        publish(tmp_path / "run", tmp_path / "out")
+
+    assert not list((tmp_path / "out").iterdir())
+    assert Path(str(caught.value).rpartition(" are in ")[2], "a.png").read_text() == "new"
