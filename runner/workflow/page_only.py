@@ -20,7 +20,8 @@ def queued(nodes: list[Node], object_info: Mapping[str, Any]) -> list[Node]:
     linked = {node.graph.nodes.get(s.link.origin) for node in nodes for s in node.inputs if s.link}
     linked |= {n.inner.nodes.get(link.origin) for n in nodes if n.inner for link in n.inner.outputs.values()}
     linked |= {node for node in nodes if any(socket.link for socket in node.inputs)}
-    kept, skipped = [], []
+    kept: list[Node] = []
+    skipped: list[Node] = []
     for node in nodes:
         if node.active and _broadcasts(node, node in linked):
             raise WorkflowError(

@@ -114,8 +114,9 @@ def _saved_values(saved: Mapping[str, Any], widgets: list[Input], label: str) ->
         return [], values
     expect(values, list, f"The widgets_values of {label}")
     wanted = {item.name for item in widgets if not item.options.get("forceInput")}
-    if isinstance(names, dict) and len(names) == len(values) and wanted <= names.keys():
-        return [], dict(zip(names, values, strict=True))  # The page reads the list, so an edit to the list counts.
+    # The page reads the list, so names that disagree with it are stale or were reordered.
+    if isinstance(names, dict) and list(names.values()) == values and wanted <= names.keys():
+        return [], names
     return values, {}
 
 

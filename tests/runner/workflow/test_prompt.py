@@ -231,10 +231,18 @@ def test_values_that_only_the_page_knows_are_passed_on_if_the_file_names_them():
     assert inputs(feeding(stack))["1"] == {"divider": {}, "lora_1": LORA}
 
 
-@pytest.mark.parametrize("names", [["button", "scale"], ["old_name"]], ids=["page-widget-first", "renamed-since"])
-def test_saved_names_are_used_while_they_fit_the_node(names):
-    patch = node(1, "Patch", ["press", 3][-len(names) :]) | {"widgets_values_named": dict.fromkeys(names, 1)}
-    assert inputs(feeding(patch))["1"]["scale"] == 3
+@pytest.mark.parametrize(
+    ("values", "named"),
+    [
+        (["press", 3], {"button": "press", "scale": 3}),
+        ([3], {"old": 3}),
+        ([3], {"scale": 1}),
+        ([3, ""], {"a": "", "scale": 3}),
+    ],
+    ids=["page-widget-first", "renamed-since", "list-edited", "keys-sorted"],
+)
+def test_saved_names_are_used_while_they_fit_the_node(values, named):
+    assert inputs(feeding(node(1, "Patch", values) | {"widgets_values_named": named}))["1"]["scale"] == 3
 
 
 def test_an_upload_button_shifts_nothing():
