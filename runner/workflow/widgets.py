@@ -123,7 +123,7 @@ def _saved_values(saved: Mapping[str, Any], widgets: list[Input], label: str) ->
 def _page_widget(declared: list[Input], saved: Mapping[str, Any]) -> str | None:
     """An input of another type is a widget if the file says so, or if it is required and has no socket."""
     sockets = {item["name"].partition(".")[0]: item for item in saved.get("inputs") or ()}
-    for item in declared:
+    for item in declared if "inputs" in saved else ():
         if item.has_widget_type or item.kind == _AUTOGROW:
             continue
         socket = sockets.get(item.name)
