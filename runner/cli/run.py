@@ -26,6 +26,8 @@ def run(options: argparse.Namespace) -> Outcome:
     check_writable(options.output)
     comfyui = Headless(options.comfyui, isolated=False)
     log.info("ComfyUI %s at %s", comfyui.version, comfyui.folder)
+    if any(comfyui.outputs.glob("*")):  # All of its files would be moved to --output.
+        raise RunnerError(f"ComfyUI is set to save in {comfyui.outputs}. Use --output instead of --output-directory")
     for pack in options.pack:
         comfyui.load_pack(pack)
     try:

@@ -242,6 +242,13 @@ def test_a_picture_carries_the_workflow_that_made_it_and_hands_it_on(cli, comfyu
         assert found == {node["class_type"]: node["inputs"] for node in ran.values()}
 
 
+def test_pictures_in_comfyuis_own_output_folder_are_not_moved(cli, comfyui, monkeypatch, tmp_path):
+    monkeypatch.setattr(run, "Headless", lambda *args, **kwargs: (comfyui.outputs / "old.png").touch() or comfyui)
+    done = cli("run", "workflow.json")
+    assert done.status == 1 and "--output-directory" in done.err and not (tmp_path / "output").exists()
+    (comfyui.outputs / "old.png").unlink()
+
+
 def test_the_doctor_checks_every_engine_that_can_run(cli):
     import torch
 
