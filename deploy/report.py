@@ -1,9 +1,16 @@
 """What ran in graphs and what did not, over one run of one model."""
 
+import math
+import statistics
 from dataclasses import dataclass, field
 from typing import Any
 
 from ..graph.fallback import Reason
+
+SLOWER_ON_CPU = "OneFlow on a CPU is slower than stock"
+
+Work = tuple[tuple[str, float], ...]
+"""The path of each layer, with its arithmetic in any one unit."""
 
 
 def _outermost(paths: set[str]) -> set[str]:
@@ -28,6 +35,18 @@ class Report:
     reasons: dict[Reason, set[str]] = field(default_factory=dict)
     """The blocks that ran on stock code, by reason."""
     replayed: set[str] = field(default_factory=set)
+    """The paths of the modules that ran in graphs."""
+    device: str = ""
+    calls: int = 0
+    """Calls of the model. Only the ComfyUI nodes fill in this field and the ones below."""
+    stock_calls: int = 0
+    """Those of them that ran wholly on stock code."""
+    work: dict[str, Work] = field(default_factory=dict, repr=False)
+    """For each method of the model that was called."""
+    build_seconds: float = 0
+    """The time of the calls in which something was recorded or captured."""
+    step_seconds: list[float] = field(default_factory=list)
+    """The time of each sampler step after the first in which nothing was built."""
 
     def fall_back(self, reason: Reason, *blocks: str) -> None:
         self.reasons.setdefault(reason, set()).update(blocks)
@@ -40,6 +59,11 @@ class Report:
         self.opaque |= other.opaque
         self.notes |= other.notes
         self.replayed |= other.replayed
+        self.calls += other.calls
+        self.stock_calls += other.stock_calls
+        self.work |= other.work
+        self.build_seconds += other.build_seconds
+        self.step_seconds += other.step_seconds
         for reason, blocks in other.reasons.items():
             self.fall_back(reason, *blocks)
 
@@ -56,15 +80,49 @@ class Report:
         """Blocks that never fell back."""
         return len(_outermost(self.replayed.union(*self.reasons.values())).difference(*self.reasons.values()))
 
+    @property
+    def work_in_graphs(self) -> float | None:
+        """The share of the layers' arithmetic, from 0 to 1, or None if it is not known.
+
+        A layer counts if the innermost reported module around it ran in graphs and never fell back.
+        """
+        layers = [layer for work in self.work.values() for layer in work]
+        if not self.replays or not (total := sum(amount for _, amount in layers)):
+            return None if self.replays else 0.0
+        verdicts = dict.fromkeys(self.replayed, True) | dict.fromkeys(set().union(*self.reasons.values()), False)
+        in_graphs = 0.0
+        for path, amount in layers:
+            while path and path not in verdicts:
+                path = path.rpartition(".")[0]
+            in_graphs += amount * verdicts.get(path, False)
+        return in_graphs / total * (1 - self.stock_calls / max(self.calls, 1))
+
+    @property
+    def is_slower_than_stock(self) -> bool:
+        return (self.engine, self.device) == ("oneflow", "cpu") and self.replays > 0
+
+    def share(self) -> str:
+        """It rounds down, and never says 100% after a fallback."""
+        percent = min(math.floor(100 * (self.work_in_graphs or 0)), 99 if self.reasons else 100)
+        return f"{percent}% of the work {'in graphs' if self.is_slower_than_stock else 'sped up'}"
+
+    def times(self) -> list[str]:
+        step = [f"{_duration(statistics.fmean(self.step_seconds))} a step"] if self.step_seconds else []
+        return step + ([f"{_duration(self.build_seconds)} building"] if self.build_seconds else [])
+
     def line(self) -> str:
         if self.engine == "stock":
             return f"{self.model} runs as stock because " + "; ".join([*self.fallbacks, *sorted(self.notes)])
         parts = [f"{self.in_graphs}/{self.blocks} blocks in graphs, {self.recordings} built"] if self.blocks else []
+        if self.work:
+            parts.insert(0, ", ".join([self.share(), *self.times()]))
         if self.converted:
             parts.append("converted: " + ", ".join(sorted(self.converted)))
         if self.opaque:
             parts.append("run as Python: " + ", ".join(sorted(self.opaque)))
         parts += sorted(self.notes)
+        if self.is_slower_than_stock:
+            parts.append(SLOWER_ON_CPU)
         parts += [f"stock because {reason}" for reason in self.fallbacks]
         return f"{self.model} on {self.engine}: " + "; ".join(parts)
 
@@ -81,4 +139,10 @@ class Report:
             "opaque": sorted(self.opaque),
             "notes": sorted(self.notes),
             "fallbacks": {reason: sorted(blocks) for reason, blocks in self.fallbacks.items()},
+            "work_in_graphs": self.work_in_graphs,
+            "build_seconds": self.build_seconds,
         }
+
+
+def _duration(seconds: float) -> str:
+    return f"{1000 * seconds:.3g} ms" if seconds < 0.9995 else f"{seconds:.1f} s"

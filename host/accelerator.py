@@ -19,7 +19,7 @@ from ..deploy.report import Report
 from ..deploy.source import WeightSource
 from ..engines.base import Engine
 from ..graph.fallback import Fallback, Reason, first_line
-from . import memory, status
+from . import memory, status, timing
 from .models.family import Family
 from .patches import attention
 from .patches.block_call import TransformerCall
@@ -33,7 +33,8 @@ log = logging.getLogger("onediff_comfy")
 Accelerate = Callable[[Any, Settings], Any]
 
 NO_DEEP_CACHE = "DeepCache is not applied"
-_NO_ROOM = Reason("VRAM is too short for graphs, and at this size nothing is gained without them")
+_NO_FP8 = "Quantization is not applied: fp8 needs the cuda engine and an RTX 40 series card or newer"
+_NO_ROOM = Reason("VRAM is too short for graphs, and at this size nothing is gained without them", "free some VRAM")
 
 # Nodes run again whenever something before them changes, so what is built is kept with the model, not the node.
 _deployments: weakref.WeakKeyDictionary[nn.Module, dict[Hashable, Deployment]] = weakref.WeakKeyDictionary()
@@ -45,17 +46,19 @@ def or_stock(model: str) -> Callable[[Accelerate], Accelerate]:
     def decorate(accelerate: Accelerate) -> Accelerate:
         @functools.wraps(accelerate)
         def guarded(stock: Any, settings: Settings) -> Any:
+            status.offer(settings.node_id, model)
             try:
-                status.begin(settings.node_id)
                 return accelerate(stock, settings)
             except Fallback as fallback:
                 report = Report(model, "stock", reasons={fallback.reason: set()})
             except (ImportError, AttributeError, TypeError) as error:
                 report = Report(model, "stock", reasons={missing_hook(error): set()})
-            if model == "UNet" and settings.boosters.deep_cache:
+            if settings.boosters.deep_cache:
                 report.notes.add(NO_DEEP_CACHE)
-            status.track(report)
-            status.publish(settings.node_id, report)
+            if settings.boosters.quantization:
+                report.notes.add("Quantization is not applied")
+            status.track(settings.node_id, report)
+            status.log_report(settings.node_id, report)
             return stock
 
         return guarded
@@ -73,8 +76,8 @@ class Accelerator:
         """It touches each hook that it will need, so that the node can still pass the model through."""
         import comfy.model_management as manager
 
-        self.family, self.settings = family, settings
-        self.engine = _engine(family, settings, torch.device(device), dtype)
+        self.family, self.settings, self.device = family, settings, torch.device(device)
+        self.engine = _engine(family, settings, self.device, dtype)
         poll, call = (
             manager.throw_exception_if_processing_interrupted,
             functools.partial(_block_call, family, self.engine),
@@ -83,7 +86,7 @@ class Accelerator:
             trust(),
             call,
             poll,
-            self._show_progress,
+            self._on_build,
             channels_last=True,
             is_layer=family.is_layer,
             check_modules=attention.check_own_choice,
@@ -92,7 +95,8 @@ class Accelerator:
         )
         self._report: Report | None = None
         self._run = weight_versions.run()
-        self._line, self._lacks_room = "", False
+        self._news: Hashable = None
+        self._lacks_room = False
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Accelerator":
         return self
@@ -105,8 +109,10 @@ class Accelerator:
     @property
     def report(self) -> Report:
         if self._report is None or not self.has_run:
-            self._report, self._run, self._line = Report(self.family.name, self.engine.name), weight_versions.run(), ""
-            status.track(self._report)
+            self._report = Report(self.family.name, self.engine.name, device=self.device.type)
+            self._report.notes.update(_unapplied_boosters(self.family, self.settings, self.engine))
+            self._run, self._news = weight_versions.run(), None
+            status.track(self.settings.node_id, self._report)
         return self._report
 
     def call(
@@ -149,8 +155,14 @@ class Accelerator:
                 if gc.isenabled():  # Building makes many objects, and a full collection takes up to a second.
                     gc.disable()
                     stack.callback(gc.enable)
-                result = deployed(deployment)
-                self._publish()
+                report = deployment.context.report
+                stack.callback(status.set_building, self.settings.node_id, False)
+                with timing.model_call(report):
+                    result = deployed(deployment)
+                report.calls += 1
+                if method.__name__ not in report.work:  # The GPU is busy with the call in the meantime.
+                    report.work[method.__name__] = self.family.work(root, method.__name__)
+                self._log_news(report)
                 return result
         return stock()
 
@@ -180,21 +192,25 @@ class Accelerator:
         return stack.enter_context(source.acquire(root, x, version))
 
     def fall_back(self, reason: Reason) -> None:
-        self.report.fall_back(reason)
-        self._publish()
+        """Reports a call of the model that runs wholly on stock code."""
+        report = self.report
+        report.fall_back(reason)
+        report.calls, report.stock_calls = report.calls + 1, report.stock_calls + 1
+        self._log_news(report)
 
     def note(self, text: str) -> None:
         self.report.notes.add(text)
-        self._publish()
+        self._log_news(self.report)
 
-    def _show_progress(self, report: Report) -> None:
-        self._line = f"{report.model} on {report.engine}: building, {report.recordings} kinds of block so far"
-        status.show(self.settings.node_id, report.model, self._line)
+    def _on_build(self, report: Report) -> None:
+        timing.note_build()
+        status.set_building(self.settings.node_id, True)
 
-    def _publish(self) -> None:
-        if (line := self.report.line()) != self._line:
-            self._line = line
-            status.publish(self.settings.node_id, self.report)
+    def _log_news(self, report: Report) -> None:
+        news = tuple(map(len, (report.replayed, report.reasons, report.notes, report.converted, report.opaque)))
+        if news != self._news:
+            self._news = news
+            status.log_report(self.settings.node_id, report)
 
 
 def _engine(family: Family, settings: Settings, device: torch.device, dtype: torch.dtype) -> Engine:
@@ -203,12 +219,17 @@ def _engine(family: Family, settings: Settings, device: torch.device, dtype: tor
     engine = choose(settings.engine, device, dtype)
     memory.declare(engine, device)
     graphs = not any(getattr(args, flag, False) for flag in ("disable_cuda_graphs", "disable_comfy_compiler"))
-    engine.prepare(dtype, transformers=bool(family.transformers), capturing=memory.capturing if graphs else None)
+    engine.prepare(dtype, transformers=bool(family.transformers), capturing=timing.capturing if graphs else None)
     if family.transformers and (wanted := settings.boosters.quantization):
-        if quantized := engine.quantized(wanted.linear_percentage, wanted.linear_density):
-            return quantized
-        status.say(settings.node_id, "Quantization runs exact: fp8 needs the cuda engine and an RTX 40 series or newer")
+        return engine.quantized(wanted.linear_percentage, wanted.linear_density) or engine
     return engine
+
+
+def _unapplied_boosters(family: Family, settings: Settings, engine: Engine) -> list[str]:
+    notes = [NO_DEEP_CACHE] if settings.boosters.deep_cache and family.name != "UNet" else []
+    if settings.boosters.quantization and not engine.lossy:
+        notes.append(_NO_FP8 if family.transformers else f"Quantization is not applied to a {family.name}")
+    return notes
 
 
 def _block_call(

@@ -1,75 +1,145 @@
-"""Tells the user what is going on: a line on the node, and the same line in the log, once."""
+"""The record of what our nodes did in each prompt, and its lines in the log. `last_run.py` reads it for the page."""
 
 import dataclasses
-import html
+import json
 import logging
 import sys
+import time
 from collections import deque
+from typing import Any
 
 from ..deploy.report import Report
 from ..graph.lru import LRU
-from .weights.version import weight_versions
+from .prompts import Prompt, ancestry
 
 log = logging.getLogger("onediff_comfy")
 
-_reports: deque[Report] = deque(maxlen=256)
+CHANGED = "onediff_comfy.changed"
+"""The event on which the page asks for the status again."""
 
 
-@dataclasses.dataclass
-class _Shown:
-    run: int | None = None
-    shown: dict[str, str] = dataclasses.field(default_factory=dict)
-    logged: set[str] = dataclasses.field(default_factory=set)
+@dataclasses.dataclass(frozen=True)
+class Offer:
+    """A node has handed out this kind of model, which later nodes may or may not call."""
+
+    model: str
 
 
-_nodes: LRU[_Shown] = LRU(256, _Shown)
+@dataclasses.dataclass(frozen=True)
+class Entry:
+    content: Report | Offer | str
+    node_id: str | None
+    """The node of ours that it is about."""
+    prompt_id: str
+    executing: str | None
+    """The node that was executing, such as a sampler."""
+    signature: int
+    """The `signature` of that node, by which a later prompt finds this entry if ComfyUI has the node cached."""
+    time: float
 
 
-def begin(node_id: str | None) -> None:
-    """Clears the lines of the node's last execution, which may have been in another workflow."""
-    node = _nodes[node_id]
-    if (run := weight_versions.run()) != node.run:
-        node.run, node.shown = run, {}
+entries: deque[Entry] = deque(maxlen=2048)
+building: dict[str | None, str] = {}
+"""The nodes whose model is being built right now, each with the id of the prompt."""
+
+_untaken: deque[Report] = deque(maxlen=256)
+_logged: LRU[set[str]] = LRU(256, set)
 
 
-def show(node_id: str | None, topic: str, text: str) -> None:
-    """A node has one line for each topic, since a checkpoint loader speaks for a UNet and a VAE."""
-    lines = _nodes[node_id].shown
-    lines[topic] = text
-    server = getattr(getattr(sys.modules.get("server"), "PromptServer", None), "instance", None)
-    if node_id is not None and hasattr(server, "send_progress_text"):
-        markup = html.escape("\n".join(lines.values()), quote=False)  # The page shows it as HTML.
-        server.send_progress_text(markup, node_id)  # type: ignore[union-attr]
+def offer(node_id: str | None, model: str) -> None:
+    _add(node_id, Offer(model))
 
 
 def say(node_id: str | None, text: str) -> None:
-    begin(node_id)
-    show(node_id, "", text)
+    _add(node_id, text)
     _log_once(node_id, text, text, logging.INFO)
 
 
-def track(report: Report) -> None:
-    _reports.append(report)
+def track(node_id: str | None, report: Report) -> None:
+    """The report goes on changing while the current node executes."""
+    _add(node_id, report)
+    _untaken.append(report)
 
 
-def publish(node_id: str | None, report: Report) -> None:
+def log_report(node_id: str | None, report: Report) -> None:
     """Each reason for a fallback is a warning once, however the rest of the line changes."""
-    show(node_id, report.model, report.line())
     reasons = {f"{report.model}: {reason}" for reason in report.fallbacks}
-    level = logging.INFO if reasons <= _nodes[node_id].logged else logging.WARNING
-    _nodes[node_id].logged.update(reasons)
-    gist = dataclasses.replace(report, recordings=0).line()
-    _log_once(node_id, gist, report.line(), level)
+    level = logging.INFO if reasons <= _logged[node_id] else logging.WARNING
+    _logged[node_id].update(reasons)
+    report = dataclasses.replace(report, build_seconds=0, step_seconds=[])  # The run has not ended yet.
+    gist = dataclasses.replace(report, recordings=0, work={}).line()
+    if gist not in _logged[node_id]:
+        _log_once(node_id, gist, report.line(), level)
+
+
+def set_building(node_id: str | None, is_building: bool) -> None:
+    if is_building == (node_id in building):
+        return
+    if is_building:
+        building[node_id] = _progress().prompt_id
+    else:
+        del building[node_id]
+    send(CHANGED, {})
+
+
+def show_output(node_id: str | None, output: dict[str, Any]) -> None:
+    """Replaces the pictures on a node that is about to raise, since ComfyUI would leave its earlier ones there."""
+    progress = _progress()
+    shown = progress.dynprompt.get_display_node_id(node_id)
+    send("executed", {"node": node_id, "display_node": shown, "output": output, "prompt_id": progress.prompt_id})
+
+
+def send(event: str, data: dict[str, Any]) -> None:
+    """Sends to the page that queued the current prompt, and to no other."""
+    if (server := prompt_server()) and server.client_id is not None:
+        server.send_sync(event, data, server.client_id)
+
+
+def prompt_server() -> Any:
+    """None where ComfyUI is used as a library."""
+    return getattr(getattr(sys.modules.get("server"), "PromptServer", None), "instance", None)
 
 
 def take_reports() -> list[Report]:
     """One report for each run of each sped-up model since the last call."""
-    reports = list(_reports)
-    _reports.clear()
+    reports = list(_untaken)
+    _untaken.clear()
     return reports
 
 
+def texts(prompt_id: str) -> dict[str, str]:
+    """The lines of each node that did something in this prompt."""
+    lines: dict[str, list[str]] = {}
+    for entry in list(entries):
+        if entry.prompt_id == prompt_id and entry.node_id is not None and not isinstance(entry.content, Offer):
+            line = entry.content if isinstance(entry.content, str) else entry.content.line()
+            lines.setdefault(entry.node_id, []).append(line)
+    return {node_id: "\n".join(found) for node_id, found in lines.items()}
+
+
+def signature(prompt: Prompt, node_id: str | None) -> int:
+    """Equal for nodes that have the same id and the same inputs, all the way back to the loaders."""
+    nodes = [(key, prompt[key]["class_type"], prompt[key]["inputs"]) for key in sorted(ancestry(prompt, [node_id]))]
+    return hash(json.dumps(nodes, default=repr, skipkeys=True))
+
+
+def _add(node_id: str | None, content: Report | Offer | str) -> None:
+    from comfy_execution.utils import current_executing_context
+
+    progress, context = _progress(), current_executing_context.get()
+    shown = progress.dynprompt.get_display_node_id  # The page does not know the nodes that a loop adds.
+    executing = shown(context.node_id) if context else None
+    mark = signature(progress.dynprompt.get_original_prompt(), executing)
+    entries.append(Entry(content, shown(node_id), progress.prompt_id, executing, mark, time.time()))
+
+
+def _progress() -> Any:
+    from comfy_execution.progress import get_progress_state
+
+    return get_progress_state()
+
+
 def _log_once(node_id: str | None, gist: str, text: str, level: int) -> None:
-    if gist not in _nodes[node_id].logged:
-        _nodes[node_id].logged.add(gist)
+    if gist not in _logged[node_id]:
+        _logged[node_id].add(gist)
         log.log(level, "onediff-comfy: %s", text)

@@ -100,7 +100,8 @@ class OneDiffModelBooster:
     ) -> tuple[Boosters]:
         named = {"DeepCache": deepcache_booster, "quantisation": quantization_booster}
         lossy = " and ".join(name for name, booster in named.items() if booster)
-        status.say(node_id, f"Lossy: {lossy}." if lossy else "No lossy booster: the picture is kept.")
+        asked = f"Asks for {lossy} (lossy). The speed-up node says what was applied."
+        status.say(node_id, asked if lossy else "No lossy booster: the picture is kept.")
         return (Boosters(deep_cache=deepcache_booster, quantization=quantization_booster),)
 
 

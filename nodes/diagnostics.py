@@ -50,6 +50,7 @@ class ShowImageDiff:
         node_id: str | None = None,
         **metadata: Any,
     ) -> dict[str, Any]:
+        status.show_output(node_id, {"images": []})
         if images1.shape != images2.shape:
             raise ValueError(f"The pictures must match in number and size: {_size(images1)} against {_size(images2)}.")
         threshold = _threshold(ssim_threshold)
@@ -59,9 +60,11 @@ class ShowImageDiff:
         if raise_if_diff not in ("enable", "disable"):
             line += " These widgets come from an old onediff: set them again to fail on a difference."
         status.say(node_id, line)
+        shown = dict(stock.PreviewImage().save_images(difference[..., :3], image_id, **metadata))
         if raise_if_diff == "enable" and not score >= threshold:
+            status.show_output(node_id, shown["ui"])
             raise ValueError(f"The pictures differ: {line} The threshold is {threshold:g}.")
-        return dict(stock.PreviewImage().save_images(difference[..., :3], image_id, **metadata))
+        return shown
 
 
 def _size(images: torch.Tensor) -> str:

@@ -1,11 +1,13 @@
 """ComfyUI's own loaders, followed by the speed-up."""
 
+from dataclasses import replace
 from typing import Any
 
 import folder_paths
 import nodes as stock
 
 from ..host.models import controlnet, denoiser, vae
+from ..host.settings import Boosters
 from .schema import BOOSTER, CATEGORY, ENGINE, NODE_ID, choice
 from .speedup import settings
 
@@ -33,7 +35,7 @@ class OneDiffCheckpointLoaderSimple:
         model, clip, autoencoder = stock.CheckpointLoaderSimple().load_checkpoint(ckpt_name)
         model = denoiser.accelerate(model, settings(**inputs))
         if vae_speedup == "enable":
-            autoencoder = vae.accelerate(autoencoder, settings(**inputs))
+            autoencoder = vae.accelerate(autoencoder, replace(settings(**inputs), boosters=Boosters()))
         return model, clip, autoencoder
 
 

@@ -28,6 +28,12 @@ def text(default: str, tooltip: str) -> Input:
     return "STRING", {"default": default, "tooltip": tooltip}
 
 
+def out_of_sight(widget: Input) -> Input:
+    """The widget keeps its place among a saved node's values."""
+    return widget[0], {**widget[1], "hidden": True}
+
+
+SEARCH_ALIASES = ("onediff", "faster", "accelerate")
 IGNORED = "Ignored. Kept so that onediff workflows open."
 BOOSTER = socket("CUSTOM_BOOSTER", "Lossy extras from Apply Model Booster. Leave it empty to keep the picture.")
 ENGINE = choice(

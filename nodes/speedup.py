@@ -4,9 +4,9 @@ from typing import Any
 
 from ..host.models import controlnet, denoiser, vae
 from ..host.settings import Boosters, Settings
-from .schema import BOOSTER, CATEGORY, ENGINE, IGNORED, NODE_ID, socket, toggle
+from .schema import BOOSTER, CATEGORY, ENGINE, IGNORED, NODE_ID, SEARCH_ALIASES, out_of_sight, socket, toggle
 
-INPLACE = toggle(True, f"{IGNORED} Branches without this node always stay stock.")
+INPLACE = out_of_sight(toggle(True, f"{IGNORED} Branches without this node always stay stock."))
 
 
 def settings(
@@ -17,8 +17,9 @@ def settings(
 
 class ModelSpeedup:
     TITLE = "Model Speedup"
-    DESCRIPTION = "Runs the UNet's blocks in graphs. The picture stays the same, with LoRAs and patches on either side."
+    DESCRIPTION = "Makes the UNet faster. The picture stays the same, with LoRAs and patches on either side."
     CATEGORY = CATEGORY
+    SEARCH_ALIASES = SEARCH_ALIASES
     RETURN_TYPES = ("MODEL",)
     OUTPUT_TOOLTIPS = ("The same model, faster.",)
     FUNCTION = "speed_up"
@@ -37,8 +38,9 @@ class ModelSpeedup:
 
 class ControlnetSpeedup:
     TITLE = "ControlNet Speedup"
-    DESCRIPTION = "Runs a ControlNet's or Control-LoRA's blocks in graphs. The picture stays the same."
+    DESCRIPTION = "Makes a ControlNet or a Control-LoRA faster. The picture stays the same."
     CATEGORY = CATEGORY
+    SEARCH_ALIASES = SEARCH_ALIASES
     RETURN_TYPES = ("CONTROL_NET",)
     OUTPUT_TOOLTIPS = ("The same ControlNet, faster. Connect it to Apply ControlNet.",)
     FUNCTION = "speed_up"
@@ -59,6 +61,7 @@ class VaeSpeedup:
     TITLE = "VAE Speedup"
     DESCRIPTION = "Speeds up decoding, tiled decoding and encoding. The picture stays the same."
     CATEGORY = CATEGORY
+    SEARCH_ALIASES = SEARCH_ALIASES
     RETURN_TYPES = ("VAE",)
     OUTPUT_TOOLTIPS = ("The same VAE, faster.",)
     FUNCTION = "speed_up"

@@ -9,15 +9,13 @@ from dataclasses import dataclass
 from itertools import zip_longest
 from typing import TYPE_CHECKING, Any
 
+from ..host import prompts
 from .errors import RunnerError
 from .headless import Headless
-from .result import Prompt, is_link
-from .workflow.widgets import declared_inputs
+from .result import Prompt
 
 if TYPE_CHECKING:
     import torch
-
-_STOCK_LOADERS = {"ckpt_name": "CheckpointLoaderSimple", "control_net_name": "ControlNetLoader"}
 
 
 @dataclass(frozen=True)
@@ -65,26 +63,7 @@ def relative_error(value: torch.Tensor, reference: torch.Tensor) -> float:
 
 
 def without_nodes(prompt: Prompt, class_types: Collection[str], object_info: Mapping[str, Any]) -> Prompt:
-    """Loaders of those types become the stock ones. The other nodes give way to the input of their output's type."""
-    kept: Prompt = {}
-    sources: dict[str, Any] = {}
-    for node_id, node in prompt.items():
-        inputs, info = node["inputs"], object_info[node["class_type"]]
-        if node["class_type"] not in class_types:
-            kept[node_id] = node
-        elif file := next((key for key in _STOCK_LOADERS if key in inputs), None):
-            kept[node_id] = {"class_type": _STOCK_LOADERS[file], "inputs": {file: inputs[file]}}
-        else:
-            passed = (inputs.get(item.name) for item in declared_inputs(info) if item.kind in info["output"][:1])
-            sources[node_id] = next(passed, None)
-
-    def source(value: Any) -> Any:
-        return source(sources[value[0]]) if is_link(value) and value[0] in sources else value
-
-    return {
-        node_id: {**node, "inputs": {key: source(value) for key, value in node["inputs"].items()}}
-        for node_id, node in kept.items()
-    }
+    return prompts.without_nodes(prompt, {name: object_info[name]["output"] for name in class_types})
 
 
 def _warm_run(comfyui: Headless, prompt: Prompt) -> WarmRun:

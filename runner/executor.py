@@ -12,7 +12,7 @@ import comfy.model_management
 import execution
 import folder_paths
 
-from ..host.status import take_reports
+from ..host.status import take_reports, texts
 from . import diagnosis
 from .boot import held_log
 from .errors import Interrupted
@@ -55,7 +55,7 @@ class Executor(execution.PromptExecutor):
             outputs=outputs,
             images=self._images(),
             reports=take_reports(),
-            statuses=observer.statuses,
+            statuses=observer.statuses | texts(prompt_id),
             seconds=seconds,
             node_seconds=observer.node_seconds,
             step_seconds=observer.step_seconds(),

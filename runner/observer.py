@@ -13,6 +13,8 @@ import comfy.samplers
 import torch
 from protocol import BinaryEventTypes
 
+from ..host.timing import Instant
+
 
 class Observer:
     def __init__(self, on_node: Callable[[str], None]) -> None:
@@ -22,7 +24,7 @@ class Observer:
         self._on_node = on_node
         self._node = ""
         self._started = time.perf_counter()
-        self._steps: dict[str, list[list[_Instant]]] = {}
+        self._steps: dict[str, list[list[Instant]]] = {}
 
     @contextmanager
     def watching(self, server: Any) -> Iterator[None]:
@@ -67,13 +69,13 @@ class Observer:
             *args: Any,
             **kwargs: Any,
         ) -> Any:
-            instants = [_Instant()]
+            instants = [_now()]
             self._steps.setdefault(self._node, []).append(instants)
 
             def step(*step_args: Any) -> None:
                 if callback:
                     callback(*step_args)
-                instants.append(_Instant())
+                instants.append(_now())
 
             latent = sample(guider, noise, latent_image, sampler, sigmas, denoise_mask, step, *args, **kwargs)
             self.sampled.setdefault(self._node, []).extend(part.cpu() for part in _parts(latent))
@@ -87,18 +89,5 @@ def _parts(latent: Any) -> list[torch.Tensor]:
     return list(latent.unbind()) if latent.is_nested else [latent]
 
 
-class _Instant:
-    """A point in time. On a GPU it is a point in the stream, so that taking it makes nothing wait."""
-
-    def __init__(self) -> None:
-        self._clock = time.perf_counter()
-        self._event = None
-        if comfy.model_management.get_torch_device().type == "cuda":
-            self._event = torch.cuda.Event(enable_timing=True)
-            self._event.record()
-
-    def since(self, start: "_Instant") -> float:
-        if self._event is None or start._event is None:
-            return self._clock - start._clock
-        self._event.synchronize()
-        return float(start._event.elapsed_time(self._event)) / 1000
+def _now() -> Instant:
+    return Instant(comfy.model_management.get_torch_device())

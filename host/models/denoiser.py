@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from ...deploy import full_graph
 from ...deploy.proxy import Deployment
 from ...graph.fallback import Fallback, Reason
-from .. import memory
+from .. import memory, timing
 from ..accelerator import NO_DEEP_CACHE, Accelerator, missing_hook, or_stock
 from ..patches.between_blocks import stock_layout_for_untrusted
 from ..patches.model_call import DenoiserCall
@@ -23,6 +23,7 @@ from . import sd_unet
 from .deepcache import FeatureCache
 
 _KEY = "onediff_comfy"
+_NEVER_CALLED = Reason("the sampler never called the UNet's own forward", "look for a node that replaces it")
 
 
 @or_stock("UNet")
@@ -30,8 +31,9 @@ def accelerate(model: Any, settings: Settings) -> Any:
     from comfy.patcher_extension import CallbacksMP, WrappersMP
 
     family = sd_unet.unet()
-    if not family.recognises(model.model.diffusion_model):
-        raise Fallback(f"{type(model.model).__name__} is not one of Stable Diffusion's UNets")
+    network = getattr(model, "model", model)  # Some packs send objects of their own through a MODEL socket.
+    if not family.recognises(getattr(network, "diffusion_model", None)):
+        raise Fallback(f"{type(network).__name__} is not one of Stable Diffusion's UNets")
     dtype = model.get_model_object("manual_cast_dtype") or model.model_dtype()
     accelerator = Accelerator(family, settings, model.load_device, dtype)
     deep_cache = settings.boosters.deep_cache
@@ -41,6 +43,7 @@ def accelerate(model: Any, settings: Settings) -> Any:
     clone = model.clone()
     for kind, function in (
         (WrappersMP.DIFFUSION_MODEL, wrapper),
+        (WrappersMP.SAMPLER_SAMPLE, wrapper.sample),
         (WrappersMP.PREDICT_NOISE, cache.step if cache else None),
     ):
         clone.remove_wrappers_with_key(kind, _KEY)
@@ -79,17 +82,32 @@ class Wrapper:
         if "torch_compile_kwargs" in patcher.model_options:
             self._conflict = Reason("TorchCompileModel is applied too", "remove one of the two")
         elif patcher.get_additional_models_with_key("multigpu"):
-            self._conflict = Reason("the model is split over several GPUs")
+            self._conflict = Reason("the model is split over several GPUs", "use either the split or this node")
         if self._conflict:
             self._accelerator.fall_back(self._conflict)
 
+    def sample(
+        self, executor: Any, guider: Any, sigmas: Any, extra_args: Any, callback: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        """A SAMPLER_SAMPLE wrapper, which completes the report of a sampling run that reaches its end."""
+        accelerator, steps = self._accelerator, timing.Steps(self._accelerator.device)
+
+        def on_step(*step: Any, **named: Any) -> Any:
+            steps.note_step()
+            return callback(*step, **named) if callback else None
+
+        samples = executor(guider, sigmas, extra_args, on_step, *args, **kwargs)
+        if len(steps):
+            if not accelerator.has_run:
+                accelerator.fall_back(_NEVER_CALLED)
+            if self._cache and not self._cache.applied:
+                accelerator.note(NO_DEEP_CACHE)
+            accelerator.report.step_seconds += steps.seconds()
+        return samples
+
     def after_run(self, patcher: Any) -> None:
         weight_versions.note_write()
-        if not self._accelerator.has_run:
-            self._accelerator.fall_back(Reason("the sampler never called the UNet's own forward"))
         if self._cache:
-            if not self._cache.applied:
-                self._accelerator.note(NO_DEEP_CACHE)
             self._cache.clear()
 
     def __call__(self, executor: Any, *args: Any, **kwargs: Any) -> Any:

@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 
 from ...deploy.proxy import Classify, Kind
+from ...deploy.report import Work
 from ...graph.fallback import Fallback
 
 
@@ -16,6 +17,8 @@ class Family:
     """What the status line calls the model."""
     recognises: Callable[[Any], bool]
     classify: Classify
+    work: Callable[[Any, str], Work]
+    """How the arithmetic of the named method is spread over the network's layers."""
     arguments: tuple[str, ...] = ()
     """The names of the forward's positional arguments."""
     transformers: tuple[type, ...] = ()

@@ -3,10 +3,14 @@
 from torch import nn
 
 from ...deploy.proxy import Kind
+from ...deploy.report import Work
 from .family import ControlFamily, Family
+from .work import by_layer
 
 _HINT = "input_hint_block"
 _STAGES = ("time_embed", "input_blocks", "middle_block", "output_blocks")
+_PATH = ("input_blocks", "middle_block", "output_blocks", "out")
+_EMBEDDINGS = ("emb_layers", "attn2.to_k", "attn2.to_v")
 
 
 def unet() -> Family:
@@ -25,11 +29,16 @@ def unet() -> Family:
         normalises = type(module) is nn.Sequential and isinstance(module[0], nn.GroupNorm)
         return normalises or isinstance(module, (CrossAttention, FeedForward))
 
+    def work(network: nn.Module, method: str) -> Work:
+        path = [name for name in _PATH if getattr(network, name, None) is not None]
+        return by_layer(network, path, {sd.Downsample: 1 / 4, sd.Upsample: 4}, without_pixels=_EMBEDDINGS)
+
     return Family(
         "UNet",
         # A pack's object patch can give the shared network another class until the next model is loaded.
         recognises=lambda network: all(hasattr(network, name) for name in _STAGES),
         classify=classify,
+        work=work,
         arguments=("x", "timesteps", "context", "y", "control", "transformer_options"),
         transformers=(SpatialTransformer, CrossAttention),
         helpers=lambda: [getattr(sd, name, None) for name in ("forward_timestep_embed", "apply_control")],
@@ -46,6 +55,7 @@ def controlnet() -> ControlFamily:
         "ControlNet",
         recognises=lambda network: isinstance(network, ControlNet),
         classify=parts.classify,
+        work=parts.work,
         arguments=("x", "hint", "timesteps", "context", "y"),
         transformers=parts.transformers,
         helpers=parts.helpers,

@@ -1,10 +1,14 @@
 """The family record of Stable Diffusion's VAE."""
 
+from typing import Any
+
 import torch
 from torch import nn
 
 from ...deploy.proxy import Kind
+from ...deploy.report import Work
 from .family import Family
+from .work import by_layer
 
 
 def vae() -> Family:
@@ -18,7 +22,16 @@ def vae() -> Family:
         contains = type(module) is nn.Module or isinstance(module, (nn.ModuleList, sd.Encoder, sd.Decoder))
         return Kind.CONTAINER if contains else Kind.OTHER
 
-    return Family("VAE", lambda network: isinstance(getattr(network, "decoder", None), sd.Decoder), classify)
+    def work(network: Any, method: str) -> Work:
+        """The unit is a latent pixel."""
+        resamplers = {sd.Downsample: 1 / 4, sd.Upsample: 4}
+        if method == "decode":
+            levels = [f"up.{level}" for level in reversed(range(len(network.decoder.up)))]
+            return by_layer(network, [f"decoder.{n}" for n in ("conv_in", "mid", *levels, "conv_out")], resamplers)
+        levels_down = sum(isinstance(module, sd.Downsample) for module in network.encoder.modules())
+        return by_layer(network, ["encoder"], resamplers, pixels=4**levels_down)
+
+    return Family("VAE", lambda network: isinstance(getattr(network, "decoder", None), sd.Decoder), classify, work)
 
 
 def is_fused_by_comfyui(network: nn.Module, device: torch.device, dtype: torch.dtype) -> bool:

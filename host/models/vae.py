@@ -21,7 +21,9 @@ from . import sd_vae
 
 @or_stock("VAE")
 def accelerate(vae: Any, settings: Settings) -> Any:
-    family, root = sd_vae.vae(), vae.first_stage_model
+    family, root = sd_vae.vae(), getattr(vae, "first_stage_model", None)
+    if root is None:
+        raise Fallback("it is not one of ComfyUI's own VAEs, or the checkpoint has none")
     if all(getattr(vars(root).get(name), "func", None) is _run for name in ("decode", "encode")):
         root = original(root)  # An earlier node of ours made it.
     if not family.recognises(root):

@@ -5,12 +5,13 @@ from typing import Any
 from ...host.settings import Boosters
 from ..boosters import DEEP_CACHE_INPUTS, LOSSY, deep_cache
 from ..loaders import OneDiffCheckpointLoaderSimple
-from ..schema import BOOSTER, ENGINE, IGNORED, choice, socket, text, toggle
+from ..schema import BOOSTER, ENGINE, IGNORED, choice, out_of_sight, socket, text, toggle
 from ..speedup import ControlnetSpeedup, ModelSpeedup
 from .legacy import Inputs, Legacy, Run
 
-_AUTOMATIC = "Does nothing: graphs are built and cached automatically. You can delete this node."
-_OUR_ENGINE = "Selects this pack's engine in place of {}. Its settings are ignored, and you can delete this node."
+_NEEDLESS = "Does nothing. You can delete this node."
+_LOADS_NOTHING = "Loads nothing and speeds nothing up. Put {} Speedup in its place."
+_OUR_ENGINE = "Does nothing: {} is not used, and the speed-up node chooses the engine. You can delete this node."
 
 _MODEL = {"model": socket("MODEL", "The diffusion model.")}
 _VAE = {"vae": socket("VAE", "The VAE.")}
@@ -32,13 +33,12 @@ def _with_deep_cache(run: Run) -> Run:
 
 
 def _graph_loader(title: str, subject: Inputs) -> Legacy:
-    return Legacy(
-        f"{title} Graph Loader", _AUTOMATIC, {**subject, **_GRAPH}, tuple(kind for kind, _ in subject.values())
-    )
+    returns = tuple(kind for kind, _ in subject.values())
+    return Legacy(f"{title} Graph Loader", _LOADS_NOTHING.format(title), {**subject, **_GRAPH}, returns)
 
 
 def _graph_saver(title: str, sockets: Inputs, prefix: str) -> Legacy:
-    return Legacy(f"{title} Graph Saver", _AUTOMATIC, {**sockets, "filename_prefix": text(prefix, IGNORED)})
+    return Legacy(f"{title} Graph Saver", _NEEDLESS, {**sockets, "filename_prefix": text(prefix, IGNORED)})
 
 
 TABLE = {
@@ -53,7 +53,7 @@ TABLE = {
     "SVDSpeedup": Legacy(
         "SVD Speedup",
         "Does the same as Model Speedup, which also takes Stable Video Diffusion.",
-        _MODEL | {"inplace": toggle(False, IGNORED), "cache_name": text("svd", IGNORED)},
+        _MODEL | {"inplace": out_of_sight(toggle(False, IGNORED)), "cache_name": text("svd", IGNORED)},
         ("MODEL",),
         ModelSpeedup().speed_up,
         {"custom_booster": BOOSTER} | _ENGINE,
@@ -100,7 +100,7 @@ TABLE = {
     "VaeGraphSaver": _graph_saver("VAE", {"images": socket("IMAGE", "The pictures.")} | _VAE, "vae"),
     "ControlNetGraphSaver": _graph_saver("ControlNet", _SAMPLES | _CONTROL_NET, "control_net"),
     "BatchSizePatcher": Legacy(
-        "Batch Size Patcher", _AUTOMATIC, _MODEL | {"latent_image": socket("LATENT", IGNORED)}, ("MODEL",)
+        "Batch Size Patcher", _NEEDLESS, _MODEL | {"latent_image": socket("LATENT", IGNORED)}, ("MODEL",)
     ),
-    "ResolutionSpeedupChecker": Legacy("Resolution Speedup Checker", _AUTOMATIC, _SAMPLES, ("LATENT",)),
+    "ResolutionSpeedupChecker": Legacy("Resolution Speedup Checker", _NEEDLESS, _SAMPLES, ("LATENT",)),
 }

@@ -2,7 +2,9 @@
 
 import argparse
 import logging
+from typing import Any
 
+from ...host.prompts import has_nodes, with_speedups
 from ..compare import Comparison, compare
 from ..errors import RunnerError, UnknownNode
 from ..headless import Headless, read
@@ -34,6 +36,8 @@ def run(options: argparse.Namespace) -> Outcome:
         prompt = comfyui.prompt(document)
     except UnknownNode as error:
         raise RunnerError(f"{error}\nThe runner loads another pack only if --pack names it.") from error
+    if options.accelerate:
+        prompt = _accelerated(comfyui, prompt, document)
     size = _edit(comfyui, prompt, options)
 
     outcome = Outcome()
@@ -53,12 +57,20 @@ def run(options: argparse.Namespace) -> Outcome:
     return outcome
 
 
+def _accelerated(comfyui: Headless, prompt: Prompt, document: dict[str, Any]) -> Prompt:
+    if has_nodes(prompt, document, comfyui.our_nodes):
+        log.info("--accelerate adds nothing, because the workflow has this pack's nodes already")
+        return prompt
+    return with_speedups(prompt, {name: info["output"] for name, info in comfyui.object_info().items()})
+
+
 def _edit(comfyui: Headless, prompt: Prompt, options: argparse.Namespace) -> str | None:
     """Applies `--engine`, `--set` and `--stand-ins`. Returns the size of the stand-ins, if any are used."""
     info = comfyui.object_info()
     ours = {node_id: node for node_id, node in prompt.items() if node["class_type"] in comfyui.our_nodes}
     if not ours:
-        log.warning("The workflow has none of this pack's nodes, so it runs at stock speed")
+        hint = "" if options.accelerate else "; --accelerate adds them"
+        log.warning("The workflow has none of this pack's nodes, so it runs at stock speed%s", hint)
     for node_id, node in ours.items():
         if options.engine and "engine" in info[node["class_type"]]["input"].get("optional", {}):
             Override(node_id, "engine", options.engine).apply(prompt, info)

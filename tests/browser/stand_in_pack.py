@@ -1,10 +1,15 @@
-"""A custom node file for the test server. It puts tiny stand-ins where the main workflow looks for its models."""
+"""A custom node file for the test server. It puts tiny stand-ins where the main workflow looks for its models,
+and has a node that does to a model what other packs do.
+"""
 
 import runpy
 import shutil
 from pathlib import Path
 
+import comfy.model_management
 import folder_paths
+import nodes
+import torch
 
 runpy.run_path(str(Path(__file__).resolve().parents[2] / "__main__.py"))["import_clone"]()
 
@@ -19,4 +24,34 @@ for stand_in, model in {
     shutil.copy(standins.provide(stand_in), target)
 standins.draw_picture(Path(folder_paths.get_input_directory(), "example.png"))
 
-NODE_CLASS_MAPPINGS = {}
+
+class Meddler:
+    CATEGORY = "tests"
+    RETURN_TYPES = ("MODEL",)
+    FUNCTION = "meddle"
+
+    @classmethod
+    def INPUT_TYPES(cls):
+        return {"required": {"model": ("MODEL",), "how": (["reload", "fail", "cancel", "replace"],)}}
+
+    def meddle(self, model, how):
+        if how == "reload":  # An XY plot does this.
+            return nodes.CheckpointLoaderSimple().load_checkpoint("sd_xl_base_1.0.safetensors")[:1]
+        model = model.clone()
+        if how == "replace":
+            model.add_object_patch("diffusion_model._forward", lambda *args, **kwargs: torch.zeros_like(args[0]))
+        else:
+            model.set_model_output_block_patch({"fail": fail, "cancel": cancel}[how])
+        return (model,)
+
+
+def fail(h, skip, options):
+    raise RuntimeError("<img src=x onerror=alert(1)> is no tensor")
+
+
+def cancel(h, skip, options):
+    comfy.model_management.interrupt_current_processing()
+    return h, skip
+
+
+NODE_CLASS_MAPPINGS = {"Meddler": Meddler}

@@ -1,0 +1,38 @@
+"""Estimates how a model's arithmetic is spread over its layers: a layer's weights times the pixels that it sees."""
+
+import functools
+from collections.abc import Collection, Iterable, Mapping
+
+from torch import nn
+
+from ...deploy.report import Work
+
+
+def by_layer(
+    root: nn.Module,
+    path: Iterable[str],
+    resamplers: Mapping[type, float],
+    *,
+    pixels: float = 1,
+    without_pixels: Collection[str] = (),
+) -> Work:
+    """`path` names the parts of `root` that the picture passes through, in their order, starting at `pixels`.
+
+    A resampler multiplies the pixels for its own layers and for all later ones. Layers whose name contains one of
+    `without_pixels` work on an embedding and cost next to nothing.
+    """
+    layers, kinds = [], tuple(resamplers)
+    for part in path:
+        for name, module in root.get_submodule(part).named_modules(prefix=part):
+            if isinstance(module, kinds):
+                pixels *= next(factor for kind, factor in resamplers.items() if isinstance(module, kind))
+            weight = module._parameters.get("weight")
+            if weight is not None and weight.ndim > 1 and not any(word in name for word in without_pixels):
+                layers.append((name, weight.numel() * pixels))
+    return _shared(tuple(layers))
+
+
+@functools.lru_cache(maxsize=16)
+def _shared(work: Work) -> Work:
+    """Many reports are kept, so those of one model share one table."""
+    return work

@@ -1,0 +1,66 @@
+// The page's copy of what the server knows about the workflow in the active tab.
+import { api } from "../../scripts/api.js";
+import { app } from "../../scripts/app.js";
+
+const EMPTY = { run: null, running: false, building: [], measuring: 0, measured: [] };
+const names = new WeakMap();
+const listeners = [];
+let known = { name: null, view: EMPTY };
+let requests = 0;
+
+const workflows = () => app.extensionManager.workflow;
+
+export const view = () => known.view;
+export const onChange = (listener) => listeners.push(listener);
+
+export async function post(route, body) {
+  const headers = { "Content-Type": "application/json" };
+  const response = await api.fetchApi(route, { method: "POST", headers, body: JSON.stringify(body) });
+  const answer = await response.json();
+  if (!response.ok) throw new Error(answer.error.message);
+  return answer;
+}
+
+// Copies of a workflow share its id, and a new tab reuses the path of a closed one, so a name has both.
+export async function nameOf(workflow = workflows().activeWorkflow) {
+  if (!workflow?.activeState) return null;
+  const now = { id: workflow.activeState.id, name: `${workflow.activeState.id} ${workflow.path}` };
+  const before = names.get(workflow);
+  names.set(workflow, now);
+  if (before && before.id === now.id && before.name !== now.name) {
+    await post("/onediff_comfy/rename", { workflow: now.name, was: before.name });
+  }
+  return now.name;
+}
+
+function show(name, view) {
+  known = { name, view };
+  for (const listener of listeners) listener(view);
+}
+
+export async function refresh() {
+  const request = ++requests;
+  const name = await nameOf();
+  if (name !== known.name) show(name, EMPTY);
+  if (name === null) return;
+  const response = await api.fetchApi(`/onediff_comfy/status?${new URLSearchParams({ workflow: name })}`);
+  const view = response.ok ? await response.json() : EMPTY;
+  if (request === requests) show(name, view);
+}
+
+async function claim({ detail }) {
+  const { activeWorkflow, openWorkflows } = workflows();
+  const workflow = [activeWorkflow, ...openWorkflows].find((open) => open?.activeState?.id === detail.graph);
+  if (!workflow) return;
+  await post("/onediff_comfy/claim", { workflow: await nameOf(workflow), prompt_id: detail.prompt_id });
+  await refresh();
+}
+
+export function follow() {
+  api.addEventListener("onediff_comfy.queued", claim);
+  // ComfyUI sends "status" when a prompt is queued, starts or ends, and null in it when the server has gone.
+  api.addEventListener("status", ({ detail }) => detail && refresh());
+  api.addEventListener("onediff_comfy.changed", refresh);
+  workflows().$subscribe(async () => (await nameOf()) !== known.name && refresh());
+  refresh();
+}

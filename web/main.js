@@ -1,0 +1,69 @@
+// Registers the page extension.
+import { api } from "../../scripts/api.js";
+import { app } from "../../scripts/app.js";
+import { follow, onChange } from "./board.js";
+import { element } from "./elements.js";
+import { addStatus, drawStatuses, nodeAt } from "./node_status.js";
+import { SETTING, addPanel, checkbox, drawPanel } from "./panel.js";
+
+const MAIN_NODES = ["ModelSpeedup", "ControlnetSpeedup", "VaeSpeedup"];
+const SEARCH_WORDS = "OneDiff, faster, accelerate: ";
+const ROW_GAP = 4;
+
+const warned = new Set();
+
+// The nodes that the switch adds are not on the canvas, so each of their warnings is shown once as a toast.
+function warnOfAddedNodes({ run }) {
+  const added = (run?.nodes ?? []).filter(({ id }) => !nodeAt(id));
+  const warning = added.flatMap(({ problems }) => problems).find((text) => !warned.has(text));
+  if (!warning) return;
+  added.forEach(({ problems }) => problems.forEach((text) => warned.add(text)));
+  const detail = `${warning} The OneDiff tab of the sidebar has the details.`;
+  app.extensionManager.toast.add({ severity: "warn", summary: "OneDiff", detail, life: 10000 });
+}
+
+app.registerExtension({
+  name: "onediff-comfy",
+
+  settings: [
+    {
+      id: SETTING,
+      name: "Speed up every workflow",
+      category: ["OneDiff", "Speed-up", "Every workflow"],
+      tooltip: "Speeds up each model, ControlNet and VAE when a workflow is queued. The workflow itself is not changed.",
+      type: "boolean",
+      defaultValue: false,
+      onChange: (value) => (checkbox.checked = value),
+    },
+  ],
+
+  setup() {
+    document.head.append(element("link", { rel: "stylesheet", href: new URL("style.css", import.meta.url) }));
+    addPanel();
+    [drawStatuses, drawPanel, warnOfAddedNodes].forEach(onChange);
+    api.addEventListener("graphChanged", drawStatuses);
+    follow();
+  },
+
+  // Before ComfyUI had search aliases, its search looked only at the first 40 letters or so of a node's name.
+  beforeRegisterVueAppNodeDefs(definitions) {
+    for (const definition of definitions.filter(({ name }) => MAIN_NODES.includes(name))) {
+      if (!definition.search_aliases && !definition.display_name.startsWith(SEARCH_WORDS)) {
+        definition.display_name = SEARCH_WORDS + definition.display_name;
+      }
+    }
+  },
+
+  nodeCreated(node) {
+    const definition = node.constructor.nodeData;
+    if (!/^OneDiff(\/|$)/.test(definition?.category) || !definition.input.hidden?.node_id) return;
+    if (node.title.startsWith(SEARCH_WORDS)) node.title = node.title.slice(SEARCH_WORDS.length);
+    for (const widget of node.widgets?.filter(({ options }) => options.hidden) ?? []) {
+      // The canvas of front end 1.32 ignores the option, and keeps a row free for a hidden widget.
+      Object.assign(widget, { hidden: true, computeSize: () => [0, -ROW_GAP] });
+    }
+    addStatus(node);
+  },
+
+  afterConfigureGraph: drawStatuses,
+});
