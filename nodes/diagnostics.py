@@ -1,6 +1,7 @@
 """Nodes that let a user check for themselves that nothing changed."""
 
 import math
+from functools import partial
 from typing import Any
 
 import comfy.lora
@@ -10,6 +11,9 @@ import torch
 from ..host import status
 from .schema import CATEGORY, NODE_ID, choice, socket, text
 from .similarity import ssim
+
+_RED = (1.0, 0.0, 0.0)
+"""The colour that is shown when nothing could be compared, because black would mean equal."""
 
 
 class ShowImageDiff:
@@ -50,21 +54,29 @@ class ShowImageDiff:
         node_id: str | None = None,
         **metadata: Any,
     ) -> dict[str, Any]:
-        status.show_output(node_id, {"images": []})
-        if images1.shape != images2.shape:
-            raise ValueError(f"The pictures must match in number and size: {_size(images1)} against {_size(images2)}.")
-        threshold = _threshold(ssim_threshold)
+        preview = partial(stock.PreviewImage().save_images, filename_prefix=image_id, **metadata)
+        try:
+            _check_sizes(images1, images2)
+            threshold = _threshold(ssim_threshold)
+        except ValueError:
+            status.show_output(node_id, preview(torch.tensor(_RED).expand(1, 64, 64, 3))["ui"])
+            raise
         score = float(torch.tensor([ssim(*pair) for pair in zip(images1, images2, strict=True)]).min())
         difference = (images1.cpu().float() - images2.cpu().float()).abs()
         line = f"SSIM {score:.4f}, largest difference {255 * difference.max():.1f} of 255."
         if raise_if_diff not in ("enable", "disable"):
             line += " These widgets come from an old onediff: set them again to fail on a difference."
         status.say(node_id, line)
-        shown = dict(stock.PreviewImage().save_images(difference[..., :3], image_id, **metadata))
+        shown = dict(preview(difference[..., :3]))
         if raise_if_diff == "enable" and not score >= threshold:
             status.show_output(node_id, shown["ui"])
             raise ValueError(f"The pictures differ: {line} The threshold is {threshold:g}.")
         return shown
+
+
+def _check_sizes(first: torch.Tensor, second: torch.Tensor) -> None:
+    if first.shape != second.shape:
+        raise ValueError(f"The pictures must match in number and size: {_size(first)} against {_size(second)}.")
 
 
 def _size(images: torch.Tensor) -> str:

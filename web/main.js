@@ -42,6 +42,7 @@ app.registerExtension({
     addPanel();
     [drawStatuses, drawPanel, warnOfAddedNodes].forEach(onChange);
     api.addEventListener("graphChanged", drawStatuses);
+    app.canvasEl.addEventListener("litegraph:set-graph", drawStatuses);
     follow();
   },
 

@@ -8,6 +8,7 @@ const WIDGET = "onediff_status";
 const MARGIN = 4;
 const LEAST_HEIGHT = 20;
 const MOST_HEIGHT = 190;
+const NO_RUN = [{ text: "The status of a run appears here.", tone: "quiet" }];
 
 const rootGraph = () => app.graph.rootGraph;
 const widgetOf = (node) => node?.widgets?.find((widget) => widget.name === WIDGET);
@@ -23,7 +24,7 @@ export function nodeAt(id) {
 }
 
 export function addStatus(node) {
-  const text = element("div", {});
+  const text = element("div", {}, ...lineElements(NO_RUN));
   const box = element("div", { className: "onediff-status", title: "Click for details", onclick: openPanel }, text);
   box.style.maxHeight = `${MOST_HEIGHT}px`;
   box.dataset.captureWheel = "true";
@@ -48,7 +49,7 @@ function linesOf(node) {
   const lines = uses.flatMap((use) => use.lines);
   const isBuilding = view().building.some((id) => nodeAt(id) === node);
   const all = [...progressLines(view(), isBuilding, lines.length), ...lines];
-  return all.length ? all : [{ text: "The status of a run appears here.", tone: "quiet" }];
+  return all.length ? all : NO_RUN;
 }
 
 function draw(box, node) {
@@ -61,5 +62,10 @@ function draw(box, node) {
 export function drawStatuses() {
   for (const graph of [rootGraph(), ...rootGraph().subgraphs.values()]) {
     for (const node of graph.nodes.filter(widgetOf)) draw(widgetOf(node).element, node);
+  }
+  // The Vue renderer keeps showing the old element when undo or another graph brings a new node with the same id.
+  for (const shown of document.querySelectorAll("[data-node-id] .onediff-status")) {
+    const current = widgetOf(app.canvas.graph.getNodeById(shown.closest("[data-node-id]").dataset.nodeId))?.element;
+    if (current && current !== shown) shown.replaceWith(current);
   }
 }

@@ -13,6 +13,7 @@ from types import SimpleNamespace
 import pytest
 
 from onediff_comfy.runner.locate import PACK, find_comfyui
+from support.page import READY, SWITCH, VUE, User
 
 FOLDER = "2nd-OneDiff_copy"  # Not a Python name. ComfyUI serves no files from a folder whose name needs URL quoting.
 SETTINGS = {
@@ -66,5 +67,27 @@ def page(chromium, server):
     page = chromium.new_page(viewport={"width": 1760, "height": 860}, base_url=server.url, locale="en-US")
     page.set_default_timeout(300_000)
     page.goto("/")
-    page.wait_for_function("window.app?.extensionManager?.workflow?.activeWorkflow")
+    page.wait_for_function(READY)
     return page
+
+
+@pytest.fixture(scope="module")
+def visitor(page):
+    return User(page)
+
+
+@pytest.fixture
+def user(visitor):
+    """Each test starts on the canvas renderer with the switch off, and no script of ours may raise during it."""
+    visitor.errors.clear()
+    visitor.clear_away()
+    visitor.setting(VUE, False)
+    visitor.setting(SWITCH, False)
+    yield visitor
+    assert [error for error in visitor.errors if FOLDER in error] == []
+
+
+@pytest.fixture(params=["canvas", "vue"])
+def renderer(request, user):
+    user.setting(VUE, request.param == "vue")
+    return request.param

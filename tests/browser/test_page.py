@@ -1,19 +1,24 @@
 """The pack as a user meets it in ComfyUI's own page."""
 
-import importlib.util
+import io
+import itertools
 import json
 import re
 
 import pytest
+from PIL import Image
 
 from onediff_comfy.runner.locate import PACK
 from onediff_comfy.runner.workflow import read_workflow, to_prompt
+from support.page import MAIN, SWITCH, small
 
 pytestmark = pytest.mark.browser
 
 WORKFLOWS = sorted((PACK / "workflows").glob("*.json"))
-MAIN = PACK / "workflows/sdxl_sag_controlnet.json"
-FIND = "const find = type => app.graph.findNodesByType(type)[0];"
+SPEEDUPS = {"ModelSpeedup": "UNet", "ControlnetSpeedup": "ControlNet", "VaeSpeedup": "VAE"}
+NO_RUN = "^The status of a run appears here"
+# The server runs on the CPU, where only OneFlow makes graphs.
+needs_graphs = pytest.mark.oneflow
 
 # What people do to a workflow, as calls into the page.
 EDITS = {
@@ -41,66 +46,228 @@ def object_info(page):
     return page.request.get("/object_info").json()
 
 
-def load(page, document):
-    page.evaluate("document => app.loadGraphData(document, true, true, 'test')", document)
-
-
-def edit(page, script):
-    page.evaluate(f"() => {{ {FIND} {script} }}")
-
-
-def exported(page):
-    """The workflow as the page would save it, and the prompt that it would queue."""
-    result = json.loads(page.evaluate("async () => JSON.stringify(await app.graphToPrompt())"))
-    return result["workflow"], result["output"]
-
-
 @pytest.mark.parametrize("path", WORKFLOWS, ids=lambda path: path.stem)
-def test_shipped_workflow_opens_and_converts_as_in_the_runner(page, object_info, path):
+def test_shipped_workflow_opens_and_converts_as_in_the_runner(user, object_info, path):
     document = read_workflow(path)
-    load(page, document)
-    missing = page.evaluate(
+    user.open(document)
+    missing = user.page.evaluate(
         "app.graph.nodes.map(node => node.type).filter(type => !LiteGraph.registered_node_types[type])"
     )
     assert missing == []
-    assert to_prompt(document, object_info) == exported(page)[1]
+    assert to_prompt(document, object_info) == user.exported()[1]
 
 
 @pytest.mark.parametrize("name", EDITS)
-def test_edited_workflow_converts_as_in_the_runner(page, object_info, name):
-    load(page, read_workflow(MAIN))
-    before = exported(page)[1]
-    edit(page, EDITS[name])
-    saved, prompt = exported(page)
+def test_edited_workflow_converts_as_in_the_runner(user, object_info, name):
+    user.open(read_workflow(MAIN))
+    before = user.exported()[1]
+    user.do(EDITS[name])
+    saved, prompt = user.exported()
     assert prompt != before
     assert to_prompt(saved, object_info) == prompt
 
 
-def test_run_shows_the_picture_and_a_status_line_on_each_of_our_nodes(page, server, object_info):
-    load(page, read_workflow(MAIN))
-    edit(page, "find('EmptyLatentImage').widgets.slice(0, 2).forEach(widget => widget.value = 64)")
-    edit(page, "find('KSampler').widgets.find(widget => widget.name == 'steps').value = 1")
-    edit(
-        page,
-        "for (const end of ['success', 'error']) app.api.addEventListener('execution_' + end, () => window.end = end)",
+def without_our_nodes(user):
+    user.edit("""
+        for (const node of app.graph.nodes.filter(node => /Speedup/.test(node.type))) {
+            node.connectInputToOutput();
+            app.graph.remove(node);
+        }""")
+
+
+@needs_graphs
+def test_a_status_fits_its_node_and_survives_undo_a_tab_switch_and_a_reload(user, renderer, server, object_info):
+    document = small() | {"id": "5f0c1a52-8a55-4a0e-9d43-1f6f5d1c2b70"}
+    first = user.open(document)
+    user.page.get_by_role("button", name="Run", exact=True).first.click()
+    shown = {kind: user.status(kind, f"{model} in .*% of the work in graphs") for kind, model in SPEEDUPS.items()}
+    assert re.search(r"UNet in KSampler: 100% of the work in graphs, [\d.]+ m?s a step", shown["ModelSpeedup"])
+    assert all("OneFlow on a CPU is slower than stock" in text and "sped up" not in text for text in shown.values())
+    assert (
+        user.wait(
+            "find('SaveImage').imgs?.[0]?.naturalWidth || document.querySelector('[data-node-id=\"16\"] img')?.naturalWidth"
+        )
+        == 64
     )
-    page.get_by_role("button", name="Run", exact=True).first.click()
-    assert page.wait_for_function("window.end").json_value() == "success", server.log.read_text()
+    assert_no_overlap(user)
 
-    width = page.wait_for_function(f"() => {{ {FIND} return find('SaveImage').imgs?.[0]?.naturalWidth }}")
-    assert width.json_value() == 64
-    assert len(list(server.outputs.glob("sdxl_sag_controlnet*.png"))) == 1
-    accelerated = importlib.util.find_spec("oneflow")  # The server runs on the CPU.
-    outcome = r"oneflow: (\d+)/\1 blocks in graphs" if accelerated else "stock: .*because"
-    for kind, model in {"ModelSpeedup": "UNet", "ControlnetSpeedup": "ControlNet", "VaeSpeedup": "VAE"}.items():
-        line = page.evaluate(f"() => {{ {FIND} return find('{kind}').widgets.at(-1).value }}")
-        assert re.match(f"{model} on {outcome}", line)
-        assert page.get_by_text(line, exact=True).is_visible()
-        assert server.log.read_text("utf-8").count(f"onediff-comfy: {model} on") == 1
-    assert not accelerated or page.get_by_text("converted: SAG").is_visible()
+    saved, prompt = user.exported()
+    assert to_prompt(saved, object_info) == prompt and "of the work" not in json.dumps([saved, prompt])
 
-    saved, prompt = exported(page)  # The page saves the status line among the widget values.
-    assert to_prompt(saved, object_info) == prompt
+    user.edit("find('ModelSpeedup').mode = 4")
+    user.status("ModelSpeedup", "^Switched off")
+    user.do("await app.extensionManager.command.execute('Comfy.Undo')")
+    assert user.status("ModelSpeedup", "UNet") == shown["ModelSpeedup"]
+
+    user.open(document)  # The copy has the same id, and nodes with the same ids.
+    user.status("ModelSpeedup", NO_RUN)
+    user.switch_to(first)
+    assert user.status("ModelSpeedup", "UNet") == shown["ModelSpeedup"]
+
+    user.wait(f"JSON.stringify([localStorage, sessionStorage]).includes({first!r})")
+    user.reload()
+    assert user.status("ModelSpeedup", "UNet") == shown["ModelSpeedup"]
+    user.page.get_by_text(re.compile("^UNet in KSampler: ")).click()
+    user.page.locator(".onediff-panel").get_by_text("Patches inside the graphs: SAG").wait_for()
+
+
+@needs_graphs
+def test_a_run_that_ends_behind_another_tab_shows_in_its_own_even_in_a_subgraph(user):
+    user.open(other := small())
+    first = user.open(small())
+    user.edit("app.graph.convertToSubgraph(new Set(['ModelSpeedup', 'SelfAttentionGuidance'].map(find)))")
+    with user.page.expect_response("**/onediff_comfy/claim"):
+        user.do("await app.queuePrompt(0)")
+    user.open(other)
+    while user.page.request.get("/prompt").json()["exec_info"]["queue_remaining"]:
+        user.page.wait_for_timeout(100)
+    user.panel().get_by_text("There is no run of this workflow").wait_for()
+    user.do("app.extensionManager.sidebarTab.activeSidebarTabId = null")
+    user.status("VaeSpeedup", NO_RUN)
+    user.switch_to(first)
+    user.status("VaeSpeedup", "VAE in VAE Decode")
+    user.do("app.canvas.setGraph(app.graph.nodes.find(node => node.subgraph).subgraph)")
+    user.status("ModelSpeedup", "UNet in KSampler: 100%")
+
+
+@needs_graphs
+def test_the_status_is_true_of_each_run(user):
+    user.open(small())
+    user.edit("""
+        const meddler = add('Meddler'), second = add('KSampler');
+        for (const input of ['model', 'positive', 'negative']) feed(source(find('KSampler'), input), second, input);
+        find('KSampler').connect(0, second, 'latent_image');
+        second.connect(0, find('VAEDecode'), 'samples');
+        Object.assign(second, {title: '<b>Refine</b>', pos: [1500, 620]}).widgets.find(w => w.name == 'steps').value = 1;
+        find('ModelSpeedup').connect(0, meddler, 0);
+        meddler.connect(0, find('SelfAttentionGuidance'), 0);
+        meddler.mode = find('SelfAttentionGuidance').mode = 4;
+        find('ModelSpeedup').pos = [800, -90];
+        set('ControlNetApplyAdvanced', 'strength', 0)""")
+    user.run()
+    user.status("ModelSpeedup", "UNet in KSampler: 100%.*UNet in <b>Refine</b>: 100%")
+    user.status("ControlnetSpeedup", "^ControlNet: not used in the last run. Its strength may be 0")
+    user.run()
+    user.status("ModelSpeedup", r"UNet in KSampler \(cached from an earlier run\): 100%")
+
+    for how, pattern in {
+        "reload": "^UNet: not used in the last run. No sampler called it[^%]*$",
+        "cancel": r"^The last run was cancelled\.$",
+        "replace": "^Stock speed because stand_in.*py replaced[^%]*UNet in KSampler: not sped up[^%]*$",
+        "fail": "^The run failed in KSampler: <img src=x .* the pack stand_ins.py: update that pack[^%]*$",
+    }.items():
+        user.edit(f"find('Meddler').mode = 0; set('Meddler', 'how', {how!r})")
+        user.run()
+        user.status("ModelSpeedup", pattern)
+
+
+def test_show_image_difference_drops_its_old_picture_when_it_fails(user):
+    user.open({"nodes": [], "links": [], "version": 0.4, "last_node_id": 0, "last_link_id": 0})
+    user.edit("""
+        const difference = Object.assign(add('ShowImageDiff'), {pos: [400, 100]});
+        for (const slot of [0, 1]) add('EmptyImage').connect(0, difference, slot);
+        app.canvas.centerOnNode(difference)""")
+    seen = "none"
+    for change, line, colour in [
+        ("set('EmptyImage', 'color', 0)", "^SSIM 1.0000", (0, 0, 0)),
+        ("set('EmptyImage', 'color', 0xFFFFFF)", "^Failed: The pictures differ", (255, 255, 255)),
+        ("set('EmptyImage', 'width', 64)", "^Failed: The pictures must match", (255, 0, 0)),
+    ]:
+        user.edit(change)
+        user.run()
+        user.status("ShowImageDiff", line)
+        url = user.wait(f"find('ShowImageDiff').imgs?.map(image => image.src).find(url => !url.includes({seen!r}))")
+        seen = re.search("filename=[^&]+", url)[0]
+        assert Image.open(io.BytesIO(user.page.request.get(url).body())).getpixel((0, 0)) == colour
+
+
+@needs_graphs
+def test_the_switch_speeds_up_a_stock_workflow_and_leaves_no_trace_in_it(user, server):
+    def ran(history):
+        assert history["status"]["status_str"] == "success"
+        (saved,) = history["outputs"]["16"]["images"]
+        return {node["class_type"] for node in history["prompt"][2].values()}, Image.open(
+            server.outputs / saved["filename"]
+        )
+
+    user.open(small())
+    without_our_nodes(user)
+    types, stock = ran(user.run())
+    assert not types & SPEEDUPS.keys()
+    user.panel().get_by_text("Nothing was sped up in the last run").wait_for()
+
+    with user.page.expect_response(f"**/settings/{SWITCH}"):
+        user.panel().get_by_label("Speed up every workflow").check()
+    types, ours = ran(user.run())
+    assert types >= SPEEDUPS.keys()
+    for model in SPEEDUPS.values():
+        user.panel().get_by_text(re.compile(f"^{model} in .*% of the work in graphs")).wait_for()
+    user.page.get_by_role("alert").get_by_text("OneFlow on a CPU is slower than stock").wait_for()
+    assert max(abs(a - b) for a, b in zip(ours.tobytes(), stock.tobytes(), strict=True)) <= 1
+    assert "Speedup" not in ours.info["workflow"] + ours.info["prompt"] + json.dumps(user.exported())
+    assert "KSampler" in ours.info["prompt"]
+
+    user.open(small())
+    user.edit(
+        "for (const node of app.graph.nodes) if (/Speedup|ControlNetApply|Guidance/.test(node.type)) node.mode = 4"
+    )
+    assert not ran(user.run())[0] & SPEEDUPS.keys()
+
+
+@needs_graphs
+def test_the_page_measures_a_workflow_against_stock_and_saves_nothing(user, server):
+    user.open(small())
+    user.edit("for (const type of ['ControlNetApplyAdvanced', 'SelfAttentionGuidance']) find(type).mode = 4")
+    files, before = set(server.outputs.iterdir()), user.page.request.get("/history").json()
+    user.panel().get_by_role("button", name="Measure against stock").click()
+    answer = user.panel().get_by_text(re.compile(r"^Sampling and decoding took")).inner_text()
+    runs = [run for key, run in user.page.request.get("/history").json().items() if key not in before]
+    assert [any("Speedup" in node["class_type"] for node in run["prompt"][2].values()) for run in runs] == [1, 1, 0, 0]
+    messages = [dict(run["status"]["messages"]) for run in runs[1::2]]
+    assert not any({"14", "15"} & set(said["execution_cached"]["nodes"]) for said in messages)
+    seconds = [
+        (said["execution_success"]["timestamp"] - said["execution_start"]["timestamp"]) / 1000 for said in messages
+    ]
+    assert [float(number) for number in re.findall(r"\d+\.\d+", answer)] == pytest.approx(seconds, abs=0.006)
+    assert set(server.outputs.iterdir()) == files
+
+    user.edit("find('SaveImage').mode = 2")
+    user.panel().get_by_role("button", name="Measure against stock").click()
+    user.page.get_by_role("alert").get_by_text("There is nothing to measure").wait_for()
+
+
+@pytest.mark.parametrize("word", ["onediff", "faster", "accelerate"])
+def test_the_search_finds_the_three_main_nodes(user, word):
+    user.open(read_workflow(PACK / "workflows/sdxl.json"))
+    user.page.mouse.dblclick(1400, 740)
+    user.page.get_by_placeholder(re.compile("^(Search Nodes|Add a node)")).fill(word)
+    for title in ("ControlNet Speedup", "VAE Speedup", "Model Speedup"):
+        result = user.page.get_by_role("option").get_by_text(re.compile(f"(^|: ){title}$"))
+        result.wait_for()
+    result.click()
+    assert user.wait("find('ModelSpeedup')?.title") == "Model Speedup"
+    user.page.mouse.click(1400, 740)  # A newer page holds the node until it is put down.
+
+
+def test_inplace_is_out_of_sight_and_a_version_1_file_keeps_its_values(user, renderer):
+    saved = read_workflow(PACK / "tests/interface/version_1/sdxl_sag_controlnet.ui.json")
+    next(node for node in saved["nodes"] if node["type"] == "ModelSpeedup")["widgets_values"] = [
+        False,
+        "cuda",
+        "a status",
+    ]
+    user.open(saved)
+    user.status("ModelSpeedup", NO_RUN)
+    visible = (
+        "const node = find('ModelSpeedup'); return node.widgets.filter(w => node.isWidgetVisible(w)).map(w => w.name)"
+    )
+    assert user.do(visible) == ["engine", "onediff_status"]
+    if renderer == "vue":
+        drawn = user.page.locator('.lg-node[data-node-id="6"]').inner_text()
+        assert "engine" in drawn and "inplace" not in drawn
+    workflow, prompt = user.exported()
+    assert prompt["6"]["inputs"] == {"inplace": False, "engine": "cuda", "model": ["1", 0]}
+    assert next(node for node in workflow["nodes"] if node["id"] == 6)["widgets_values"] == [False, "cuda"]
 
 
 def test_the_page_finds_every_help_page(page, server, object_info):
@@ -111,12 +278,24 @@ def test_the_page_finds_every_help_page(page, server, object_info):
         assert any(page.request.get(url).text().startswith("# ") for url in urls), name
 
 
-def test_template_browser_offers_our_workflows(page, server):
-    page.evaluate("app.extensionManager.command.execute('Comfy.BrowseTemplates')")
-    dialog = page.get_by_role("dialog")
+def assert_no_overlap(user):
+    for (first, a), (second, b) in itertools.combinations(user.boxes(), 2):
+        apart = a["right"] <= b["left"] or b["right"] <= a["left"] or a["bottom"] <= b["top"] or b["bottom"] <= a["top"]
+        assert apart, (first, second)
+
+
+@pytest.mark.parametrize("path", WORKFLOWS, ids=lambda path: path.stem)
+def test_a_template_has_a_thumbnail_and_opens_readable_with_no_overlap(user, renderer, server, path):
+    user.do("app.extensionManager.command.execute('Comfy.BrowseTemplates')")
+    dialog = user.page.get_by_role("dialog")
     dialog.get_by_text(server.folder).first.click()
-    for path in WORKFLOWS:
-        dialog.get_by_text(path.stem, exact=True).first.wait_for()
-    dialog.get_by_text(MAIN.stem, exact=True).first.click()
-    page.wait_for_function("name => app.extensionManager.workflow.activeWorkflow.filename == name", arg=MAIN.stem)
-    assert "SelfAttentionGuidance" in page.evaluate("app.graph.nodes.map(node => node.type)")
+    user.wait(f"document.querySelector('img[src^=blob][alt={path.stem}]')?.naturalWidth == 512")
+    dialog.get_by_text(path.stem, exact=True).first.click()
+    user.wait(f"workflows.activeWorkflow.filename == {path.stem!r}")
+    user.status("ModelSpeedup" if path == MAIN else "OneDiffCheckpointLoaderSimple", NO_RUN)
+    assert_no_overlap(user)
+    assert user.do("return app.canvas.ds.scale >= 0.58 && !app.canvas.low_quality")
+    window = user.page.viewport_size
+    for kind, box in user.boxes():
+        assert 0 <= box["left"] < box["right"] <= window["width"], kind
+        assert 0 <= box["top"] < box["bottom"] <= window["height"], kind

@@ -1,0 +1,121 @@
+"""What a user does in ComfyUI's page, and what they see there."""
+
+import json
+import uuid
+
+from onediff_comfy.runner.locate import PACK
+from onediff_comfy.runner.workflow import read_workflow
+
+MAIN = PACK / "workflows/sdxl_sag_controlnet.json"
+READY = "window.app?.extensionManager?.workflow?.activeWorkflow"
+SWITCH = "OneDiff.SpeedUpEveryWorkflow"
+VUE = "Comfy.VueNodes.Enabled"
+
+_HELPERS = """
+    const workflows = app.extensionManager.workflow;
+    const find = type => app.canvas.graph.findNodesByType(type)[0];
+    const set = (type, name, value) => find(type).widgets.find(widget => widget.name == name).value = value;
+    const add = type => app.graph.add(LiteGraph.createNode(type, undefined, {pos: [1200, 700]}));
+    const source = (node, input) => app.graph.links.get(node.inputs.find(({name}) => name == input).link);
+    const feed = (link, node, input) => app.graph.getNodeById(link.origin_id).connect(link.origin_slot, node, input);
+"""
+# Where each node is on the screen, as the renderer in use draws it.
+_BOXES = """
+    const {scale, offset} = app.canvas.ds, canvas = app.canvasEl.getBoundingClientRect();
+    const box = node => {
+        const drawn = document.querySelector(`.lg-node[data-node-id="${node.id}"]`)?.getBoundingClientRect();
+        const [x, y, width, height] = node.getBounding();
+        const [left, top] = [canvas.left + (x + offset[0]) * scale, canvas.top + (y + offset[1]) * scale];
+        return drawn ?? {left, top, right: left + width * scale, bottom: top + height * scale};
+    };
+"""
+
+
+def small(path=MAIN):
+    """A workflow that takes two steps at 64 pixels, with a seed that no other test has."""
+    document = read_workflow(path)
+    for node in document["nodes"]:
+        if node["type"] == "EmptyLatentImage":
+            node["widgets_values"][:2] = 64, 64
+        elif node["type"] == "KSampler":
+            node["widgets_values"][:3] = uuid.uuid4().int % 2**40, "fixed", 2
+    return document
+
+
+class User:
+    def __init__(self, page):
+        self.page, self.errors = page, []
+        page.on("pageerror", lambda error: self.errors.append(error.stack))
+
+    def do(self, script, value=None):
+        return self.page.evaluate(f"async value => {{ {_HELPERS} {script} }}", value)
+
+    def wait(self, condition):
+        return self.page.wait_for_function(f"() => {{ {_HELPERS} {_BOXES} return {condition} }}").json_value()
+
+    def edit(self, script):
+        """As one step that undo takes back."""
+        self.do(
+            f"{script}; const t = workflows.activeWorkflow.changeTracker; (t.captureCanvasState ?? t.checkState).call(t)"
+        )
+
+    def open(self, document):
+        """In a new tab, whose name it returns."""
+        name = uuid.uuid4().hex[:8]
+        self.do("await app.loadGraphData(value.document, true, true, value.name)", {"document": document, "name": name})
+        return name
+
+    def switch_to(self, name):
+        self.page.locator(".workflow-tabs").get_by_text(name, exact=True).click()
+        self.wait(f"workflows.activeWorkflow.filename == {name!r}")
+
+    def setting(self, name, value):
+        self.do("await app.extensionManager.setting.set(value.name, value.value)", {"name": name, "value": value})
+
+    def reload(self):
+        self.page.reload()
+        self.page.wait_for_function(READY)
+
+    def exported(self):
+        """The workflow as the page would save it, and the prompt that it would queue."""
+        result = json.loads(self.do("return JSON.stringify(await app.graphToPrompt())"))
+        return result["workflow"], result["output"]
+
+    def run(self):
+        """Gives the run's entry in ComfyUI's history."""
+        with self.page.expect_response("**/api/prompt") as response:
+            self.do("await app.queuePrompt(0)")
+        prompt_id = response.value.json()["prompt_id"]
+        while not (history := self.page.request.get(f"/history/{prompt_id}").json()):
+            self.page.wait_for_timeout(100)
+        return history[prompt_id]
+
+    def status(self, kind, pattern):
+        """Waits until the text that is drawn within a node of this type matches, and gives it."""
+        return self.wait(f"""(() => {{
+            const node = find({kind!r}), outer = node && box(node);
+            const shown = node && [...document.querySelectorAll('.onediff-status > div')].find(text => {{
+                const inner = text.getBoundingClientRect();
+                return inner.height && inner.left >= outer.left && inner.right <= outer.right + 1
+                    && inner.top >= outer.top && inner.bottom <= outer.bottom + 1;
+            }});
+            return shown && new RegExp({json.dumps(pattern)}, 's').test(shown.innerText) && shown.innerText;
+        }})()""")
+
+    def boxes(self):
+        return self.do(
+            f"{_BOXES} return app.graph.nodes.map(node => [node.type, JSON.parse(JSON.stringify(box(node)))])"
+        )
+
+    def panel(self):
+        if not self.page.locator(".onediff-panel").is_visible():
+            self.page.locator(".onediff-tab-button").click()
+        return self.page.locator(".onediff-panel")
+
+    def clear_away(self):
+        self.page.keyboard.press("Escape")
+        self.do("""
+            app.extensionManager.sidebarTab.activeSidebarTabId = null;
+            app.extensionManager.toast.removeAll();
+            for (const other of workflows.openWorkflows.filter(open => open != workflows.activeWorkflow))
+                await workflows.closeWorkflow(other)""")
