@@ -128,8 +128,9 @@ class Accelerator:
         activations: Callable[[], float],
         needs_graphs: bool,
         untrusted: Reason | None = None,
+        name: str = "forward",
     ) -> Any:
-        """Runs one call of `method`, a method of `root` whose input is `x`, through `deployed` or through `stock`.
+        """Runs one call of `root`'s `method` of that `name` on the input `x`, through `deployed` or through `stock`.
 
         `dynamic` says that dynamic VRAM holds the weights. `activations` estimates the bytes that the call needs free.
         With `needs_graphs`, a lack of room for them can be a fallback. If `method` is `untrusted`, or found to be,
@@ -160,8 +161,8 @@ class Accelerator:
                 with timing.model_call(report):
                     result = deployed(deployment)
                 report.calls += 1
-                if method.__name__ not in report.work:  # The GPU is busy with the call in the meantime.
-                    report.work[method.__name__] = self.family.work(root, method.__name__)
+                if name not in report.work:  # The GPU is busy with the call in the meantime.
+                    report.work[name] = self.family.work(root, name)
                 self._log_news(report)
                 return result
         return stock()

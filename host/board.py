@@ -64,4 +64,4 @@ class Board:
             workflow.run = last_run.describe(run, self._ours)
 
     def _ended(self, prompt_id: str) -> Run | None:
-        return self._queue.get_history(prompt_id, map_function=Run).get(prompt_id)  # type: ignore[no-any-return]
+        return self._queue.get_history(prompt_id, map_function=Run).get(prompt_id)

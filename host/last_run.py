@@ -59,9 +59,9 @@ def _node(run: Run, node_id: str, entries: list[Entry]) -> dict[str, Any]:
     lines += [line for report in reports.values() for line in wording.remarks(report)]
     lines += [Line(entry.content) for entry in entries if isinstance(entry.content, str)]
     if not (run.error or run.cancel):
-        used, is_cached = {report.model for report in reports.values()}, run.cached >= run.prompt.keys()
+        used = {report.model for report in reports.values()}
         offered = [entry.content.model for entry in entries if isinstance(entry.content, Offer)]
-        lines += [wording.unused(model, because_cached=is_cached) for model in offered if model not in used]
+        lines += [wording.unused(model) for model in offered if model not in used]
     return {
         "id": node_id,
         "type": run.prompt[node_id]["class_type"],

@@ -14,7 +14,6 @@ from .prompts import Outputs, Prompt, has_nodes, with_speedups
 
 SETTING = "OneDiff.SpeedUpEveryWorkflow"
 QUEUED = "onediff_comfy.queued"
-_MEASURING = "onediff_measurement"
 
 _request: ContextVar[web.Request] = ContextVar("request")
 
@@ -41,15 +40,14 @@ class Routes:
         self._server.add_on_prompt_handler(self._on_prompt)
 
     def _on_prompt(self, body: dict[str, Any]) -> dict[str, Any]:
+        """It acts on the prompts that come from a page, which are those that bring their workflow."""
         extra = body.get("extra_data") or {}
-        if "prompt" not in body or extra.get(_MEASURING):
-            return body
         pnginfo = extra.get("extra_pnginfo") or {}
-        workflow = pnginfo.get("workflow") or {}
+        if not ((workflow := pnginfo.get("workflow")) and body.get("client_id") and "prompt" in body):
+            return body
         body = {**body, "prompt_id": body.get("prompt_id") or str(uuid.uuid4())}
-        if workflow and body.get("client_id"):  # The page answers with a claim, which names the prompt's workflow.
-            queued = {"prompt_id": body["prompt_id"], "graph": workflow.get("id")}
-            self._server.send_sync(QUEUED, queued, body["client_id"])
+        # The page answers with a claim, which names the tab that the prompt belongs to.
+        self._server.send_sync(QUEUED, {"prompt_id": body["prompt_id"], "graph": workflow.get("id")}, body["client_id"])
         if self._is_switched_on() and not has_nodes(body["prompt"], workflow, self._ours):
             # Nodes that save a file write these entries after the prompt that ran, so readers get the user's prompt.
             body["extra_data"] = {**extra, "extra_pnginfo": {"prompt": body["prompt"], **pnginfo}}
@@ -85,8 +83,7 @@ class Routes:
             prompt = with_speedups(prompt, _outputs(prompt))
         classes = {node["class_type"]: nodes.NODE_CLASS_MAPPINGS[node["class_type"]] for node in prompt.values()}
         ends = {name for name, node in classes.items() if getattr(node, "OUTPUT_NODE", False)}
-        requests = measurement.plan(prompt, _outputs(prompt), classes.keys() & self._ours, ends)
-        return [{**request, "extra_data": {_MEASURING: True}} for request in requests]
+        return measurement.plan(prompt, _outputs(prompt), classes.keys() & self._ours, ends)
 
 
 def _outputs(prompt: Prompt) -> Outputs:

@@ -31,8 +31,8 @@ class Entry:
     node_id: str | None
     """The node of ours that it is about."""
     prompt_id: str
-    executing: str | None
-    """The node that was executing, such as a sampler."""
+    executing: str
+    """The node that was executing, such as a sampler, or "" outside ComfyUI's executor."""
     signature: int
     """The `signature` of that node, by which a later prompt finds this entry if ComfyUI has the node cached."""
     time: float
@@ -117,7 +117,7 @@ def texts(prompt_id: str) -> dict[str, str]:
     return {node_id: "\n".join(found) for node_id, found in lines.items()}
 
 
-def signature(prompt: Prompt, node_id: str | None) -> int:
+def signature(prompt: Prompt, node_id: str) -> int:
     """Equal for nodes that have the same id and the same inputs, all the way back to the loaders."""
     nodes = [(key, prompt[key]["class_type"], prompt[key]["inputs"]) for key in sorted(ancestry(prompt, [node_id]))]
     return hash(json.dumps(nodes, default=repr, skipkeys=True))
@@ -128,7 +128,7 @@ def _add(node_id: str | None, content: Report | Offer | str) -> None:
 
     progress, context = _progress(), current_executing_context.get()
     shown = progress.dynprompt.get_display_node_id  # The page does not know the nodes that a loop adds.
-    executing = shown(context.node_id) if context else None
+    executing = shown(context.node_id) if context else ""
     mark = signature(progress.dynprompt.get_original_prompt(), executing)
     entries.append(Entry(content, shown(node_id), progress.prompt_id, executing, mark, time.time()))
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from ..deploy.report import SLOWER_ON_CPU, Report
-from ..graph.fallback import Reason
+from ..graph.fallback import Reason, Untrusted
 
 _PACK = Path(__file__).resolve().parents[1]
 _FRAME = re.compile(r'\s*File "(.+?)", line \d+')
@@ -29,7 +29,7 @@ def headline(report: Report, subject: str) -> Line:
 
 
 def problems(report: Report) -> list[Line]:
-    lines = [_fallback(reason) for reason in report.reasons]
+    lines = [_fallback(reason, partly=report.replays > 0) for reason in report.reasons]
     if report.is_slower_than_stock:
         lines.append(Line(f"{SLOWER_ON_CPU}. It is for testing only.", "warning"))
     return lines
@@ -53,9 +53,8 @@ def details(report: Report, subject: str) -> list[str]:
     return lines
 
 
-def unused(model: str, *, because_cached: bool) -> Line:
-    hint = "ComfyUI had the results that need it cached." if because_cached else _UNUSED[model]
-    return Line(f"{model}: not used in the last run. {hint}", "quiet" if because_cached else "warning")
+def unused(model: str) -> Line:
+    return Line(f"{model}: not used in the last run. {_UNUSED[model]}", "warning")
 
 
 def failure(error: dict[str, Any], where: str | None) -> Line:
@@ -81,9 +80,12 @@ def _pack_of(frame: str) -> Path | None:
     return next((path for path in [file, *file.parents] if path.parent.name == "custom_nodes"), None)
 
 
-def _fallback(reason: Reason) -> Line:
-    remedy = f" {_sentence(reason.remedy[0].upper() + reason.remedy[1:])}" if reason.remedy else ""
-    return Line(f"Stock speed because {_sentence(reason.cause)}{remedy}", "warning")
+def _fallback(reason: Reason, *, partly: bool) -> Line:
+    remedy = reason.remedy or (
+        "for full speed, bypass the node that does this" if isinstance(reason, Untrusted) else ""
+    )
+    text = f"{'Not at full speed' if partly else 'Stock speed'} because {_sentence(reason.cause)}"
+    return Line(f"{text} {_sentence(remedy[0].upper() + remedy[1:])}" if remedy else text, "warning")
 
 
 def _sentence(text: str) -> str:

@@ -24,13 +24,15 @@ export async function post(route, body) {
 // Copies of a workflow share its id, and a new tab reuses the path of a closed one, so a name has both.
 export async function nameOf(workflow = workflows().activeWorkflow) {
   if (!workflow?.activeState) return null;
-  const now = { id: workflow.activeState.id, name: `${workflow.activeState.id} ${workflow.path}` };
+  const { id } = workflow.activeState;
+  const name = `${id} ${workflow.path}`;
   const before = names.get(workflow);
-  names.set(workflow, now);
-  if (before && before.id === now.id && before.name !== now.name) {
-    await post("/onediff_comfy/rename", { workflow: now.name, was: before.name });
+  if (before?.name !== name) {
+    const renamed = before && before.id === id && post("/onediff_comfy/rename", { workflow: name, was: before.name });
+    names.set(workflow, { id, name, renamed });
   }
-  return now.name;
+  await Promise.allSettled([names.get(workflow).renamed]);
+  return name;
 }
 
 function show(name, view) {

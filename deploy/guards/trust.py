@@ -75,7 +75,7 @@ class Trust:
     def check_method(self, module: nn.Module, method: Any, subject: str) -> Reason | None:
         """Whether `method` can be called on a proxy of `module`."""
         if getattr(method, "__self__", None) is not module:
-            return Untrusted(f"another node replaced {subject}")
+            return Untrusted(f"{self.owner(method) or 'another node'} replaced {subject}")
         return self.check_function(method, subject)
 
     def check_container(self, module: nn.Module) -> Reason | None:
@@ -89,13 +89,14 @@ class Trust:
                     return reason
         return None
 
-    @staticmethod
-    def check_hooks(modules: Iterable[nn.Module], attribute: str = "forward") -> Reason | None:
+    def check_hooks(self, modules: Iterable[nn.Module], attribute: str = "forward") -> Reason | None:
         """Whether calling each module runs only its class's `forward`. `attribute` is where an override would be."""
         for module in modules:
             state = vars(module)
             if any(state[hooks] for hooks in HOOKS) or not _is_restored(state.get(attribute), module):
-                return Untrusted(f"a {type(module).__name__} has a torch hook or a replaced forward")
+                added = [state.get(attribute), *(hook for hooks in HOOKS for hook in state[hooks].values())]
+                source = next((f" from {owner}" for owner in map(self.owner, filter(callable, added)) if owner), "")
+                return Untrusted(f"a {type(module).__name__} has a torch hook or a replaced forward{source}")
         return None
 
 

@@ -30,8 +30,7 @@ def unet() -> Family:
         return normalises or isinstance(module, (CrossAttention, FeedForward))
 
     def work(network: nn.Module, method: str) -> Work:
-        path = [name for name in _PATH if getattr(network, name, None) is not None]
-        return by_layer(network, path, {sd.Downsample: 1 / 4, sd.Upsample: 4}, without_pixels=_EMBEDDINGS)
+        return by_layer(network, _PATH, {sd.Downsample: 1 / 4, sd.Upsample: 4}, without_pixels=_EMBEDDINGS)
 
     return Family(
         "UNet",

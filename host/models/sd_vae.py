@@ -26,9 +26,9 @@ def vae() -> Family:
         """The unit is a latent pixel."""
         resamplers = {sd.Downsample: 1 / 4, sd.Upsample: 4}
         if method == "decode":
-            levels = [f"up.{level}" for level in reversed(range(len(network.decoder.up)))]
+            levels = [f"up.{level}" for level in reversed(range(len(getattr(network.decoder, "up", ()))))]
             return by_layer(network, [f"decoder.{n}" for n in ("conv_in", "mid", *levels, "conv_out")], resamplers)
-        levels_down = sum(isinstance(module, sd.Downsample) for module in network.encoder.modules())
+        levels_down = sum(isinstance(module, sd.Downsample) for module in network.modules())
         return by_layer(network, ["encoder"], resamplers, pixels=4**levels_down)
 
     return Family("VAE", lambda network: isinstance(getattr(network, "decoder", None), sd.Decoder), classify, work)

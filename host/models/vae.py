@@ -52,4 +52,5 @@ def _run(
         dynamic=is_dynamic(patcher),
         activations=lambda: len(x) * estimate(x.shape, x.dtype),
         needs_graphs=False,
+        name=name,
     )

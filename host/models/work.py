@@ -23,7 +23,11 @@ def by_layer(
     """
     layers, kinds = [], tuple(resamplers)
     for part in path:
-        for name, module in root.get_submodule(part).named_modules(prefix=part):
+        try:
+            modules = root.get_submodule(part).named_modules(prefix=part)
+        except AttributeError:  # A ControlNet has no output blocks, and a pack may have replaced any part.
+            continue
+        for name, module in modules:
             if isinstance(module, kinds):
                 pixels *= next(factor for kind, factor in resamplers.items() if isinstance(module, kind))
             weight = module._parameters.get("weight")

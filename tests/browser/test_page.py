@@ -83,12 +83,8 @@ def test_a_status_fits_its_node_and_survives_undo_a_tab_switch_and_a_reload(user
     shown = {kind: user.status(kind, f"{model} in .*% of the work in graphs") for kind, model in SPEEDUPS.items()}
     assert re.search(r"UNet in KSampler: 100% of the work in graphs, [\d.]+ m?s a step", shown["ModelSpeedup"])
     assert all("OneFlow on a CPU is slower than stock" in text and "sped up" not in text for text in shown.values())
-    assert (
-        user.wait(
-            "find('SaveImage').imgs?.[0]?.naturalWidth || document.querySelector('[data-node-id=\"16\"] img')?.naturalWidth"
-        )
-        == 64
-    )
+    picture = "find('SaveImage').imgs?.[0] ?? document.querySelector(`[data-node-id='16'] img`)"
+    assert user.wait(f"({picture})?.naturalWidth") == 64
     assert_no_overlap(user)
 
     saved, prompt = user.exported()
@@ -126,6 +122,8 @@ def test_a_run_that_ends_behind_another_tab_shows_in_its_own_even_in_a_subgraph(
     user.status("VaeSpeedup", NO_RUN)
     user.switch_to(first)
     user.status("VaeSpeedup", "VAE in VAE Decode")
+    with user.page.expect_response("**/onediff_comfy/status*renamed*"):
+        user.do("await workflows.renameWorkflow(workflows.activeWorkflow, `workflows/${value} renamed.json`)", first)
     user.do("app.canvas.setGraph(app.graph.nodes.find(node => node.subgraph).subgraph)")
     user.status("ModelSpeedup", "UNet in KSampler: 100%")
 
@@ -138,7 +136,8 @@ def test_the_status_is_true_of_each_run(user):
         for (const input of ['model', 'positive', 'negative']) feed(source(find('KSampler'), input), second, input);
         find('KSampler').connect(0, second, 'latent_image');
         second.connect(0, find('VAEDecode'), 'samples');
-        Object.assign(second, {title: '<b>Refine</b>', pos: [1500, 620]}).widgets.find(w => w.name == 'steps').value = 1;
+        Object.assign(second, {title: '<b>Refine</b>', pos: [1500, 620]});
+        second.widgets.find(w => w.name == 'steps').value = 1;
         find('ModelSpeedup').connect(0, meddler, 0);
         meddler.connect(0, find('SelfAttentionGuidance'), 0);
         meddler.mode = find('SelfAttentionGuidance').mode = 4;
@@ -153,7 +152,7 @@ def test_the_status_is_true_of_each_run(user):
     for how, pattern in {
         "reload": "^UNet: not used in the last run. No sampler called it[^%]*$",
         "cancel": r"^The last run was cancelled\.$",
-        "replace": "^Stock speed because stand_in.*py replaced[^%]*UNet in KSampler: not sped up[^%]*$",
+        "replace": "^Stock speed because stand_in.*py replaced.*bypass the node[^%]*: not sped up[^%]*$",
         "fail": "^The run failed in KSampler: <img src=x .* the pack stand_ins.py: update that pack[^%]*$",
     }.items():
         user.edit(f"find('Meddler').mode = 0; set('Meddler', 'how', {how!r})")

@@ -1,26 +1,140 @@
+"""The figures and the words of the status. tests/browser shows them in the page."""
+
+import pytest
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
 from onediff_comfy.deploy.report import Report
 from onediff_comfy.graph.fallback import Reason
-from onediff_comfy.host import status
+from onediff_comfy.host import timing, wording
+from onediff_comfy.host.models import sd_unet, sd_vae
+from onediff_comfy.runner.locate import PACK
+from support.engines import make_cuda_runnable
+from support.rig import Rig
+from support.workflows import FAST, checkpoint, control, custom_node, node, picture, stock_net
+
+WORK = {"forward": (("a.big", 70), ("a.small", 5), ("b.conv", 25))}
 
 
-def stock(model, cause):
-    report = Report(model, "stock", reasons={Reason(cause): set()})
-    status.track(report)
-    return report
+@pytest.fixture
+def rig(comfyui, monkeypatch):
+    make_cuda_runnable(monkeypatch)
+    return Rig(comfyui, "cuda")
 
 
-def test_a_node_shows_only_the_lines_of_its_last_execution_and_as_text(comfyui, monkeypatch):
-    import server
-    from comfy_execution.utils import CurrentNodeContext
+@pytest.mark.parametrize(
+    ("replayed", "fell_back", "stock_calls", "share"),
+    [
+        ({"a", "b"}, None, 0, "100%"),
+        ({"b"}, {"a"}, 0, "25%"),
+        ({"a", "b"}, {"a"}, 0, "25%"),
+        ({"a.big", "b"}, {"a"}, 0, "95%"),
+        ({"a"}, None, 0, "75%"),
+        ({"a", "b"}, {"embedding"}, 0, "99%"),
+        ({"a", "b"}, set(), 3, "25%"),
+    ],
+)
+def test_the_share_counts_only_layers_and_calls_that_ran_in_graphs(replayed, fell_back, stock_calls, share):
+    reasons = {} if fell_back is None else {Reason("of a test"): fell_back}
+    report = Report("UNet", "cuda", replays=1, replayed=replayed, reasons=reasons, work=WORK, calls=4)
+    report.stock_calls = stock_calls
+    assert report.share() == f"{share} of the work sped up"
 
-    sent = []
-    monkeypatch.setattr(server.PromptServer.instance, "send_progress_text", lambda text, node: sent.append(text))
-    with CurrentNodeContext("first", "reused"):
-        status.say("reused", "a booster's remark")
-        status.publish("reused", stock("UNet", "of <lambda> & co"))
-    assert sent[-1] == "a booster's remark\nUNet runs as stock because of &lt;lambda&gt; &amp; co"
-    with CurrentNodeContext("second", "reused"):
-        status.begin("reused")
-    status.publish("reused", stock("VAE", "of this"))
-    assert sent[-1] == "VAE runs as stock because of this"
-    assert len(status.take_reports()) >= 2
+
+@pytest.mark.parametrize("method", ["forward", "decode", "encode"])
+def test_the_estimate_of_each_layers_work_agrees_with_torchs_count(comfyui, method):
+    import nodes
+
+    model, _, vae = nodes.CheckpointLoaderSimple().load_checkpoint("tiny_sdxl.safetensors")
+    if method == "forward":
+        family, root = sd_unet.unet(), model.model.diffusion_model.float()
+        config = model.model.model_config.unet_config
+        arguments = [torch.ones(1, 4, 16, 16), torch.ones(1), torch.ones(1, 1, config["context_dim"])]
+        arguments.append(torch.ones(1, config["adm_in_channels"]))
+    else:
+        family, root = sd_vae.vae(), vae.first_stage_model.float()
+        arguments = [torch.ones(1, 4, 4, 4) if method == "decode" else torch.ones(1, 3, 32, 32)]
+    with torch.no_grad(), FlopCounterMode(display=False) as counter:
+        getattr(root.cpu(), method)(*arguments) if method != "forward" else root.cpu()(*arguments)
+    counts = {name.partition(".")[2]: sum(ops.values()) for name, ops in counter.get_flop_counts().items()}
+    work = family.work(root, method)
+    ratios = [counts[path if method == "forward" else path.partition(".")[2]] / amount for path, amount in work]
+    assert len(ratios) > 20 and max(ratios) == pytest.approx(min(ratios))
+
+
+@custom_node
+def without_first_block(model):
+    model = model.clone()
+    model.add_object_patch("diffusion_model.input_blocks.1.0.forward", lambda x, emb: torch.tanh(x))
+    return model
+
+
+def test_a_replaced_block_costs_its_share_and_the_status_names_its_source_and_a_remedy(rig):
+    (run,) = rig.follows(picture(FAST, without_first_block), baseline=picture(), in_graphs=False)
+    layers = dict(run.unet.work["forward"])
+    lost = sum(amount for path, amount in layers.items() if path.startswith("input_blocks.1.0."))
+    assert lost and run.unet.work_in_graphs == pytest.approx(1 - lost / sum(layers.values()))
+    (problem,) = wording.problems(run.unet)
+    assert "from test_status.py. For full speed, bypass" in problem.text
+    assert wording.headline(run.unet, "UNet").tone == "warning"
+    rig.comfyui.free_memory()
+
+
+def test_steps_in_which_any_model_built_are_not_timed(monkeypatch):
+    clock = iter([0, 10, 11, 31, 33])
+    with monkeypatch.context() as patched:
+        patched.setattr(timing.time, "perf_counter", lambda: next(clock))
+        steps = timing.Steps(torch.device("cpu"))
+        for builds in (True, True, False, True, False):
+            if builds:
+                timing.note_build()
+            steps.note_step()
+    assert steps.seconds() == [1, 2]
+    assert Report("UNet", "cuda", step_seconds=[0.01, 0.01, 0.0655], build_seconds=3.14).times() == [
+        "28.5 ms a step",
+        "3.1 s building",
+    ]
+
+
+def test_only_a_run_that_builds_reports_time_for_it(rig):
+    first, second = rig.follows(picture(FAST), picture(FAST, seed=2))
+    assert first.unet.build_seconds > 0 == second.unet.build_seconds
+    assert len(second.unet.step_seconds) == 2 and second.unet.calls >= 3
+
+
+def test_a_booster_on_a_vae_or_a_controlnet_says_that_it_is_not_applied(rig):
+    booster = node.OneDiffModelBooster(deepcache_booster=node.OneFlowDeepcacheBooster())
+    net = node.ControlnetSpeedup(control_net=stock_net(), custom_booster=booster)
+    vae = node.VaeSpeedup(vae=checkpoint()[2], custom_booster=booster)
+    run = rig.ours(node.VAEDecode(samples=picture(controls=[control(net)], size=(64, 64), steps=1), vae=vae))
+    assert all("DeepCache is not applied" in report.notes for report in (run.controlnet, run.vae))
+
+
+@custom_node
+def something_else():
+    return object()
+
+
+@pytest.mark.parametrize(
+    ("speedup", "socket"), [("ModelSpeedup", "model"), ("VaeSpeedup", "vae"), ("ControlnetSpeedup", "control_net")]
+)
+def test_another_packs_object_on_our_socket_passes_through_without_blaming_comfyui(rig, speedup, socket):
+    run = rig.ours(getattr(node, speedup)(**{socket: something_else()}))
+    assert type(run.value) is object and " is not " in run.statuses[0] and "lacks" not in run.statuses[0]
+
+
+@pytest.mark.parametrize(
+    ("files", "kind", "advice"),
+    [
+        (["custom_nodes/outer/a.py", "OURS/host/a.py", "custom_nodes/inner/b/c.py", "torch/d.py"], "", "pack inner:"),
+        (["custom_nodes/outer/a.py", "OURS/host/a.py", "comfy/ops.py"], "", "report this to onediff-comfy."),
+        (["OURS/host/a.py"], "torch.OutOfMemoryError", "Use a smaller size or batch."),
+        (["comfy/samplers.py"], "", "KSampler: no good."),
+    ],
+)
+def test_a_failure_names_the_innermost_pack(tmp_path, files, kind, advice):
+    (tmp_path / "custom_nodes").mkdir()
+    (tmp_path / "custom_nodes/ours").symlink_to(PACK)
+    frames = [f'  File "{tmp_path / file.replace("OURS", "custom_nodes/ours")}", line 1, in f\n' for file in files]
+    error = {"exception_message": "no good\nmore", "exception_type": kind, "traceback": frames}
+    assert advice in wording.failure(error, "KSampler").text

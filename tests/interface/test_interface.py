@@ -33,11 +33,12 @@ FUNCTIONS = {
     "runner.result.Result.output": "self node_id index",
 }
 FLAGS = {
-    "run": "--comfyui --json --verbose --output --engine --stand-ins --compare --set --pack",
+    "run": "--comfyui --json --verbose --output --accelerate --engine --stand-ins --compare --set --pack",
     "doctor": "--comfyui --json --verbose",
     "bench": "--comfyui --json --verbose --checkpoint --stand-ins",
 }
 REPORT_KEYS = "model engine blocks in_graphs recordings replays joined converted opaque notes fallbacks"
+REPORT_KEYS += " work_in_graphs build_seconds"
 RESULT_FIELDS = "latents samples images reports statuses seconds node_seconds step_seconds"
 
 

@@ -70,8 +70,10 @@ def test_nodes_whose_job_is_gone_pass_through_and_say_so(comfyui, old, workflow)
     assert result.output("vae") is result.output("checkpoint", 2)
     assert result.output("control_net") is result.output("loader")
     assert result.output("size") is result.output("sampler")
-    for name in ("model", "control_net", "vae", "batch", "size", "save model", "save vae", "save net"):
-        assert "cached automatically" in result.statuses[name]
+    assert all("speeds nothing up" in result.statuses[name] for name in ("model", "control_net", "vae"))
+    assert all(
+        "Does nothing" in result.statuses[name] for name in ("batch", "size", "save model", "save vae", "save net")
+    )
     assert set(comfyui.outputs.rglob("*")) == files
 
 
@@ -112,7 +114,7 @@ def test_compile_boosters_select_our_engine(comfyui, old, workflow, booster):
     workflow["boosters"] = old("OneDiffModelBooster", [], torchcompile_booster=["compile", 0])
     workflow["model"] = old("ModelSpeedup", [True], model=["checkpoint", 0], custom_booster=["boosters", 0])
     result = comfyui.run(workflow)
-    assert "this pack's engine" in result.statuses["compile"]
+    assert "Does nothing" in result.statuses["compile"]
     assert "No lossy booster" in result.statuses["boosters"]
     assert_stock_latent(comfyui, result)
 
@@ -129,7 +131,8 @@ def test_booster_widgets_reach_the_speed_up_in_order(comfyui, old, workflow):
         DeepCache(interval=2, layer_id=1, block_id=0, start_step=10, end_step=900),
         Quantization(conv_percentage=10, linear_percentage=20, conv_density=30, linear_density=40),
     )
-    assert result.statuses["boosters"] == "Lossy: DeepCache and quantisation."
+    assert result.statuses["boosters"].startswith("Asks for DeepCache and quantisation (lossy).")
+    assert "Quantization is not applied" in result.statuses["model"] or has_gpu()
 
 
 def test_built_in_deep_cache_equals_the_booster(comfyui, old, workflow):

@@ -116,7 +116,8 @@ def test_a_named_engine_that_cannot_run_is_an_error(rig, refuse, workflow):
 def test_the_status_is_shown_on_every_run_and_logged_once(rig, logged):
     first, second = rig.follows(picture(FAST, sag()), picture(FAST, sag(), seed=2), thresholds=True)
     blocks = first.unet.blocks
-    line = f"UNet on {rig.engine}: {blocks}/{blocks} blocks in graphs, {{}} built; converted: SAG"
-    assert first.recordings and first.statuses == [line.format(first.recordings)]
-    assert second.statuses == [line.format(0)]
+    line = f"; {blocks}/{blocks} blocks in graphs, {{}} built; converted: SAG"
+    assert first.recordings and line.format(first.recordings) in first.statuses[0] and "building" in first.statuses[0]
+    assert line.format(0) in second.statuses[0] and "building" not in second.statuses[0]
+    assert second.statuses[0].startswith(f"UNet on {rig.engine}: 100% of the work")
     assert len(logged()) == 1 and not logged(logging.WARNING)

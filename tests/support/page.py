@@ -55,9 +55,9 @@ class User:
 
     def edit(self, script):
         """As one step that undo takes back."""
-        self.do(
-            f"{script}; const t = workflows.activeWorkflow.changeTracker; (t.captureCanvasState ?? t.checkState).call(t)"
-        )
+        self.do(f"""{script};
+            const tracker = workflows.activeWorkflow.changeTracker;
+            (tracker.captureCanvasState ?? tracker.checkState).call(tracker)""")
 
     def open(self, document):
         """In a new tab, whose name it returns."""
