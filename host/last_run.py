@@ -6,7 +6,7 @@ from typing import Any
 
 from ..deploy.report import Report
 from . import status, wording
-from .prompts import Prompt, title
+from .prompts import Prompt, is_added, title
 from .status import Entry, Offer
 from .wording import Line
 
@@ -66,6 +66,7 @@ def _node(run: Run, node_id: str, entries: list[Entry]) -> dict[str, Any]:
         "id": node_id,
         "type": run.prompt[node_id]["class_type"],
         "title": title(run.prompt[node_id]),
+        "added": is_added(node_id),
         "lines": [line._asdict() for line in dict.fromkeys(lines)],
         "problems": [line.text for line in problems],
         "details": [text for subject, report in reports.items() for text in wording.details(report, subject)],

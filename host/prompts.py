@@ -9,6 +9,7 @@ Outputs = Mapping[str, Sequence[Any]]
 
 SPEEDUPS = {"MODEL": "ModelSpeedup", "CONTROL_NET": "ControlnetSpeedup", "VAE": "VaeSpeedup"}
 
+_ADDED = ".onediff"
 _INPUTS = {"MODEL": "model", "CONTROL_NET": "control_net", "VAE": "vae", "LATENT": "samples"}
 """The input that one of our nodes hands on, by its type."""
 _STOCK_LOADERS = {"ckpt_name": "CheckpointLoaderSimple", "control_net_name": "ControlNetLoader"}
@@ -45,12 +46,17 @@ def with_speedups(prompt: Prompt, outputs: Outputs) -> Prompt:
         source = prompt[value[0]]
         if any(type_of(link, prompt, outputs) == kind for link in links(source)):
             return value
-        node_id = f"{value[0]}.onediff{value[1]}"  # The id is the same in each queue, so ComfyUI's cache keeps working.
+        node_id = f"{value[0]}{_ADDED}{value[1]}"  # The id is the same in each queue, so ComfyUI's cache keeps working.
         inputs = {_INPUTS[kind]: value, "engine": "auto"}
         added[node_id] = {"class_type": SPEEDUPS[kind], "inputs": inputs, "_meta": {"title": f"After {title(source)}"}}
         return [node_id, 0]
 
     return _with_inputs(prompt, rewired) | added
+
+
+def is_added(node_id: str) -> bool:
+    """Whether `with_speedups` made this node."""
+    return _ADDED in node_id
 
 
 def without_nodes(prompt: Prompt, ours: Outputs) -> Prompt:

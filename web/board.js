@@ -10,7 +10,8 @@ let requests = 0;
 
 const workflows = () => app.extensionManager.workflow;
 
-export const view = () => known.view;
+// The page loads another workflow's nodes before it makes that workflow the active one.
+export const view = () => (known.name?.startsWith(app.graph.rootGraph.id) ? known.view : EMPTY);
 export const onChange = (listener) => listeners.push(listener);
 
 export async function post(route, body) {

@@ -3,7 +3,7 @@ import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
 import { follow, onChange } from "./board.js";
 import { element } from "./elements.js";
-import { addStatus, drawStatuses, nodeAt } from "./node_status.js";
+import { addStatus, drawStatuses } from "./node_status.js";
 import { SETTING, addPanel, checkbox, drawPanel } from "./panel.js";
 
 const MAIN_NODES = ["ModelSpeedup", "ControlnetSpeedup", "VaeSpeedup"];
@@ -14,7 +14,7 @@ const warned = new Set();
 
 // The nodes that the switch adds are not on the canvas, so each of their warnings is shown once as a toast.
 function warnOfAddedNodes({ run }) {
-  const added = (run?.nodes ?? []).filter(({ id }) => !nodeAt(id));
+  const added = (run?.nodes ?? []).filter(({ added }) => added);
   const warning = added.flatMap(({ problems }) => problems).find((text) => !warned.has(text));
   if (!warning) return;
   added.forEach(({ problems }) => problems.forEach((text) => warned.add(text)));

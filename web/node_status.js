@@ -14,7 +14,7 @@ const rootGraph = () => app.graph.rootGraph;
 const widgetOf = (node) => node?.widgets?.find((widget) => widget.name === WIDGET);
 
 // In a prompt, the id of a node in a subgraph is the path to it, such as "12:5".
-export function nodeAt(id) {
+function nodeAt(id) {
   let [graph, node] = [rootGraph(), null];
   for (const part of id.split(":")) {
     node = graph?.getNodeById(part);

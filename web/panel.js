@@ -41,8 +41,8 @@ async function startMeasuring() {
   }
 }
 
-function section({ id, title, lines, details }) {
-  const heading = element("h4", {}, /^[\d:]+$/.test(id) ? `${title} #${id}` : title);
+function section({ id, title, added, lines, details }) {
+  const heading = element("h4", {}, added ? title : `${title} #${id}`);
   return element("section", {}, heading, ...lineElements([...lines, ...details.map(quiet)]));
 }
 

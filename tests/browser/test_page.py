@@ -198,10 +198,10 @@ def test_the_switch_speeds_up_a_stock_workflow_and_leaves_no_trace_in_it(user, s
     with user.page.expect_response(f"**/settings/{SWITCH}"):
         user.panel().get_by_label("Speed up every workflow").check()
     types, ours = ran(user.run())
+    user.page.get_by_role("alert").get_by_text("OneFlow on a CPU is slower than stock").wait_for()
     assert types >= SPEEDUPS.keys()
     for model in SPEEDUPS.values():
         user.panel().get_by_text(re.compile(f"^{model} in .*% of the work in graphs")).wait_for()
-    user.page.get_by_role("alert").get_by_text("OneFlow on a CPU is slower than stock").wait_for()
     assert max(abs(a - b) for a, b in zip(ours.tobytes(), stock.tobytes(), strict=True)) <= 1
     assert "Speedup" not in ours.info["workflow"] + ours.info["prompt"] + json.dumps(user.exported())
     assert "KSampler" in ours.info["prompt"]
@@ -235,14 +235,20 @@ def test_the_page_measures_a_workflow_against_stock_and_saves_nothing(user, serv
     user.page.get_by_role("alert").get_by_text("There is nothing to measure").wait_for()
 
 
-@pytest.mark.parametrize("word", ["onediff", "faster", "accelerate"])
-def test_the_search_finds_the_three_main_nodes(user, word):
+def test_the_search_finds_the_three_main_nodes(user):
     user.open(read_workflow(PACK / "workflows/sdxl.json"))
-    user.page.mouse.dblclick(1400, 740)
-    user.page.get_by_placeholder(re.compile("^(Search Nodes|Add a node)")).fill(word)
-    for title in ("ControlNet Speedup", "VAE Speedup", "Model Speedup"):
-        result = user.page.get_by_role("option").get_by_text(re.compile(f"(^|: ){title}$"))
-        result.wait_for()
+    user.do("await app.extensionManager.command.execute('Workspace.SearchBox.Toggle')")
+    box, results = (
+        user.page.get_by_placeholder(re.compile("^(Search Nodes|Add a node)")),
+        user.page.get_by_role("option"),
+    )
+    for word in ("onediff", "faster", "accelerate"):
+        box.fill("KSampler")
+        results.get_by_text("Model Speedup").first.wait_for(state="detached")
+        box.fill(word)
+        for title in ("ControlNet Speedup", "VAE Speedup", "Model Speedup"):
+            result = results.get_by_text(re.compile(f"(^|: ){title}$"))
+            result.wait_for()
     result.click()
     assert user.wait("find('ModelSpeedup')?.title") == "Model Speedup"
     user.page.mouse.click(1400, 740)  # A newer page holds the node until it is put down.
