@@ -56,7 +56,21 @@ def with_speedups(prompt: Prompt, outputs: Outputs) -> Prompt:
 
 def is_added(node_id: str) -> bool:
     """Whether `with_speedups` made this node."""
-    return _ADDED in node_id
+    return node_id.rstrip("0123456789").endswith(_ADDED)
+
+
+def without_added(prompt: Prompt) -> Prompt:
+    """Undoes `with_speedups`."""
+    sources = {node_id: links(node)[0] for node_id, node in prompt.items() if is_added(node_id)}
+    kept = {node_id: node for node_id, node in prompt.items() if node_id not in sources}
+    return _with_inputs(kept, lambda value: sources.get(value[0], value) if is_link(value) else value)
+
+
+def hiding_added(prompt: Prompt, extra_data: dict[str, Any]) -> dict[str, Any]:
+    """Nodes that save a file write `extra_pnginfo` after the prompt that ran, so readers get the user's prompt."""
+    if not any(map(is_added, prompt)):
+        return extra_data
+    return {**extra_data, "extra_pnginfo": {**extra_data.get("extra_pnginfo", {}), "prompt": without_added(prompt)}}
 
 
 def without_nodes(prompt: Prompt, ours: Outputs) -> Prompt:

@@ -10,7 +10,7 @@ from aiohttp import web
 
 from . import measurement, status
 from .board import Board
-from .prompts import Outputs, Prompt, has_nodes, with_speedups
+from .prompts import Outputs, Prompt, has_nodes, hiding_added, with_speedups
 
 SETTING = "OneDiff.SpeedUpEveryWorkflow"
 QUEUED = "onediff_comfy.queued"
@@ -49,9 +49,8 @@ class Routes:
         # The page answers with a claim, which names the tab that the prompt belongs to.
         self._server.send_sync(QUEUED, {"prompt_id": body["prompt_id"], "graph": workflow.get("id")}, body["client_id"])
         if self._is_switched_on() and not has_nodes(body["prompt"], workflow, self._ours):
-            # Nodes that save a file write these entries after the prompt that ran, so readers get the user's prompt.
-            body["extra_data"] = {**extra, "extra_pnginfo": {"prompt": body["prompt"], **pnginfo}}
             body["prompt"] = with_speedups(body["prompt"], _outputs(body["prompt"]))
+            body["extra_data"] = hiding_added(body["prompt"], extra)
         return body
 
     def _is_switched_on(self) -> bool:

@@ -12,6 +12,7 @@ import comfy.model_management
 import execution
 import folder_paths
 
+from ..host.prompts import hiding_added
 from ..host.status import take_reports, texts
 from . import diagnosis
 from .boot import held_log
@@ -61,6 +62,9 @@ class Executor(execution.PromptExecutor):
             step_seconds=observer.step_seconds(),
             sampled=observer.sampled,
         )
+
+    async def execute_async(self, prompt: Prompt, prompt_id: str, extra_data: dict[str, Any], outputs: Any) -> None:
+        await super().execute_async(prompt, prompt_id, hiding_added(prompt, extra_data), outputs)
 
     def _raise_failure(self, prompt: Prompt, outputs: Outputs) -> None:
         if self._failure is None:

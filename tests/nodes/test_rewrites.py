@@ -2,8 +2,10 @@
 
 import copy
 import json
+import shutil
 
 import pytest
+from PIL import Image
 
 from onediff_comfy.host import measurement, prompts
 from onediff_comfy.runner.cli import main, run
@@ -50,7 +52,7 @@ def test_each_loader_gets_one_node_and_all_that_used_it_are_rewired(outputs):
     }
     assert fast["lora"]["inputs"] == {"model": ["1.onediff0", 0], "clip": ["1", 1]}
     assert fast["merge"]["inputs"] == {"model1": ["lora", 0], "model2": ["7:2.onediff2", 0]}
-    assert prompt == before == prompts.without_nodes(fast, {name: outputs[name] for name in prompts.SPEEDUPS.values()})
+    assert prompt == before == prompts.without_added(fast)
 
 
 def test_a_bypassed_node_in_a_subgraph_counts_as_one_of_ours():
@@ -84,8 +86,12 @@ def test_run_accelerate_speeds_up_a_stock_workflow_and_keeps_its_latent(comfyui,
     ]
     flags = ["--accelerate", "--engine=cuda", "--stand-ins=tiny", "--compare", "--json", f"--output={tmp_path}"]
     comfyui.free_memory()
+    shutil.rmtree(comfyui.outputs)
+    comfyui.outputs.mkdir()
     assert main(["run", str(tmp_path / "stock.json"), *flags, *small]) == 0
     report = json.loads(capsys.readouterr().out)
     assert sorted(model["model"] for model in report["reports"]) == ["ControlNet", "UNet", "VAE"]
     assert all(model["replays"] and model["work_in_graphs"] > 0.9 for model in report["reports"])
     assert report["compare"]["error"] < (0.2 if has_gpu() else 1e-4)
+    saved = json.loads(Image.open(report["files"][-1]).info["prompt"])
+    assert {key: value["class_type"] for key, value in saved.items()} == {k: v["class_type"] for k, v in stock.items()}
