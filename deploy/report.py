@@ -46,7 +46,7 @@ class Report:
     build_seconds: float = 0
     """The time of the calls in which something was recorded or captured."""
     step_seconds: list[float] = field(default_factory=list)
-    """The time of each sampler step after the first in which nothing was built."""
+    """The time of each sampler step that was timed, which excludes those that built something."""
 
     def fall_back(self, reason: Reason, *blocks: str) -> None:
         self.reasons.setdefault(reason, set()).update(blocks)

@@ -32,16 +32,14 @@ class Instant:
 
 
 class Steps:
-    """The steps of one sampling run. The first step loads weights, so timing starts at its end."""
+    """The steps of one sampling run. The first step may load weights, so by default it is not timed."""
 
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self._ends: list[tuple[Instant, int]] = []
-
-    def __len__(self) -> int:
-        return len(self._ends)
+    def __init__(self, device: torch.device, *, with_first: bool = False) -> None:
+        self._device, self.count = device, 0
+        self._ends = [(Instant(device), _builds)] if with_first else []
 
     def note_step(self) -> None:
+        self.count += 1
         self._ends.append((Instant(self._device), _builds))
 
     def seconds(self) -> list[float]:

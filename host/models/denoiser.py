@@ -90,14 +90,16 @@ class Wrapper:
         self, executor: Any, guider: Any, sigmas: Any, extra_args: Any, callback: Any, *args: Any, **kwargs: Any
     ) -> Any:
         """A SAMPLER_SAMPLE wrapper, which completes the report of a sampling run that reaches its end."""
-        accelerator, steps = self._accelerator, timing.Steps(self._accelerator.device)
+        accelerator = self._accelerator
+        # DeepCache's first step is a whole one, so a mean without it would flatter.
+        steps = timing.Steps(accelerator.device, with_first=self._cache is not None)
 
         def on_step(*step: Any, **named: Any) -> Any:
             steps.note_step()
             return callback(*step, **named) if callback else None
 
         samples = executor(guider, sigmas, extra_args, on_step, *args, **kwargs)
-        if len(steps):
+        if steps.count:
             if not accelerator.has_run:
                 accelerator.fall_back(_NEVER_CALLED)
             if self._cache and not self._cache.applied:
