@@ -78,14 +78,10 @@ class Accelerator:
 
         self.family, self.settings, self.device = family, settings, torch.device(device)
         self.engine = _engine(family, settings, self.device, dtype)
-        poll, call = (
-            manager.throw_exception_if_processing_interrupted,
-            functools.partial(_block_call, family, self.engine),
-        )
         self._policy = Policy(
             trust(),
-            call,
-            poll,
+            functools.partial(_block_call, family, self.engine),
+            manager.throw_exception_if_processing_interrupted,
             self._on_build,
             channels_last=True,
             is_layer=family.is_layer,
@@ -138,14 +134,14 @@ class Accelerator:
         """
         with ExitStack() as stack:
             try:
-                if reason := untrusted or self._check_code(root, method):
-                    self.report.fall_back(reason)
-                    deployed = functools.partial(Deployment.call_untrusted, root=root, function=stock)
                 if not self.has_run or self._run is None:  # Outside ComfyUI's executor, every call is a run's first.
                     room = memory.allow(self.engine, self.family.name, x.device, activations())
                     self._lacks_room = needs_graphs and not dynamic and memory.is_slower_than_stock(x, room)
                 if self._lacks_room:
                     raise Fallback(_NO_ROOM)
+                if reason := untrusted or self._check_code(root, method):
+                    self.report.fall_back(reason)
+                    deployed = functools.partial(Deployment.call_untrusted, root=root, function=stock)
                 deployment = self._deployment(root, dynamic)
                 deployment.context.version = self._acquire(stack, deployment.context.source, root, x, version)
             except Fallback as fallback:
