@@ -13,7 +13,6 @@ import torch
 from comfy.cldm.cldm import ControlNet
 from comfy.ldm.models.autoencoder import AutoencoderKL
 from comfy.ldm.modules.diffusionmodules.openaimodel import UNetModel
-from spandrel.architectures.ESRGAN import ESRGAN
 
 from .catalogue import Lora, StandIn, Upscaler
 from .loading import MARK, model_class, vae_config
@@ -43,6 +42,8 @@ def shapes_of(stand_in: StandIn) -> Shapes:
 
 
 def _upscaler_shapes(upscaler: Upscaler) -> Shapes:
+    from spandrel.architectures.ESRGAN import ESRGAN  # ComfyUI runs without this package.
+
     filters, blocks = (8, 1) if upscaler.size == "tiny" else (64, 23)
     with torch.device("meta"):
         network = ESRGAN(num_filters=filters, num_blocks=blocks, scale=upscaler.scale)
