@@ -121,6 +121,7 @@ def reference(name: str, first_call: Path) -> float:
     with FlopCounterMode(display=False) as counter:
         _state["comfyui"].run(nodes, resample=True)
     torch.save(extra_nodes.first_calls[0].cpu(), first_call)
+    torch.cuda.empty_cache()  # The other rows share the card.
     return counter.get_total_flops()
 
 
