@@ -136,9 +136,10 @@ class Accelerator:
             try:
                 if not self.has_run or self._run is None:  # Outside ComfyUI's executor, every call is a run's first.
                     room = memory.allow(self.engine, self.family.name, x.device, activations())
-                    self._lacks_room = needs_graphs and not dynamic and memory.is_slower_than_stock(x, room)
+                    too_short = memory.must_stream(room) if dynamic else memory.is_slower_than_stock(x, room)
+                    self._lacks_room = needs_graphs and too_short
                 if self._lacks_room:
-                    raise Fallback(_NO_ROOM)
+                    raise Fallback(STREAMS if dynamic else _NO_ROOM)
                 if reason := untrusted or self._check_code(root, method):
                     self.report.fall_back(reason)
                     deployed = functools.partial(Deployment.call_untrusted, root=root, function=stock)

@@ -88,7 +88,8 @@ def _entry(name: str, device: torch.device) -> tuple[Any, Any]:
 def allow(engine: Engine, model: str, device: torch.device, activations: float) -> float:
     """Limits the engine at the start of a run, and gives its room in bytes.
 
-    The room is what is free or evictable, less the run's own weights, its `activations` and ComfyUI's reserve.
+    The room is what is free or evictable, less the run's own weights, its `activations` and ComfyUI's reserve. It is
+    negative if they do not fit.
     """
     import comfy.model_management as manager
 
@@ -96,12 +97,22 @@ def allow(engine: Engine, model: str, device: torch.device, activations: float) 
     room = engine.held_memory() + manager.get_free_memory(device) - manager.extra_reserved_memory() - activations
     for buffer, in_this_run in _virtual_buffers(device):
         room += buffer.loaded_size() - (buffer.offset if in_this_run else 0)
-    room, key = max(1, room), (engine.name, model)
+    spare, room, key = room, max(1, room), (engine.name, model)
     if engine.was_denied_memory and room > _least_room.get(key, room) + _WORTH_A_REBUILD:
         engine.limit_memory(0)
     _least_room[key] = min(room, _least_room.get(key, room)) if engine.was_denied_memory else room
     engine.limit_memory(room, room - _KEPT_FOR_GRAPHS)
-    return room
+    return spare
+
+
+def must_stream(room: float) -> bool:
+    """Whether a run under dynamic VRAM does not fit, even in ComfyUI's reserve.
+
+    Pinning one of its models would then only push the others out, which is slower than ComfyUI's own sharing.
+    """
+    import comfy.model_management as manager
+
+    return room + manager.extra_reserved_memory() < 0
 
 
 def give_way(engine: Engine) -> bool:

@@ -8,6 +8,7 @@ import torch
 
 from onediff_comfy.deploy.recording import Replay
 from onediff_comfy.host import memory
+from onediff_comfy.host.weights.dynamic import DynamicWeights
 from support import fake_dynamic_vram
 from support.rig import CALLS, has_dynamic_vram, vae_dtype
 from support.workflows import (
@@ -122,6 +123,27 @@ def test_weights_that_no_longer_fit_stream_through_stock_code(rig):
     (run,) = rig.follows(picture(FAST, lora("conv"), lambda m: evicting(m, True)), baseline=PLAIN, in_graphs=False)
     assert run.unet.replays == run.unet.blocks and "so ComfyUI streams them" in run.unet.line()
     rig.follows(picture(FAST, lora("a")), baseline=PLAIN)
+
+
+def test_a_run_whose_models_do_not_fit_together_pins_none_of_them(rig, engine_in_use, monkeypatch):
+    import comfy.model_management as manager
+
+    def workflow(name):
+        return picture(FAST, lora(name), controls=[control()])
+
+    def refuse(*args):
+        raise AssertionError("weights were acquired")
+
+    rig.stock(workflow("conv"))
+    rig.follows(workflow("a"))
+    with monkeypatch.context() as short:
+        free = manager.get_free_memory(manager.get_torch_device())
+        short.setattr(memory, "sampling_activations", lambda latent, dynamic: 2 * free)
+        short.setattr(DynamicWeights, "acquire", refuse)
+        (run,) = rig.follows(workflow("conv"), baseline=workflow("a"), in_graphs=False)
+    assert all("so ComfyUI streams them" in report.line() for report in (run.unet, run.controlnet))
+    assert engine_in_use.held_memory() == 0
+    rig.follows(workflow("a"), baseline=workflow("conv"))
 
 
 def test_our_memory_gives_way_before_weights_stream(rig, monkeypatch):
