@@ -1,4 +1,4 @@
-"""Draws the step times of a speed benchmark's JSON: python benchmarks/chart.py speed.json docs/speed.svg"""
+"""Draws the step times of a speed benchmark's JSON: python benchmarks/chart.py speed.json speed.svg"""
 
 import json
 import sys
