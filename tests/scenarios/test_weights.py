@@ -197,7 +197,7 @@ def test_a_weight_function_runs_on_every_call(rig):
         return picture(resident, FAST, lambda model: weight_function(model, factor), model=unet_file())
 
     for run in rig.follows(workflow(3), workflow(-3), baseline=PLAIN, in_graphs=False):
-        assert list(run.unet.fallbacks.values()) == [{"middle_block.0"}]
+        assert list(run.unet.fallbacks.values()) == [{"middle_block.0", "middle_block.0.out_layers"}]
 
 
 @pytest.mark.parametrize("order", ["before", "after"])
