@@ -39,7 +39,7 @@ def chromium(request):
 def server(chromium, tmp_path_factory):
     pytest.importorskip("comfyui_frontend_package")
     base = tmp_path_factory.mktemp("server")
-    for name in ("custom_nodes", "input", "user/default"):
+    for name in ("custom_nodes", "input", "output", "user/default"):
         (base / name).mkdir(parents=True)
     (base / "custom_nodes" / FOLDER).symlink_to(PACK.resolve())
     (base / "custom_nodes/stand_ins.py").symlink_to(Path(__file__).with_name("stand_in_pack.py").resolve())

@@ -237,6 +237,12 @@ def object_patched(model, amount):
     return clone
 
 
+@custom_node
+def without_the_old_forward(samples, model):
+    """Left on the shared UNet, it would hide a later test's patch of the class."""
+    return vars(model.model.diffusion_model.middle_block[1].transformer_blocks[1]).pop("forward").__name__
+
+
 @pytest.mark.parametrize("order", ["before", "after"])
 def test_an_object_patch_on_a_forward(rig, order):
     chain = (FAST, lambda model: object_patched(model, 2.0))
@@ -244,6 +250,7 @@ def test_an_object_patch_on_a_forward(rig, order):
     _, run, after = rig.follows(PLAIN, workflow, PLAIN, in_graphs=False)
     assert run.unet.fallbacks
     after.assert_all_in_graphs(rig.engine)
+    assert rig.ours(without_the_old_forward(PLAIN, PLAIN.inputs["model"])).value == "forward"
 
 
 @custom_node
