@@ -24,7 +24,7 @@ class Guard:
         self.structure = intern(tuple([(path, describer.module(module)) for path, module in modules.items()]))
         states = list(map(vars, self._modules))
         tables = [state[name] for state in states for name in ("_modules", *HOOKS)]
-        self._watch = Watch(list(states), [*describer.containers, *tables], policy.loader_state)
+        self._watch = Watch(states, [*describer.containers, *tables], policy.loader_state)
         self.reason = policy.trust.check_classes(describer.classes) or policy.check_modules(self._modules)
 
     @cached_property

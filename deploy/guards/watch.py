@@ -1,7 +1,7 @@
-"""Notices a change in any of thousands of containers within a millisecond, by leaving the loops to C."""
+"""Notices a change in any of thousands of containers quickly, by leaving the loops to C."""
 
 from collections.abc import Collection, Iterable, Mapping
-from itertools import chain, compress
+from itertools import chain
 from typing import Any
 
 from torch import Tensor
@@ -20,29 +20,35 @@ class Contents:
         return None if any(self._empty) else list(chain.from_iterable(self._views))
 
 
+class _Anything:
+    """Equal to every value. A builtin that never gives a false result is several times faster here than a method."""
+
+    __eq__: Any = id
+    __hash__: Any = None
+
+
 class Watch:
     def __init__(
-        self, states: list[Mapping[str, Any]], containers: Iterable[Collection[Any]], ignored: Collection[str]
+        self, states: list[dict[str, Any]], containers: Iterable[Collection[Any]], ignored: Collection[str]
     ) -> None:
         """The values of the `ignored` names in `states` may change."""
-        self._contents = Contents([*states, *containers])
-        items = self._contents.now() or []
-        self._watched = [name not in ignored for state in states for name in state]
-        self._watched += [True] * (len(items) - len(self._watched))
-        self._saved = list(compress(items, self._watched))
+        anything = _Anything()
+        self._states, self._contents = states, Contents(containers)
+        self._copies = [{name: anything if name in ignored else state[name] for name in state} for state in states]
+        self._items = self._contents.now() or []
         # A tensor of one element equals a number, which a recording would hold as a constant.
-        self._tensors = [at for at, item in enumerate(items) if self._watched[at] and isinstance(item, Tensor)]
+        tables: list[Any] = [*[copy.items() for copy in self._copies], enumerate(self._items)]
+        self._tensors = [(at, key) for at, table in enumerate(tables) for key, v in table if isinstance(v, Tensor)]
 
     def holds(self) -> bool:
         items = self._contents.now()
-        if items is None or len(items) != len(self._watched):
-            return False
-        if self._tensors and not all(isinstance(items[at], Tensor) for at in self._tensors):
-            return False
         try:
-            return list(compress(items, self._watched)) == self._saved
+            if self._copies != self._states or self._items != items:
+                return False
         except (RuntimeError, ValueError):  # A tensor or an array was replaced, and `==` gave no single answer.
             return False
+        tables: list[Any] = [*self._states, items] if self._tensors else []
+        return all(isinstance(tables[at][key], Tensor) for at, key in self._tensors)
 
 
 def _view(container: Collection[Any]) -> Iterable[Any]:

@@ -60,7 +60,7 @@ def controlnet() -> ControlFamily:
         helpers=parts.helpers,
         is_part=parts.is_part,
         hint_block=_HINT,
-        ignores_step=lambda block: all(hasattr(m, "kernel_size") or isinstance(m, nn.SiLU) for m in block.children()),
+        ignores_step=lambda block: all(isinstance(m, nn.SiLU) or hasattr(m, "kernel_size") for m in block.children()),
         built_from_denoiser=ControlLora,
         runs_once=T2IAdapter,
     )
