@@ -170,10 +170,10 @@ def test_nag_writes_in_place(rig):
     assert first.unet.opaque and second.recordings == 0
 
 
-def test_a_chosen_attention_backend_is_used(rig):
+def test_a_chosen_attention_backend_stays_inside_the_graph(rig):
     rig.require("ModelAttentionBackend")
     (run,) = rig.follows(picture(FAST, patch("ModelAttentionBackend")))
-    assert run.unet.opaque
+    assert run.unet.converted == {"optimized_attention_override"} and not run.unet.opaque
 
 
 @pytest.mark.parametrize("class_type", ["EasyCache", "LazyCache"])
