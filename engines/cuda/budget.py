@@ -35,9 +35,11 @@ class Budget:
         return sum(owner.nbytes for owner in (*self._copies, *self._workspaces.values()))  # type: ignore[attr-defined]
 
     def limit(self, nbytes: float, copies: float) -> None:
+        """When a limit of zero is lifted, what it denied is tried again, since there is nothing to lose."""
+        was_or_is_zero = min(self._limit, nbytes) <= 0
         self._limit, self._limit_for_copies = nbytes, min(nbytes, copies)
         worn = any(workspace.captures >= _CAPTURES_PER_WORKSPACE for workspace in self._workspaces.values())
-        if nbytes <= 0 or self.held() > nbytes or worn:
+        if was_or_is_zero or self.held() > nbytes or worn:
             for holder in list(self.holders):
                 holder.release()
             for derived in self._copies:

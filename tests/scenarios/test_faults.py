@@ -124,6 +124,7 @@ def test_running_out_of_memory_costs_one_call_and_one_message(rig, meddle, logge
     )
     assert [len(blocks) for blocks in first.unet.fallbacks.values()] == [1]
     second.assert_all_in_graphs(rig.engine)
+    assert not [note for note in second.unet.notes if "VRAM is short" in note]
     (message,) = logged(logging.WARNING)
     assert "ran out of memory" in message
 
