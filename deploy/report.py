@@ -41,6 +41,7 @@ class Report:
     """Calls of the model. Only the ComfyUI nodes fill in this field and the ones below."""
     stock_calls: int = 0
     """Those of them that ran wholly on stock code."""
+    graphs_are_off: bool = False
     work: dict[str, Work] = field(default_factory=dict, repr=False)
     """For each method of the model that was called."""
     build_seconds: float = 0
@@ -61,6 +62,7 @@ class Report:
         self.replayed |= other.replayed
         self.calls += other.calls
         self.stock_calls += other.stock_calls
+        self.graphs_are_off |= other.graphs_are_off
         self.work |= other.work
         self.build_seconds += other.build_seconds
         self.step_seconds += other.step_seconds
@@ -101,10 +103,17 @@ class Report:
     def is_slower_than_stock(self) -> bool:
         return (self.engine, self.device) == ("oneflow", "cpu") and self.replays > 0
 
+    @property
+    def manner(self) -> str:
+        """How the replayed blocks ran."""
+        return "without CUDA graphs" if self.graphs_are_off else "in graphs"
+
     def share(self) -> str:
         """It rounds down, and never says 100% after a fallback."""
         percent = min(math.floor(100 * (self.work_in_graphs or 0)), 99 if self.reasons else 100)
-        return f"{percent}% of the work {'in graphs' if self.is_slower_than_stock else 'sped up'}"
+        if self.graphs_are_off:
+            return f"{percent}% of the work replayed {self.manner}"
+        return f"{percent}% of the work {self.manner if self.is_slower_than_stock else 'sped up'}"
 
     def times(self) -> list[str]:
         step = [f"{_duration(statistics.fmean(self.step_seconds))} a step"] if self.step_seconds else []
@@ -113,7 +122,7 @@ class Report:
     def line(self) -> str:
         if self.engine == "stock":
             return f"{self.model} runs as stock because " + "; ".join([*self.fallbacks, *sorted(self.notes)])
-        parts = [f"{self.in_graphs}/{self.blocks} blocks in graphs, {self.recordings} built"] if self.blocks else []
+        parts = [f"{self.in_graphs}/{self.blocks} blocks {self.manner}, {self.recordings} built"] if self.blocks else []
         if self.work:
             parts.insert(0, ", ".join([self.share(), *self.times()]))
         if self.converted:

@@ -57,6 +57,11 @@ class Engine(ABC):
         """Whether to run whole model calls as one graph at present."""
         return False
 
+    @property
+    def graphs_are_off(self) -> bool:
+        """Whether the host has switched off the CUDA graphs that the engine would make."""
+        return False
+
     @abstractmethod
     def why_unavailable(self, device: torch.device, dtype: torch.dtype) -> Reason | None:
         """None if the engine can run such a model."""

@@ -24,7 +24,7 @@ class Line(NamedTuple):
 def headline(report: Report, subject: str) -> Line:
     if not report.replays:
         return Line(f"{subject}: " + ", ".join(["not sped up", *report.times()]), "warning")
-    is_whole = not (report.reasons or report.is_slower_than_stock)
+    is_whole = not (report.reasons or report.is_slower_than_stock or report.graphs_are_off)
     return Line(f"{subject}: " + ", ".join([report.share(), *report.times()]), "good" if is_whole else "warning")
 
 
@@ -43,7 +43,7 @@ def remarks(report: Report) -> list[Line]:
 def details(report: Report, subject: str) -> list[str]:
     if report.engine == "stock":
         return []
-    counts = f"{report.in_graphs} of {report.blocks} blocks ran in graphs, and {report.recordings} were built"
+    counts = f"{report.in_graphs} of {report.blocks} blocks ran {report.manner}, and {report.recordings} were built"
     lines = [f"{subject}, on the {report.engine} engine: {counts}."]
     if report.joined:
         lines.append(f"{report.joined} of its {report.calls} calls ran as a full graph.")

@@ -35,7 +35,11 @@ class CudaEngine(Engine):
 
     @property
     def full_graphs(self) -> bool:
-        return self._capturing is not None
+        return not self.graphs_are_off
+
+    @property
+    def graphs_are_off(self) -> bool:
+        return self._capturing is None
 
     def why_unavailable(self, device: torch.device, dtype: torch.dtype) -> Reason | None:
         if device.type != "cuda" or torch.version.cuda is None:

@@ -8,6 +8,7 @@ import torch
 from onediff_comfy.deploy import backends
 from onediff_comfy.engines.cuda import runner
 from onediff_comfy.graph.fallback import Fallback
+from onediff_comfy.host import wording
 from onediff_comfy.runner.errors import NodeError
 from support.rig import vae_dtype
 from support.workflows import FAST, checkpoint, control, fast_net, lora, node, patch, picture, sag, stock_net
@@ -102,6 +103,8 @@ def test_without_cuda_graphs_nothing_is_captured_and_the_node_says_so(rig, monke
     (run,) = rig.follows(everything("cuda"), dtype=vae_dtype())
     assert len(run.statuses) == 3 and all("CUDA graphs are switched off" in text for text in run.statuses)
     assert not any(report.joined for report in run.reports)
+    shown = [text for r in run.reports for text in (wording.headline(r, "").text, *wording.details(r, ""), r.line())]
+    assert all("without CUDA graphs" in text and "in graphs" not in text and "sped up" not in text for text in shown)
 
 
 @pytest.mark.parametrize("workflow", [PLAIN, picture(controls=[control(fast_net())])], ids=["UNet", "ControlNet"])
