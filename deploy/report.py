@@ -42,6 +42,8 @@ class Report:
     stock_calls: int = 0
     """Those of them that ran wholly on stock code."""
     graphs_are_off: bool = False
+    opaque_packs: set[str] = field(default_factory=set)
+    """The packs, or lone files, that the opaque patches come from."""
     work: dict[str, Work] = field(default_factory=dict, repr=False)
     """For each method of the model that was called."""
     build_seconds: float = 0
@@ -52,12 +54,18 @@ class Report:
     def fall_back(self, reason: Reason, *blocks: str) -> None:
         self.reasons.setdefault(reason, set()).update(blocks)
 
+    def ran_as_python(self, patch: str, pack: str | None) -> None:
+        self.opaque.add(patch)
+        if pack:
+            self.opaque_packs.add(pack)
+
     def add(self, other: "Report") -> None:
         self.recordings += other.recordings
         self.replays += other.replays
         self.joined += other.joined
         self.converted |= other.converted
         self.opaque |= other.opaque
+        self.opaque_packs |= other.opaque_packs
         self.notes |= other.notes
         self.replayed |= other.replayed
         self.calls += other.calls

@@ -36,7 +36,8 @@ def problems(report: Report) -> list[Line]:
 
 
 def remarks(report: Report) -> list[Line]:
-    python = [f"Run as Python, at some cost in speed: {', '.join(sorted(report.opaque))}"] if report.opaque else []
+    patches, packs = ", ".join(sorted(report.opaque)), ", ".join(sorted(report.opaque_packs))
+    python = [f"Run as Python, at some cost in speed: {patches}" + (packs and f" (from {packs})")] if patches else []
     return [Line(_sentence(text)) for text in [*python, *sorted(report.notes)]]
 
 

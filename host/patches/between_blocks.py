@@ -23,7 +23,7 @@ def stock_layout_for_untrusted(options: dict[str, Any], report: Report) -> Itera
         return
     for patch in (patch for slot in slots for patch in patches[slot] if not isinstance(patch, tuple)):
         converter = converter_for(patch)
-        report.opaque.add(name := converter.name if converter else name_of(patch))
+        report.ran_as_python(name := converter.name if converter else name_of(patch), trust().owner(patch))
         if not converter:
             report.notes.add(f"the blocks are launched one by one because {name} runs between them")
     wrapped = {slot: [_wrapped(patch, report) for patch in patches[slot]] for slot in slots}

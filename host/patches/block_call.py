@@ -24,7 +24,7 @@ from ...register_comfy.patches import assign, function_of
 from . import attention
 from .attention import OVERRIDE
 from .options import WatchedOptions
-from .slots import SLOTS, Site, inputs_of, name_of, patches_for, slots_with
+from .slots import SLOTS, Site, inputs_of, name_of, patches_for, slots_with, trust
 
 _ATTENTION = "attention"
 
@@ -57,7 +57,7 @@ class TransformerCall(Call):
         super().__init__(module, args, kwargs, inputs_of(self.patches.values()))
         self.asked: set[str] = set()
         self._copies: dict[int, dict[str, Any]] = {}
-        self._opaque: set[str] = set()
+        self._opaque: dict[Hashable, Any] = {}
         self.override = self.options.get(OVERRIDE)
         self.picks_attention = self.override is not None and attention.only_picks(self.override)
         override = self.override if self.picks_attention else self.override is not None
@@ -84,7 +84,7 @@ class TransformerCall(Call):
             function = args.pop(0)
         else:
             function = self.override if site == OVERRIDE else self.patches[site].function
-        self._opaque.add(name_of(function))
+        self._opaque[id(function)] = function
         return function(*args, **kwargs)
 
     def _live(self, value: Any) -> Any:
@@ -101,7 +101,8 @@ class TransformerCall(Call):
 
     def describe(self, outcome: Outcome, report: Report) -> None:
         report.converted.update(outcome.converted)
-        report.opaque.update(self._opaque)
+        for function in self._opaque.values():
+            report.ran_as_python(name_of(function), trust().owner(function))
 
     def finish(self, outcome: Outcome) -> Any:
         self.options.update(outcome.written)

@@ -80,6 +80,23 @@ def test_a_replaced_block_costs_its_share_and_the_status_names_its_source_and_a_
     rig.comfyui.free_memory()
 
 
+@custom_node
+def halved(model, slot):
+    def halve(x, options):
+        return x / 2
+
+    model = model.clone()
+    model.set_model_patch(halve, slot)
+    return model
+
+
+@pytest.mark.parametrize("slot", ["attn2_output_patch", "input_block_patch"])
+def test_a_patch_that_runs_as_python_is_named_with_its_source(rig, slot):
+    (run,) = rig.follows(picture(FAST, lambda model: halved(model=model, slot=slot)), baseline=picture())
+    assert run.unet.as_dict()["opaque"] == ["halve"]
+    assert wording.remarks(run.unet)[0].text == "Run as Python, at some cost in speed: halve (from test_status.py)."
+
+
 def test_steps_in_which_any_model_built_are_not_timed(monkeypatch):
     clock = iter([0, 10, 11, 31, 33])
     with monkeypatch.context() as patched:
