@@ -1,10 +1,16 @@
 """Notices a change in any of thousands of containers quickly, by leaving the loops to C."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections import defaultdict, deque
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from itertools import chain
+from operator import eq, itemgetter
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
+
+_READ_BY_A_CALL = {"training", "_modules", "_parameters", "_buffers", "_forward_hooks", "_forward_pre_hooks"}
+_UNREAD = frozenset(vars(nn.Module())) - _READ_BY_A_CALL
+"""torch's records for backward passes and state dicts. They are half of a module's attributes."""
 
 
 class Contents:
@@ -20,11 +26,23 @@ class Contents:
         return None if any(self._empty) else list(chain.from_iterable(self._views))
 
 
-class _Anything:
-    """Equal to every value. A builtin that never gives a false result is several times faster here than a method."""
+class _Alike:
+    """Dicts with the same names. Fetching those as tuples is several times faster than comparing the dicts."""
 
-    __eq__: Any = id
-    __hash__: Any = None
+    def __init__(self, states: list[dict[str, Any]], ignored: Collection[str]) -> None:
+        names = [name for name in states[0] if name not in _UNREAD]
+        self._states, self._length = states, {len(states[0])}
+        self._values = _getter([name for name in names if name not in ignored])
+        self._ignored = _getter([name for name in names if name in ignored])
+        self._saved = list(map(self._values, states))
+
+    def hold(self) -> bool:
+        """Raises `KeyError` if a name is gone."""
+        states = self._states
+        if not all(map(eq, map(self._values, states), self._saved)):
+            return False
+        deque(map(self._ignored, states), 0)  # With every name in place, an added one shows in the length.
+        return set(map(len, states)) == self._length
 
 
 class Watch:
@@ -32,23 +50,31 @@ class Watch:
         self, states: list[dict[str, Any]], containers: Iterable[Collection[Any]], ignored: Collection[str]
     ) -> None:
         """The values of the `ignored` names in `states` may change."""
-        anything = _Anything()
-        self._states, self._contents = states, Contents(containers)
-        self._copies = [{name: anything if name in ignored else state[name] for name in state} for state in states]
+        by_names = defaultdict(list)
+        for state in states:
+            by_names[tuple(state)].append(state)
+        self._groups, self._contents = [_Alike(group, ignored) for group in by_names.values()], Contents(containers)
         self._items = self._contents.now() or []
         # A tensor of one element equals a number, which a recording would hold as a constant.
-        tables: list[Any] = [*[copy.items() for copy in self._copies], enumerate(self._items)]
-        self._tensors = [(at, key) for at, table in enumerate(tables) for key, v in table if isinstance(v, Tensor)]
+        self._tensors = [(s, k) for s in states for k, v in s.items() if k not in ignored and isinstance(v, Tensor)]
+        self._tensor_items = [at for at, item in enumerate(self._items) if isinstance(item, Tensor)]
 
     def holds(self) -> bool:
-        items = self._contents.now()
+        items: Any = self._contents.now()
         try:
-            if self._copies != self._states or self._items != items:
+            if self._items != items or not all(map(_Alike.hold, self._groups)):
                 return False
-        except (RuntimeError, ValueError):  # A tensor or an array was replaced, and `==` gave no single answer.
+        except (KeyError, RuntimeError, ValueError):  # `==` gives no single answer for a replaced tensor or array.
             return False
-        tables: list[Any] = [*self._states, items] if self._tensors else []
-        return all(isinstance(tables[at][key], Tensor) for at, key in self._tensors)
+        tensors = [state[name] for state, name in self._tensors] + [items[at] for at in self._tensor_items]
+        return all(isinstance(tensor, Tensor) for tensor in tensors)
+
+
+def _getter(names: Sequence[str]) -> Callable[[dict[str, Any]], Any]:
+    """A single name is fetched twice, because a tuple compares its items by identity first, as a NaN needs."""
+    if not names:
+        return type
+    return itemgetter(*names) if len(names) > 1 else itemgetter(*names, *names)
 
 
 def _view(container: Collection[Any]) -> Iterable[Any]:
