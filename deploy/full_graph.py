@@ -2,7 +2,7 @@
 
 Calling each block costs the host a fraction of a millisecond, and the GPU idles for as long after every sync. A full
 graph launches the same kernels, so the result is the same to the bit. It goes through the cycle in `block.py`, with
-running block by block in the place of eager code.
+running block by block in the place of eager code. Once it is captured, it is launched first and checked afterwards.
 """
 
 import logging
@@ -26,6 +26,7 @@ from .call import Call
 from .context import Context
 from .guards.guard import check_circumstances
 from .guards.structure import Describer
+from .guards.weights import Storages
 from .proxy import Deployment, proxy_of
 from .recording import Recording, Replay
 from .report import Report
@@ -34,6 +35,7 @@ log = logging.getLogger("onediff_comfy")
 
 MAX_FULL_GRAPHS = 24
 _LONGEST_PAUSE = 128
+_CHANGED = Reason("the model has changed")
 
 
 class ModelCall(Call):
@@ -54,6 +56,7 @@ class Entry(CacheEntry):
         self.report = Report("", "")
         """What the blocks reported in the recorded call, which each replay reports again."""
         self.version: Hashable = None
+        """That of the weights when the parts last brought their copies up to date."""
 
     def make_room(self) -> bool:
         self.recordings.clear()
@@ -73,6 +76,7 @@ class FullGraph(DeployableBlock):
         self._resets = context.resets
         self._failures = self._pause = 0
         self._run_version: Hashable = None
+        self._storages: Storages | None = None
 
     def run_model(self, call: ModelCall) -> Any:
         if self._run_version != self.context.version:
@@ -88,6 +92,40 @@ class FullGraph(DeployableBlock):
         call.module = call.build_proxy()
         return call.finish(call.run(_no_breaks, None))
 
+    def launch(self, call: ModelCall, confirm: Callable[[], bool]) -> Any:
+        """Launches a capture, and runs the guard and `confirm` while the GPU is busy.
+
+        It gives None if there is no capture or a check fails. A replay has no side effects, so it can be dropped.
+        """
+        entry, weights = self._entry(call), self._weights
+        recording = entry.recordings[0] if entry.recordings else None
+        replay = recording and self._replays.get(recording)
+        if not (recording and replay and weights and self._is_safe_to_launch(entry, replay)):
+            return None
+        if check_circumstances(call.tensors, [], weights):
+            return None
+        self.context.policy.poll()
+        own = weights.placed() if replay.reads_weights else []
+        try:
+            outcome = replay([*call.tensors, *call.sizes], own, _no_breaks, recorded_layout=not self._channels_last)
+        except Exception:  # The ordinary cycle meets the same fault, and reports it.
+            return None
+        if not (call.meets(recording.assumptions) and self._holds(call.root, recording) and confirm()):
+            return None
+        self._failures = 0
+        return call.finish(self._count(call, outcome))
+
+    def _is_safe_to_launch(self, entry: Entry, replay: Replay) -> bool:
+        """A capture reads only the memory that it was made on, so it is enough that none of that has been freed."""
+        context = self.context
+        current = entry.version is not None and entry.version == context.version == self._run_version
+        alive = self._storages and self._storages.are_alive and self._resets == context.resets
+        return bool(current and alive and not self._pause) and all(map(context.engine.is_captured, replay.runners))
+
+    def _holds(self, root: nn.Module, recording: Recording) -> bool:
+        same_code = self._guard and self._guard.holds() and recording.bindings.hold()
+        return bool(same_code) and self._describe(root) == self._attributes and self.weights() is not None
+
     def _entry(self, call: Any) -> Entry:
         if call.found[0] is not self._graphs:
             call.found = self._graphs, self._graphs[call.key, call.shapes]
@@ -100,18 +138,18 @@ class FullGraph(DeployableBlock):
         return Describer(self.context.policy.loader_state).attributes(root)
 
     def _guarded(self, call: Any) -> list[Tensor]:
-        """Before a replay it checks only the addresses. The rest runs after the launch, while the GPU is busy."""
-        tensors = None
-        if self._weights and self._entry(call).recordings:
-            tensors = self._weights.held(self.context.version) or self.weights()
-        if self._weights and tensors is not None and not check_circumstances(call.tensors, [], self._weights):
-            return tensors
+        entry = self._entry(call)
         if (attributes := self._describe(call.root)) != self._attributes:
             self.module, self._attributes, self._guard, self._weights = _detached(call.root), attributes, None, None
-        return super()._guarded(call)
+        tensors = super()._guarded(call)
+        if entry.recordings and entry.version == self.context.version and entry is not self._entry(call):
+            raise Fallback(_CHANGED)  # A model that changes in mid-run may do so at every step.
+        if not (self._storages and self._storages.are_alive):
+            self._storages = Storages(tensors)
+        return tensors
 
     def _forget(self) -> None:
-        self._resets = self.context.resets
+        self._resets, self._storages = self.context.resets, None
         self._replays.clear()
         self._graphs = LRU(MAX_FULL_GRAPHS, Entry)
 
@@ -166,19 +204,12 @@ class FullGraph(DeployableBlock):
     def _replay(self, attempt: Any, recording: Recording, before_piece: Any = None) -> Any:
         entry, version = self._entry(attempt.call), self.context.version
         current = version is not None and version == entry.version
-        holds = current or all(block.weights() is not None for block, _ in entry.parts)
-        outcome = super()._replay(attempt, recording) if holds else None
-        # A replay has no side effects, so a stale result is simply dropped.
-        same_root = self._describe(attempt.call.root) == self._attributes
-        if not (holds and same_root and self._guard and self._guard.holds() and self._weights_stayed()):
+        if not (current or all(block.weights() is not None for block, _ in entry.parts)):
             self._forget()
-            raise Fallback("the model has changed")
+            raise Fallback(_CHANGED)
+        outcome = super()._replay(attempt, recording)
         entry.version, self._failures = version, 0
         return outcome
-
-    def _weights_stayed(self) -> bool:
-        """`_guarded` has looked at them already, unless the source holds them in place."""
-        return not (self._weights and self._weights.held(self.context.version)) or self.weights() is not None
 
     def _count(self, call: Call, outcome: Any) -> Any:
         call.describe(outcome, self.report)
@@ -196,10 +227,21 @@ _full_graphs: weakref.WeakKeyDictionary[Deployment, FullGraph] = weakref.WeakKey
 
 def run(deployment: Deployment, call: ModelCall) -> Any:
     """`call.module` is the model."""
+    graph = _prepared(deployment, call)
+    result = graph.launch(call, lambda: True)
+    return graph.run_model(call) if result is None else result
+
+
+def launch(deployment: Deployment, call: ModelCall, confirm: Callable[[], bool]) -> Any:
+    """For a call with an input that is only a guess. None unless its graph is captured and `confirm` agrees."""
+    return _prepared(deployment, call).launch(call, confirm)
+
+
+def _prepared(deployment: Deployment, call: ModelCall) -> FullGraph:
     call.root, call.build_proxy = call.module, partial(deployment.proxy, call.module)
     if deployment not in _full_graphs:
         _full_graphs[deployment] = FullGraph(call.module, deployment.context)
-    return _full_graphs[deployment].run_model(call)
+    return _full_graphs[deployment]
 
 
 def _as_operation(block: DeployableBlock, replay: Replay, sizes: list[Any]) -> Callable[..., list[Tensor]]:
@@ -207,9 +249,8 @@ def _as_operation(block: DeployableBlock, replay: Replay, sizes: list[Any]) -> C
     weak_block, weak_replay = weakref.proxy(block), weakref.proxy(replay)
 
     def replay_block(*inputs: Tensor) -> list[Tensor]:
-        return flatten(weak_replay([*inputs, *sizes], weak_block.placed_weights(), _no_breaks, recorded_layout=False))[
-            1
-        ]
+        outcome = weak_replay([*inputs, *sizes], weak_block.placed_weights(), _no_breaks, recorded_layout=False)
+        return flatten(outcome)[1]
 
     return replay_block
 

@@ -43,7 +43,8 @@ class Replay:
         self.program, self.bindings = recording.program, recording.bindings
         self.watches: Sequence[Watch] = ()
         """One for each graph break."""
-        self._runners: list[Runner] = [executable.bind(derived) for executable in recording.executables]
+        self.reads_weights = any(step.weights for step in self.program.steps if isinstance(step, Piece))
+        self.runners: list[Runner] = [executable.bind(derived) for executable in recording.executables]
 
     def __call__(
         self,
@@ -57,7 +58,7 @@ class Replay:
         """The outcome. With `recorded_layout` its tensors have the order of strides that eager gives them."""
         program = self.program
         values = dict(enumerate(inputs))
-        runners = iter(self._runners)
+        runners = iter(self.runners)
         for index, step in enumerate(program.steps):
             if isinstance(step, Piece):
                 activations = [values[i] for i in step.inputs] + [evaluate(size, values) for size in step.sizes]

@@ -93,6 +93,10 @@ class Engine(ABC):
         """Like `compile`, for a graph that calls this engine's own runners, and has just run at these sizes."""
         raise Fallback(f"the {self.name} engine runs a model block by block")
 
+    def is_captured(self, runner: Runner) -> bool:
+        """Whether a full graph's next call only replays a capture, and so looks at none of the model's modules."""
+        return False
+
     def take_notes(self) -> Sequence[str]:
         """What the user should hear about the last calls, such as a fast path that was given up."""
         return ()

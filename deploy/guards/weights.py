@@ -1,6 +1,7 @@
 """Finds a block's weights for each call, and notices when they have moved away from what its captures read."""
 
-from collections.abc import Hashable
+import weakref
+from collections.abc import Hashable, Iterable
 from itertools import chain, compress
 from operator import attrgetter, itemgetter
 
@@ -68,10 +69,6 @@ class Weights:
         self._version, self._own_addresses = version, _addresses(own)
         return tensors
 
-    def held(self, version: Hashable) -> list[Tensor] | None:
-        """What `now` gave last, if the source holds all of it in place, so that a graph is safe to launch unchecked."""
-        return self._held if version is not None and version == self._version else None
-
     def placed(self) -> list[Tensor]:
         """What `now` gave last."""
         return self._held or self._merged(self._own() or [])
@@ -96,6 +93,18 @@ class Weights:
         if self._lasting is None:
             return own
         return [tensor if lasting is None else lasting for lasting, tensor in zip(self._lasting, own, strict=True)]
+
+
+class Storages:
+    """Tells at once whether the memory of any of many tensors has been freed, without keeping it."""
+
+    def __init__(self, tensors: Iterable[Tensor]) -> None:
+        self._freed: list[object] = []
+        self._references = [weakref.ref(tensor.untyped_storage(), self._freed.append) for tensor in tensors]
+
+    @property
+    def are_alive(self) -> bool:
+        return not self._freed
 
 
 def elsewhere(device: torch.device) -> Reason:

@@ -11,14 +11,14 @@ from torch import fx
 
 from ...graph.edit import copied
 from ...graph.fallback import Reason
-from ..base import Capturing, Engine, Executable, Operation
+from ..base import Capturing, Engine, Executable, Operation, Runner
 from . import foreign, startup
 from .budget import budget
 from .dispatch import Function
 from .eager import SharedPlans
 from .passes import fp8, fuse, tidy
 from .plan import full_graph_plan, piece_plan
-from .runner import CudaExecutable, by_hand
+from .runner import CudaExecutable, CudaRunner, by_hand
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 
@@ -91,6 +91,9 @@ class CudaEngine(Engine):
     def compile_full_graph(self, graph: fx.Graph) -> Executable:
         graph = _for_any_strides(graph)
         return CudaExecutable(graph, full_graph_plan(graph, self._capturing), {}, self._notes)
+
+    def is_captured(self, runner: Runner) -> bool:
+        return isinstance(runner, CudaRunner) and runner.is_captured()
 
     def take_notes(self) -> Sequence[str]:
         notes = list(self._notes)

@@ -107,6 +107,10 @@ class CudaRunner:
                 state.outputs = [Spec.of(output) for output in outputs]
             return outputs
 
+    def is_captured(self) -> bool:
+        """For a full graph, which has one size."""
+        return self._sizes[switches()].capture is not None and not _by_hand.get()
+
     def _key(self, activations: Sequence[Any]) -> Hashable:
         if self._executable.plan.is_full_graph:
             return switches()

@@ -86,24 +86,31 @@ class Forward:
 
     def _deployed(self, arguments: dict[str, Any], deployment: Deployment) -> Any:
         """The hint is embedded first, so that a full graph takes the kept embedding as one more input."""
-        name, hint, call = self._family.hint_block, arguments["hint"], None
+        name, hint = self._family.hint_block, arguments["hint"]
         block = deployment.block(name, self._root.get_submodule(name))
         embed = partial(self._hint, block) if self._family.ignores_step(block.module) else None
-        single = isinstance(hint, Tensor) and hint.ndim == 4 and "control_type" not in arguments
-        embedded = embed(hint, None) if embed and single else None
+        single = embed and isinstance(hint, Tensor) and hint.ndim == 4 and "control_type" not in arguments
 
-        def embedding(given: Tensor, *_: Any) -> Any:
-            return embedded if embedded is not None and given is hint else embed and embed(given, None)
+        def forward(embedded: Tensor | None, proxy: Any) -> Any:
+            def embedding(given: Tensor, *_: Any) -> Any:
+                return embedded if embedded is not None and given is hint else embed and embed(given, None)
 
-        def forward(proxy: Any) -> Any:
             if embed:
                 proxy._modules[name] = proxy_of(proxy._modules[name], embedding)
             return proxy.forward(**arguments)
 
-        if self._accelerator.engine.full_graphs:
+        def call_with(embedded: Tensor | None) -> ControlNetCall | None:
             with suppress(Fallback):
-                call = ControlNetCall(self._root, forward, (arguments, embedded))
-        return full_graph.run(deployment, call) if call else forward(deployment.proxy(self._root))
+                return ControlNetCall(self._root, partial(forward, embedded), (arguments, embedded))
+            return None
+
+        full_graphs = self._accelerator.engine.full_graphs
+        guess = self._hint.guess(block, hint, None) if full_graphs and single else None
+        if guess and (call := call_with(guess[0])) and (result := full_graph.launch(deployment, call, guess[1])):
+            return result
+        embedded = embed(hint, None) if embed and single else None
+        call = call_with(embedded) if full_graphs else None
+        return full_graph.run(deployment, call) if call else forward(embedded, deployment.proxy(self._root))
 
 
 class ControlNetCall(full_graph.ModelCall):

@@ -7,6 +7,7 @@ merges its LoRA, and notes the pages' serial numbers in `_v_signature`. So addre
 
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -23,6 +24,7 @@ LOADER_STATE = frozenset(
 STREAMS = Reason("its weights do not fit in VRAM, so ComfyUI streams them", "free some VRAM, or use a smaller size")
 
 _LARGEST_COPIED = 64 << 10
+_SIGNATURE = itemgetter("_v_signature")
 
 held_in_place: dict[Any, int] = {}
 """The virtual buffers whose weights are acquired, each with the bytes from its start that may not be evicted."""
@@ -35,6 +37,7 @@ def is_dynamic(patcher: Any) -> bool:
 class DynamicWeights(WeightSource):
     def __init__(self) -> None:
         self._layers: list[Any] = []
+        self._states: list[dict[str, Any]] = []
         self._span: Any = None
         """The range of the virtual buffer that holds them all."""
         self._listed: Hashable = None
@@ -100,6 +103,7 @@ class DynamicWeights(WeightSource):
 
     def _list_layers(self, root: nn.Module, device: torch.device) -> None:
         self._layers = [module for module in root.modules() if _is_in_buffer(module)]
+        self._states = list(map(vars, self._layers))
         if not self._layers:
             if all(weight.device == device for weight in root.parameters()):
                 return
@@ -113,12 +117,14 @@ class DynamicWeights(WeightSource):
         """A new LoRA clears the layers' signatures, and an eviction changes the pages' serial numbers."""
         import comfy.ops
 
+        if not moved and all(map(_SIGNATURE, self._states)):
+            return
         stale = self._layers if moved else [layer for layer in self._layers if layer._v_signature is None]
         for layer in stale:
             comfy.ops.uncast_bias_weight(layer, *comfy.ops.cast_bias_weight(layer, x, offloadable=True))
             if layer._v_signature is None or layer._v_weight is None:
                 raise Fallback(STREAMS)
-        self._uploads += bool(stale)
+        self._uploads += 1
 
 
 def _is_in_buffer(module: Any) -> bool:

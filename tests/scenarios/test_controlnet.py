@@ -1,3 +1,5 @@
+import itertools
+
 import pytest
 import torch
 
@@ -155,15 +157,15 @@ def test_union_types_on_either_side(rig):
 
 
 @custom_node
-def hint_edited_in_place(control_net):
+def hint_edited_in_place(control_net, calls):
     """Tiling packs change the hint between calls."""
 
     def copy():
         clone = control_net.copy()
-        get_control = clone.get_control
+        get_control, counter = clone.get_control, itertools.count()
 
         def edit_then_get(*args):
-            if clone.cond_hint is not None:
+            if str(next(counter)) in calls:
                 clone.cond_hint.neg_()
             return get_control(*args)
 
@@ -175,8 +177,11 @@ def hint_edited_in_place(control_net):
     return outer
 
 
-def test_a_hint_that_changes_in_mid_run(rig):
-    rig.follows(controlled(control(hint_edited_in_place(fast_net()))), baseline=controlled(control()))
+@pytest.mark.parametrize("calls", ["1234", "3"], ids=["at every call", "once its graph is captured"])
+def test_a_hint_that_changes_in_mid_run(rig, calls):
+    edited = control(hint_edited_in_place(fast_net(), calls))
+    (run,) = rig.follows(controlled(edited, steps=5), baseline=controlled(control(), steps=5))
+    assert run.controlnet.joined == 4
 
 
 def test_speeding_up_twice_is_speeding_up_once(rig):

@@ -3,6 +3,8 @@
 import pytest
 import torch
 
+from onediff_comfy.deploy.guards.guard import Guard
+from onediff_comfy.engines.cuda.runner import CudaRunner
 from support.third_party import resident
 from support.workflows import FAST, control, custom_node, lora, patch, picture, sag
 
@@ -45,6 +47,12 @@ def _moved_weight(unet):
     return lambda: setattr(weight, "data", old)
 
 
+def _freed_weight(unet):
+    weight = unet.out[2].weight
+    weight.data = -weight.data
+    return lambda: setattr(weight, "data", -weight.data)
+
+
 def _root_attribute(unet):
     unet.predict_codebook_ids, vars(unet)["id_predictor"] = True, lambda h: h[:, :4]
 
@@ -55,7 +63,7 @@ def _root_attribute(unet):
     return undo
 
 
-CHANGES = {change.__name__: change for change in (_hook, _attribute, _moved_weight, _root_attribute)}
+CHANGES = {change.__name__: change for change in (_hook, _attribute, _moved_weight, _freed_weight, _root_attribute)}
 
 
 @custom_node
@@ -79,6 +87,39 @@ def test_a_change_in_mid_run(rig, change):
     workflow = picture(resident, FAST, lambda model: changed_in_the_fourth_step(model, change), steps=5)
     (run,) = rig.follows(workflow, baseline=picture(steps=5), in_graphs=False)
     assert 0 < run.unet.joined < 5
+
+
+@pytest.fixture
+def events(monkeypatch):
+    """Each launch of a full graph, and each run of a guard, in their order."""
+    seen, launch, holds = [], CudaRunner.__call__, Guard.holds
+
+    def noted_launch(runner, *args):
+        if runner._executable.plan.is_full_graph:
+            seen.append("launch")
+        return launch(runner, *args)
+
+    monkeypatch.setattr(CudaRunner, "__call__", noted_launch)
+    monkeypatch.setattr(Guard, "holds", lambda guard: seen.append("guard") or holds(guard))
+    return seen
+
+
+def test_a_captured_graph_is_launched_first_and_checked_afterwards(rig, events, monkeypatch):
+    workflow = picture(FAST, controls=[control()], steps=4)
+    rig.follows(workflow, baseline=picture(steps=4))
+    monkeypatch.setattr(torch, "equal", None)  # It would wait for the GPU.
+    rig.ours(workflow)
+    controlnet, unet = ["launch", "guard", "guard"], ["launch", "guard"]
+    assert events[-15:] == 3 * [*controlnet, *unet]
+
+
+@pytest.mark.parametrize(("change", "is_launched"), [("_moved_weight", True), ("_freed_weight", False)])
+def test_a_graph_is_not_launched_on_memory_that_was_freed(rig, events, monkeypatch, change, is_launched):
+    edit = CHANGES[change]
+    monkeypatch.setitem(CHANGES, change, lambda unet: events.clear() or edit(unet))
+    workflow = picture(resident, FAST, lambda model: changed_in_the_fourth_step(model, change), steps=4)
+    rig.follows(workflow, baseline=picture(steps=4), in_graphs=False)
+    assert ("launch" in events) == is_launched and "guard" in events
 
 
 @custom_node

@@ -7,7 +7,10 @@ from onediff_comfy.engines.cuda.engine import CudaEngine
 
 
 class CudaEngineOnCpu(CudaEngine):
-    """The real passes, weight copies and memory budget, with each kernel's plain torch form and no capture."""
+    """The real passes, weight copies and memory budget, with each kernel's plain torch form and no capture.
+
+    A full graph is launched before it is checked, as a captured one is.
+    """
 
     def why_unavailable(self, device, dtype):
         return None
@@ -17,6 +20,9 @@ class CudaEngineOnCpu(CudaEngine):
 
     def prepare(self, dtype, *, transformers, capturing):
         self._capturing = capturing
+
+    def is_captured(self, runner):
+        return True
 
     def has_fp8(self):
         return True
