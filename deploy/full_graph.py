@@ -8,6 +8,7 @@ running block by block in the place of eager code. Once it is captured, it is la
 import logging
 import weakref
 from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass
 from functools import partial
 from types import MethodType
 from typing import Any
@@ -38,6 +39,15 @@ _LONGEST_PAUSE = 128
 _CHANGED = Reason("the model has changed")
 
 
+@dataclass(frozen=True)
+class Origin:
+    """The full graph that gave a result."""
+
+    assumptions: Hashable
+    holds: Callable[[], bool]
+    """Whether the model still has the code and the weights that it had then."""
+
+
 class ModelCall(Call):
     """A model call with no opaque patch. Its `run` calls `module`, a proxy, and leaves the arguments as they are."""
 
@@ -45,6 +55,8 @@ class ModelCall(Call):
     build_proxy: Callable[..., nn.Module]
     found: tuple[Any, Any] = None, None
     """A table of full graphs and this call's entry in it. With a patch in every layer, a key takes long to look up."""
+    origin: Origin | None = None
+    """Set if a full graph answers the call, or is recorded from it."""
 
 
 class Entry(CacheEntry):
@@ -126,6 +138,15 @@ class FullGraph(DeployableBlock):
         same_code = self._guard and self._guard.holds() and recording.bindings.hold()
         return bool(same_code) and self._describe(root) == self._attributes and self.weights() is not None
 
+    def _note_origin(self, call: Any, recording: Recording) -> None:
+        root, guard, weights, version = call.root, self._guard, self._weights, self.context.version
+
+        def holds() -> bool:
+            is_same = (self._guard, self._weights, self.context.version) == (guard, weights, version)
+            return is_same and version is not None and self._holds(root, recording)
+
+        call.origin = Origin(recording.assumptions, holds)
+
     def _entry(self, call: Any) -> Entry:
         if call.found[0] is not self._graphs:
             call.found = self._graphs, self._graphs[call.key, call.shapes]
@@ -199,6 +220,7 @@ class FullGraph(DeployableBlock):
             self._checked(attempt, recording, eager)
             self._checked_keys[attempt.call.key].append(True)
             self.report.notes.update(self.context.engine.take_notes())
+        self._note_origin(attempt.call, recording)
         return eager
 
     def _replay(self, attempt: Any, recording: Recording, before_piece: Any = None) -> Any:
@@ -212,6 +234,7 @@ class FullGraph(DeployableBlock):
         return outcome
 
     def _count(self, call: Call, outcome: Any) -> Any:
+        self._note_origin(call, self._entry(call).recordings[0])
         call.describe(outcome, self.report)
         self.report.add(self._entry(call).report)
         self.report.notes.update(self.context.engine.take_notes())

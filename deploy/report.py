@@ -28,6 +28,8 @@ class Report:
     """Block calls that the engine answered."""
     joined: int = 0
     """Calls of the model that ran as a full graph."""
+    reused: int = 0
+    """Calls of the model that took results from the call before them."""
     converted: set[str] = field(default_factory=set)
     opaque: set[str] = field(default_factory=set)
     """Patches that ran as Python between graph pieces."""
@@ -63,6 +65,7 @@ class Report:
         self.recordings += other.recordings
         self.replays += other.replays
         self.joined += other.joined
+        self.reused += other.reused
         self.converted |= other.converted
         self.opaque |= other.opaque
         self.opaque_packs |= other.opaque_packs
@@ -152,6 +155,7 @@ class Report:
             "recordings": self.recordings,
             "replays": self.replays,
             "joined": self.joined,
+            "reused": self.reused,
             "converted": sorted(self.converted),
             "opaque": sorted(self.opaque),
             "notes": sorted(self.notes),

@@ -92,7 +92,7 @@ class Accelerator:
         self._report: Report | None = None
         self._run = weight_versions.run()
         self._news: Hashable = None
-        self._lacks_room = False
+        self._lacks_room = self.may_keep_results = False
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Accelerator":
         return self
@@ -139,6 +139,7 @@ class Accelerator:
                     room = memory.allow(self.engine, self.family.name, x.device, activations())
                     too_short = memory.must_stream(room) if dynamic else memory.is_slower_than_stock(x, room)
                     self._lacks_room = needs_graphs and too_short
+                    self.may_keep_results = memory.may_keep_results(room, activations())
                 if self._lacks_room:
                     raise Fallback(STREAMS if dynamic else _NO_ROOM)
                 if reason := untrusted or self._check_code(root, method):

@@ -17,6 +17,8 @@ _KEPT_FOR_GRAPHS = 768 << 20
 _LEAST_FOR_GRAPHS = 256 << 20
 _WORTH_A_REBUILD = 512 << 20
 """An engine that went without something starts afresh once a model finds this much more room."""
+_LEAST_FOR_KEPT_RESULTS = 2 << 30
+"""With less, they could cost a full graph its room in mid-run, and a seed's rounding would depend on when."""
 _PIXELS_THAT_HIDE_LAUNCHES = 640
 """Latent pixels for each multiprocessor, below which SDXL without graphs keeps an H100 waiting for the host."""
 _ACTIVATIONS_PER_PIXEL = 12 << 10
@@ -113,6 +115,11 @@ def must_stream(room: float) -> bool:
     import comfy.model_management as manager
 
     return room + manager.extra_reserved_memory() < 0
+
+
+def may_keep_results(room: float, activations: float) -> bool:
+    """Whether a model may keep its skip tensors or residuals until its next call."""
+    return room > activations + _LEAST_FOR_KEPT_RESULTS
 
 
 def give_way(engine: Engine) -> bool:

@@ -19,8 +19,9 @@ from ..settings import Settings
 from ..weights import pinning
 from ..weights.dynamic import is_dynamic
 from ..weights.version import weight_versions
-from . import sd_unet
+from . import encoder, sd_unet
 from .deepcache import FeatureCache
+from .repeats import repeats
 
 _KEY = "onediff_comfy"
 _NEVER_CALLED = Reason("the sampler never called the UNet's own forward", "look for a node that replaces it")
@@ -75,6 +76,7 @@ class Wrapper:
         """Patches added downstream of our node are visible only when sampling starts."""
         weight_versions.note_write()
         pinning.restore(patcher)
+        repeats.start(patcher)
         self._model, self._dynamic = weakref.ref(patcher.model), is_dynamic(patcher)
         if self._cache:
             self._cache.start(patcher)
@@ -109,6 +111,7 @@ class Wrapper:
 
     def after_run(self, patcher: Any) -> None:
         weight_versions.note_write()
+        repeats.stop()
         if self._cache:
             self._cache.clear()
 
@@ -147,6 +150,9 @@ class Wrapper:
         if self._accelerator.engine.full_graphs and not self._cache:
             with suppress(Fallback):
                 call = DenoiserCall(root, forward, arguments, self._accelerator.engine)
+        family = self._accelerator.family
+        if call and repeats.are_expected and self._accelerator.may_keep_results and encoder.is_plain(family, call):
+            return encoder.run(family, deployment, root, forward, arguments)
         if call:
             return full_graph.run(deployment, call)
         proxy, options = deployment.proxy(root), arguments.get("transformer_options", {})

@@ -27,6 +27,8 @@ class Family:
     """The functions to which the forward hands its layers, looked up anew because packs swap them."""
     is_part: Callable[[nn.Module], bool] = lambda module: False
     """Whether a module inside a block is worth a graph of its own."""
+    encoder: str = ""
+    """The child whose stages make the skip tensors, each row from the same row of the inputs."""
 
     def is_layer(self, path: str, module: nn.Module) -> bool:
         return self.classify(path, module) is Kind.BLOCK or self.is_part(module)

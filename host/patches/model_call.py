@@ -21,7 +21,7 @@ from .slots import BETWEEN_BLOCKS, SLOTS, Classifier, Patch, Site, inputs_of, tr
 
 @dataclass
 class Outcome:
-    result: Tensor
+    result: Any
     written: dict[str, Any]
     exports: list[dict[str, Any]]
     """For each patch."""
@@ -29,14 +29,13 @@ class Outcome:
 
 
 class DenoiserCall(ModelCall):
-    def __init__(
-        self, root: nn.Module, forward: Callable[..., Tensor], arguments: dict[str, Any], engine: Engine
-    ) -> None:
+    def __init__(self, root: nn.Module, forward: Callable[..., Any], arguments: dict[str, Any], engine: Engine) -> None:
         """Raises `Fallback` if the call needs Python between its launches."""
         arguments, self._engine = dict(arguments), engine
         self._forward, self._control = forward, arguments.get("control")
         self._options: dict[str, Any] = arguments.pop("transformer_options", {})
         self._patches = _converted_patches(self._options)
+        self.sites = [site for site, _ in self._patches]
         if OVERRIDE in self._options and not only_picks(self._options[OVERRIDE]):
             raise Fallback("attention is overridden")
         self._asked: set[str] = set()
@@ -79,7 +78,7 @@ class DenoiserCall(ModelCall):
         between = [patch for (_, slot, _), patch in self._patches if slot in BETWEEN_BLOCKS]
         report.converted.update(patch.converter.name for patch in between if patch.converter)
 
-    def finish(self, outcome: Outcome) -> Tensor:
+    def finish(self, outcome: Outcome) -> Any:
         self._options.update(outcome.written)
         for (_, patch), values in zip(self._patches, outcome.exports, strict=True):
             assign(patch.function, values)
