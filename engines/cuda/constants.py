@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, fx
 
 from ...graph.spec import Spec, spec
@@ -15,6 +16,16 @@ from .fused import FP8, fp8_scale
 
 def channels_last(weight: Tensor) -> Tensor:
     return weight.contiguous(memory_format=torch.channels_last)
+
+
+def quarters(weight: Tensor) -> Tensor:
+    """The four 2x2 kernels, one after another, that a 3x3 kernel amounts to on a picture whose pixels are doubled.
+
+    Along one axis, the taps a, b, c become a, b + c for an even pixel and a + b, c for an odd one.
+    """
+    outputs, inputs = weight.shape[:2]
+    sums = F.avg_pool2d(weight, 2, stride=1, padding=1, divisor_override=1).reshape(outputs, inputs, 2, 2, 2, 2)
+    return sums.permute(3, 5, 0, 2, 4, 1).reshape(4 * outputs, 2, 2, inputs).permute(0, 3, 1, 2)
 
 
 def stacked(*weights: Tensor) -> Tensor:
@@ -41,6 +52,7 @@ def norm_scale(gamma: Tensor, beta: Tensor) -> Tensor:
 
 _NBYTES: dict[Any, Callable[[list[Spec]], int]] = {
     channels_last: lambda sources: sources[0].nbytes,
+    quarters: lambda sources: sources[0].nbytes * 16 // 9,
     stacked: lambda sources: sum(source.nbytes for source in sources),
     weight_fp8: lambda sources: sum(math.prod(source.shape) for source in sources),
     weight_scale: lambda sources: 4,

@@ -88,9 +88,9 @@ def attention(q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> Tensor:
     return F.scaled_dot_product_attention(q, k, v, scale=scale)
 
 
-def upsample(x: Tensor, size: Sequence[int] | None) -> Tensor:
-    """Nearest neighbour, to `size` or else to twice the size."""
-    return F.interpolate(x, size, None if size else 2.0, mode="nearest")
+def upsample_convolve(x: Tensor, size: Sequence[int] | None, weight: Tensor, quarters: Tensor, bias: Tensor) -> Tensor:
+    """Nearest neighbour, to `size` or else to twice the size, and a 3x3 convolution. `quarters` come from `weight`."""
+    return F.conv2d(F.interpolate(x, size, None if size else 2.0, mode="nearest"), weight, bias, padding=1)
 
 
 def to_fp8(x: Tensor, scale: Tensor) -> Tensor:

@@ -31,6 +31,10 @@ def cases(dtype, device):
         q, k, v = (heads(batch, tokens, count, width) for tokens in (queries, keys, keys))
         return fused.attention, (q, k, v, width**-0.5)
 
+    def upsampled(x, size):
+        weight = draw(80, 24, 3, 3, scale=0.1)
+        return fused.upsample_convolve, (x, size, weight, constants.quarters(weight), draw(80))
+
     flat = torch.full((1, 32, 24, 24), 200.0).to(device, dtype)
     flat[:, :, 5, 7] += 2
     sliced = draw(2, 9, 3, 2, 16)
@@ -52,7 +56,9 @@ def cases(dtype, device):
         "attention with odd heads": attend(1, 3, 9, 154, 40),
         "attention on one token": attend(2, 1, 5, 1, 16),
         "attention on slices": (fused.attention, (*(t.transpose(1, 2) for t in sliced.unbind(2)), 0.25)),
-        "upsampling": (fused.upsample, (image(2, 80, 3, 7), None)),
+        "upsampling": upsampled(image(2, 24, 3, 7), None),
+        "upsampling of one pixel": upsampled(draw(3, 24, 1, 1), (2, 2)),
+        "upsampling to an odd size": upsampled(image(1, 24, 3, 4), (5, 8)),
     }
 
 

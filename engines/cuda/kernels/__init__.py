@@ -33,5 +33,5 @@ KERNELS: dict[Callable[..., Any], Callable[..., Any]] = {
     fused.norm_groups: load("norm_groups"),
     fused.norm_rows: load("norm_rows"),
     fused.attention: load("short_attention"),
-    fused.upsample: load("upsample"),
+    fused.upsample_convolve: load("upsample_convolve"),
 }

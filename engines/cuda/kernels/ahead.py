@@ -47,7 +47,7 @@ def _calls(dtype: torch.dtype, transformers: bool) -> Iterator[tuple[Any, ...]]:
 
     image, channels = blank(1, 2, 2, 64).permute(0, 3, 1, 2), blank(64)
     yield fused.add_bias, image, channels, None, None
-    yield fused.upsample, image, None
+    yield fused.upsample_convolve, image, None, blank(64, 64, 3, 3), blank(256, 64, 2, 2), channels
     yield fused.norm_groups, image, None, None, 32, channels, channels, 1e-5, True
     if transformers:
         for width in (640, 1280):

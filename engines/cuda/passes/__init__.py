@@ -7,10 +7,10 @@ from . import images, tidy, tokens
 _PASSES = (
     tidy.free_layouts,
     tidy.drop_unit_factors,
+    images.fold_upsampling,
     images.split_convolutions,
     images.fuse_residuals,
     images.fuse_group_norms,
-    images.fuse_upsampling,
     tokens.fuse_layer_norms,
     tokens.fuse_geglu,
     tokens.merge_projections,

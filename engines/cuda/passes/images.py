@@ -10,11 +10,20 @@ from .. import constants, fused
 from .patterns import same_shape, same_type, terms
 
 
+def fold_upsampling(graph: fx.Graph) -> None:
+    for node in calls(graph, "conv2d"):
+        large, weight, bias, *geometry = _convolution(node)
+        if not (is_private(large, "interpolate") and is_weight(weight) and same_type(node, large, weight, bias)):
+            continue
+        x, size, factor, mode = arguments(large, "input", size=None, scale_factor=None, mode="nearest")
+        fits = mode == "nearest" and (isinstance(size, (tuple, list)) if factor is None else _all(factor, 2))
+        if fits and len(spec(x).shape) == 4 and spec(weight).shape[2:] == (3, 3) and all(_all(g, 1) for g in geometry):
+            replace(node, fused.upsample_convolve, x, size, weight, insert(node, constants.quarters, weight), bias)
+
+
 def split_convolutions(graph: fx.Graph) -> None:
     for node in calls(graph, "conv2d"):
-        x, weight, bias, *geometry = arguments(
-            node, "input", "weight", bias=None, stride=1, padding=0, dilation=1, groups=1
-        )
+        x, weight, bias, *geometry = _convolution(node)
         if len(spec(x).shape) != 4 or not same_type(node, x, weight, bias or weight):
             continue
         stride, padding, _, groups = geometry
@@ -50,12 +59,8 @@ def fuse_group_norms(graph: fx.Graph) -> None:
         replace(last, fused.norm_groups, x, bias, shift, groups, gamma, beta, eps, last is not node)
 
 
-def fuse_upsampling(graph: fx.Graph) -> None:
-    for node in calls(graph, "interpolate"):
-        x, size, factor, mode = arguments(node, "input", size=None, scale_factor=None, mode="nearest")
-        fits = isinstance(size, (tuple, list)) if factor is None else _all(factor, 2)
-        if fits and len(spec(x).shape) == 4 and mode == "nearest" and same_type(node, x):
-            replace(node, fused.upsample, x, size)
+def _convolution(node: fx.Node) -> list[Any]:
+    return arguments(node, "input", "weight", bias=None, stride=1, padding=0, dilation=1, groups=1)
 
 
 def _all(setting: Any, value: int) -> bool:

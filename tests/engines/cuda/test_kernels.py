@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from onediff_comfy.engines.cuda import fused
+from onediff_comfy.engines.cuda import constants, fused
 from support.kernel_cases import cases, fp8_cases
 
 pytest.importorskip("triton")
@@ -89,10 +89,11 @@ def test_offsets_do_not_overflow_past_two_billion_elements():
     if torch.cuda.mem_get_info()[0] < 20 << 30:
         pytest.skip("needs 20 GB of free VRAM")
     small = torch.randn(1, 128, 2112, 2048, dtype=torch.float16, device="cuda")
-    large = KERNELS[fused.upsample](small, None)
+    one, weight = torch.ones_like(small[0, :, 0, 0]), small.new_zeros(128, 128, 3, 3)
+    weight[:, :, 1, 1] = torch.eye(128)
+    large = KERNELS[fused.upsample_convolve](small, None, weight, constants.quarters(weight), one * 0)
     assert large.numel() > 2**31
     assert torch.equal(large[:, :, -1, ::2], small[:, :, -1])
-    one = torch.ones(128, dtype=torch.float16, device="cuda")
     assert torch.equal(KERNELS[fused.add_bias](large, one, None, None)[:, :, -1], large[:, :, -1] + 1)
     normal = KERNELS[fused.norm_groups](large, None, None, 32, one, one * 0, 1e-5, False)
     torch.testing.assert_close(normal[:, :, -1], large[:, :, -1], atol=2e-2, rtol=0)
@@ -108,6 +109,6 @@ def test_kernels_compile_for(capability, dtype):
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     compiled = set(done.stdout.split())
-    assert {"_add_bias", "_moments", "_affine", "_apply", "_norm_rows", "_geglu", "_upsample"} <= compiled
+    assert {"_add_bias", "_moments", "_affine", "_apply", "_norm_rows", "_geglu", "_interleave"} <= compiled
     assert ("_short_attention" in compiled) == ("_grouped_linear" in compiled) == (capability >= 80)
     assert ("_linear_geglu" in compiled) == (capability == 90)

@@ -28,7 +28,7 @@ def fused_calls(function, *inputs):
 def test_a_residual_block_leaves_no_pass_over_the_image_unfused():
     block = ready(Residual())
     assert fused_calls(block, *block.inputs()) == {
-        "norm_groups": 2, "channels_last": 2, "convolve": 2, "pointwise": 1, "add_bias": 1, "upsample": 1,
+        "norm_groups": 2, "channels_last": 2, "convolve": 2, "pointwise": 1, "add_bias": 1, "interpolate": 1,
         "linear": 1, "__getitem__": 1,
     }  # fmt: skip
 
@@ -80,6 +80,34 @@ class Around(nn.Module):
 )
 def test_near_misses_keep_their_meaning(body):
     assert fused_calls(ready(Around(body)), draw(2, 16, 4, 4))["convolve"] == 1
+
+
+class Upsampling(nn.Module):
+    def __init__(self, resize, convolution):
+        super().__init__()
+        self.resize, self.conv = resize, nn.Conv2d(16, 16, **{"kernel_size": 3, "padding": 1} | convolution)
+
+    def forward(self, x):
+        return self.conv(F.interpolate(x, **self.resize))
+
+
+@pytest.mark.parametrize(
+    ("resize", "convolution", "is_folded"),
+    [
+        ({"scale_factor": 2.0}, {}, True),
+        ({"size": [7, 8]}, {}, True),
+        ({"scale_factor": 2.1}, {}, False),
+        ({"scale_factor": 2.0, "mode": "bilinear"}, {}, False),
+        ({"scale_factor": 2.0}, {"padding_mode": "circular"}, False),
+        ({"scale_factor": 2.0}, {"padding": 0}, False),
+        ({"scale_factor": 2.0}, {"kernel_size": 5}, False),
+        ({"scale_factor": 2.0}, {"groups": 2}, False),
+        ({"scale_factor": 2.0}, {"bias": False}, False),
+    ],
+)
+def test_only_plain_upsampling_is_folded_into_its_convolution(resize, convolution, is_folded):
+    calls = fused_calls(ready(Upsampling(resize, convolution)), draw(2, 16, 4, 4))
+    assert calls["upsample_convolve"] == is_folded != calls["interpolate"]
 
 
 def test_masked_and_causal_attention_stay_with_torch():

@@ -191,5 +191,5 @@ def test_compiling_ahead_goes_on_after_a_failure(monkeypatch):
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
     ahead.compile_common(torch.float16, transformers=True)
     assert {plain.__name__ for plain in tried} == set(
-        "upsample norm_groups norm_rows attention grouped_linear geglu".split()
+        "upsample_convolve norm_groups norm_rows attention grouped_linear geglu".split()
     )
