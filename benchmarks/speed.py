@@ -61,6 +61,8 @@ def run(options: argparse.Namespace, scratch: Path, results: dict[str, Any]) -> 
                 entry = pool.submit(worker.measure, name, saved(row, name)).result()
                 if row == "peer":
                     entry["first_s"] = compiles[name].result()
+                if name in options.slow_host and row != "restarted":
+                    entry |= pool.submit(worker.measure_on_a_slow_host, name).result()
                 if saved("fp32", name).exists():
                     entry["error"] = pool.submit(worker.error, saved(row, name), saved("fp32", name)).result()
                 if row == "ours" and name in options.profile:
@@ -78,7 +80,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--works", nargs="+", choices=WORKS, default=list(WORKS))
     parser.add_argument("--rows", nargs="+", choices=ROW_WORKS, default=list(ROW_WORKS))
-    parser.add_argument("--profile", nargs="*", choices=WORKS, default=[], help="add our kernels' times to the JSON")
+    parser.add_argument("--profile", nargs="*", choices=WORKS, default=[], help="add our timeline to the JSON")
+    parser.add_argument("--slow-host", nargs="*", choices=WORKS, default=[], help="time these at half the host's speed")
     parser.add_argument("--flags", default="", help="ComfyUI's own flags, as --flags='--lowvram'")
     parser.add_argument("--size", choices=("full", "tiny"), default="full", help="tiny only tries the script out")
     parser.add_argument("--json", type=Path, default=Path("speed.json"))

@@ -30,6 +30,7 @@ def markdown(results: dict[str, Any]) -> str:
         [
             ", ".join(f"{key} {value:.0f}" if key == "tflops" else f"{key} {value}" for key, value in machine.items()),
             _table(steps, {name: step(name) for name in names if not WORKS[name].booster or name == "fp8"}),
+            section("Step on a slowed host, ms", _on_a_slow_host),
             section("Whole sampler, s", lambda entry: f"{entry['sampler_s']:.2f}"),
             section("VAE decode, ms", lambda entry: f"{entry['decode_ms']:.0f}"),
             section("Error against fp32", lambda entry: f"{entry['error']:.2e}" if "error" in entry else ""),
@@ -38,6 +39,10 @@ def markdown(results: dict[str, Any]) -> str:
             section("Warm runs equal (first too)", lambda entry: f"{entry['repeatable']} ({entry['first_repeats']})"),
         ]
     )
+
+
+def _on_a_slow_host(entry: dict[str, Any]) -> str:
+    return f"{entry['slow_step_ms']:.1f} at {entry['slow_host_speed']:.0%}" if "slow_step_ms" in entry else ""
 
 
 def _table(header: list[str], lines: dict[str, list[str]]) -> str:

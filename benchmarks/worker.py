@@ -6,16 +6,20 @@ import gc
 import os
 import runpy
 import statistics
+import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import waiting
 from workloads import LORA, WORKS, checkpoint_name, prompt
 
 runpy.run_path(str(Path(__file__).parents[1] / "__main__.py"))["import_clone"]()
 
 _ROW_FLAGS = {"peer": ["--disable-cuda-malloc"], "fp32": ["--force-fp32"]}
 _GRAPH_MEMORY_RESERVED = 2
+_TOKENS, _PRODUCTS = 2048, [(1280, 3840), (1280, 1280), (1280, 1280), (1280, 1280), (1280, 10240), (5120, 1280)]
+"""Those of one of SDXL's 60 deepest transformer layers, at 1024x1024 with cond and uncond."""
 
 _state: dict[str, Any] = {}
 
@@ -107,6 +111,12 @@ def measure(name: str, first_call: Path) -> dict[str, Any]:
     }
 
 
+def measure_on_a_slow_host(name: str) -> dict[str, float]:
+    with waiting.slowed() as speed:
+        steps = _state["comfyui"].run(_prompt(name), resample=True).step_seconds["sampler"][1:]
+    return {"slow_step_ms": 1000 * statistics.median(steps), "slow_host_speed": speed}
+
+
 def reference(name: str, first_call: Path) -> float:
     """Saves the first model call of one step, and gives that step's floating-point operations."""
     import extra_nodes
@@ -134,29 +144,53 @@ def error(found: Path, exact: Path) -> float:
 
 
 def machine() -> dict[str, Any]:
-    """The card, and the best rate that it reaches on a large fp16 product."""
+    """The card, and the rate that it sustains on SDXL's own products."""
     import torch
 
     facts = {"comfyui": _state["comfyui"].version, "torch": torch.__version__, "card": "CPU", "tflops": float("nan")}
     if torch.cuda.is_available():
-        x, times = torch.randn(8192, 8192, dtype=torch.float16, device="cuda"), []
-        for _ in range(10):
-            begin, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-            begin.record(), x @ x.T, end.record(), end.synchronize()
-            times.append(begin.elapsed_time(end))
-        facts |= {"card": torch.cuda.get_device_name(), "tflops": 2 * 8192**3 / min(times) / 1e9}
+        facts |= {"card": torch.cuda.get_device_name(), "tflops": _sustained_tflops()}
         facts["allocator"] = torch.cuda.get_allocator_backend()
     return facts
 
 
-def profile(name: str) -> dict[str, tuple[float, int]]:
-    """Milliseconds and launches of each kernel over a warm run, its decode included."""
+def _sustained_tflops(layers: int = 10, rounds: int = 200) -> float:
+    """It runs for long enough to reach the card's power limit, on more weights than its cache holds."""
+    import torch
+
+    def draw(*shape: int) -> torch.Tensor:
+        return torch.randn(shape, dtype=torch.float16, device="cuda")
+
+    products = [(draw(_TOKENS, depth), draw(width, depth)) for depth, width in _PRODUCTS * layers]
+
+    def multiply() -> None:
+        for x, weight in products:
+            torch.nn.functional.linear(x, weight)
+
+    multiply()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        multiply()
+    started = time.perf_counter()
+    for _ in range(rounds):
+        graph.replay()
+    torch.cuda.synchronize()
+    operations = rounds * sum(2 * _TOKENS * weight.numel() for _, weight in products)
+    return operations / (time.perf_counter() - started) / 1e12
+
+
+def profile(name: str) -> dict[str, Any]:
+    """Over a warm run, its decode included: milliseconds and counts of each kernel, and of the GPU's waits."""
+    from torch.autograd import DeviceType
     from torch.profiler import ProfilerActivity, profile
 
     with profile(activities=[ProfilerActivity.CUDA]) as trace:
         _state["comfyui"].run(_prompt(name), resample=True)
     kernels = sorted(trace.key_averages(), key=lambda event: -event.self_device_time_total)
-    return {event.key[:120]: (event.self_device_time_total / 1000, event.count) for event in kernels[:50]}
+    on_gpu = [event for event in trace.events() if event.device_type == DeviceType.CUDA]
+    return {
+        "kernels": {event.key[:120]: (event.self_device_time_total / 1000, event.count) for event in kernels[:50]},
+        "waits": waiting.waits((event.time_range.start, event.time_range.end, event.name) for event in on_gpu),
+    }
 
 
 def _peak() -> float:
