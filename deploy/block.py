@@ -33,6 +33,7 @@ from .guards.weights import Weights
 from .journal import EDITS_THE_BLOCK, Journal, PatchFailed
 from .layers import Layers
 from .layout import stock_arguments
+from .live import LiveLayers
 from .onediff import DeployableModule
 from .recording import Recording, Replay
 from .report import Report
@@ -49,7 +50,7 @@ _OUT_OF_MEMORY = Reason("the engine ran out of memory")
 class Attempt:
     """What the steps of one call share."""
 
-    def __init__(self, call: Call, weights: list[Tensor], guard: Any) -> None:
+    def __init__(self, call: Call, weights: list[Any], guard: Any) -> None:
         self.call, self.weights, self.journal = call, weights, Journal(call, guard)
         self.inputs = [*call.tensors, *call.sizes]
         """The engine always gets these as they were passed, so that it rounds the same way on every call."""
@@ -65,6 +66,7 @@ class DeployableBlock(DeployableModule):
         self._layers = inner_blocks(context)
         self._guard: Guard | None = None
         self._weights: Weights | None = None
+        self._live = LiveLayers({}, context.policy)
         self._keeps_state = False
         self._derived = DerivedWeights()
         self._replays: weakref.WeakKeyDictionary[Recording, Replay] = weakref.WeakKeyDictionary()
@@ -111,7 +113,8 @@ class DeployableBlock(DeployableModule):
         assert self._weights
         return self._weights.placed()
 
-    def _guarded(self, call: Call) -> list[Tensor]:
+    def _guarded(self, call: Call) -> list[Any]:
+        """The weights, and after them the live layers."""
         context = self.context
         if self._keeps_state:
             raise Fallback(_KEEPS_STATE)
@@ -122,17 +125,23 @@ class DeployableBlock(DeployableModule):
             self._guard = self._weights = None
         if (tensors := self.weights()) is None:
             self._forget()
-            self._weights, modules = None, dict(self.module.named_modules(remove_duplicate=False))
+            self._live = LiveLayers(dict(self.module.named_modules(remove_duplicate=False)), context.policy)
+            self._weights, modules = None, self._live.others
             # Hooks often keep tensors on the block, so a guard would hold them and be rebuilt on every call.
             if not self._guard and (reason := context.policy.trust.check_hooks(modules.values())):
                 raise Fallback(reason)
             device = call.tensors[0].device
             self._weights = Weights(modules, context.source, context.version, device, context.policy.weight_dicts)
-            self._guard, tensors = self._guard or Guard(modules, context.policy), self.weights() or []
+            self._guard = self._guard or Guard(modules, self._live.by_path, context.policy)
+            tensors = self.weights() or []
         assert self._guard and self._weights
-        if reason := self._guard.reason or check_circumstances(call.tensors, tensors, self._weights):
+        if (
+            reason := self._guard.reason
+            or self._live.check()
+            or check_circumstances(call.tensors, tensors, self._weights)
+        ):
             raise Fallback(reason)
-        return tensors
+        return [*tensors, *self._live.by_path.values()]
 
     def _forget(self) -> None:
         self.context.resets += bool(self._replays)
@@ -199,7 +208,8 @@ class DeployableBlock(DeployableModule):
         assert self._guard and self._weights
         self._lay_out(attempt)
         sizes = call.sizes if any_size else None
-        recorder = Recorder(call.tensors, self._weights.in_use(), is_pure, context.policy.trust.owner_of_code, sizes)
+        weights = [*self._weights.in_use(), *self._live.by_path.items()]
+        recorder = Recorder(call.tensors, weights, is_pure, context.policy.trust.owner_of_code, sizes)
         eager = self._watch(attempt, recorder)
         if attempt.journal.block_was_edited:
             recorder.fall_back(EDITS_THE_BLOCK)
@@ -220,7 +230,7 @@ class DeployableBlock(DeployableModule):
         call, graph_break = attempt.call, partial(recorder.graph_break, run=attempt.journal.reader())
         call.use_sizes(recorder.sizes)
         try:
-            with self.context.engine.eager_mode():
+            with self.context.engine.eager_mode(), self._live.recorded_by(recorder):
                 return recorder.watch(lambda: call.run(graph_break, recorder))
         finally:
             call.use_sizes(call.sizes)
@@ -247,7 +257,9 @@ class DeployableBlock(DeployableModule):
         if recording not in self._replays:
             replay = self._replays[recording] = Replay(recording, self._derived)
             if self._guard and self._weights and any(isinstance(step, Break) for step in replay.program.steps):
-                replay.watches = self._guard.attributes.watches(replay.program, self._weights.names)
+                replay.watches = self._guard.attributes.watches(
+                    replay.program, [*self._weights.names, *self._live.by_path]
+                )
         return self._replays[recording]
 
     def _replay(self, attempt: Attempt, recording: Recording, before_piece: Any = None) -> Any:

@@ -13,7 +13,7 @@ from torch import nn
 
 from .context import Context
 
-_REDIRECT = "_compiled_call_impl"
+REDIRECT = "_compiled_call_impl"
 
 
 class Layers:
@@ -26,16 +26,16 @@ class Layers:
     def replaying_under(self, module: nn.Module, prefix: str) -> Iterator[None]:
         redirected = []
         for path, layer in self._outermost(module, prefix):
-            if vars(layer).get(_REDIRECT) is None:
+            if vars(layer).get(REDIRECT) is None:
                 if path not in self._deployed or self._deployed[path].module is not layer:
                     self._deployed[path] = self._deploy(layer, self._context, path)
-                vars(layer)[_REDIRECT] = partial(_call, self._deployed[path])
+                vars(layer)[REDIRECT] = partial(_call, self._deployed[path])
                 redirected.append(layer)
         try:
             yield
         finally:
             for layer in redirected:
-                del vars(layer)[_REDIRECT]
+                del vars(layer)[REDIRECT]
 
     def _outermost(self, module: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]]:
         for name, child in module._modules.items():
@@ -48,8 +48,8 @@ class Layers:
 
 def _call(deployed: Any, /, *args: Any, **kwargs: Any) -> Any:
     state = vars(deployed.module)
-    redirect = state.pop(_REDIRECT)
+    redirect = state.pop(REDIRECT)
     try:
         return deployed.forward(*args, **kwargs)
     finally:
-        state[_REDIRECT] = redirect
+        state[REDIRECT] = redirect

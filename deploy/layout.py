@@ -4,9 +4,11 @@ from typing import Any
 
 import torch
 
+from ..graph.layout import is_channels_last
+
 
 def stock_layout(value: Any) -> Any:
-    if isinstance(value, torch.Tensor) and value.ndim == 4 and value.is_contiguous(memory_format=torch.channels_last):
+    if isinstance(value, torch.Tensor) and is_channels_last(value):
         return value.contiguous()
     return value
 

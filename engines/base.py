@@ -3,6 +3,7 @@
 An engine is given one piece of a recording as a `torch.fx.Graph`:
 
 - Placeholders come first: the activations, then the weights. A weight's `meta["weight"]` is its name in the block.
+  For an engine with `live_layers`, a weight may be a layer, which has no spec and is only passed to `call_layer`.
 - For an engine with `any_size`, the activations end with integers, and some nodes compute or check sizes. A call
   whose sizes fail a check raises `Diverged`.
 - Every other node is a `call_function` of a torch callable, with the arguments that the block passed, or an
@@ -28,7 +29,7 @@ from .derived import DerivedWeights
 Runner = Callable[[Sequence[Any], Sequence[torch.Tensor]], list[torch.Tensor]]
 """Activations and weights in, outputs out.
 
-The outputs belong to the caller, and no later call touches them. Those with four dimensions may be channels last;
+The outputs belong to the caller, and no later call touches them. Images and videos may be channels last;
 the others are contiguous. The activations may have any strides. A runner keeps no reference to its arguments.
 """
 
@@ -51,6 +52,7 @@ class Engine(ABC):
     lossy = False
     any_size = False
     """Whether a compiled graph takes other sizes than the recorded ones."""
+    live_layers = False
 
     @property
     def full_graphs(self) -> bool:

@@ -31,14 +31,15 @@ class Recorder(TorchFunctionMode):
     def __init__(
         self,
         inputs: Sequence[torch.Tensor],
-        weights: Sequence[tuple[str, torch.Tensor]],
+        weights: Sequence[tuple[str, Any]],
         is_pure: Callable[[Callable[..., Any]], bool],
         untrusted: Callable[[CodeType], str | None],
         sizes: Sequence[torch.Size] | None = None,
     ) -> None:
         """`is_pure` accepts a torch callable. `untrusted` names the owner of code that is not trusted.
 
-        With `sizes`, the call's `torch.Size` arguments, the program is recorded for any size.
+        `weights` are tensors or live layers. With `sizes`, the call's `torch.Size` arguments, the program is
+        recorded for any size.
         """
         super().__init__()
         self.bindings = Bindings()
@@ -110,8 +111,12 @@ class Recorder(TorchFunctionMode):
             self._sections.append(Section())
             return fill(returned, tensors)
 
-    def call_as_one_operation(self, function: Callable[..., list[torch.Tensor]], *inputs: torch.Tensor) -> Any:
+    def call_as_one_operation(self, function: Callable[..., list[torch.Tensor]], *inputs: Any) -> Any:
         """Calls `function` unwatched, and writes the call down. The caller vouches for it."""
+        try:
+            self._check_callers()
+        except Fallback as fallback:
+            self.fall_back(fallback.reason)
         with self.paused():
             outputs = function(*inputs)
             self.include(function, inputs, outputs)
@@ -279,8 +284,9 @@ class Recorder(TorchFunctionMode):
             self._shapes[value.number] = self._symbolic(value.number, value.spec.shape, free_shape(value.spec.shape))
         return value
 
-    def _track(self, tensor: torch.Tensor, storage: Storage) -> Value:
-        value = Value(next(self._numbers), Spec.of(tensor), storage, storage.writes)
+    def _track(self, tensor: Any, storage: Storage) -> Value:
+        spec = Spec.of(tensor) if isinstance(tensor, torch.Tensor) else None
+        value = Value(next(self._numbers), spec, storage, storage.writes)
         self._values[id(tensor)] = (weakref.ref(tensor), value)
         return value
 

@@ -38,7 +38,7 @@ def free_shape(shape: Sequence[int]) -> tuple[int | None, ...]:
 
     Channels stay fixed, and so does a spatial axis of length 1, because broadcasting treats it differently.
     """
-    channels = 2 if len(shape) == 3 else 1
+    channels = 2 if len(shape) == 3 else 3 if len(shape) == 6 else 1  # A table of rotations has six axes.
     return tuple([n if axis == channels or n <= min(axis, 1) else None for axis, n in enumerate(shape)])
 
 

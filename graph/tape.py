@@ -28,7 +28,8 @@ class Storage:
 @dataclass(eq=False)
 class Value:
     number: int
-    spec: Spec
+    spec: Any
+    """A `Spec`, or None for a live layer, which stands among the weights."""
     storage: Storage
     writes: int
     """How often the storage had been written when this value was taken."""
@@ -92,6 +93,10 @@ def compute_size(function: Callable[..., Any], *operands: Any) -> Any:
     return function(*operands)
 
 
+def call_layer(layer: Any, x: torch.Tensor) -> list[torch.Tensor]:
+    return [layer._call_impl(x)]
+
+
 class _PieceBuilder:
     def __init__(self, made: dict[int, Value]) -> None:
         self._made, self._graph = made, fx.Graph()
@@ -128,7 +133,8 @@ class _PieceBuilder:
         )
 
     def _name(self, value: Value, node: fx.Node) -> fx.Node:
-        node.meta["spec"] = value.spec
+        if value.spec:
+            node.meta["spec"] = value.spec
         self._nodes[value.number] = node
         return node
 

@@ -25,7 +25,7 @@ from .patches import attention
 from .patches.block_call import TransformerCall
 from .patches.slots import trust
 from .settings import Settings
-from .weights.dynamic import LOADER_STATE, STREAMS, DynamicWeights
+from .weights.dynamic import LOADER_STATE, STREAMS, DynamicWeights, weight_functions
 from .weights.version import weight_versions
 
 log = logging.getLogger("onediff_comfy")
@@ -34,6 +34,7 @@ Accelerate = Callable[[Any, Settings], Any]
 
 NO_DEEP_CACHE = "DeepCache is not applied"
 _NO_FP8 = "Quantization is not applied: fp8 needs the cuda engine and an RTX 40 series card or newer"
+_UNTIMED = Reason("this model has not been timed on a GPU yet", "set the node's engine to cuda to try it")
 _NO_ROOM = Reason("VRAM is too short for graphs, and at this size nothing is gained without them", "free some VRAM")
 
 # Nodes run again whenever something before them changes, so what is built is kept with the model, not the node.
@@ -83,11 +84,13 @@ class Accelerator:
             functools.partial(_block_call, family, self.engine),
             manager.throw_exception_if_processing_interrupted,
             self._on_build,
-            channels_last=True,
+            channels_last=not family.is_live,
             is_layer=family.is_layer,
             check_modules=attention.check_own_choice,
             any_size=True,
-            loader_state=LOADER_STATE,
+            loader_state=LOADER_STATE | family.labels,
+            is_live=family.is_live or Policy.is_live,
+            functions_of=weight_functions,
         )
         self._report: Report | None = None
         self._run = weight_versions.run()
@@ -106,7 +109,7 @@ class Accelerator:
     def report(self) -> Report:
         if self._report is None or not self.has_run:
             self._report = Report(self.family.name, self.engine.name, device=self.device.type)
-            self._report.graphs_are_off = self.engine.graphs_are_off
+            self._report.graphs_are_off = self.engine.graphs_are_off and not self.family.is_live
             self._report.notes.update(_unapplied_boosters(self.family, self.settings, self.engine))
             self._run, self._news = weight_versions.run(), None
             status.track(self.settings.node_id, self._report)
@@ -131,7 +134,7 @@ class Accelerator:
 
         `dynamic` says that dynamic VRAM holds the weights. `activations` estimates the bytes that the call needs free.
         With `needs_graphs`, a lack of room for them can be a fallback. If `method` is `untrusted`, or found to be,
-        `stock` runs it, and the blocks that it calls replay.
+        `stock` runs it, and the blocks that it calls replay. Without a `method`, `deployed` may run any code.
         """
         with ExitStack() as stack:
             try:
@@ -142,7 +145,7 @@ class Accelerator:
                     self.may_keep_results = memory.may_keep_results(room, activations())
                 if self._lacks_room:
                     raise Fallback(STREAMS if dynamic else _NO_ROOM)
-                if reason := untrusted or self._check_code(root, method):
+                if reason := untrusted or (method and self._check_code(root, method)):
                     self.report.fall_back(reason)
                     deployed = functools.partial(Deployment.call_untrusted, root=root, function=stock)
                 deployment = self._deployment(root, dynamic)
@@ -216,7 +219,11 @@ class Accelerator:
 def _engine(family: Family, settings: Settings, device: torch.device, dtype: torch.dtype) -> Engine:
     from comfy.cli_args import args
 
+    if settings.engine == "auto" and not family.is_timed:
+        raise Fallback(_UNTIMED)
     engine = choose(settings.engine, device, dtype)
+    if family.is_live and not engine.live_layers:
+        raise Fallback(f"the {engine.name} engine does not run transformer models")
     memory.declare(engine, device)
     graphs = not any(getattr(args, flag, False) for flag in ("disable_cuda_graphs", "disable_comfy_compiler"))
     engine.prepare(dtype, transformers=bool(family.transformers), capturing=timing.capturing if graphs else None)
@@ -226,7 +233,7 @@ def _engine(family: Family, settings: Settings, device: torch.device, dtype: tor
 
 
 def _unapplied_boosters(family: Family, settings: Settings, engine: Engine) -> list[str]:
-    notes = [NO_DEEP_CACHE] if settings.boosters.deep_cache and family.name != "UNet" else []
+    notes = [NO_DEEP_CACHE] if settings.boosters.deep_cache and not family.encoder else []
     if settings.boosters.quantization and not engine.lossy:
         notes.append(_NO_FP8 if family.transformers else f"Quantization is not applied to a {family.name}")
     return notes
@@ -237,4 +244,4 @@ def _block_call(
 ) -> Call:
     if isinstance(module, family.transformers):
         return TransformerCall(module, args, kwargs, engine)
-    return Call(module, args, kwargs)
+    return family.call(module, args, kwargs)

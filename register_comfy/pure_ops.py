@@ -16,12 +16,12 @@ from .sources import vouch_for
 
 _NAMES = """
     add sub mul div true_divide neg pow abs exp log sqrt rsqrt square reciprocal sin cos tanh erf clamp clip lerp
-    minimum maximum where masked_fill eq ne lt le gt ge tril triu addcmul
+    minimum maximum where masked_fill eq ne lt le gt ge tril triu addcmul nan_to_num
     __add__ __radd__ __sub__ __rsub__ __mul__ __rmul__ __truediv__ __rtruediv__ __rdiv__ __neg__ __pow__ __rpow__
     __matmul__ __getitem__ __eq__ __ne__ __lt__ __le__ __gt__ __ge__
     sum mean var std var_mean amax amin cumsum softmax log_softmax
     linear matmul mm bmm addmm baddbmm einsum scaled_dot_product_attention embedding
-    conv1d conv2d conv3d conv_transpose1d conv_transpose2d avg_pool2d max_pool2d adaptive_avg_pool2d
+    conv1d conv2d conv3d cudnn_convolution conv_transpose1d conv_transpose2d avg_pool2d max_pool2d adaptive_avg_pool2d
     interpolate pad pixel_shuffle pixel_unshuffle group_norm layer_norm batch_norm rms_norm normalize
     silu gelu relu leaky_relu elu mish sigmoid softplus hardswish hardtanh glu
     view reshape flatten unflatten permute transpose t movedim squeeze unsqueeze expand expand_as view_as
@@ -33,6 +33,12 @@ _NAMES = """
 _PURE = {getattr(space, name) for space in (torch, torch.Tensor, F) for name in _NAMES if hasattr(space, name)}
 # Unlike their namesakes in torch.nn.functional, these take positional switches that write in place.
 _PURE -= {torch.batch_norm, torch.embedding}
+
+_ROTATIONS = [
+    f"{kind}_rope{pairs}{count}" for kind in ("apply", "rms") for pairs in ("", "_split_half") for count in ("", "1")
+]
+_KITCHEN = {f"comfy_kitchen::{name}" for name in (*_ROTATIONS, "adaln", "rms_adaln")}
+"""The fused operations of ComfyUI's own kernel library."""
 
 
 def register_pure(*functions: Callable[..., Any]) -> None:
@@ -49,4 +55,4 @@ def register_pure(*functions: Callable[..., Any]) -> None:
 
 
 def is_pure(function: Callable[..., Any]) -> bool:
-    return function in _PURE or is_registered(function)
+    return function in _PURE or is_registered(function) or getattr(function, "_qualified_op_name", "") in _KITCHEN

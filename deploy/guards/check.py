@@ -50,7 +50,7 @@ def _is_flat(x: Any) -> bool:
     """Whether `x` has one value, or for an image one colour."""
     if not (isinstance(x, torch.Tensor) and x.is_floating_point() and x.numel() > 1 and x.element_size() > 1):
         return False
-    axes = (0, 2, 3) if x.ndim == 4 and x.numel() > x.shape[1] else tuple(range(x.ndim))
+    axes = (0, *range(2, x.ndim)) if x.ndim in (4, 5) and x.numel() > x.shape[1] else tuple(range(x.ndim))
     return torch.equal(x.amin(axes), x.amax(axes))
 
 

@@ -16,13 +16,14 @@ from .weights import PLAIN_TENSORS, Weights, elsewhere
 
 
 class Guard:
-    def __init__(self, modules: dict[str, nn.Module], policy: Policy) -> None:
-        """`modules` are the block and its descendants, by path."""
-        self._by_path, self._ignored, self._modules = modules, policy.loader_state, list(modules.values())
+    def __init__(self, modules: dict[str, nn.Module], live: dict[str, nn.Module], policy: Policy) -> None:
+        """`modules` are the block and its descendants by path, apart from the `live` layers."""
+        self._by_path, self._ignored, self._modules = modules, policy.loader_state, [*modules.values(), *live.values()]
         self._classes = list(map(type, self._modules))
         describer = Describer(policy.loader_state)
-        self.structure = intern(tuple([(path, describer.module(module)) for path, module in modules.items()]))
-        states = list(map(vars, self._modules))
+        described = [(path, describer.module(module)) for path, module in modules.items()]
+        self.structure = intern((*described, *[(path, describer.kind(type(layer))) for path, layer in live.items()]))
+        states = list(map(vars, modules.values()))
         tables = [state[name] for state in states for name in ("_modules", *HOOKS)]
         self._watch = Watch(states, [*describer.containers, *tables], policy.loader_state)
         self.reason = policy.trust.check_classes(describer.classes) or policy.check_modules(self._modules)

@@ -37,16 +37,16 @@ class Describer:
         self.classes: dict[type, None] = {}
 
     def module(self, module: nn.Module) -> Hashable:
-        return self._class(type(module)), self.attributes(module)
+        return self.kind(type(module)), self.attributes(module)
 
     def attributes(self, module: nn.Module) -> Hashable:
         state = vars(module)
         return self._items(state, state.keys() - self._skipped, _DEPTH)
 
-    def _class(self, kind: type) -> Hashable:
+    def kind(self, kind: type) -> Hashable:
         if id(kind) not in self._seen:
             self._seen[id(kind)] = _identity(kind)
-            bases = [self._class(base) for base in kind.__bases__ if base is not object]
+            bases = [self.kind(base) for base in kind.__bases__ if base is not object]
             self.classes[kind], members = None, vars(kind)
             self.containers.append(members)
             names = [name for name, member in members.items() if callable(member) or not name.startswith("__")]
@@ -85,7 +85,7 @@ class Describer:
             return tuple([(self._value(name, 1), self._value(item, depth - 1)) for name, item in value.items()])
         # An object such as an attention processor, whose own attributes and code steer the block.
         if type(getattr(value, "__dict__", None)) is dict and type(value).__module__ not in ("builtins", "logging"):
-            return self._class(type(value)), self._mutable(vars(value), depth)
+            return self.kind(type(value)), self._mutable(vars(value), depth)
         return _identity(value)
 
 

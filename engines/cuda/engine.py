@@ -9,15 +9,15 @@ from typing import Any
 import torch
 from torch import fx
 
-from ...graph.edit import copied
-from ...graph.fallback import Reason
+from ...graph.edit import calls, copied
+from ...graph.fallback import Fallback, Reason
 from ..base import Capturing, Engine, Executable, Operation, Runner
 from . import foreign, startup
 from .budget import budget
 from .dispatch import Function
 from .eager import SharedPlans
 from .passes import fp8, fuse, tidy
-from .plan import full_graph_plan, piece_plan
+from .plan import Plan, full_graph_plan, piece_plan
 from .runner import CudaExecutable, CudaRunner, by_hand
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32)
@@ -25,7 +25,7 @@ _DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 
 class CudaEngine(Engine):
     name = "cuda"
-    any_size = True
+    any_size = live_layers = True
 
     def __init__(self) -> None:
         self._capturing: Capturing | None = lambda device, nbytes: nullcontext()
@@ -69,12 +69,17 @@ class CudaEngine(Engine):
 
     def compile(self, graph: fx.Graph) -> Executable:
         graph, kernels, remarks = _for_any_strides(graph), self.kernels(), []
+        is_live = bool(calls(graph, "call_layer"))
         if isinstance(kernels, str):
+            if is_live:
+                raise Fallback(f"only fused kernels would gain, and {kernels}")
             remarks, kernels = [f"graphs are not fused because {kernels}"], {}
         else:
             fuse(graph)
             if self._selection and fp8.quantize(graph, self._selection):
                 remarks = ["fp8 products (lossy)"]
+        if is_live:  # A live layer may upload or patch its weights, which a capture would freeze.
+            return CudaExecutable(graph, Plan(None, 0, 0), kernels, self._notes, remarks)
         if not self._capturing:
             remarks.append("kernels are launched one by one because CUDA graphs are switched off by a flag of ComfyUI")
         return CudaExecutable(graph, piece_plan(graph, self._capturing), kernels, self._notes, remarks)

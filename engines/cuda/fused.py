@@ -5,7 +5,7 @@ any sizes that the operations which they replace accept: a pass sees one size, b
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -19,8 +19,36 @@ class Unfit(Exception):
     """A kernel does not take these arguments, so its plain form runs."""
 
 
+class Update(NamedTuple):
+    """What a layer adds to the residual stream: `x`, through an RMSNorm if there is a `gamma`, times the `gate`."""
+
+    x: Any
+    gate: Any
+    gamma: Any = None
+    eps: float = 0.0
+
+
+class Modulation(NamedTuple):
+    """A LayerNorm if it is `centred` and else an RMSNorm, times `offset + scale`, plus `shift`."""
+
+    centred: bool
+    gamma: Any
+    eps: float
+    offset: float
+    scale: Any
+    shift: Any
+
+
+class Heads(NamedTuple):
+    """Some tokens' queries, keys or values, which go through an RMSNorm if there is a `gamma`."""
+
+    x: Any
+    gamma: Any = None
+    eps: float = 0.0
+
+
 def convolve(x: Tensor, weight: Tensor, *geometry: Any) -> Tensor:
-    return F.conv2d(x.contiguous(), weight.contiguous(), None, *geometry)
+    return (F.conv2d if x.ndim == 4 else F.conv3d)(x.contiguous(), weight.contiguous(), None, *geometry)
 
 
 def pointwise(x: Tensor, weight: Tensor) -> Tensor:
@@ -32,10 +60,21 @@ def add_bias(
     x: Tensor, bias: Tensor, residual: Tensor | None, residual_bias: Tensor | None, out: Tensor | None = None
 ) -> Tensor:
     """`out` is a channels-last tensor that may be used for the result."""
-    x = x + bias[:, None, None]
-    if residual is None:
-        return x
-    return x + (residual if residual_bias is None else residual + residual_bias[:, None, None])
+    return _biased(x, bias) if residual is None else _biased(x, bias) + _biased(residual, residual_bias)
+
+
+def _biased(x: Tensor, bias: Tensor | None) -> Tensor:
+    return x if bias is None else x + _per_channel(bias, x)
+
+
+def _per_channel(values: Tensor, x: Tensor) -> Tensor:
+    return values.reshape(-1, *[1] * (x.ndim - 2))
+
+
+def norm_channels(x: Tensor, bias: Tensor | None, gamma: Tensor, factor: float, eps: float, silu: bool) -> Tensor:
+    """Each pixel of `x` plus `bias`, brought to the length `factor`, times `gamma`."""
+    x = F.normalize(_biased(x, bias), dim=1, eps=eps) * factor * _per_channel(gamma, x)
+    return F.silu(x) if silu else x
 
 
 def norm_groups(
@@ -49,7 +88,7 @@ def norm_groups(
     silu: bool,
 ) -> Tensor:
     """GroupNorm of `x` plus a bias per channel and a shift per image and channel."""
-    x = x if bias is None else x + bias[:, None, None]
+    x = _biased(x, bias)
     x = F.group_norm(x if shift is None else x + shift, groups, gamma, beta, eps)
     return F.silu(x) if silu else x
 
@@ -65,6 +104,38 @@ def norm_rows_fp8(
 ) -> tuple[Tensor, Tensor]:
     total, normal = norm_rows(x, residual, gamma, beta, eps)
     return total, to_fp8(normal, scale)
+
+
+def modulate(x: Tensor, update: Update | None, modulation: Modulation | None) -> tuple[Tensor, Tensor]:
+    """The updated residual stream, and its modulated norm."""
+    if update:
+        x = x + update.gate * _rms_norm(update.x, update.gamma, update.eps)
+    if not modulation:
+        return x, x
+    centred, gamma, eps, offset, scale, shift = modulation
+    normal = F.layer_norm(x, x.shape[-1:], gamma, None, eps) if centred else F.rms_norm(x, x.shape[-1:], gamma, eps)
+    scaled = normal * (offset + scale)
+    return x, scaled if shift is None else scaled + shift
+
+
+def activate(before: Tensor | None, x: Tensor, kind: str, factor: Tensor | None) -> Tensor:
+    """The SiLU or the tanh GELU of `x`, times `factor`, joined to the channels of `before`."""
+    x = F.silu(x) if kind == "silu" else F.gelu(x, approximate="tanh")
+    x = x if factor is None else x * factor
+    return x if before is None else torch.cat([before, x], -1)
+
+
+def join_heads(parts: Sequence[Heads], axis: int, rotations: Tensor | None) -> Tensor:
+    """The parts joined along their tokens' `axis`. Each pair of channels is multiplied by its 2x2 rotation."""
+    x = torch.cat([_rms_norm(*part) for part in parts], axis)
+    if rotations is None:
+        return x
+    pairs = x.to(torch.promote_types(x.dtype, torch.float32)).unflatten(-1, (-1, 1, 2))
+    return (rotations * pairs).sum(-1).flatten(-2).to(x.dtype)
+
+
+def _rms_norm(x: Tensor, gamma: Tensor | None, eps: float) -> Tensor:
+    return x if gamma is None else F.rms_norm(x, gamma.shape, gamma, eps)
 
 
 def geglu(x: Tensor) -> Tensor:

@@ -17,6 +17,7 @@ from torch import Tensor, fx
 from ...graph.edit import calls
 from ...graph.fallback import Fallback
 from ...graph.interpret import Interpreter, Step
+from ...graph.layout import is_channels_last
 from ...graph.lru import LRU
 from ...graph.spec import Spec, spec
 from ..base import Executable
@@ -166,11 +167,11 @@ def _call_into(buffers: dict[fx.Node, Tensor], step: Step, args: Any, kwargs: An
 
 def _owned(outputs: list[Tensor], activations: Sequence[Tensor], weights: Sequence[Tensor]) -> list[Tensor]:
     """The passes remove copies, so an output may be a view of an argument or of another output."""
-    taken = {tensor.untyped_storage().data_ptr() for tensor in (*activations, *weights)}
+    taken = {tensor.untyped_storage().data_ptr() for tensor in (*activations, *weights) if isinstance(tensor, Tensor)}
     owned = []
     for output in outputs:
         address = output.untyped_storage().data_ptr()
-        dense = output.is_contiguous() or (output.ndim == 4 and output.is_contiguous(memory_format=torch.channels_last))
+        dense = output.is_contiguous() or is_channels_last(output)
         owned.append(output if dense and address not in taken else output.clone(memory_format=torch.contiguous_format))
         taken.add(address)
     return owned

@@ -33,7 +33,7 @@ class Workspace:
         return sum(key[0] for key in _keys(specs) if key not in self._buffers)
 
     def buffers(self, specs: Sequence[Spec]) -> list[Tensor]:
-        """Separate tensors for one capture's inputs and outputs. Images are channels last."""
+        """Separate tensors for one capture's inputs and outputs. Images are channels last; videos stay as they are."""
         tensors = []
         for spec, key in zip(specs, _keys(specs), strict=True):
             # An inference tensor could not be written by a later call from outside inference mode.
@@ -41,9 +41,9 @@ class Workspace:
                 if key not in self._buffers:
                     self._buffers[key] = torch.empty(key[0], dtype=torch.uint8, device=self.device)
                 flat = self._buffers[key][: spec.nbytes].view(spec.dtype)
-                if len(spec.shape) == 4:
-                    batch, channels, height, width = spec.shape
-                    tensors.append(flat.view(batch, height, width, channels).permute(0, 3, 1, 2))
+                if len(spec.shape) == 4 or (len(spec.shape) == 5 and spec.stride[1] == 1):
+                    batch, channels, *sides = spec.shape
+                    tensors.append(flat.view(batch, *sides, channels).movedim(-1, 1))
                 else:
                     tensors.append(flat.view(spec.shape))
         return tensors

@@ -1,7 +1,11 @@
-"""The hook into the denoiser: a DIFFUSION_MODEL wrapper that makes itself the innermost one."""
+"""The hook into the denoiser.
+
+For a UNet it is a DIFFUSION_MODEL wrapper that makes itself the innermost one. For a transformer it is an APPLY_MODEL
+wrapper, under which the model runs as it is and only its blocks are redirected.
+"""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext, suppress
 from functools import partial
 from typing import Any
@@ -19,8 +23,9 @@ from ..settings import Settings
 from ..weights import pinning
 from ..weights.dynamic import is_dynamic
 from ..weights.version import weight_versions
-from . import encoder, sd_unet
+from . import encoder, sd_unet, transformers
 from .deepcache import FeatureCache
+from .family import Family
 from .repeats import repeats
 
 _KEY = "onediff_comfy"
@@ -31,19 +36,20 @@ _NEVER_CALLED = Reason("the sampler never called the UNet's own forward", "look 
 def accelerate(model: Any, settings: Settings) -> Any:
     from comfy.patcher_extension import CallbacksMP, WrappersMP
 
-    family = sd_unet.unet()
     network = getattr(model, "model", model)  # Some packs send objects of their own through a MODEL socket.
-    if not family.recognises(getattr(network, "diffusion_model", None)):
-        raise Fallback(f"{type(network).__name__} is not one of Stable Diffusion's UNets")
+    root = getattr(network, "diffusion_model", None)
+    if (family := next((each for each in _families() if each.recognises(root)), None)) is None:
+        raise Fallback(f"{type(network).__name__} is not among the models that onediff-comfy speeds up")
     dtype = model.get_model_object("manual_cast_dtype") or model.model_dtype()
     accelerator = Accelerator(family, settings, model.load_device, dtype)
-    deep_cache = settings.boosters.deep_cache
+    deep_cache = settings.boosters.deep_cache if family.encoder else None
     cache = FeatureCache(deep_cache, model.model.diffusion_model) if deep_cache and deep_cache.interval > 1 else None
     wrapper = Wrapper(accelerator, cache)
 
     clone = model.clone()
     for kind, function in (
-        (WrappersMP.DIFFUSION_MODEL, wrapper),
+        (WrappersMP.DIFFUSION_MODEL, None if family.is_live else wrapper),
+        (WrappersMP.APPLY_MODEL, wrapper.apply_model if family.is_live else None),
         (WrappersMP.SAMPLER_SAMPLE, wrapper.sample),
         (WrappersMP.PREDICT_NOISE, cache.step if cache else None),
     ):
@@ -58,6 +64,11 @@ def accelerate(model: Any, settings: Settings) -> Any:
         clone.remove_callbacks_with_key(event, _KEY)
         clone.add_callback_with_key(event, _KEY, callback)
     return clone
+
+
+def _families() -> Iterator[Family]:
+    yield sd_unet.unet()
+    yield from transformers.families()
 
 
 class Wrapper:
@@ -125,6 +136,22 @@ class Wrapper:
             self._accelerator.fall_back(missing_hook(error))
             return executor(*args, **kwargs)
         return rest.execute(*args, **kwargs)
+
+    def apply_model(self, executor: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+        root, stock = executor.class_obj.diffusion_model, partial(executor, x, *args, **kwargs)
+        if self._conflict:
+            return stock()
+        return self._accelerator.call(
+            root,
+            None,
+            x,
+            partial(Deployment.call_untrusted, root=root, function=stock),
+            stock,
+            version=weight_versions.version(self._model()),
+            dynamic=False,  # The blocks read only small weights, which dynamic VRAM loads plainly.
+            activations=lambda: 0,
+            needs_graphs=False,
+        )
 
     def _forward(self, root: nn.Module, original: Any, *args: Any, **kwargs: Any) -> Tensor:
         try:

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import nn
 
+from ...deploy.call import Call
 from ...deploy.proxy import Classify, Kind
 from ...deploy.report import Work
 from ...graph.fallback import Fallback
@@ -27,6 +28,14 @@ class Family:
     """The functions to which the forward hands its layers, looked up anew because packs swap them."""
     is_part: Callable[[nn.Module], bool] = lambda module: False
     """Whether a module inside a block is worth a graph of its own."""
+    is_live: Callable[[nn.Module], bool] | None = None
+    """For a diffusion transformer, whether a module inside a block is a live layer."""
+    labels: frozenset[str] = frozenset()
+    """Attributes that only number the blocks, and would keep equal blocks from sharing a recording."""
+    call: Callable[[nn.Module, tuple[Any, ...], dict[str, Any]], Call] = Call
+    """Describes a call of one of its other blocks."""
+    is_timed: bool = True
+    """Whether it has been measured on a GPU. Otherwise only an engine that is chosen by name takes it."""
     encoder: str = ""
     """The child whose stages make the skip tensors, each row from the same row of the inputs."""
 

@@ -16,18 +16,18 @@ from ..accelerator import Accelerator, or_stock
 from ..settings import Settings
 from ..weights.dynamic import is_dynamic
 from ..weights.version import weight_versions
-from . import sd_vae
+from . import sd_vae, wan_vae
 
 
 @or_stock("VAE")
 def accelerate(vae: Any, settings: Settings) -> Any:
-    family, root = sd_vae.vae(), getattr(vae, "first_stage_model", None)
+    root = getattr(vae, "first_stage_model", None)
     if root is None:
         raise Fallback("it is not one of ComfyUI's own VAEs, or the checkpoint has none")
     if all(getattr(vars(root).get(name), "func", None) is _run for name in ("decode", "encode")):
         root = original(root)  # An earlier node of ours made it.
-    if not family.recognises(root):
-        raise Fallback(f"{type(root).__name__} is not Stable Diffusion's kind of VAE")
+    if (family := next((each for each in (sd_vae.vae(), wan_vae.vae()) if each.recognises(root)), None)) is None:
+        raise Fallback(f"{type(root).__name__} is not Stable Diffusion's kind of VAE, nor Wan 2.1's")
     if sd_vae.is_fused_by_comfyui(root, vae.device, vae.vae_dtype):
         raise Fallback("ComfyUI already runs this VAE on fused kernels of its own")
     # A deep copy of the VAE copies a partial's arguments, so the copy runs its own network.

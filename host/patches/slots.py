@@ -1,6 +1,7 @@
 """Finds the patches in `transformer_options` that concern one transformer, and gives each a name that blocks share."""
 
 import functools
+import sys
 from collections.abc import Callable, Hashable, Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -45,11 +46,14 @@ class Patch(NamedTuple):
 @functools.cache
 def trust() -> Trust:
     """ComfyUI's own code is trusted, and no other pack's."""
-    import comfy.model_management as manager
+    import comfy.ops  # It imports comfy-kitchen, in the versions that have it.
     import einops
 
-    comfy = Path(manager.__file__).parent
-    return Trust(comfy, comfy.with_name("comfy_extras"), Path(einops.__file__).parent)
+    own = Path(comfy.ops.__file__).parent
+    libraries = [
+        Path(str(library.__file__)).parent for library in (einops, sys.modules.get("comfy_kitchen")) if library
+    ]
+    return Trust(own, own.with_name("comfy_extras"), *libraries)
 
 
 def patches_for(options: dict[str, Any]) -> dict[Site, Patch]:

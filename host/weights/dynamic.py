@@ -34,6 +34,11 @@ def is_dynamic(patcher: Any) -> bool:
     return hasattr(patcher, "is_dynamic") and patcher.is_dynamic()
 
 
+def weight_functions(layer: nn.Module) -> list[Any]:
+    """What ComfyUI applies to a layer's weights on each call."""
+    return [*getattr(layer, "weight_function", ()), *getattr(layer, "bias_function", ())]
+
+
 class DynamicWeights(WeightSource):
     def __init__(self) -> None:
         self._layers: list[Any] = []

@@ -4,6 +4,8 @@ import re
 from dataclasses import dataclass, replace
 from typing import Any
 
+from .transformers import TRANSFORMERS, TransformerArchitecture
+
 _SIZE_CONDITION = 256  # SDXL and SVD embed each number that they are conditioned on at this width.
 
 
@@ -92,8 +94,11 @@ FAMILIES = {
     "svd": _full_and_tiny(_SVD),
 }
 
+WAN_VAE_WIDTHS = {"full": 96, "tiny": 16}
+
 _NAME = re.compile(
-    rf"(tiny|full)(?:_({'|'.join(FAMILIES)}))?(?:_(controlnet|lora|upscaler_x([1248])))?(?:_([a-z]))?\.safetensors"
+    rf"(tiny|full)(?:_({'|'.join([*FAMILIES, *TRANSFORMERS])}))?"
+    r"(?:_(controlnet|lora|wan_vae|upscaler_x([1248])))?(?:_([a-z]))?\.safetensors"
 )
 
 
@@ -106,18 +111,30 @@ class StandIn:
     """A letter. Variants differ only in their seed."""
 
     @property
-    def architecture(self) -> Architecture:
-        return FAMILIES[self.family][self.size]
+    def architecture(self) -> Any:
+        return (FAMILIES.get(self.family) or TRANSFORMERS[self.family])[self.size]
+
+    @property
+    def is_transformer(self) -> bool:
+        return isinstance(self.architecture, TransformerArchitecture)
 
     @property
     def folder(self) -> str:
-        return "controlnet" if self.is_controlnet else "checkpoints"
+        return "controlnet" if self.is_controlnet else "diffusion_models" if self.is_transformer else "checkpoints"
 
 
 class Lora(StandIn):
-    """It patches the attention layers of its family's UNet."""
+    """It patches the attention layers of its family's UNet, or every product in a transformer's blocks."""
 
     folder = "loras"
+
+
+class WanVae(StandIn):
+    folder = "vae"
+
+    @property
+    def architecture(self) -> int:
+        return WAN_VAE_WIDTHS[self.size]
 
 
 @dataclass(frozen=True)
@@ -133,5 +150,7 @@ def parse(name: str) -> StandIn | None:
     if not (match := _NAME.fullmatch(name)):
         return None
     size, family, kind, scale, variant = match.groups()
+    if family in TRANSFORMERS and kind not in (None, "lora"):
+        return None
     fields = (size, family or "sdxl", kind == "controlnet", variant or "a")
-    return Upscaler(*fields, int(scale)) if scale else Lora(*fields) if kind == "lora" else StandIn(*fields)
+    return Upscaler(*fields, int(scale)) if scale else {"lora": Lora, "wan_vae": WanVae}.get(kind, StandIn)(*fields)

@@ -1,13 +1,17 @@
 """Teaches the stock loaders in this process to recognise stand-ins. Real files load as before."""
 
 import functools
+from contextlib import nullcontext
 from typing import Any
+from unittest.mock import patch
 
 import comfy.sd
 import comfy.supported_models
+from comfy.ldm.wan import vae as wan
 from comfy.supported_models_base import BASE
 
-from .catalogue import FAMILIES, Architecture
+from .catalogue import FAMILIES, WAN_VAE_WIDTHS, Architecture
+from .transformers import TRANSFORMERS, TransformerArchitecture
 
 MARK = "stand_in"
 """A key that tells a stand-in from a real file with the same UNet."""
@@ -27,6 +31,10 @@ def enable() -> None:
     for sizes in FAMILIES.values():
         for architecture in sizes.values():
             comfy.supported_models.models.insert(0, model_class(architecture))
+    for family, architectures in TRANSFORMERS.items():
+        for size, transformer in architectures.items():
+            if hasattr(comfy.supported_models, transformer.family):
+                comfy.supported_models.models.insert(0, transformer_class(transformer, mark_of(family, size)))
 
     stock = comfy.sd.VAE.__init__
 
@@ -35,9 +43,15 @@ def enable() -> None:
         # The loader takes the VAE's width for granted, unless it is given a config.
         if sd and sd.pop(MARK, None) is not None:
             kwargs["config"] = {"params": vae_config("tiny")}
-        stock(self, sd, *args, **kwargs)
+        is_narrow_wan = sd and sd.pop(mark_of("wan_vae", "tiny"), None) is not None
+        with patch.object(wan, "WanVAE", _narrow(wan.WanVAE)) if is_narrow_wan else nullcontext():
+            stock(self, sd, *args, **kwargs)
 
     comfy.sd.VAE.__init__ = init
+
+
+def _narrow(wan_vae: Any) -> Any:
+    return lambda **config: wan_vae(**config | {"dim": WAN_VAE_WIDTHS["tiny"]})
 
 
 def vae_config(size: str) -> dict[str, Any]:
@@ -45,6 +59,17 @@ def vae_config(size: str) -> dict[str, Any]:
     shape = {"ch": width, "ch_mult": multipliers, "num_res_blocks": res_blocks, "attn_resolutions": []}
     edges = {"in_channels": 3, "out_ch": 3, "z_channels": 4, "double_z": True, "resolution": 256}
     return {"embed_dim": 4, "ddconfig": shape | edges}
+
+
+def mark_of(family: str, size: str) -> str:
+    return f"{MARK}.{size}_{family}"
+
+
+def transformer_class(architecture: TransformerArchitecture, mark: str) -> Any:
+    """ComfyUI takes most of a transformer's sizes for granted, so a stand-in is known by its mark alone."""
+    family = getattr(comfy.supported_models, architecture.family)
+    members = {"unet_config": {}, "unet_extra_config": architecture.config, "required_keys": {mark: None}}
+    return type(family.__name__, (family,), members)
 
 
 def model_class(architecture: Architecture) -> Any:

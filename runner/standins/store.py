@@ -7,6 +7,7 @@ from ..cache import cache_folder, locked
 from ..errors import RunnerError
 from ..result import Prompt
 from .catalogue import FAMILIES, StandIn, parse
+from .transformers import TRANSFORMERS
 
 log = logging.getLogger("onediff_comfy.runner")
 
@@ -17,7 +18,8 @@ def provide(name: str) -> Path:
     """The stand-in's file, made if it is absent or has changed. From now on ComfyUI's loaders offer it."""
     stand_in = parse(name)
     if stand_in is None:
-        form = f"(tiny|full)[_{'|_'.join(FAMILIES)}][_controlnet|_lora|_upscaler_xN][_LETTER].safetensors"
+        families = "|_".join([*FAMILIES, *TRANSFORMERS])
+        form = f"(tiny|full)[_{families}][_controlnet|_lora|_wan_vae|_upscaler_xN][_LETTER].safetensors"
         raise RunnerError(f"{name!r} is not the name of a stand-in, which is {form}")
 
     import folder_paths

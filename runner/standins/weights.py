@@ -11,34 +11,42 @@ from unittest.mock import patch
 import comfy.model_management
 import torch
 from comfy.cldm.cldm import ControlNet
+from comfy.ldm.chroma.model import ChromaParams
+from comfy.ldm.flux.model import FluxParams
 from comfy.ldm.models.autoencoder import AutoencoderKL
 from comfy.ldm.modules.diffusionmodules.openaimodel import UNetModel
+from comfy.ldm.wan.vae import WanVAE
 
-from .catalogue import Lora, StandIn, Upscaler
-from .loading import MARK, model_class, vae_config
+from .catalogue import Lora, StandIn, Upscaler, WanVae
+from .loading import MARK, mark_of, model_class, transformer_class, vae_config
 
 Shapes = dict[str, tuple[int, ...]]
 
-_LORA_TARGET = re.compile(r"model\.(diffusion_model\..*\.attn[12]\.to_(q|k|v|out\.0))\.weight")
+_NEWER_FLUX_FIELDS: dict[str, object] = {"txt_ids_dims": [], "vec_in_dim": None}
+_F16, _BF16 = (torch.float16, "F16"), (torch.bfloat16, "BF16")
+_LORA_TARGET = re.compile(r"model\.diffusion_model\.(.*\.attn[12]\.to_(?:q|k|v|out\.0))\.weight")
+_LORA_TARGET_IN_A_TRANSFORMER = re.compile(r"(\w*(?:blocks|layers)\.\d+\..*)\.weight")
 
 
 def write(stand_in: StandIn, path: Path) -> None:
-    """Writes fp16 safetensors one tensor at a time, so that a full-size file needs little memory."""
-    shapes = shapes_of(stand_in)
+    """Writes half-precision safetensors one tensor at a time, so that a full-size file needs little memory."""
+    shapes, (dtype, code) = shapes_of(stand_in), _BF16 if stand_in.is_transformer else _F16
     # A tiny file is drawn on the CPU, to be the same on every machine.
     device = torch.device("cpu") if stand_in.size == "tiny" else comfy.model_management.get_torch_device()
     generator = torch.Generator(device).manual_seed(zlib.crc32(repr(stand_in).encode()))
     with path.open("wb") as file:
-        file.write(_header(shapes))
+        file.write(_header(shapes, code))
         for name, shape in shapes.items():
-            file.write(_draw(name, shape, generator).half().cpu().numpy().data)
+            file.write(_draw(name, shape, generator).to(dtype).view(torch.int16).cpu().numpy().data)
 
 
 def shapes_of(stand_in: StandIn) -> Shapes:
     if isinstance(stand_in, Upscaler):
         return _upscaler_shapes(stand_in)
-    shapes = _model_shapes(stand_in)
-    return _lora_shapes(shapes, rank=4 if stand_in.size == "tiny" else 32) if isinstance(stand_in, Lora) else shapes
+    if isinstance(stand_in, WanVae):
+        return _wan_vae_shapes(stand_in)
+    shapes = _transformer_shapes(stand_in) if stand_in.is_transformer else _model_shapes(stand_in)
+    return _lora_shapes(stand_in, shapes) if isinstance(stand_in, Lora) else shapes
 
 
 def _upscaler_shapes(upscaler: Upscaler) -> Shapes:
@@ -50,12 +58,37 @@ def _upscaler_shapes(upscaler: Upscaler) -> Shapes:
     return {name: tuple(tensor.shape) for name, tensor in network.state_dict().items()}
 
 
-def _lora_shapes(checkpoint: Shapes, rank: int) -> Shapes:
+def _wan_vae_shapes(vae: WanVae) -> Shapes:
+    with torch.device("meta"), _eager_layers():
+        network = WanVAE(dim=vae.architecture, z_dim=16, temperal_downsample=[False, True, True])
+    mark = {mark_of("wan_vae", "tiny"): (1,)} if vae.size == "tiny" else {}
+    return {name: tuple(tensor.shape) for name, tensor in network.state_dict().items()} | mark
+
+
+def _lora_shapes(lora: Lora, model: Shapes) -> Shapes:
+    target = _LORA_TARGET_IN_A_TRANSFORMER if lora.is_transformer else _LORA_TARGET
     shapes: Shapes = {}
-    for name, shape in checkpoint.items():
-        if match := _LORA_TARGET.fullmatch(name):
-            shapes |= {f"{match[1]}.lora_up.weight": (shape[0], rank), f"{match[1]}.lora_down.weight": (rank, shape[1])}
+    rank = 4 if lora.size == "tiny" else 32
+    for name, shape in model.items():
+        if len(shape) == 2 and (match := target.fullmatch(name)):
+            layer = f"diffusion_model.{match[1]}"
+            shapes |= {f"{layer}.lora_up.weight": (shape[0], rank), f"{layer}.lora_down.weight": (rank, shape[1])}
     return shapes
+
+
+def _transformer_shapes(stand_in: StandIn) -> Shapes:
+    mark = mark_of(stand_in.family, stand_in.size)
+    architecture = stand_in.architecture
+    # Some versions of ComfyUI detect these two as well, and then demand them.
+    fields = {"Flux": FluxParams, "Flux2": FluxParams, "Chroma": ChromaParams}.get(architecture.family)
+    newer = {name: v for name, v in _NEWER_FLUX_FIELDS.items() if name in getattr(fields, "__annotations__", ())}
+    config = transformer_class(architecture, mark)(newer | architecture.config)
+    config.set_inference_dtype(torch.bfloat16, None)
+    with _eager_layers():
+        tensors = config.get_model({}, device="meta").diffusion_model.state_dict()
+    # Flux's files call a norm's weight its scale, and every ComfyUI reads that.
+    renamed = {re.sub(r"(query|key)_norm\.weight$", r"\1_norm.scale", name): each for name, each in tensors.items()}
+    return {name: tuple(tensor.shape) for name, tensor in renamed.items()} | {mark: (1,)}
 
 
 def _model_shapes(stand_in: StandIn) -> Shapes:
@@ -89,19 +122,21 @@ def _eager_layers() -> AbstractContextManager[object]:
 def _draw(name: str, shape: tuple[int, ...], generator: torch.Generator) -> torch.Tensor:
     """Keeps activations near unit size, and leaves no layer at zero, where a dropped patch would go unseen."""
     noise = torch.randn(shape, generator=generator, device=generator.device)
+    if name.endswith(".gamma"):
+        return 1 + 0.1 * noise
     if len(shape) > 1:
         # The hint passes through seven SiLUs with no normalisation, and each would halve it.
         gain = 1.7 if name.startswith("input_hint_block") else 1.0
         gain *= 0.25 if name.endswith("lora_up.weight") else 1.0  # A LoRA is small beside the weight that it patches.
         return noise.mul_(gain * math.prod(shape[1:]) ** -0.5)
-    return 1 + 0.1 * noise if name.endswith(".weight") else 0.05 * noise
+    return 1 + 0.1 * noise if name.endswith((".weight", "_norm.scale")) else 0.05 * noise
 
 
-def _header(shapes: Shapes) -> bytes:
+def _header(shapes: Shapes, dtype: str) -> bytes:
     entries, start = {}, 0
     for name, shape in shapes.items():
         end = start + 2 * math.prod(shape)
-        entries[name] = {"dtype": "F16", "shape": shape, "data_offsets": (start, end)}
+        entries[name] = {"dtype": dtype, "shape": shape, "data_offsets": (start, end)}
         start = end
     text = json.dumps(entries).encode()
     text += b" " * (-len(text) % 8)

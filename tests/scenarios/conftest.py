@@ -1,9 +1,12 @@
 import logging
+from collections import Counter
 
 import pytest
 import torch
 
 from onediff_comfy.deploy import backends
+from onediff_comfy.engines.cuda import engine as cuda_engine
+from onediff_comfy.graph.effects import name_of
 from support import adapters
 from support.engines import ENGINES, make_cuda_runnable
 from support.rig import Rig
@@ -40,3 +43,23 @@ def logged(caplog):
     return lambda level=logging.INFO: [
         record.getMessage() for record in caplog.records if record.name == "onediff_comfy" and record.levelno >= level
     ]
+
+
+@pytest.fixture
+def compiled(monkeypatch):
+    """Counts the calls in the graphs that the engine has fused."""
+    counts, fuse = Counter(), cuda_engine.fuse
+
+    def counting(graph):
+        fuse(graph)
+        counts.update(name_of(node.target) for node in graph.nodes if node.op == "call_function")
+
+    monkeypatch.setattr(cuda_engine, "fuse", counting)
+    return counts
+
+
+@pytest.fixture
+def with_kernels(engine_in_use, monkeypatch):
+    """On a CPU they run in Triton's interpreter."""
+    kernels = pytest.importorskip("onediff_comfy.engines.cuda.kernels").KERNELS
+    monkeypatch.setattr(engine_in_use, "kernels", lambda: kernels)

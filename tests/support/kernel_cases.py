@@ -35,6 +35,28 @@ def cases(dtype, device):
         weight = draw(80, 24, 3, 3, scale=0.1)
         return fused.upsample_convolve, (x, size, weight, constants.quarters(weight), draw(80))
 
+    def modulated(x, images, *, update=False, normed=False, norm=None):
+        vectors = draw(images, *[1] * (x.ndim - 2), 3 * x.shape[-1]).chunk(3, -1)
+        gamma = draw(x.shape[-1])
+        term = fused.Update(draw(*x.shape), vectors[0], gamma if normed else None, 1e-5) if update else None
+        layer, rms = (True, None, 1e-6, 1.0, *vectors[1:]), (False, gamma, 1e-2, 0.0, vectors[1], None)
+        return fused.modulate, (x, term, norm and fused.Modulation(*{"layer": layer, "rms": rms}[norm]))
+
+    def joined(batch, lengths, count, width, axis, tables):
+        parts = [draw(batch, length, 3, count, width)[:, :, 1].transpose(1, axis) for length in lengths]
+        if not tables:
+            return fused.join_heads, ([fused.Heads(part) for part in parts], axis, None)
+        table = draw(tables, sum(lengths), 1, width // 2, 2, 2).transpose(1, axis)
+        normed = [fused.Heads(part, draw(width), 1e-2) for part in parts]
+        return fused.join_heads, (normed, axis, table.float() if axis == 2 else table)
+
+    def video(*shape):
+        return draw(*shape).contiguous(memory_format=torch.channels_last_3d)
+
+    def convolved_video(depth, padding):
+        weight = draw(32, 16, 3, 3, 3, scale=0.1)[:, :, -depth:]
+        return fused.convolve, (draw(2, 16, 3, 5, 4), weight, (1, 1, 1), (padding, 1, 1), (1, 1, 1), 1)
+
     flat = torch.full((1, 32, 24, 24), 200.0).to(device, dtype)
     flat[:, :, 5, 7] += 2
     sliced = draw(2, 9, 3, 2, 16)
@@ -56,6 +78,21 @@ def cases(dtype, device):
         "attention with odd heads": attend(1, 3, 9, 154, 40),
         "attention on one token": attend(2, 1, 5, 1, 16),
         "attention on slices": (fused.attention, (*(t.transpose(1, 2) for t in sliced.unbind(2)), 0.25)),
+        "gated sum": modulated(draw(2, 9, 96)[:, 2:], 2, update=True),
+        "modulated LayerNorm": modulated(draw(2, 1, 3, 2, 80) + 5, 2, norm="layer"),
+        "gated sum and LayerNorm": modulated(draw(3, 80, 5).transpose(1, 2), 1, update=True, norm="layer"),
+        "normed sum and RMSNorm": modulated(draw(2, 3, 3840), 2, update=True, normed=True, norm="rms"),
+        "SwiGLU": (fused.activate, (None, draw(2, 3, 1104, scale=4), "silu", draw(2, 3, 2208)[..., 1104:])),
+        "GELU after attention": (fused.activate, (draw(2, 5, 1040), draw(2, 5, 1200, scale=4)[..., 48:], "gelu", None)),
+        "queries of two streams": joined(2, (3, 5), 9, 128, 2, 1),
+        "queries with odd heads": joined(2, (4,), 3, 24, 1, 2),
+        "values of two streams": joined(1, (1, 6), 2, 32, 2, 0),
+        "channels": (fused.norm_channels, (image(2, 96, 5, 9), None, draw(96, 1, 1), 9.8, 1e-12, False)),
+        "channels of a video": (fused.norm_channels, (video(1, 48, 2, 5, 7), draw(48), draw(48), 7.0, 1e-12, True)),
+        "bias of a video": (fused.add_bias, (video(2, 32, 2, 3, 5), draw(32), draw(2, 32, 2, 3, 5), draw(32))),
+        "convolution of a video": convolved_video(3, 0),
+        "convolution of frames": convolved_video(1, 0),
+        "convolution of padded frames": convolved_video(1, 1),
         "upsampling": upsampled(image(2, 24, 3, 7), None),
         "upsampling of one pixel": upsampled(draw(3, 24, 1, 1), (2, 2)),
         "upsampling to an odd size": upsampled(image(1, 24, 3, 4), (5, 8)),

@@ -21,6 +21,9 @@ def load(file: str, name: str = "") -> Callable[..., Any]:
 
 
 KERNELS: dict[Callable[..., Any], Callable[..., Any]] = {
+    fused.activate: load("activate"),
+    fused.join_heads: load("join_heads"),
+    fused.modulate: load("modulate"),
     fused.add_bias: load("add_bias"),
     fused.convolve: load("convolve"),
     fused.geglu: load("geglu"),
@@ -30,6 +33,7 @@ KERNELS: dict[Callable[..., Any], Callable[..., Any]] = {
     fused.linear_geglu_fp8: load("linear_geglu", "linear_geglu_fp8"),
     fused.norm_rows_fp8: load("norm_rows"),
     fused.quantize: load("quantize"),
+    fused.norm_channels: load("norm_channels"),
     fused.norm_groups: load("norm_groups"),
     fused.norm_rows: load("norm_rows"),
     fused.attention: load("short_attention"),

@@ -9,4 +9,14 @@ from .launch import pixels
 
 
 def convolve(x: Tensor, weight: Tensor, *geometry: Any) -> Tensor:
+    if x.ndim == 5:
+        return _convolve_video(pixels(x), weight, *geometry)
     return F.conv2d(pixels(x), pixels(weight), None, *geometry)
+
+
+def _convolve_video(x: Tensor, weight: Tensor, stride: Any, padding: Any, dilation: Any, groups: int) -> Tensor:
+    """A kernel that is one frame deep treats the frames as a batch of images, which cuDNN serves best."""
+    if weight.shape[2] > 1 or stride[0] > 1 or padding[0]:
+        return F.conv3d(x, pixels(weight), None, stride, padding, dilation, groups)
+    frames = convolve(x.transpose(1, 2).flatten(0, 1), weight[:, :, 0], stride[1:], padding[1:], dilation[1:], groups)
+    return frames.unflatten(0, (len(x), -1)).transpose(1, 2)

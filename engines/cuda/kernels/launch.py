@@ -15,6 +15,7 @@ import torch
 import triton
 from torch import Tensor
 
+from ....graph.layout import CHANNELS_LAST
 from ..fused import Unfit
 
 HALF = (torch.float16, torch.bfloat16)
@@ -108,4 +109,11 @@ def power_of_two(n: int) -> int:
 
 def pixels(x: Tensor) -> Tensor:
     """`x` in channels last, which the image kernels index as rows of channels."""
-    return x.contiguous(memory_format=torch.channels_last)
+    return x.contiguous(memory_format=CHANNELS_LAST[x.ndim])
+
+
+def rows_of(x: Tensor) -> tuple[Tensor, int, int]:
+    """`x` as images of tokens whose channels lie side by side, with the strides of an image and of a token."""
+    x = x if x.ndim == 3 else x.flatten(1, -2)
+    x = x if x.stride(2) == 1 else x.contiguous()
+    return x, x.stride(0), x.stride(1)

@@ -2,15 +2,24 @@
 
 from torch import fx
 
-from . import images, tidy, tokens
+from . import heads, images, modulation, tidy, tokens
 
 _PASSES = (
     tidy.free_layouts,
-    tidy.drop_unit_factors,
+    tidy.drop_neutral_operands,
+    tidy.drop_copies,
     images.fold_upsampling,
     images.split_convolutions,
+    images.split_video_convolutions,
     images.fuse_residuals,
+    images.fuse_channel_norms,
     images.fuse_group_norms,
+    heads.fuse_rotations,
+    heads.join_values,
+    modulation.fuse_gated_sums,
+    modulation.fuse_modulated_norms,
+    modulation.merge_sums_into_norms,
+    modulation.fuse_activations,
     tokens.fuse_layer_norms,
     tokens.fuse_geglu,
     tokens.merge_projections,

@@ -16,7 +16,8 @@ def fold_upsampling(graph: fx.Graph) -> None:
         if not (is_private(large, "interpolate") and is_weight(weight) and same_type(node, large, weight, bias)):
             continue
         x, size, factor, mode = arguments(large, "input", size=None, scale_factor=None, mode="nearest")
-        fits = mode == "nearest" and (isinstance(size, (tuple, list)) if factor is None else _all(factor, 2))
+        doubles = factor is not None and _all(factor, 2) and mode in ("nearest", "nearest-exact")
+        fits = doubles or (factor is None and isinstance(size, (tuple, list)) and mode == "nearest")
         if fits and len(spec(x).shape) == 4 and spec(weight).shape[2:] == (3, 3) and all(_all(g, 1) for g in geometry):
             replace(node, fused.upsample_convolve, x, size, weight, insert(node, constants.quarters, weight), bias)
 
@@ -38,6 +39,32 @@ def split_convolutions(graph: fx.Graph) -> None:
             replace(node, fused.add_bias, insert(node, *call, like=node), bias, None, None)
 
 
+def split_video_convolutions(graph: fx.Graph) -> None:
+    """Only beside a norm that has a kernel in channels last. The weights are small, so no copy of them is kept."""
+    for node in calls(graph, "conv3d") if calls(graph, "normalize") else ():
+        x, weight, bias, *geometry = _convolution(node)
+        is_spelled_out = all(isinstance(setting, (tuple, list)) and len(setting) == 3 for setting in geometry[:3])
+        if is_spelled_out and len(spec(x).shape) == 5 and same_type(node, x, weight, bias):
+            replace(
+                node, fused.add_bias, insert(node, fused.convolve, x, weight, *geometry, like=node), bias, None, None
+            )
+
+
+def fuse_channel_norms(graph: fx.Graph) -> None:
+    """The pattern is `normalize(x) * factor * gamma`, over the channels."""
+    for node in calls(graph, "mul"):
+        for scaled, gamma in terms(node):
+            if not (is_private(scaled, "mul") and is_private(normal := scaled.args[0], "normalize")):
+                continue
+            x, power, axis, eps = arguments(normal, "input", p=2.0, dim=1, eps=1e-12)
+            shape, factor = spec(x).shape, scaled.args[1]
+            fits = len(shape) in (4, 5) and spec(gamma).shape == (shape[1], *[1] * (len(shape) - 2))
+            if fits and (power, axis, type(factor)) == (2, 1, float) and same_type(node, x):
+                last = _with_silu(node)
+                replace(last, fused.norm_channels, *_without_bias(x), gamma, factor, eps, last is not node)
+                break
+
+
 def fuse_residuals(graph: fx.Graph) -> None:
     for node in calls(graph, "add"):
         for first, second in terms(node):
@@ -54,9 +81,14 @@ def fuse_group_norms(graph: fx.Graph) -> None:
             continue
         x, shift = _without_shift(x)
         x, bias = _without_bias(x)
-        user = next(iter(node.users), None)
-        last = user if len(node.users) == 1 and is_call(user, "silu") else node
+        last = _with_silu(node)
         replace(last, fused.norm_groups, x, bias, shift, groups, gamma, beta, eps, last is not node)
+
+
+def _with_silu(node: fx.Node) -> fx.Node:
+    """The SiLU that is its only user, or else `node` itself."""
+    user = next(iter(node.users), None)
+    return user if len(node.users) == 1 and is_call(user, "silu") else node
 
 
 def _convolution(node: fx.Node) -> list[Any]:

@@ -16,8 +16,16 @@ def free_layouts(graph: fx.Graph) -> None:
             node.target = torch.Tensor.reshape if is_call(node, "view") else torch.Tensor.reshape_as
 
 
-def drop_unit_factors(graph: fx.Graph) -> None:
-    for node in calls(graph, "mul", "div"):
+def drop_neutral_operands(graph: fx.Graph) -> None:
+    for node in calls(graph, "mul", "div", "add"):
+        source, neutral = node.all_input_nodes[0], 0 if is_call(node, "add") else 1
+        if node.args == (source, neutral) and not node.kwargs and spec(source).dtype == spec(node).dtype:
+            substitute(node, source)
+
+
+def drop_copies(graph: fx.Graph) -> None:
+    """The copy of an intermediate stays, because it may let a larger tensor go."""
+    for node in calls(graph, "clone", "repeat"):
         source = node.all_input_nodes[0]
-        if node.args == (source, 1) and not node.kwargs and spec(source).dtype == spec(node).dtype:
+        if source.op == "placeholder" if is_call(node, "clone") else node.args[1:] == (1,) * len(spec(source).shape):
             substitute(node, source)

@@ -7,8 +7,10 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.utils._pytree import tree_map_only
 
 from onediff_comfy.engines.cuda import constants, fused
+from onediff_comfy.graph.tree import tensors_in
 from support.kernel_cases import cases, fp8_cases
 
 pytest.importorskip("triton")
@@ -27,7 +29,7 @@ def tensors(result):
 
 
 def assert_matches(result, plain, args, dtype, at_least=0):
-    exact = [a.double() if isinstance(a, torch.Tensor) and a.is_floating_point() else a for a in args]
+    exact = tree_map_only(torch.Tensor, lambda a: a.double() if a.is_floating_point() else a, args)
     for ours, reference in zip(tensors(result), tensors(plain(*exact)), strict=True):
         assert (ours.shape, ours.dtype) == (reference.shape, dtype)
         assert (ours.double() - reference).norm() <= max(at_least, TOLERANCE[dtype]) * reference.norm()
@@ -39,14 +41,14 @@ def test_kernel_matches_torch(name, dtype, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     monkeypatch.setattr(launch, "hopper_cores", lambda: 3)
     plain, args = cases(dtype, DEVICE)[name]
-    before = [a.clone() for a in args if isinstance(a, torch.Tensor)]
+    before = [a.clone() for a in tensors_in(args)]
     if plain in ONLY_HALF and dtype == torch.float32:
         with pytest.raises(fused.Unfit):
             KERNELS[plain](*args)
         return
     # On the flat area, one step of float32 at the mean is already 2e-4 of the deviation.
     assert_matches(KERNELS[plain](*args), plain, args, dtype, at_least=1e-3 if "flat" in name else 0)
-    assert all(map(torch.equal, before, [a for a in args if isinstance(a, torch.Tensor)]))
+    assert all(map(torch.equal, before, tensors_in(args)))
 
 
 def test_every_kernel_has_a_case():
@@ -110,5 +112,6 @@ def test_kernels_compile_for(capability, dtype):
     assert done.returncode == 0, done.stderr
     compiled = set(done.stdout.split())
     assert {"_add_bias", "_moments", "_affine", "_apply", "_norm_rows", "_geglu", "_interleave"} <= compiled
+    assert {"_modulate", "_activate", "_join_heads", "_norm_channels"} <= compiled
     assert ("_short_attention" in compiled) == ("_grouped_linear" in compiled) == (capability >= 80)
     assert ("_linear_geglu" in compiled) == (capability == 90)

@@ -114,3 +114,91 @@ def test_masked_and_causal_attention_stay_with_torch():
     q = draw(1, 2, 5, 16)
     assert "attention" not in fused_calls(lambda q: F.scaled_dot_product_attention(q, q, q, is_causal=True), q)
     assert "attention" not in fused_calls(lambda q, m: F.scaled_dot_product_attention(q, q, q, m), q, draw(5, 5))
+
+
+def normed(x):
+    return F.layer_norm(x, (32,), eps=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("body", "launches"),
+    [
+        (lambda x, y, a, b, g: torch.addcmul(b, normed(torch.addcmul(x, a, y)), 1 + a), 1),
+        (lambda x, y, a, b, g: F.rms_norm(x + b * F.rms_norm(y, (32,), g), (32,), g) * (1 + a), 1),
+        (lambda x, y, a, b, g: (lambda h: (h, normed(h) * (a + 1) + b))(x + y * a), 1),
+        (lambda x, y, a, b, g: (lambda h: (h.sin(), normed(h) * a))(x + y * b), 2),
+        (lambda x, y, a, b, g: (lambda n: (n * a + b, n * b + a))(normed(x)), 2),
+        (lambda x, y, a, b, g: normed(x) * (2 + a), 1),
+        (lambda x, y, a, b, g: normed(x) * torch.add(a, 1, alpha=3), 1),
+        (lambda x, y, a, b, g: normed(x) * (1 - a) + y, 1),
+        (lambda x, y, a, b, g: torch.addcmul(x, a, y, value=2), 0),
+        (lambda x, y, a, b, g: x + x * y, 0),
+        (lambda x, y, a, b, g: x + a.double() * y, 0),
+        (lambda x, y, a, b, g: F.layer_norm(x, (5, 32)) * a, 0),
+        (lambda x, y, a, b, g: F.layer_norm(x, (32,), g, g) * a, 0),
+    ],
+)
+def test_modulation_and_its_near_misses(body, launches):
+    inputs = draw(2, 5, 32), draw(2, 5, 32) + 1, draw(2, 1, 32), draw(1, 1, 32), draw(32)
+    assert fused_calls(body, *inputs)["modulate"] == launches
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+def test_an_rms_norm_without_an_epsilon_takes_torchs(dtype):
+    x, one = torch.full((1, 2, 8), 3e-4, dtype=dtype), torch.ones(8, dtype=dtype)
+    assert fused_calls(lambda x, a, g: F.rms_norm(x, (8,), g) * a, x, one[None, None].clone(), one)["modulate"] == 1
+
+
+@pytest.mark.parametrize(
+    ("body", "is_fused"),
+    [
+        (lambda x, y: y * F.silu(x), True),
+        (lambda x, y: torch.cat((y, F.gelu(x, approximate="tanh")), 2), True),
+        (lambda x, y: torch.cat((y, F.silu(x) * y), -1), True),
+        (lambda x, y: torch.cat((F.silu(x), y), 2), False),
+        (lambda x, y: torch.cat((y, F.silu(x)), 1), False),
+        (lambda x, y: torch.cat((y, F.gelu(x)), 2), False),
+        (lambda x, y: F.silu(x) * y[:, :1], False),
+    ],
+)
+def test_activations_and_their_near_misses(body, is_fused):
+    assert fused_calls(body, draw(2, 5, 32), draw(2, 5, 32) + 1)["activate"] == is_fused
+
+
+def rotated(x, table, columns=(0, 1)):
+    pairs = x.reshape(*x.shape[:-1], -1, 1, 2)
+    first, second = columns
+    return torch.addcmul(table[..., 0] * pairs[..., first], table[..., 1], pairs[..., second]).reshape(*x.shape)
+
+
+@pytest.mark.parametrize(
+    ("body", "is_fused"),
+    [
+        (lambda norm, x, y, r: rotated(torch.cat([norm(x), norm(y)], 2), r), True),
+        (lambda norm, x, y, r: rotated(norm(x).transpose(1, 2), r[:, :, :3].transpose(1, 2)), False),
+        (lambda norm, x, y, r: rotated(norm(x.transpose(1, 2)), r[:, :, :3].transpose(1, 2)), True),
+        (lambda norm, x, y, r: rotated(torch.cat([norm(x), y], 2), r), False),
+        (lambda norm, x, y, r: rotated(torch.cat([norm(x), norm(y)], 1), r[:, :, :3]), False),
+        (lambda norm, x, y, r: rotated(norm(x), r[:, :, :3], (1, 0)), False),
+        (lambda norm, x, y, r: rotated(norm(x), r[:, :, :1]), False),
+    ],
+)
+def test_rotations_and_their_near_misses(body, is_fused):
+    def function(x, y, table, gamma):
+        return body(lambda each: F.rms_norm(each, (16,), gamma, 1e-3), x, y, table)
+
+    calls = fused_calls(function, draw(2, 4, 3, 16), draw(2, 4, 3, 16) + 1, draw(2, 1, 6, 8, 2, 2), draw(16))
+    assert calls["join_heads"] == is_fused
+
+
+@pytest.mark.parametrize(
+    ("body", "is_fused"),
+    [
+        (lambda x, g: F.silu(F.normalize(x, dim=1) * 4.0 * g + 0), True),
+        (lambda x, g: F.normalize(x, dim=2) * 4.0 * g, False),
+        (lambda x, g: F.normalize(x, p=1.0) * 4.0 * g, False),
+        (lambda x, g: F.normalize(x) * 4.0 * g[..., 0], False),
+    ],
+)
+def test_channel_norms_and_their_near_misses(body, is_fused):
+    assert fused_calls(body, draw(1, 16, 16, 3, 2), draw(16, 1, 1, 1))["norm_channels"] == is_fused

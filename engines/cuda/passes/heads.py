@@ -1,0 +1,79 @@
+"""Fuses the norms of queries and keys, the joining of text and image tokens, and the rotary embedding."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import fx
+
+from ....graph.edit import arguments, calls, is_call, is_private, replace
+from ....graph.spec import is_tensor, spec
+from .. import fused
+from ..fused import Heads
+from .patterns import rms_norm_of, same_type
+
+_KITCHEN = ("comfy_kitchen::apply_rope", "comfy_kitchen::apply_rope1")
+
+
+def fuse_rotations(graph: fx.Graph) -> None:
+    """comfy-kitchen's rotation stays unless a norm comes before it."""
+    for node, x, rotations in [*_rotated_by_kitchen(graph), *_rotated_by_torch(graph)]:
+        shape, table = spec(x).shape, spec(rotations).shape
+        if len(shape) != 4 or table[3:] != (shape[3] // 2, 2, 2) or not same_type(node, x):
+            continue
+        axis = 2 if table[1] == 1 else 1
+        parts = _parts(x, axis)
+        if table[3 - axis] == 1 and table[axis] == shape[axis] and all(part.gamma for part in parts):
+            replace(node, fused.join_heads, parts, axis, rotations)
+
+
+def join_values(graph: fx.Graph) -> None:
+    """Values that meet joined queries get their layout, from a kernel that copies faster than torch's `cat`."""
+    for queries in calls(graph, "join_heads"):
+        axis: Any = queries.args[1]
+        for values in [other for user in queries.users for other in user.all_input_nodes]:
+            if is_call(values, "cat") and len(spec(values).shape) == 4 and len(parts := _parts(values, axis)) > 1:
+                replace(values, fused.join_heads, parts, axis, None)
+
+
+def _parts(x: fx.Node, axis: int) -> list[Heads]:
+    parts = [x]
+    if is_call(x, "cat") and (joined := arguments(x, "tensors", dim=0))[1] == axis and same_type(x, *joined[0]):
+        parts = joined[0]
+    return [Heads(*(rms_norm_of(part) or [part])) for part in parts]
+
+
+def _rotated_by_kitchen(graph: fx.Graph) -> Iterator[tuple[fx.Node, Any, Any]]:
+    for node in list(graph.nodes):
+        if getattr(node.target, "_qualified_op_name", "") in _KITCHEN and not node.kwargs:
+            *inputs, rotations = node.args
+            if is_tensor(node):
+                yield node, inputs[0], rotations
+            else:
+                users: Any = list(node.users)
+                yield from ((user, inputs[user.args[1]], rotations) for user in users)
+
+
+def _rotated_by_torch(graph: fx.Graph) -> Iterator[tuple[fx.Node, Any, Any]]:
+    """The pattern is `addcmul(r[..., 0] * p[..., 0], r[..., 1], p[..., 1])`, where `p` holds the channels in pairs."""
+    for node in calls(graph, "addcmul"):
+        if node.kwargs or not is_private(first := node.args[0], "mul") or len(node.users) != 1:
+            continue
+        firsts, seconds = [_column(part, 0) for part in first.args], [_column(part, 1) for part in node.args[1:]]
+        if firsts != seconds or None in firsts or not is_call(pairs := firsts[1], "reshape"):
+            continue
+        x, result = pairs.all_input_nodes[0], next(iter(node.users))
+        if pairs.args[-3:] != (-1, 1, 2) or spec(pairs).shape[:-3] != spec(x).shape[:-1]:
+            continue
+        if not is_call(result, "reshape") or spec(result).shape != spec(x).shape:
+            continue
+        if is_call(x, "to") and spec(x).dtype == torch.float32:
+            x = x.all_input_nodes[0]
+        if len(result.users) == 1 and is_call(cast := next(iter(result.users)), "type_as") and cast.args[0] is result:
+            result = cast
+        yield result, x, firsts[0]
+
+
+def _column(node: Any, index: int) -> Any:
+    """The tensor of which `node` is `[..., index]`."""
+    return node.args[0] if is_call(node, "__getitem__") and node.args[1] == (..., index) else None

@@ -1,0 +1,287 @@
+"""Flux and the other diffusion transformers, through the stock loader."""
+
+import functools
+import json
+from unittest.mock import patch as replaced
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from onediff_comfy.runner.standins.transformers import TRANSFORMERS
+from support.adapters import draw
+from support.rig import CALLS, distance
+from support.third_party import note, resident
+from support.transformers import drawn_by, prompt_for, transformer
+from support.workflows import FAST, control, custom_node, node, patch
+
+every_family = pytest.mark.parametrize("family", TRANSFORMERS)
+
+
+def lora(family, strength=2.0):
+    return patch("LoraLoaderModelOnly", lora_name=f"tiny_{family}_lora.safetensors", strength_model=strength)
+
+
+@every_family
+def test_a_new_prompt_lora_size_or_batch_records_nothing(rig, family):
+    first, *later = rig.follows(
+        drawn_by(family, FAST),
+        drawn_by(family, FAST, words="a boat at sea"),
+        drawn_by(family, FAST, lora(family)),
+        drawn_by(family, lora(family, -2.0), FAST, size=(96, 64)),
+        drawn_by(family, FAST, size=(80, 112), batch=2),
+    )
+    assert 0 < first.recordings <= 3 and [run.recordings for run in later] == [0] * 4
+    assert first.unet.work_in_graphs == 1
+
+
+@every_family
+def test_every_modulated_norm_is_fused_and_no_product_is_read(rig, compiled, family):
+    first, again = rig.follows(drawn_by(family, FAST))[0], rig.ours(drawn_by(family, FAST))
+    assert torch.equal(first.value, again.value)
+    assert compiled["modulate"] and compiled["call_layer"] and compiled["chosen_attention"]
+    assert not (compiled["layer_norm"] or compiled["linear"] or compiled["clone"] or compiled["repeat"])
+    if family in ("flux", "flux2", "chroma", "qwen_image"):
+        assert compiled["join_heads"] and not (compiled["rms_norm"] or compiled["cat"] or compiled["addcmul"])
+    assert bool(compiled["activate"]) == (family in ("flux", "flux2", "chroma", "z_image"))
+
+
+@pytest.mark.parametrize("family", ["flux", "z_image", "qwen_image", "cosmos", "sd3"])
+def test_the_kernels_give_stocks_picture(rig, with_kernels, family):
+    (run,) = rig.follows(drawn_by(family, FAST, size=(32, 32), steps=1, cfg=1.0))
+    assert not run.unet.notes
+
+
+def test_without_triton_a_transformer_runs_as_stock_and_says_so(rig, engine_in_use, monkeypatch):
+    monkeypatch.setattr(engine_in_use, "kernels", lambda: "Triton is missing")
+    (run,) = rig.follows(drawn_by("flux", FAST), in_graphs=False)
+    assert run.unet.fallbacks.keys() == {"only fused kernels would gain, and Triton is missing"}
+    assert run.unet.work_in_graphs == 0
+
+
+@pytest.mark.parametrize(
+    ("engine", "reason"),
+    [
+        ("auto", "this model has not been timed on a GPU"),
+        pytest.param("oneflow", "the oneflow engine does not run transformer models", marks=pytest.mark.oneflow),
+    ],
+)
+def test_only_the_cuda_engine_by_name_takes_a_transformer(rig, engine, reason):
+    workflow = drawn_by("flux", patch("ModelSpeedup", engine=engine))
+    run = rig.ours(workflow)
+    assert run.unet.engine == "stock" and reason in run.unet.line()
+    assert torch.equal(run.value, rig.stock(workflow).value)
+
+
+@pytest.mark.parametrize("family", ["flux", "qwen_image"])
+def test_fp8_weights_with_a_lora(rig, family):
+    model = transformer(family, "fp8_e4m3fn")
+    workflows = [drawn_by(family, FAST, *chain, model=model) for chain in ([], [lora(family)])]
+    rig.follows(*workflows, baseline=drawn_by(family))
+
+
+def _quantised(comfyui, family, form):
+    """The stand-in with the products of its blocks in one of ComfyUI's own formats."""
+    tensors, layers = load_file(comfyui.stand_in(f"tiny_{family}.safetensors")), {}
+    dtype, largest = (torch.int8, 127) if form.startswith("int8") else (torch.float8_e4m3fn, 448)
+    for name, weight in list(tensors.items()):
+        if weight.ndim == 2 and "blocks." in name:
+            scale, layer = weight.float().abs().max() / largest, name.removesuffix(".weight")
+            tensors[name], tensors[f"{layer}.weight_scale"] = (weight / scale).round().to(dtype), scale
+            layers[layer] = {"format": form}
+    metadata = {"_quantization_metadata": json.dumps({"layers": layers})}
+    save_file(tensors, comfyui.models / f"diffusion_models/{family}_{form}.safetensors", metadata)
+    return node.UNETLoader(unet_name=f"{family}_{form}.safetensors")
+
+
+@pytest.mark.parametrize("form", ["float8_e4m3fn", "int8_tensorwise"])
+@pytest.mark.parametrize("family", ["flux", "qwen_image"])
+def test_comfyuis_quantised_products_stay_its_own(rig, family, form):
+    if rig.comfyui.version == "0.3.75":
+        pytest.skip("needs comfy-kitchen")
+    model = _quantised(rig.comfyui, family, form)
+    workflows = [drawn_by(family, FAST, *chain, model=model) for chain in ([], [lora(family)])]
+    # The activations are quantised too, so a difference in rounding grows to that of half precision.
+    _, run = rig.follows(*workflows, dtype=torch.bfloat16 if torch.cuda.is_available() else torch.float16)
+    assert run.recordings == 0
+
+
+@pytest.mark.parametrize("family", ["flux", "qwen_image"])
+def test_reference_latents(rig, family):
+    workflows = [drawn_by(family, FAST, positive=prompt_for(family, reference=size)) for size in (6, 10)]
+    _, other = rig.follows(*workflows, baseline=drawn_by(family))
+    assert other.recordings == 0
+    if family == "qwen_image" and rig.comfyui.version != "0.3.75":
+        timeless = prompt_for(family, reference=10, method="index_timestep_zero")
+        rig.follows(drawn_by(family, FAST, positive=timeless), baseline=workflows[1])
+
+
+def test_a_masked_prompt(rig):
+    masked = drawn_by("qwen_image", FAST, positive=prompt_for("qwen_image", masked=4))
+    ignores_masks = rig.comfyui.version == "0.3.75"
+    (run,) = rig.follows(masked, baseline=None if ignores_masks else drawn_by("qwen_image"), in_graphs=ignores_masks)
+    assert run.unet.replays
+
+
+@custom_node
+def residuals(width):
+    from comfy.controlnet import ControlBase
+
+    class Residuals(ControlBase):
+        def get_control(self, x, *_):
+            made = [30 * draw(name, 1, 16, width).to(x.device) for name in "abcd"]
+            return self.control_merge({"input": made[:2], "output": made[2:]}, None, None)
+
+        def copy(self):
+            other = Residuals()
+            self.copy_to(other)
+            return other
+
+    return Residuals()
+
+
+@pytest.mark.parametrize(("family", "width"), [("flux", 64), ("qwen_image", 64), ("sd3", 128)])
+def test_controlnet_residuals(rig, family, width):
+    rig.follows(drawn_by(family, FAST, controls=[control(residuals(width))]), baseline=drawn_by(family))
+
+
+@custom_node
+def with_replaced_block(model):
+    """Like First Block Cache, it compares a block's result with the input, which Flux's blocks overwrite."""
+
+    def replacement(given, extra):
+        before = given["img"].clone()
+        made = extra["original_block"](given)
+        note("block", given["transformer_options"], made["img"])
+        CALLS.append(made["img"] is given["img"])
+        return made | {"img": made["img"] + 2 * (given["img"] - before) + before.flip(1)}
+
+    clone = model.clone()
+    clone.set_model_patch_replace(replacement, "dit", "double_block", 1)
+    return clone
+
+
+@pytest.mark.parametrize("family", ["flux", "qwen_image", "sd3"])
+def test_a_replaced_block_still_replays_and_writes_what_stocks_does(rig, family):
+    # SD3 calls a replaced block through torch's checkpointing, which is left to stock.
+    workflow = drawn_by(family, FAST, with_replaced_block)
+    (run,) = rig.follows(workflow, baseline=drawn_by(family), in_graphs=family != "sd3")
+    assert run.calls.count(family == "flux") == 2
+
+
+def test_skip_layer_guidance(rig):
+    skipped = patch("SkipLayerGuidanceDiT", double_layers="0", single_layers="1", start_percent=0.0, end_percent=1.0)
+    rig.follows(drawn_by("flux", skipped, FAST), baseline=drawn_by("flux"))
+
+
+def _counted(function, amount):
+    def changed(*args, **kwargs):
+        CALLS.append("meddled")
+        return function(*args, **kwargs) * amount
+
+    return changed
+
+
+def _product(root):
+    return root.single_blocks[1].linear2
+
+
+def _hooked_product(root, options):
+    return _product(root).register_forward_hook(_counted(lambda module, args, result: result, -1))
+
+
+def _replaced_product(root, options):
+    return replaced.object(_product(root), "forward", _counted(_product(root).forward, -1))
+
+
+def _weight_function(root, options):
+    return replaced.object(_product(root), "weight_function", [_counted(lambda weight: weight, -1)])
+
+
+def _class_of_products(root, options):
+    return replaced.object(type(_product(root)), "forward", _counted(type(_product(root)).forward, 1.2))
+
+
+def _attribute(root, options):
+    return replaced.object(root.single_blocks[1].pre_norm, "eps", 30.0)
+
+
+def _attention(root, options):
+    from comfy.ldm.flux import layers
+
+    attention = layers.attention
+    return replaced.object(layers, "attention", lambda q, k, v, **rest: CALLS.append(1) or attention(k, q, v, **rest))
+
+
+def _wrapped_attention(root, options):
+    from comfy.ldm.flux import math
+    from comfy.ldm.modules.attention import attention_pytorch, wrap_attn
+
+    changed = functools.wraps(attention_pytorch)(_counted(attention_pytorch, -2))
+    return replaced.object(math, "optimized_attention", wrap_attn(changed))
+
+
+def _override(root, options):
+    override = _counted(lambda function, *args, **kwargs: function(*args, **kwargs), -2)
+    return replaced.dict(options, optimized_attention_override=override)
+
+
+def _forward_of_the_model(root, options):
+    """As TeaCache does."""
+    return replaced.object(root, "forward_orig", _counted(root.forward_orig, 0.5))
+
+
+MEDDLING = {
+    change.__name__: (change, blocks)
+    for change, blocks in [
+        (_hooked_product, 3),
+        (_replaced_product, 3),
+        (_weight_function, 3),
+        (_class_of_products, 0),
+        (_attribute, 4),
+        (_attention, 0),
+        (_wrapped_attention, 0),
+        (_override, 0),
+        (_forward_of_the_model, 4),
+    ]
+}
+
+
+@custom_node
+def meddled_with(model, change, first_step):
+    def apply_model(executor, *args, **kwargs):
+        options = args[-1]
+        if options["sigmas"][0] > options["sample_sigmas"][first_step]:
+            return executor(*args, **kwargs)
+        with MEDDLING[change][0](executor.class_obj.diffusion_model, options):
+            return executor(*args, **kwargs)
+
+    clone = model.clone()
+    clone.add_wrapper("apply_model", apply_model)
+    return clone
+
+
+@pytest.mark.parametrize("change", MEDDLING)
+def test_meddling_takes_effect_runs_once_a_call_and_ends(rig, change):
+    always, later = (functools.partial(meddled_with, change=change, first_step=step) for step in (0, 1))
+    chains = [always, FAST], [FAST], [FAST, later], [FAST]
+    *changed, after = rig.follows(*(drawn_by("flux", resident, *chain) for chain in chains), in_graphs=False)
+    assert changed[0].unet.in_graphs == changed[2].unet.in_graphs == MEDDLING[change][1]
+    after.assert_all_in_graphs(rig.engine)
+
+
+@custom_node
+def with_attention_patch(model):
+    def negated(attended, options):
+        note("attention", options, attended)
+        return -attended
+
+    clone = model.clone()
+    clone.set_model_attn1_output_patch(negated)
+    return clone
+
+
+def test_a_patch_inside_the_blocks_leaves_them_to_stock_and_says_so(rig):
+    (run,) = rig.follows(drawn_by("flux", FAST, with_attention_patch), in_graphs=False)
+    assert "the patch negated from test_transformers.py runs inside each block" in run.unet.fallbacks
+    assert not run.calls or distance(run.value, rig.stock(drawn_by("flux")).value) > 1e-2
