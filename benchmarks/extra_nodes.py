@@ -7,6 +7,7 @@ from comfy.ldm.modules.attention import optimized_attention
 from comfy.patcher_extension import WrappersMP
 
 from onediff_comfy.runner.bench.timing import Discard
+from onediff_comfy.runner.standins.transformers import TRANSFORMERS, conditioning
 
 first_calls: list[torch.Tensor] = []
 """Empty it, and it receives the UNet's next output."""
@@ -48,4 +49,26 @@ class ImagePrompt(ModelNode):
         return (model,)
 
 
-NODES = {node.__name__: node for node in (FirstCall, ImagePrompt, Discard)}
+class SeededPrompt:
+    RETURN_TYPES, FUNCTION = ("CONDITIONING",), "draw"
+
+    @classmethod
+    def INPUT_TYPES(cls) -> dict[str, Any]:
+        return {"required": {"family": ("STRING",), "size": ("STRING",), "tokens": ("INT",), "seed": ("INT",)}}
+
+    def draw(self, family: str, size: str, tokens: int, seed: int) -> tuple[Any]:
+        return (conditioning(TRANSFORMERS[family][size], tokens, seed),)
+
+
+class SeededVideo:
+    RETURN_TYPES, FUNCTION = ("LATENT",), "draw"
+
+    @classmethod
+    def INPUT_TYPES(cls) -> dict[str, Any]:
+        return {"required": dict.fromkeys(("frames", "height", "width"), ("INT",))}
+
+    def draw(self, frames: int, height: int, width: int) -> tuple[Any]:
+        return ({"samples": torch.randn(1, 16, frames, height, width, generator=torch.Generator().manual_seed(0))},)
+
+
+NODES = {node.__name__: node for node in (FirstCall, ImagePrompt, SeededPrompt, SeededVideo, Discard)}

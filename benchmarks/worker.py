@@ -86,7 +86,7 @@ def measure(name: str, first_call: Path) -> dict[str, Any]:
 
     gc.collect()
     first = comfyui.run(_prompt(name), resample=True, on_node=forget_earlier_peaks)
-    first_peak = _peak()
+    first_peak = peak()
     forget_earlier_peaks("sampler")
     extra_nodes.first_calls.clear()
     warm = [comfyui.run(_prompt(name), resample=True) for _ in range(2)]
@@ -102,7 +102,7 @@ def measure(name: str, first_call: Path) -> dict[str, Any]:
         "warm_s": statistics.mean(run.seconds for run in warm),
         "first_nodes_s": first.node_seconds,
         "peak_gib": first_peak,
-        "warm_peak_gib": _peak(),
+        "warm_peak_gib": peak(),
         "repeatable": torch.equal(*(run.latents[0] for run in warm)),
         "first_repeats": torch.equal(first.latents[0], warm[0].latents[0]),
         "finite": bool(first.output("decode").isfinite().all()),
@@ -193,7 +193,7 @@ def profile(name: str) -> dict[str, Any]:
     }
 
 
-def _peak() -> float:
+def peak() -> float:
     import torch
 
     return (torch.cuda.max_memory_reserved() + _graph_memory()) / 2**30 if torch.cuda.is_available() else 0.0

@@ -286,6 +286,8 @@ class DeployableBlock(DeployableModule):
         return outcome
 
     def _reason_for(self, fault: Exception) -> Reason:
+        if isinstance(fault, self.context.policy.cancellations):
+            raise fault
         if isinstance(fault, Fallback):
             return fault.reason
         if is_out_of_memory(fault):

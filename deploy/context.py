@@ -22,6 +22,8 @@ class Policy:
     call: Callable[[nn.Module, tuple[Any, ...], dict[str, Any]], Call] = Call
     poll: Callable[[], None] = lambda: None
     """Runs before each block, never inside a capture. It raises to cancel."""
+    cancellations: tuple[type[BaseException], ...] = ()
+    """What `poll` raises. A live layer may raise it too, in the middle of a replay."""
     on_build: Callable[[Report], None] = lambda report: None
     channels_last: bool = False
     """Whether the code between blocks accepts channels-last tensors."""

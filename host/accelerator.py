@@ -83,6 +83,7 @@ class Accelerator:
             trust(),
             functools.partial(_block_call, family, self.engine),
             manager.throw_exception_if_processing_interrupted,
+            (manager.InterruptProcessingException,),
             self._on_build,
             channels_last=not family.is_live,
             is_layer=family.is_layer,

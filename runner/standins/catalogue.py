@@ -98,7 +98,7 @@ WAN_VAE_WIDTHS = {"full": 96, "tiny": 16}
 
 _NAME = re.compile(
     rf"(tiny|full)(?:_({'|'.join([*FAMILIES, *TRANSFORMERS])}))?"
-    r"(?:_(controlnet|lora|wan_vae|upscaler_x([1248])))?(?:_([a-z]))?\.safetensors"
+    r"(?:_(controlnet|lora|wan_vae|int8|fp8|upscaler_x([1248])))?(?:_([a-z]))?\.safetensors"
 )
 
 
@@ -129,6 +129,13 @@ class Lora(StandIn):
     folder = "loras"
 
 
+@dataclass(frozen=True)
+class Quantised(StandIn):
+    """A transformer whose blocks' products are in one of ComfyUI's own formats."""
+
+    form: str
+
+
 class WanVae(StandIn):
     folder = "vae"
 
@@ -150,7 +157,9 @@ def parse(name: str) -> StandIn | None:
     if not (match := _NAME.fullmatch(name)):
         return None
     size, family, kind, scale, variant = match.groups()
-    if family in TRANSFORMERS and kind not in (None, "lora"):
+    if kind not in (None, "lora") and (family in TRANSFORMERS) != (kind in ("int8", "fp8")):
         return None
     fields = (size, family or "sdxl", kind == "controlnet", variant or "a")
+    if kind in ("int8", "fp8"):
+        return Quantised(*fields, kind)
     return Upscaler(*fields, int(scale)) if scale else {"lora": Lora, "wan_vae": WanVae}.get(kind, StandIn)(*fields)

@@ -19,7 +19,7 @@ def provide(name: str) -> Path:
     stand_in = parse(name)
     if stand_in is None:
         families = "|_".join([*FAMILIES, *TRANSFORMERS])
-        form = f"(tiny|full)[_{families}][_controlnet|_lora|_wan_vae|_upscaler_xN][_LETTER].safetensors"
+        form = f"(tiny|full)[_{families}][_controlnet|_lora|_int8|_fp8|_wan_vae|_upscaler_xN][_LETTER].safetensors"
         raise RunnerError(f"{name!r} is not the name of a stand-in, which is {form}")
 
     import folder_paths

@@ -90,3 +90,13 @@ TRANSFORMERS: dict[str, dict[str, TransformerArchitecture]] = {
     "cosmos": {"full": _cosmos(2048, 16, 28, 1024), "tiny": _cosmos(64, 2, 2, 32)},
     "sd3": {"full": _sd3(24, 13, 4096, 2048), "tiny": _sd3(2, 1, 32, 32)},
 }
+
+
+def conditioning(architecture: TransformerArchitecture, tokens: int, seed: int, **extras: Any) -> list[Any]:
+    """Seeded noise in the place of a text encoder's output."""
+    import torch
+
+    generator = torch.Generator().manual_seed(seed)
+    context = torch.randn(1, tokens, architecture.context, generator=generator)
+    pooled = torch.randn(1, architecture.pooled, generator=generator) if architecture.pooled else None
+    return [[context, {"pooled_output": pooled, **extras}]]

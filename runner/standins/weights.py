@@ -4,6 +4,7 @@ import json
 import math
 import re
 import zlib
+from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from unittest.mock import patch
@@ -17,27 +18,43 @@ from comfy.ldm.models.autoencoder import AutoencoderKL
 from comfy.ldm.modules.diffusionmodules.openaimodel import UNetModel
 from comfy.ldm.wan.vae import WanVAE
 
-from .catalogue import Lora, StandIn, Upscaler, WanVae
+from .catalogue import Lora, Quantised, StandIn, Upscaler, WanVae
 from .loading import MARK, mark_of, model_class, transformer_class, vae_config
 
 Shapes = dict[str, tuple[int, ...]]
 
 _NEWER_FLUX_FIELDS: dict[str, object] = {"txt_ids_dims": [], "vec_in_dim": None}
-_F16, _BF16 = (torch.float16, "F16"), (torch.bfloat16, "BF16")
-_LORA_TARGET = re.compile(r"model\.diffusion_model\.(.*\.attn[12]\.to_(?:q|k|v|out\.0))\.weight")
-_LORA_TARGET_IN_A_TRANSFORMER = re.compile(r"(\w*(?:blocks|layers)\.\d+\..*)\.weight")
+_FORMATS = {"int8": ("int8_tensorwise", torch.int8, 127), "fp8": ("float8_e4m3fn", torch.float8_e4m3fn, 448)}
+_CLIPPED_AT = 4.5
+"""Standard deviations of a quantised weight."""
+_CODES = {
+    torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16", torch.int8: "I8", torch.float8_e4m3fn: "F8_E4M3"
+}  # fmt: skip
+_ATTENTION_IN_A_UNET = re.compile(r"model\.diffusion_model\.(.*\.attn[12]\.to_(?:q|k|v|out\.0))\.weight")
+_PRODUCT_IN_A_BLOCK = re.compile(r"(\w*(?:blocks|layers)\.\d+\..*)\.weight")
 
 
 def write(stand_in: StandIn, path: Path) -> None:
-    """Writes half-precision safetensors one tensor at a time, so that a full-size file needs little memory."""
-    shapes, (dtype, code) = shapes_of(stand_in), _BF16 if stand_in.is_transformer else _F16
+    """Writes safetensors one tensor at a time, so that a full-size file needs little memory."""
+    shapes, half = shapes_of(stand_in), torch.bfloat16 if stand_in.is_transformer else torch.float16
+    form, narrow, largest = _FORMATS[getattr(stand_in, "form", "int8")]
+    layers = _products(stand_in, shapes) if isinstance(stand_in, Quantised) else {}
+    scales = {name: _CLIPPED_AT * shapes[name][1] ** -0.5 / largest for name in layers}
+    entries = {f"{name}_scale": ((), torch.float32) for name in scales} | {
+        name: (shape, narrow if name in scales else half) for name, shape in shapes.items()
+    }
+    described = json.dumps({"layers": {layer: {"format": form} for layer in layers.values()}})
     # A tiny file is drawn on the CPU, to be the same on every machine.
     device = torch.device("cpu") if stand_in.size == "tiny" else comfy.model_management.get_torch_device()
     generator = torch.Generator(device).manual_seed(zlib.crc32(repr(stand_in).encode()))
     with path.open("wb") as file:
-        file.write(_header(shapes, code))
+        file.write(_header(entries, {"_quantization_metadata": described} if layers else {}))
+        file.write(torch.tensor(list(scales.values())).numpy().data)
         for name, shape in shapes.items():
-            file.write(_draw(name, shape, generator).to(dtype).view(torch.int16).cpu().numpy().data)
+            weight = _draw(name, shape, generator)
+            if name in scales:
+                weight = weight.div_(scales[name]).round_().clamp_(-largest, largest)
+            file.write(weight.to(entries[name][1]).flatten().view(torch.uint8).cpu().numpy().data)
 
 
 def shapes_of(stand_in: StandIn) -> Shapes:
@@ -65,14 +82,18 @@ def _wan_vae_shapes(vae: WanVae) -> Shapes:
     return {name: tuple(tensor.shape) for name, tensor in network.state_dict().items()} | mark
 
 
+def _products(stand_in: StandIn, model: Shapes) -> dict[str, str]:
+    """The weights that a LoRA patches or a file quantises, each with its layer's path in the network."""
+    target = _PRODUCT_IN_A_BLOCK if stand_in.is_transformer else _ATTENTION_IN_A_UNET
+    return {name: match[1] for name, shape in model.items() if len(shape) == 2 and (match := target.fullmatch(name))}
+
+
 def _lora_shapes(lora: Lora, model: Shapes) -> Shapes:
-    target = _LORA_TARGET_IN_A_TRANSFORMER if lora.is_transformer else _LORA_TARGET
     shapes: Shapes = {}
     rank = 4 if lora.size == "tiny" else 32
-    for name, shape in model.items():
-        if len(shape) == 2 and (match := target.fullmatch(name)):
-            layer = f"diffusion_model.{match[1]}"
-            shapes |= {f"{layer}.lora_up.weight": (shape[0], rank), f"{layer}.lora_down.weight": (rank, shape[1])}
+    for name, layer in _products(lora, model).items():
+        shapes[f"diffusion_model.{layer}.lora_up.weight"] = (model[name][0], rank)
+        shapes[f"diffusion_model.{layer}.lora_down.weight"] = (rank, model[name][1])
     return shapes
 
 
@@ -132,11 +153,12 @@ def _draw(name: str, shape: tuple[int, ...], generator: torch.Generator) -> torc
     return 1 + 0.1 * noise if name.endswith((".weight", "_norm.scale")) else 0.05 * noise
 
 
-def _header(shapes: Shapes, dtype: str) -> bytes:
-    entries, start = {}, 0
-    for name, shape in shapes.items():
-        end = start + 2 * math.prod(shape)
-        entries[name] = {"dtype": dtype, "shape": shape, "data_offsets": (start, end)}
+def _header(tensors: Mapping[str, tuple[tuple[int, ...], torch.dtype]], metadata: dict[str, str]) -> bytes:
+    entries: dict[str, object] = {"__metadata__": metadata} if metadata else {}
+    start = 0
+    for name, (shape, dtype) in tensors.items():
+        end = start + dtype.itemsize * math.prod(shape)
+        entries[name] = {"dtype": _CODES[dtype], "shape": shape, "data_offsets": (start, end)}
         start = end
     text = json.dumps(entries).encode()
     text += b" " * (-len(text) % 8)

@@ -138,4 +138,4 @@ def test_dynamic_vram_changes_no_shape(comfyui, monkeypatch):
 
 def test_an_unknown_name_is_refused(comfyui):
     with pytest.raises(RunnerError, match="not the name of a stand-in"):
-        comfyui.stand_in("tiny_flux.safetensors")
+        comfyui.stand_in("tiny_wan.safetensors")

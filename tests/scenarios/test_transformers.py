@@ -1,19 +1,20 @@
 """Flux and the other diffusion transformers, through the stock loader."""
 
 import functools
-import json
+import random
 from unittest.mock import patch as replaced
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
 
+from onediff_comfy.engines.cuda import fused
+from onediff_comfy.runner.errors import Interrupted
 from onediff_comfy.runner.standins.transformers import TRANSFORMERS
 from support.adapters import draw
-from support.rig import CALLS, distance
+from support.rig import CALLS, distance, tolerance, unet_dtype
 from support.third_party import note, resident
 from support.transformers import drawn_by, prompt_for, transformer
-from support.workflows import FAST, control, custom_node, node, patch
+from support.workflows import FAST, control, custom_node, patch
 
 every_family = pytest.mark.parametrize("family", TRANSFORMERS)
 
@@ -73,6 +74,18 @@ def test_only_the_cuda_engine_by_name_takes_a_transformer(rig, engine, reason):
     assert torch.equal(run.value, rig.stock(workflow).value)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=["bf16", "fp16"])
+@pytest.mark.parametrize("family", ["flux", "z_image", "qwen_image", "cosmos", "sd3"])
+def test_half_precision_is_about_as_far_from_fp32_as_stocks(rig, compiled, family, dtype):
+    half, exact = (
+        patch("ModelComputeDtype", dtype=name) for name in ("bf16" if dtype == torch.bfloat16 else "fp16", "fp32")
+    )
+    workflow, reference = drawn_by(family, FAST, half), rig.stock(drawn_by(family, exact)).value
+    (run,) = rig.follows(workflow, dtype=dtype)
+    assert 0 < distance(run.value, reference) < 1.5 * distance(rig.stock(workflow).value, reference)
+    assert compiled["modulate"]
+
+
 @pytest.mark.parametrize("family", ["flux", "qwen_image"])
 def test_fp8_weights_with_a_lora(rig, family):
     model = transformer(family, "fp8_e4m3fn")
@@ -80,26 +93,12 @@ def test_fp8_weights_with_a_lora(rig, family):
     rig.follows(*workflows, baseline=drawn_by(family))
 
 
-def _quantised(comfyui, family, form):
-    """The stand-in with the products of its blocks in one of ComfyUI's own formats."""
-    tensors, layers = load_file(comfyui.stand_in(f"tiny_{family}.safetensors")), {}
-    dtype, largest = (torch.int8, 127) if form.startswith("int8") else (torch.float8_e4m3fn, 448)
-    for name, weight in list(tensors.items()):
-        if weight.ndim == 2 and "blocks." in name:
-            scale, layer = weight.float().abs().max() / largest, name.removesuffix(".weight")
-            tensors[name], tensors[f"{layer}.weight_scale"] = (weight / scale).round().to(dtype), scale
-            layers[layer] = {"format": form}
-    metadata = {"_quantization_metadata": json.dumps({"layers": layers})}
-    save_file(tensors, comfyui.models / f"diffusion_models/{family}_{form}.safetensors", metadata)
-    return node.UNETLoader(unet_name=f"{family}_{form}.safetensors")
-
-
-@pytest.mark.parametrize("form", ["float8_e4m3fn", "int8_tensorwise"])
+@pytest.mark.parametrize("form", ["fp8", "int8"])
 @pytest.mark.parametrize("family", ["flux", "qwen_image"])
 def test_comfyuis_quantised_products_stay_its_own(rig, family, form):
     if rig.comfyui.version == "0.3.75":
         pytest.skip("needs comfy-kitchen")
-    model = _quantised(rig.comfyui, family, form)
+    model = transformer(f"{family}_{form}")
     workflows = [drawn_by(family, FAST, *chain, model=model) for chain in ([], [lora(family)])]
     # The activations are quantised too, so a difference in rounding grows to that of half precision.
     _, run = rig.follows(*workflows, dtype=torch.bfloat16 if torch.cuda.is_available() else torch.float16)
@@ -285,3 +284,38 @@ def test_a_patch_inside_the_blocks_leaves_them_to_stock_and_says_so(rig):
     (run,) = rig.follows(drawn_by("flux", FAST, with_attention_patch), in_graphs=False)
     assert "the patch negated from test_transformers.py runs inside each block" in run.unet.fallbacks
     assert not run.calls or distance(run.value, rig.stock(drawn_by("flux")).value) > 1e-2
+
+
+@pytest.mark.parametrize("calls", [2, 20], ids=["in a check", "in a replay"])
+def test_a_cancel_that_a_product_raises_ends_the_run_and_costs_nothing(rig, engine_in_use, monkeypatch, calls):
+    import comfy.model_management as manager
+
+    left = iter(range(calls, -1000, -1))
+
+    def modulate(*args):
+        if next(left) == 0:
+            manager.interrupt_current_processing()
+        return fused.modulate(*args)
+
+    monkeypatch.setattr(engine_in_use, "kernels", lambda: {fused.modulate: modulate})
+    with pytest.raises(Interrupted):
+        rig.ours(drawn_by("flux", FAST, steps=3))
+    rig.follows(drawn_by("flux", FAST))
+
+
+@pytest.mark.parametrize("family", [family for family in TRANSFORMERS if family != "chroma"])
+def test_random_queues(rig, family):
+    draws = random.Random(family)
+    for _ in range(6):
+        chain = [FAST, *(lora(family, draws.choice([1.0, -2.0])) for _ in range(draws.randrange(2)))]
+        if family == "flux" and draws.random() < 0.5:
+            chain.append(functools.partial(meddled_with, change=draws.choice(list(MEDDLING)), first_step=1))
+        draws.shuffle(chain)
+        unit = 16 if family == "cosmos" else 8  # In 0.3.75 it takes no odd latent.
+        size, words = [unit * draws.randrange(2, 11) for _ in range(2)], "a house at sea"[: draws.randrange(1, 15)]
+        settings = {"size": size, "words": words, "batch": draws.randrange(1, 4), "cfg": draws.choice([1.0, 3.0])}
+        workflow = drawn_by(family, resident, *chain, **settings)
+        stock, ours = rig.stock(workflow), rig.ours(workflow)
+        assert distance(ours.value, stock.value) <= tolerance(unet_dtype()), settings
+        assert ours.calls == stock.calls and ours.unet.replays
+        assert stock.calls or not ours.unet.fallbacks, settings

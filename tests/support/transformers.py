@@ -1,8 +1,10 @@
 """Workflows for the diffusion transformers. Their text encoders are huge, so the conditioning is seeded noise."""
 
+import zlib
+
 import torch
 
-from onediff_comfy.runner.standins.transformers import TRANSFORMERS
+from onediff_comfy.runner.standins.transformers import TRANSFORMERS, conditioning
 
 from .adapters import draw
 from .workflows import custom_node, node, picture
@@ -11,15 +13,14 @@ from .workflows import custom_node, node, picture
 @custom_node
 def prompt_for(family, words="a house", masked=0, reference=0, method="index"):
     """It has a token for each letter. The last `masked` ones are masked, and a `reference` latent has that size."""
-    architecture = TRANSFORMERS[family]["tiny"]
-    extras = {"pooled_output": 6 * draw(words, 1, architecture.pooled) if architecture.pooled else None}
+    extras = {}
     if masked:
         extras["attention_mask"] = (torch.arange(len(words)) < len(words) - masked).long()[None]
     if reference:
         frames = [1] * (family == "qwen_image")
         extras["reference_latents"] = [30 * draw("reference", 1, 16, *frames, reference, reference)]
         extras["reference_latents_method"] = method
-    return [[20 * draw(words, 1, len(words), architecture.context), extras]]
+    return conditioning(TRANSFORMERS[family]["tiny"], len(words), zlib.crc32(words.encode()), **extras)
 
 
 def transformer(family, weight_dtype="default"):
@@ -27,5 +28,5 @@ def transformer(family, weight_dtype="default"):
 
 
 def drawn_by(family, *chain, words="a house", size=(64, 64), model=None, positive=None, **rest):
-    conditioning = {"positive": positive or prompt_for(family, words), "negative": prompt_for(family, "mistake")}
-    return picture(*chain, model=model or transformer(family), size=size, **conditioning | {"steps": 2} | rest)
+    conds = {"positive": positive or prompt_for(family, words), "negative": prompt_for(family, "mistake")}
+    return picture(*chain, model=model or transformer(family), size=size, **conds | {"steps": 2} | rest)
