@@ -268,8 +268,9 @@ def test_inplace_is_out_of_sight_and_a_version_1_file_keeps_its_values(user, ren
     )
     assert user.do(visible) == ["engine", "onediff_status"]
     if renderer == "vue":
-        drawn = user.page.locator('.lg-node[data-node-id="6"]').inner_text()
-        assert "engine" in drawn and "inplace" not in drawn
+        drawn = user.page.locator('.lg-node[data-node-id="6"]')
+        drawn.get_by_text("engine", exact=True).wait_for()
+        assert "inplace" not in drawn.inner_text()
     workflow, prompt = user.exported()
     assert prompt["6"]["inputs"] == {"inplace": False, "engine": "cuda", "model": ["1", 0]}
     assert next(node for node in workflow["nodes"] if node["id"] == 6)["widgets_values"] == [False, "cuda"]

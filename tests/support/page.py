@@ -113,7 +113,9 @@ class User:
         return self.page.locator(".onediff-panel")
 
     def clear_away(self):
+        """Leaves one empty tab, because a template that is open already would open under another name."""
         self.page.keyboard.press("Escape")
+        self.open({"nodes": [], "links": [], "last_node_id": 0, "last_link_id": 0, "version": 0.4})
         self.do("""
             app.extensionManager.sidebarTab.activeSidebarTabId = null;
             app.extensionManager.toast.removeAll();
