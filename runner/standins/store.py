@@ -52,5 +52,8 @@ def provide_named(prompt: Prompt) -> None:
 
 
 def _receipt(stand_in: StandIn, path: Path) -> bytes:
+    """ComfyUI's own networks name the weights, and some names differ between its versions."""
+    from comfyui_version import __version__
+
     status = path.stat()
-    return repr((_REVISION, stand_in.architecture, status.st_size, status.st_mtime_ns)).encode()
+    return repr((_REVISION, __version__, stand_in.architecture, status.st_size, status.st_mtime_ns)).encode()

@@ -106,13 +106,23 @@ def test_a_real_file_of_the_same_shape_is_still_taken_for_the_real_thing(comfyui
     assert type(comfy.model_detection.model_config_from_unet(weights, "model.diffusion_model.")) is stock
 
 
-@pytest.mark.parametrize("damage", ["truncate", "overwrite", "delete"])
-def test_a_damaged_stand_in_is_made_again_the_same(comfyui, monkeypatch, tmp_path, damage):
+@pytest.fixture
+def empty_cache(comfyui, monkeypatch, tmp_path):
     import folder_paths
 
     monkeypatch.setenv("ONEDIFF_COMFY_CACHE", str(tmp_path))
     monkeypatch.setitem(folder_paths.folder_names_and_paths, "controlnet", ([], {".safetensors"}))
     monkeypatch.setattr(folder_paths, "filename_list_cache", {})
+
+
+def test_a_stand_in_from_another_comfyui_is_made_again(comfyui, empty_cache, monkeypatch):
+    inode = comfyui.stand_in("tiny_controlnet.safetensors").stat().st_ino
+    monkeypatch.setattr("comfyui_version.__version__", "0.0.1")
+    assert comfyui.stand_in("tiny_controlnet.safetensors").stat().st_ino != inode
+
+
+@pytest.mark.parametrize("damage", ["truncate", "overwrite", "delete"])
+def test_a_damaged_stand_in_is_made_again_the_same(comfyui, empty_cache, damage):
     path = comfyui.stand_in("tiny_controlnet.safetensors")
     whole, inode = path.read_bytes(), path.stat().st_ino
     assert comfyui.stand_in(path.name).stat().st_ino == inode
