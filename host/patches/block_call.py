@@ -12,18 +12,17 @@ from typing import Any
 
 from torch import nn
 
-from ...deploy.call import Call, OnBreak
+from ...deploy.call import OnBreak
 from ...deploy.report import Report
 from ...engines.base import Engine
 from ...graph.bindings import Bindings
-from ...graph.fallback import Reason
 from ...graph.recorder import Recorder
 from ...graph.tree import Constant
 from ...register_comfy.attention import attention as exact_attention
 from ...register_comfy.patches import assign, function_of
 from . import attention
 from .attention import OVERRIDE
-from .options import WatchedOptions
+from .options import WatchedCall, WatchedOptions
 from .slots import SLOTS, Site, inputs_of, name_of, patches_for, slots_with, trust
 
 _ATTENTION = "attention"
@@ -47,7 +46,7 @@ class Outcome:
     converted: list[str]
 
 
-class TransformerCall(Call):
+class TransformerCall(WatchedCall):
     def __init__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], engine: Engine) -> None:
         kwargs, self.engine = dict(kwargs), engine
         self.options: dict[str, Any] = kwargs.pop("transformer_options", {})
@@ -65,17 +64,8 @@ class TransformerCall(Call):
 
     def run(self, on_break: OnBreak, recorder: Recorder | None) -> Outcome:
         outcome = _Run(self, on_break, recorder).outcome()
-        if recorder and not self.meets(self.assumptions()):
-            names = ", ".join(sorted(self.asked & self.options.keys()))
-            recorder.fall_back(Reason(f"the block reads the option {names}"))
+        self.check_what_was_read(recorder)
         return outcome
-
-    def assumptions(self) -> frozenset[str]:
-        """The options that the block looked up and did not find."""
-        return frozenset(self.asked)
-
-    def meets(self, assumptions: Any) -> bool:
-        return not any(name in self.options for name in assumptions)
 
     def invoke(self, site: Any, arguments: Any) -> Any:
         args = [self._live(value) for value in arguments[0]]

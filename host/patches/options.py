@@ -2,6 +2,10 @@
 
 from typing import Any
 
+from ...deploy.call import Call
+from ...graph.fallback import Reason
+from ...graph.recorder import Recorder
+
 
 class WatchedOptions(dict[str, Any]):
     """Holds only what the recording's key covers. Looking up anything else works, but is noted in `asked`."""
@@ -26,6 +30,24 @@ class WatchedOptions(dict[str, Any]):
             return self[name]
         except KeyError:
             return default
+
+
+class WatchedCall(Call):
+    """A call whose block is shown `WatchedOptions`. Its recording holds while what the block `asked` for is absent."""
+
+    options: dict[str, Any]
+    asked: set[str]
+
+    def assumptions(self) -> frozenset[str]:
+        """The options that the block looked up and did not find."""
+        return frozenset(self.asked)
+
+    def meets(self, assumptions: Any) -> bool:
+        return not any(name in self.options for name in assumptions)
+
+    def check_what_was_read(self, recorder: Recorder | None) -> None:
+        if recorder and (found := self.asked & self.options.keys()):
+            recorder.fall_back(Reason(f"the block reads the option {', '.join(sorted(found))}"))
 
 
 class NotedOptions(dict[str, Any]):

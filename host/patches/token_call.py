@@ -9,13 +9,13 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ...deploy.call import Call, OnBreak
-from ...graph.fallback import Fallback, Reason, Untrusted
+from ...deploy.call import OnBreak
+from ...graph.fallback import Fallback, Untrusted
 from ...graph.recorder import Recorder
 from ...graph.tree import PLAIN, fill, flatten
 from . import attention
 from .attention import OVERRIDE
-from .options import WatchedOptions
+from .options import WatchedCall, WatchedOptions
 from .slots import name_of, trust
 
 _BETWEEN_BLOCKS = frozenset(["post_input", "double_block", "noise_refiner"])
@@ -30,14 +30,14 @@ class Outcome:
     """What it wrote into `transformer_options`."""
 
 
-class TokenCall(Call):
+class TokenCall(WatchedCall):
     def __init__(
         self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], overwrites: Collection[str]
     ) -> None:
         kwargs = dict(kwargs)
-        self._options: dict[str, Any] = kwargs.pop("transformer_options", None) or {}
-        self._override, self._asked = self._options.get(OVERRIDE), set[str]()
-        for slot, patches in self._options.get("patches", {}).items():
+        self.options: dict[str, Any] = kwargs.pop("transformer_options", None) or {}
+        self._override, self.asked = self.options.get(OVERRIDE), set[str]()
+        for slot, patches in self.options.get("patches", {}).items():
             if slot not in _BETWEEN_BLOCKS and patches:
                 raise _runs_inside(patches[0] if isinstance(patches, list) else patches)
         if self._override is not None and not attention.only_picks(self._override):
@@ -55,10 +55,9 @@ class TokenCall(Call):
         args = [copies.get(name, value) for name, value in zip(self._names, self.args, strict=False)]
         kwargs = {name: copies.get(name, value) for name, value in self.kwargs.items()}
         covered = {"patches": {}, OVERRIDE: lambda *given, **named: self._attend(recorder, given, named)}
-        options = WatchedOptions(covered, self._options, self._asked)
+        options = WatchedOptions(covered, self.options, self.asked)
         result = self.module(*args, *self.args[len(args) :], **kwargs, transformer_options=options)
-        if recorder and not self.meets(self._asked):
-            recorder.fall_back(Reason(f"the block reads the option {', '.join(self._asked & self._options.keys())}"))
+        self.check_what_was_read(recorder)
         return Outcome(result, copies, {name: value for name, value in options.items() if name not in covered})
 
     def _attend(self, recorder: Recorder | None, given: tuple[Any, ...], named: dict[str, Any]) -> Any:
@@ -78,17 +77,10 @@ class TokenCall(Call):
             return recorder.call_as_one_operation(chosen_attention, *tensors)[0]
         if recorder:
             recorder.fall_back(Untrusted(f"{trust().owner(inner) or 'another pack'} has changed the attention"))
-        return chosen(*first, *map(_fixed, args), **rest, transformer_options=self._options)
-
-    def assumptions(self) -> frozenset[str]:
-        """The options that the block looked up and did not find."""
-        return frozenset(self._asked)
-
-    def meets(self, assumptions: Any) -> bool:
-        return not any(name in self._options for name in assumptions)
+        return chosen(*first, *map(_fixed, args), **rest, transformer_options=self.options)
 
     def finish(self, outcome: Outcome) -> Any:
-        self._options.update(outcome.written)
+        self.options.update(outcome.written)
         targets = {id(value): self._targets[name].copy_(value) for name, value in outcome.overwritten.items()}
         if isinstance(outcome.result, tuple):
             return tuple([targets.get(id(value), value) for value in outcome.result])
