@@ -11,11 +11,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..graph.fallback import Reason, Untrusted
+from ..graph.fallback import Reason
 from ..graph.recorder import Recorder
 from ..graph.tape import call_layer
 from .context import Policy
-from .guards.trust import HOOKS
+from .guards.trust import added_code
 from .layers import REDIRECT
 
 
@@ -31,12 +31,9 @@ class LiveLayers:
     def check(self) -> Reason | None:
         """Why they must not be called from a program just now. The guard covers their classes."""
         for layer in self.by_path.values():
-            state = vars(layer)
-            added = [state.get("forward"), state.get(REDIRECT), *self._policy.functions_of(layer)]
-            added += [hook for hooks in HOOKS for hook in state[hooks].values()]
-            for function in filter(None, added):
-                if owner := self._policy.trust.owner(function):
-                    return Untrusted(f"a {type(layer).__name__} runs code from {owner}")
+            for function in filter(None, [*added_code(layer, "forward", REDIRECT), *self._policy.functions_of(layer)]):
+                if reason := self._policy.trust.check_function(function, f"a {type(layer).__name__}"):
+                    return reason
         return None
 
     @contextmanager

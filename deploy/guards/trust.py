@@ -94,10 +94,16 @@ class Trust:
         for module in modules:
             state = vars(module)
             if any(state[hooks] for hooks in HOOKS) or not _is_restored(state.get(attribute), module):
-                added = [state.get(attribute), *(hook for hooks in HOOKS for hook in state[hooks].values())]
+                added = added_code(module, attribute)
                 source = next((f" from {owner}" for owner in map(self.owner, filter(callable, added)) if owner), "")
                 return Untrusted(f"a {type(module).__name__} has a torch hook or a replaced forward{source}")
         return None
+
+
+def added_code(module: nn.Module, *attributes: str) -> list[Any]:
+    """What the instance holds under `attributes`, where None stands for nothing, and then its torch hooks."""
+    state = vars(module)
+    return [*map(state.get, attributes), *(hook for hooks in HOOKS for hook in state[hooks].values())]
 
 
 def _has_code(value: Any) -> bool:
