@@ -27,5 +27,7 @@ def drop_copies(graph: fx.Graph) -> None:
     """The copy of an intermediate stays, because it may let a larger tensor go."""
     for node in calls(graph, "clone", "repeat"):
         source = node.all_input_nodes[0]
-        if source.op == "placeholder" if is_call(node, "clone") else node.args[1:] == (1,) * len(spec(source).shape):
+        clones_an_input = is_call(node, "clone") and source.op == "placeholder"
+        repeats_once = is_call(node, "repeat") and node.args[1:] == (1,) * len(spec(source).shape)
+        if clones_an_input or repeats_once:
             substitute(node, source)
