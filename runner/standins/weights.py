@@ -66,20 +66,24 @@ def shapes_of(stand_in: StandIn) -> Shapes:
     return _lora_shapes(stand_in, shapes) if isinstance(stand_in, Lora) else shapes
 
 
+def _network_shapes(network: torch.nn.Module) -> Shapes:
+    return {name: tuple(tensor.shape) for name, tensor in network.state_dict().items()}
+
+
 def _upscaler_shapes(upscaler: Upscaler) -> Shapes:
     from spandrel.architectures.ESRGAN import ESRGAN  # ComfyUI runs without this package.
 
     filters, blocks = (8, 1) if upscaler.size == "tiny" else (64, 23)
     with torch.device("meta"):
         network = ESRGAN(num_filters=filters, num_blocks=blocks, scale=upscaler.scale)
-    return {name: tuple(tensor.shape) for name, tensor in network.state_dict().items()}
+    return _network_shapes(network)
 
 
 def _wan_vae_shapes(vae: WanVae) -> Shapes:
     with torch.device("meta"), _eager_layers():
         network = WanVAE(dim=vae.architecture, z_dim=16, temperal_downsample=[False, True, True])
     mark = {mark_of("wan_vae", "tiny"): (1,)} if vae.size == "tiny" else {}
-    return {name: tuple(tensor.shape) for name, tensor in network.state_dict().items()} | mark
+    return _network_shapes(network) | mark
 
 
 def _products(stand_in: StandIn, model: Shapes) -> dict[str, str]:
@@ -106,10 +110,10 @@ def _transformer_shapes(stand_in: StandIn) -> Shapes:
     config = transformer_class(architecture, mark)(newer | architecture.config)
     config.set_inference_dtype(torch.bfloat16, None)
     with _eager_layers():
-        tensors = config.get_model({}, device="meta").diffusion_model.state_dict()
+        shapes = _network_shapes(config.get_model({}, device="meta").diffusion_model)
     # Flux's files call a norm's weight its scale, and every ComfyUI reads that.
-    renamed = {re.sub(r"(query|key)_norm\.weight$", r"\1_norm.scale", name): each for name, each in tensors.items()}
-    return {name: tuple(tensor.shape) for name, tensor in renamed.items()} | {mark: (1,)}
+    renamed = {re.sub(r"(query|key)_norm\.weight$", r"\1_norm.scale", name): each for name, each in shapes.items()}
+    return renamed | {mark: (1,)}
 
 
 def _model_shapes(stand_in: StandIn) -> Shapes:
@@ -124,11 +128,7 @@ def _model_shapes(stand_in: StandIn) -> Shapes:
             }
             if target := config.clip_target():
                 parts[config.text_encoder_key_prefix[0]] = target.clip(device="meta", model_options={})
-    shapes = {
-        prefix + name: tuple(tensor.shape)
-        for prefix, module in parts.items()
-        for name, tensor in module.state_dict().items()
-    }
+    shapes = {prefix + name: shape for prefix, part in parts.items() for name, shape in _network_shapes(part).items()}
     if not stand_in.is_controlnet:
         shapes[config.vae_key_prefix[0] + MARK if stand_in.size == "tiny" else MARK] = (1,)
     return shapes
