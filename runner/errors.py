@@ -9,9 +9,12 @@ class NodeError(RunnerError):
     """A node is invalid, or it raised. In that case its exception is the `__cause__`."""
 
     def __init__(self, node_id: str, class_type: str, cause: str) -> None:
-        super().__init__(f"node {node_id} ({class_type}): {cause}")
+        super().__init__(node_id, class_type, cause)  # Another process rebuilds it from these.
         self.node_id = node_id
         self.class_type = class_type
+
+    def __str__(self) -> str:
+        return "node {} ({}): {}".format(*self.args)
 
 
 class UnknownNode(RunnerError):

@@ -1,4 +1,5 @@
 import gc
+import pickle
 import weakref
 
 import pytest
@@ -82,6 +83,7 @@ def test_a_node_that_raises_is_named_and_the_next_run_works(act):
     with pytest.raises(NodeError, match=r"^node 7 \(Act\): ZeroDivisionError: no good$") as caught:
         act("raise")
     assert isinstance(caught.value.__cause__, ZeroDivisionError)
+    assert str(pickle.loads(pickle.dumps(caught.value))) == str(caught.value)
     assert act("fine").statuses == {"7": "fine"}
 
 
