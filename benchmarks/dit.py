@@ -1,122 +1,105 @@
-"""The diffusion transformers' steps and the Wan VAE's decode: stock, ours and TorchCompileModel, in one ComfyUI."""
+"""The diffusion transformers' steps and the Wan VAE's decode: stock, ours and TorchCompileModel.
+
+Each model is a process with empty kernel caches, and so is each compiled one. They all load and compile side by side,
+and are then timed one at a time, so choose as many as the machine can hold at once.
+"""
 
 import argparse
-import os
+import json
+import multiprocessing
 import shlex
-import statistics
 import tempfile
-import uuid
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
-import worker
+import dit_worker
 
-TOKENS_AND_CFG = {
-    "flux": (512, 1.0),
-    "z_image": (64, 1.0),
-    "qwen_image": (64, 1.0),
-    "cosmos": (512, 4.0),
-    "sd3": (154, 4.0),
-}
-VIDEOS = {"a picture": (1, 128, 128), "17 frames": (5, 60, 104)}
-STEPS = 6
-
-_AFTER_THE_LOADER = {
-    "ours": ("ModelSpeedup", {"engine": "cuda"}),
-    "compiled": ("TorchCompileModel", {"backend": "inductor"}),
-    "fp32": ("ModelComputeDtype", {"dtype": "fp32"}),
-}
+_ACTIVATIONS = 2 << 30
 
 
-def _node(kind: str, **inputs: Any) -> dict[str, Any]:
-    return {"class_type": kind, "inputs": inputs}
-
-
-def sampling(family: str, file: str, row: str, size: str, steps: int) -> dict[str, Any]:
-    (tokens, cfg), side = TOKENS_AND_CFG[family], 1024 if size == "full" else 64
-    nodes = {"loader": _node("UNETLoader", unet_name=file, weight_dtype="default")}
-    if row != "stock":
-        nodes["model"] = _node(_AFTER_THE_LOADER[row][0], model=["loader", 0], **_AFTER_THE_LOADER[row][1])
-    for seed, name in enumerate(("positive", "negative")):
-        nodes[name] = _node("SeededPrompt", family=family, size=size, tokens=tokens, seed=seed)
-    nodes["latent_image"] = _node("EmptySD3LatentImage", width=side, height=side, batch_size=1)
-    links = {name: [name, 0] for name in ("positive", "negative", "latent_image")}
-    settings = {"seed": 1, "steps": steps, "cfg": cfg, "sampler_name": "euler", "scheduler": "simple", "denoise": 1}
-    nodes["timed"] = _node("KSampler", model=["loader" if row == "stock" else "model", 0], **links, **settings)
-    return nodes | {"end": _node("Discard", value=["timed", 0])}
-
-
-def decoding(shape: tuple[int, ...], row: str, size: str) -> dict[str, Any]:
-    frames, height, width = shape if size == "full" else (shape[0], 4, 4)
-    nodes = {
-        "loader": _node("VAELoader", vae_name=f"{size}_wan_vae.safetensors"),
-        "latent": _node("SeededVideo", frames=frames, height=height, width=width),
-    }
-    if row == "ours":
-        nodes["vae"] = _node("VaeSpeedup", vae=["loader", 0], engine="cuda")
-    vae = ["vae" if row == "ours" else "loader", 0]
-    nodes["timed"] = _node("VAEDecode", samples=["latent", 0], vae=vae, again=uuid.uuid4().hex)
-    return nodes | {"end": _node("Discard", value=["timed", 0])}
-
-
-def time_transformer(comfyui: Any, family: str, form: str, options: argparse.Namespace) -> None:
-    """The error is that of one step's latent, against the same weights computed in fp32."""
-    from onediff_comfy.runner.compare import relative_error
-
-    file = f"{options.size}_{family}{'' if form == 'bf16' else '_' + form}.safetensors"
-    path = comfyui.stand_in(file)
-
-    def run(row: str, steps: int) -> Any:
-        return comfyui.run(sampling(family, file, row, options.size, steps), resample=True)
-
-    exact, stock_ms = run("fp32", 1).latents[0], 0.0
-    comfyui.free_memory()
-    run("stock", 1)  # Every row's first image then finds the weights loaded.
-    for row in options.rows:
-        first, warm = run(row, STEPS), run(row, STEPS)
-        step_ms = 1000 * statistics.median(warm.step_seconds["timed"][1:])
-        stock_ms, error = step_ms if row == "stock" else stock_ms, relative_error(run(row, 1).latents[0], exact)
-        cells = f"{step_ms:.1f} | {stock_ms / step_ms:.2f} | {first.seconds:.1f} | {error:.1e} |"
-        print(f"| {family}, {form} | {row} | {cells}", *(report.line() for report in first.reports), flush=True)
-    comfyui.free_memory()
-    path.unlink()  # A full-size file takes up to 41 GB.
-
-
-def time_vae(comfyui: Any, title: str, size: str) -> None:
+@contextmanager
+def _only_free(nbytes: int) -> Iterator[None]:
     import torch
 
-    from onediff_comfy.runner.compare import relative_error
+    ballast = torch.empty(torch.cuda.mem_get_info()[0] - nbytes, dtype=torch.uint8, device="cuda")
+    try:
+        yield
+    finally:
+        del ballast
+        torch.cuda.empty_cache()
 
-    pictures, times = {}, {}
+
+def _own_rows(pool: ProcessPoolExecutor, options: argparse.Namespace, streams: bool) -> Iterator[tuple[str, Any]]:
     for row in ("stock", "ours"):
-        first = comfyui.run(decoding(VIDEOS[title], row, size))
-        if torch.cuda.is_available():
-            torch.cuda.empty_cache()
-            torch.cuda.reset_peak_memory_stats()
-        warm = [comfyui.run(decoding(VIDEOS[title], row, size)) for _ in range(4)]
-        pictures[row], times[row] = first.output("timed"), min(run.node_seconds["timed"] for run in warm)
-        cells = f"{1000 * times[row]:.0f} | {times['stock'] / times[row]:.2f} | {first.seconds:.1f}"
-        away = f"{relative_error(pictures[row], pictures['stock']):.1e} from stock, {worker.peak():.2f} GiB"
-        print(f"| Wan VAE, {title} | {row} | {cells} | {away} |", *(r.line() for r in first.reports), flush=True)
+        entry = pool.submit(dit_worker.measure, row).result()
+        yield row, entry | ({"profile": pool.submit(dit_worker.profile, row).result()} if options.profile else {})
+    if streams:
+        with _only_free(pool.submit(dit_worker.unload).result() // 2 + _ACTIVATIONS):
+            for row in ("stock", "ours"):
+                yield f"{row}, streamed", pool.submit(dit_worker.measure, row).result()
+
+
+def run(options: argparse.Namespace, scratch: Path) -> dict[str, dict[str, Any]]:
+    def process(model: str, form: str, row: str) -> ProcessPoolExecutor:
+        names = ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")
+        environment = {name: str(scratch / model / form / row / name) for name in names}
+        environment["TORCHINDUCTOR_COMPILE_THREADS"] = "4"
+        arguments = (model, form, options.size, options.depth, shlex.split(options.flags), environment)
+        return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), dit_worker.start, arguments)
+
+    jobs = [("wan_vae", form, "stock") for form in options.videos]
+    for family in options.families:
+        jobs += [(family, form, "stock") for form in options.forms]
+        jobs += [(family, "bf16", "compiled")] if family in options.compiled else []
+    pools = {job: process(*job) for job in jobs}
+    prepared = {job: pool.submit(dit_worker.prepare, job[2]) for job, pool in pools.items()}
+    for future in prepared.values():
+        future.exception()
+
+    results: dict[str, dict[str, Any]] = {}
+    for (model, form, row), pool in pools.items():
+        rows = results.setdefault(f"{model}, {form}", {})
+        try:
+            first_s = prepared[model, form, row].result()
+            if row == "compiled":
+                rows[row] = pool.submit(dit_worker.measure, row).result() | {"first_s": first_s}
+            else:
+                rows.update(_own_rows(pool, options, model in options.streamed))
+        except Exception as error:
+            print(f"{model}, {form}, {row} failed: {error!r} {error.__cause__}", flush=True)
+        options.json.write_text(json.dumps(results, indent=1))
+        pool.shutdown(wait=False)
+    return results
+
+
+def table(results: dict[str, dict[str, Any]]) -> Iterator[str]:
+    yield "| Model | Row | ms | Stock / row | First, s | Error against fp32 | Activations, GiB |\n" + "|---" * 7 + "|"
+    for work, rows in results.items():
+        for row, entry in rows.items():
+            stock = rows.get(row.replace("ours", "stock").replace("compiled", "stock"), {"ms": float("nan")})
+            times = f"{entry['ms']:.1f} | {stock['ms'] / entry['ms']:.2f} | {entry['first_s']:.1f}"
+            yield f"| {work} | {row} | {times} | {entry['error']:.1e} | {entry['peak_gib']:.2f} |"
 
 
 def main() -> None:
+    families, videos = list(dit_worker.TOKENS_AND_CFG), list(dit_worker.VIDEOS)
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--families", nargs="*", choices=TOKENS_AND_CFG, default=list(TOKENS_AND_CFG))
+    parser.add_argument("--families", nargs="*", choices=families, default=families)
     parser.add_argument("--forms", nargs="+", choices=("bf16", "int8", "fp8"), default=["bf16", "int8"])
-    parser.add_argument("--rows", nargs="+", choices=("stock", "ours", "compiled"), default=["stock", "ours"])
-    parser.add_argument("--videos", nargs="*", choices=VIDEOS, default=list(VIDEOS))
+    parser.add_argument("--videos", nargs="*", choices=videos, default=videos, help="for the Wan VAE")
+    parser.add_argument("--compiled", nargs="*", choices=families, default=[], help="also time TorchCompileModel")
+    parser.add_argument("--streamed", nargs="*", choices=families, default=[], help="also with room for half of it")
+    parser.add_argument("--depth", type=float, default=1, help="the share of each model's blocks to keep")
+    parser.add_argument("--profile", action="store_true", help="add the timelines to the JSON")
     parser.add_argument("--flags", default="", help="ComfyUI's own flags, as --flags='--highvram'")
     parser.add_argument("--size", choices=("full", "tiny"), default="full", help="tiny only tries the script out")
+    parser.add_argument("--json", type=Path, default=Path("dit.json"))
     options = parser.parse_args()
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as caches:
-        empty = {name: os.path.join(caches, name) for name in ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")}
-        comfyui = worker.start("ours", options.size, shlex.split(options.flags), empty)
-        print("| Work | Row | ms | Stock / row | First, s | Error |\n|---|---|---|---|---|---|")
-        for title in options.videos:
-            time_vae(comfyui, title, options.size)
-        for family in options.families:
-            for form in options.forms:
-                time_transformer(comfyui, family, form, options)
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+        print(*table(run(options, Path(scratch))), sep="\n")
 
 
 if __name__ == "__main__":

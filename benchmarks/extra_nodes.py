@@ -2,11 +2,14 @@
 
 from typing import Any
 
+import comfy.sd
+import comfy.utils
 import torch
 from comfy.ldm.modules.attention import optimized_attention
 from comfy.patcher_extension import WrappersMP
 
 from onediff_comfy.runner.bench.timing import Discard
+from onediff_comfy.runner.standins import provide
 from onediff_comfy.runner.standins.transformers import TRANSFORMERS, conditioning
 
 first_calls: list[torch.Tensor] = []
@@ -71,4 +74,15 @@ class SeededVideo:
         return ({"samples": torch.randn(1, 16, frames, height, width, generator=torch.Generator().manual_seed(0))},)
 
 
-NODES = {node.__name__: node for node in (FirstCall, ImagePrompt, SeededPrompt, SeededVideo, Discard)}
+class Fp32VaeLoader:
+    RETURN_TYPES, FUNCTION = ("VAE",), "load"
+
+    @classmethod
+    def INPUT_TYPES(cls) -> dict[str, Any]:
+        return {"required": {"vae_name": ("STRING",)}}
+
+    def load(self, vae_name: str) -> tuple[Any]:
+        return (comfy.sd.VAE(comfy.utils.load_torch_file(provide(vae_name).as_posix()), dtype=torch.float32),)
+
+
+NODES = {node.__name__: node for node in (FirstCall, ImagePrompt, SeededPrompt, SeededVideo, Fp32VaeLoader, Discard)}

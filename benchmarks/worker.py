@@ -7,7 +7,7 @@ import os
 import runpy
 import statistics
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -179,12 +179,17 @@ def _sustained_tflops(layers: int = 10, rounds: int = 200) -> float:
 
 
 def profile(name: str) -> dict[str, Any]:
-    """Over a warm run, its decode included: milliseconds and counts of each kernel, and of the GPU's waits."""
+    """Over a warm run, its decode included."""
+    return timeline(lambda: _state["comfyui"].run(_prompt(name), resample=True))
+
+
+def timeline(run: Callable[[], Any]) -> dict[str, Any]:
+    """Milliseconds and counts of each kernel, and of the GPU's waits."""
     from torch.autograd import DeviceType
     from torch.profiler import ProfilerActivity, profile
 
     with profile(activities=[ProfilerActivity.CUDA]) as trace:
-        _state["comfyui"].run(_prompt(name), resample=True)
+        run()
     kernels = sorted(trace.key_averages(), key=lambda event: -event.self_device_time_total)
     on_gpu = [event for event in trace.events() if event.device_type == DeviceType.CUDA]
     return {
