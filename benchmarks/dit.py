@@ -35,7 +35,9 @@ def _only_free(nbytes: int) -> Iterator[None]:
 def _own_rows(pool: ProcessPoolExecutor, options: argparse.Namespace, streams: bool) -> Iterator[tuple[str, Any]]:
     for row in ("stock", "ours"):
         entry = pool.submit(dit_worker.measure, row).result()
-        yield row, entry | ({"profile": pool.submit(dit_worker.profile, row).result()} if options.profile else {})
+        if row in options.profile:
+            entry["profile"] = pool.submit(dit_worker.profile, row).result()
+        yield row, entry
     if streams:
         with _only_free(pool.submit(dit_worker.unload).result() // 2 + _ACTIVATIONS):
             for row in ("stock", "ours"):
@@ -76,12 +78,14 @@ def run(options: argparse.Namespace, scratch: Path) -> dict[str, dict[str, Any]]
 
 
 def table(results: dict[str, dict[str, Any]]) -> Iterator[str]:
-    yield "| Model | Row | ms | Stock / row | First, s | Error against fp32 | Activations, GiB |\n" + "|---" * 7 + "|"
+    yield "| Model | Row | ms | Stock / row | First; warm run, s | Error against fp32 | Activations, GiB |"
+    yield "|---" * 7 + "|"
     for work, rows in results.items():
         for row, entry in rows.items():
             stock = rows.get(row.replace("ours", "stock").replace("compiled", "stock"), {"ms": float("nan")})
-            times = f"{entry['ms']:.1f} | {stock['ms'] / entry['ms']:.2f} | {entry['first_s']:.1f}"
-            yield f"| {work} | {row} | {times} | {entry['error']:.1e} | {entry['peak_gib']:.2f} |"
+            step = f"{entry['ms']:.1f} | {stock['ms'] / entry['ms']:.2f}"
+            runs = f"{entry['first_s']:.1f}; {entry['warm_s']:.2f}"
+            yield f"| {work} | {row} | {step} | {runs} | {entry['error']:.1e} | {entry['peak_gib']:.2f} |"
 
 
 def main() -> None:
@@ -93,7 +97,7 @@ def main() -> None:
     parser.add_argument("--compiled", nargs="*", choices=families, default=[], help="also time TorchCompileModel")
     parser.add_argument("--streamed", nargs="*", choices=families, default=[], help="also with room for half of it")
     parser.add_argument("--depth", type=float, default=1, help="the share of each model's blocks to keep")
-    parser.add_argument("--profile", action="store_true", help="add the timelines to the JSON")
+    parser.add_argument("--profile", nargs="*", choices=("stock", "ours"), default=[], help="add their timelines")
     parser.add_argument("--flags", default="", help="ComfyUI's own flags, as --flags='--highvram'")
     parser.add_argument("--size", choices=("full", "tiny"), default="full", help="tiny only tries the script out")
     parser.add_argument("--json", type=Path, default=Path("dit.json"))

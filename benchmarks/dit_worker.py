@@ -89,13 +89,13 @@ def _result(row: str) -> Any:
 
 
 def prepare(row: str) -> float:
-    """Loads the weights, and gives the seconds of a first run. Stock's process also computes the result in fp32."""
+    """Gives the seconds of a first run. Stock's process computes the result in fp32, and leaves the card again."""
     import comfy.model_management
 
+    seconds = _run(row, 1).seconds
     if row == "stock":
         _state["exact"] = _result("fp32")
-        _state["comfyui"].free_memory()
-    seconds = _run(row, 1).seconds
+        unload()
     comfy.model_management.soft_empty_cache()  # The other models share the card.
     return seconds
 
@@ -107,11 +107,13 @@ def unload() -> int:
 
 
 def measure(row: str) -> dict[str, Any]:
-    """A first run, which finds the weights loaded, and two warm ones. The error is that of one step or decode."""
+    """A first run, which loads the weights, and two warm ones. The error is that of one step or decode."""
     import torch
 
     from onediff_comfy.runner.compare import relative_error
 
+    if row != "compiled":
+        unload()
     first = _run(row)
     if torch.cuda.is_available():
         torch.cuda.empty_cache()
@@ -121,9 +123,10 @@ def measure(row: str) -> dict[str, Any]:
     return {
         "ms": 1000 * (statistics.median(steps) if steps else min(run.node_seconds["timed"] for run in warm)),
         "first_s": first.seconds,
+        "warm_s": min(run.seconds for run in warm),
         "peak_gib": worker.peak(),
         "error": relative_error(_result(row), _state["exact"]) if "exact" in _state else float("nan"),
-        "status": [report.line() for report in first.reports],
+        "status": [report.line() for run in (first, warm[-1]) for report in run.reports],
     }
 
 

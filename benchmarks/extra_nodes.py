@@ -60,7 +60,8 @@ class SeededPrompt:
         return {"required": {"family": ("STRING",), "size": ("STRING",), "tokens": ("INT",), "seed": ("INT",)}}
 
     def draw(self, family: str, size: str, tokens: int, seed: int) -> tuple[Any]:
-        return (conditioning(TRANSFORMERS[family][size], tokens, seed),)
+        # Flux's default guidance of 3.5 is rounded in bf16, and that would hide every other error against fp32.
+        return (conditioning(TRANSFORMERS[family][size], tokens, seed, guidance=4.0),)
 
 
 class SeededVideo:

@@ -1,24 +1,28 @@
 """The strongest peer: Inductor on each block, channels last, and one CUDA graph around each whole model call.
 
-It gets every break: static shapes, no guards against LoRAs or patches, and SAG's map handed back by hand.
+It gets every break: resident weights, static shapes, cuDNN's attention, no guards against LoRAs or patches, and
+SAG's map handed back by hand.
 """
 
 from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
+import comfy.ops
 import torch
 from comfy.ldm.modules.attention import SpatialTransformer
 from comfy.ldm.modules.diffusionmodules.openaimodel import Downsample, ResBlock, Upsample
 from comfy.patcher_extension import WrappersMP
 from extra_nodes import ModelNode
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend
 from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
 from onediff_comfy.register_comfy.patches import cells
 
 torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = 512
 torch._dynamo.config.allow_unspec_int_on_nn_module = False
+getattr(comfy.ops, "SDPA_BACKEND_PRIORITY", []).sort(key=lambda backend: backend != SDPBackend.CUDNN_ATTENTION)
 
 
 @cache

@@ -16,7 +16,7 @@ from workloads import LORA, WORKS, checkpoint_name, prompt
 
 runpy.run_path(str(Path(__file__).parents[1] / "__main__.py"))["import_clone"]()
 
-_ROW_FLAGS = {"peer": ["--disable-cuda-malloc"], "fp32": ["--force-fp32"]}
+_ROW_FLAGS = {"peer": ["--disable-cuda-malloc", "--highvram"], "fp32": ["--force-fp32"]}
 _GRAPH_MEMORY_RESERVED = 2
 _TOKENS, _PRODUCTS = 2048, [(1280, 3840), (1280, 1280), (1280, 1280), (1280, 1280), (1280, 10240), (5120, 1280)]
 """Those of one of SDXL's 60 deepest transformer layers, at 1024x1024 with cond and uncond."""
@@ -193,7 +193,7 @@ def timeline(run: Callable[[], Any]) -> dict[str, Any]:
     kernels = sorted(trace.key_averages(), key=lambda event: -event.self_device_time_total)
     on_gpu = [event for event in trace.events() if event.device_type == DeviceType.CUDA]
     return {
-        "kernels": {event.key[:120]: (event.self_device_time_total / 1000, event.count) for event in kernels[:50]},
+        "kernels": {event.key: (event.self_device_time_total / 1000, event.count) for event in kernels[:50]},
         "waits": waiting.waits((event.time_range.start, event.time_range.end, event.name) for event in on_gpu),
     }
 

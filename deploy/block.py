@@ -66,7 +66,7 @@ class DeployableBlock(DeployableModule):
         self._layers = inner_blocks(context)
         self._guard: Guard | None = None
         self._weights: Weights | None = None
-        self._live = LiveLayers({}, context.policy)
+        self._live = LiveLayers({}, context)
         self._keeps_state = False
         self._derived = DerivedWeights()
         self._replays: weakref.WeakKeyDictionary[Recording, Replay] = weakref.WeakKeyDictionary()
@@ -125,12 +125,13 @@ class DeployableBlock(DeployableModule):
             self._guard = self._weights = None
         if (tensors := self.weights()) is None:
             self._forget()
-            self._live = LiveLayers(dict(self.module.named_modules(remove_duplicate=False)), context.policy)
+            device = call.tensors[0].device
+            self._live = LiveLayers(dict(self.module.named_modules(remove_duplicate=False)), context, device)
+            self._derived.hold_layers = self._live.held
             self._weights, modules = None, self._live.others
             # Hooks often keep tensors on the block, so a guard would hold them and be rebuilt on every call.
             if not self._guard and (reason := context.policy.trust.check_hooks(modules.values())):
                 raise Fallback(reason)
-            device = call.tensors[0].device
             self._weights = Weights(modules, context.source, context.version, device, context.policy.weight_dicts)
             self._guard = self._guard or Guard(modules, self._live.by_path, context.policy)
             tensors = self.weights() or []

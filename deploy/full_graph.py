@@ -15,6 +15,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from ..engines.base import TOO_LARGE
 from ..graph.bindings import Bindings
 from ..graph.fallback import Fallback, Reason
 from ..graph.lru import LRU
@@ -75,7 +76,9 @@ class Entry(CacheEntry):
         return True
 
     def fail(self, reason: Reason, bindings: Bindings) -> None:
-        """A failed attempt is retried after a pause, because its cause may be temporary."""
+        """Any other cause may be temporary, so the attempt is made again after a pause."""
+        if reason is TOO_LARGE:
+            super().fail(reason, bindings)
 
 
 class FullGraph(DeployableBlock):

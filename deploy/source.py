@@ -1,7 +1,8 @@
 """Where a model's weights come from."""
 
 from collections.abc import Hashable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -26,3 +27,7 @@ class WeightSource:
     def lasting(self, slots: Sequence[Slot], own: Sequence[Tensor]) -> list[Tensor | None] | None:
         """Tensors with those values at addresses that outlast a reload. None means a module's own."""
         return None
+
+    def hold(self, layer: nn.Module, stack: ExitStack) -> list[Any] | None:
+        """What a live layer reads, held in place until `stack` closes, or None if it would have to fetch that."""
+        return [*layer._parameters.values(), *layer._buffers.values()]

@@ -1,6 +1,7 @@
 """Tensors computed from one block's weights alone, kept between calls and rewritten when those may have changed."""
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
 import torch
@@ -13,10 +14,20 @@ class Recipe(NamedTuple):
     reads_values: bool = True
 
 
+class Placement(NamedTuple):
+    """All that a call of a block's live layers depends on, apart from the values of their weights."""
+
+    kind: Hashable
+    """Equal for layers that launch the same kernels."""
+    place: Hashable
+
+
 class DerivedWeights:
     def __init__(self) -> None:
         self.version: Hashable = None
         """Changes whenever the weights' values may have. None means that nobody can tell, so nothing may be kept."""
+        self.hold_layers: Callable[[], AbstractContextManager[Placement | None]] = nullcontext
+        """Holds the weights of the block's live layers in place. It gives None if a layer would do more than read."""
         self._kept: dict[Recipe, torch.Tensor] = {}
 
     def __contains__(self, recipe: Recipe) -> bool:

@@ -9,7 +9,7 @@ import math
 import sys
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from types import CodeType, FrameType
 from typing import Any
 
@@ -111,14 +111,17 @@ class Recorder(TorchFunctionMode):
             self._sections.append(Section())
             return fill(returned, tensors)
 
-    def call_as_one_operation(self, function: Callable[..., list[torch.Tensor]], *inputs: Any) -> Any:
-        """Calls `function` unwatched, and writes the call down. The caller vouches for it."""
+    def call_as_one_operation(
+        self, function: Callable[..., list[torch.Tensor]], *inputs: Any, mode: TorchFunctionMode | None = None
+    ) -> Any:
+        """Calls `function` unwatched, or under `mode`, and writes the call down. The caller vouches for it."""
         try:
             self._check_callers()
         except Fallback as fallback:
             self.fall_back(fallback.reason)
         with self.paused():
-            outputs = function(*inputs)
+            with mode or nullcontext():
+                outputs = function(*inputs)
             self.include(function, inputs, outputs)
         return outputs
 

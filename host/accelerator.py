@@ -17,7 +17,7 @@ from ..deploy.context import Context, Policy
 from ..deploy.proxy import Deployment
 from ..deploy.report import Report
 from ..deploy.source import WeightSource
-from ..engines.base import Engine
+from ..engines.base import Engine, Network
 from ..graph.fallback import Fallback, Reason, first_line
 from . import memory, status, timing
 from .models.family import Family
@@ -25,7 +25,7 @@ from .patches import attention
 from .patches.block_call import TransformerCall
 from .patches.slots import trust
 from .settings import Settings
-from .weights.dynamic import LOADER_STATE, STREAMS, DynamicWeights, weight_functions
+from .weights.dynamic import LOADER_STATE, STREAMS, DynamicLayers, DynamicWeights, weight_functions
 from .weights.version import weight_versions
 
 log = logging.getLogger("onediff_comfy")
@@ -34,7 +34,7 @@ Accelerate = Callable[[Any, Settings], Any]
 
 NO_DEEP_CACHE = "DeepCache is not applied"
 _NO_FP8 = "Quantization is not applied: fp8 needs the cuda engine and an RTX 40 series card or newer"
-_UNTIMED = Reason("this model has not been timed on a GPU yet", "set the node's engine to cuda to try it")
+_NO_GRAPHS = Reason("a flag of ComfyUI switches CUDA graphs off, and at this size nothing is gained without them")
 _NO_ROOM = Reason("VRAM is too short for graphs, and at this size nothing is gained without them", "free some VRAM")
 
 # Nodes run again whenever something before them changes, so what is built is kept with the model, not the node.
@@ -96,7 +96,8 @@ class Accelerator:
         self._report: Report | None = None
         self._run = weight_versions.run()
         self._news: Hashable = None
-        self._lacks_room = self.may_keep_results = False
+        self._too_slow: Reason | None = None
+        self.may_keep_results = False
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Accelerator":
         return self
@@ -110,7 +111,7 @@ class Accelerator:
     def report(self) -> Report:
         if self._report is None or not self.has_run:
             self._report = Report(self.family.name, self.engine.name, device=self.device.type)
-            self._report.graphs_are_off = self.engine.graphs_are_off and not self.family.is_live
+            self._report.graphs_are_off = self.engine.graphs_are_off
             self._report.notes.update(_unapplied_boosters(self.family, self.settings, self.engine))
             self._run, self._news = weight_versions.run(), None
             status.track(self.settings.node_id, self._report)
@@ -141,11 +142,10 @@ class Accelerator:
             try:
                 if not self.has_run or self._run is None:  # Outside ComfyUI's executor, every call is a run's first.
                     room = memory.allow(self.engine, self.family.name, x.device, activations())
-                    too_short = memory.must_stream(room) if dynamic else memory.is_slower_than_stock(x, room)
-                    self._lacks_room = needs_graphs and too_short
+                    self._too_slow = self._why_slower_than_stock(x, room, dynamic) if needs_graphs else None
                     self.may_keep_results = memory.may_keep_results(room, activations())
-                if self._lacks_room:
-                    raise Fallback(STREAMS if dynamic else _NO_ROOM)
+                if self._too_slow:
+                    raise Fallback(self._too_slow)
                 if reason := untrusted or (method and self._check_code(root, method)):
                     self.report.fall_back(reason)
                     deployed = functools.partial(Deployment.call_untrusted, root=root, function=stock)
@@ -170,6 +170,13 @@ class Accelerator:
                 return result
         return stock()
 
+    def _why_slower_than_stock(self, x: torch.Tensor, room: float, dynamic: bool) -> Reason | None:
+        if dynamic and not self.family.is_live:
+            return STREAMS if memory.must_stream(room) else None
+        if self.family.is_live and self.engine.graphs_are_off:
+            return _NO_GRAPHS if memory.is_slower_than_stock(x, 0) else None
+        return _NO_ROOM if memory.is_slower_than_stock(x, room) else None
+
     def _check_code(self, root: nn.Module, method: Any) -> Reason | None:
         subject, trust = f"the {self.family.name}'s forward", self._policy.trust
         reasons = [trust.check_function(helper, subject) for helper in self.family.helpers()]
@@ -178,7 +185,7 @@ class Accelerator:
     def _deployment(self, root: nn.Module, dynamic: bool) -> Deployment:
         deployments, key = _deployments.setdefault(root, {}), (self.engine, dynamic)
         if key not in deployments:
-            source = DynamicWeights() if dynamic else WeightSource()
+            source = (DynamicLayers if self.family.is_live else DynamicWeights)() if dynamic else WeightSource()
             context = Context(self.engine, self._policy, self.report, source=source)
             deployments[key] = Deployment(context, self.family.classify)
         context = deployments[key].context
@@ -220,14 +227,13 @@ class Accelerator:
 def _engine(family: Family, settings: Settings, device: torch.device, dtype: torch.dtype) -> Engine:
     from comfy.cli_args import args
 
-    if settings.engine == "auto" and not family.is_timed:
-        raise Fallback(_UNTIMED)
     engine = choose(settings.engine, device, dtype)
     if family.is_live and not engine.live_layers:
         raise Fallback(f"the {engine.name} engine does not run transformer models")
     memory.declare(engine, device)
     graphs = not any(getattr(args, flag, False) for flag in ("disable_cuda_graphs", "disable_comfy_compiler"))
-    engine.prepare(dtype, transformers=bool(family.transformers), capturing=timing.capturing if graphs else None)
+    network: Network = "transformer" if family.is_live else "unet" if family.transformers else "convolutional"
+    engine.prepare(dtype, network, capturing=timing.capturing if graphs else None)
     if family.transformers and (wanted := settings.boosters.quantization):
         return engine.quantized(wanted.linear_percentage, wanted.linear_density) or engine
     return engine

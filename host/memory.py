@@ -20,7 +20,9 @@ _WORTH_A_REBUILD = 512 << 20
 _LEAST_FOR_KEPT_RESULTS = 2 << 30
 """With less, they could cost a full graph its room in mid-run, and a seed's rounding would depend on when."""
 _PIXELS_THAT_HIDE_LAUNCHES = 640
-"""Latent pixels for each multiprocessor, below which SDXL without graphs keeps an H100 waiting for the host."""
+"""Latent pixels for each multiprocessor, below which a model without graphs keeps an H100 waiting for the host."""
+_DATA_CENTRE_CARDS = (9, 10)
+"""A multiprocessor of any other generation is rated at less than half their speed."""
 _ACTIVATIONS_PER_PIXEL = 12 << 10
 """Values for each latent pixel. It covers what ComfyUI wants free before it batches cond with uncond."""
 _EVERYTHING = 1e29
@@ -141,8 +143,10 @@ def is_slower_than_stock(latent: torch.Tensor, room: float) -> bool:
 
 
 def _pixels_that_hide_launches(device: torch.device) -> int:
-    processors = torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 0
-    return processors * _PIXELS_THAT_HIDE_LAUNCHES
+    if device.type != "cuda":
+        return 0
+    card = torch.cuda.get_device_properties(device)
+    return card.multi_processor_count * _PIXELS_THAT_HIDE_LAUNCHES // (1 if card.major in _DATA_CENTRE_CARDS else 2)
 
 
 @contextmanager

@@ -4,6 +4,7 @@ import itertools
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from unittest import mock
 
 import torch
 
@@ -54,8 +55,10 @@ def note_build() -> None:
 
 @contextmanager
 def capturing(device: torch.device, nbytes: int) -> Iterator[None]:
+    """ComfyUI's layers poll for a cancel, and an exception would abort the capture. The next block polls again."""
     note_build()
-    with memory.capturing(device, nbytes):
+    no_cancel = mock.patch("comfy.model_management.throw_exception_if_processing_interrupted", lambda: None)
+    with memory.capturing(device, nbytes), no_cancel:
         yield
 
 

@@ -20,13 +20,14 @@ class Capture:
         outputs: Sequence[Spec],
         workspace: Workspace,
         around: AbstractContextManager[Any],
+        has_images: bool = True,
     ) -> None:
         """`program` takes the inputs, and buffers that it may use for its outputs.
 
         An exception inside a capture can abort the process, so the program must have run at these sizes before.
         """
         self._workspace = workspace
-        buffers = workspace.buffers([*map(Spec.of, inputs), *outputs])
+        buffers = workspace.buffers([*map(Spec.of, inputs), *outputs], has_images)
         self._inputs, self._outputs = buffers[: len(inputs)], buffers[len(inputs) :]
         self._by_type: dict[tuple[torch.dtype, int], list[int]] = {}
         """Tensors that are alike are copied in one launch."""

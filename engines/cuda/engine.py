@@ -11,13 +11,14 @@ from torch import fx
 
 from ...graph.edit import calls, copied
 from ...graph.fallback import Fallback, Reason
-from ..base import Capturing, Engine, Executable, Operation, Runner
+from ..base import Capturing, Engine, Executable, Network, Operation, Runner
 from . import foreign, startup
 from .budget import budget
 from .dispatch import Function
 from .eager import SharedPlans
+from .live import LiveExecutable
 from .passes import fp8, fuse, tidy
-from .plan import Plan, full_graph_plan, piece_plan
+from .plan import full_graph_plan, piece_plan
 from .runner import CudaExecutable, CudaRunner, by_hand
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32)
@@ -50,9 +51,9 @@ class CudaEngine(Engine):
         """The kernels, or why there are none."""
         return startup.kernels()
 
-    def prepare(self, dtype: torch.dtype, *, transformers: bool, capturing: Capturing | None) -> None:
+    def prepare(self, dtype: torch.dtype, network: Network, *, capturing: Capturing | None) -> None:
         self._capturing = capturing
-        startup.compile_ahead(dtype, transformers)
+        startup.compile_ahead(dtype, network)
 
     def has_fp8(self) -> bool:
         return torch.cuda.get_device_capability() >= (8, 9)
@@ -78,11 +79,10 @@ class CudaEngine(Engine):
             fuse(graph)
             if self._selection and fp8.quantize(graph, self._selection):
                 remarks = ["fp8 products (lossy)"]
-        if is_live:  # A live layer may upload or patch its weights, which a capture would freeze.
-            return CudaExecutable(graph, Plan(None, 0, 0), kernels, self._notes, remarks)
         if not self._capturing:
             remarks.append("kernels are launched one by one because CUDA graphs are switched off by a flag of ComfyUI")
-        return CudaExecutable(graph, piece_plan(graph, self._capturing), kernels, self._notes, remarks)
+        executable = LiveExecutable if is_live else CudaExecutable
+        return executable(graph, piece_plan(graph, self._capturing), kernels, self._notes, remarks)
 
     def adopt(self, kind: Hashable, operation: Operation, inputs: Sequence[torch.Tensor]) -> Operation | None:
         return foreign.adopt(kind, operation, inputs) if self._capturing else operation

@@ -26,7 +26,7 @@ def adopt(kind: Hashable, operation: Operation, inputs: Sequence[Tensor]) -> Ope
 
     @functools.wraps(operation)
     def adopted(*tensors: Tensor) -> list[Tensor]:
-        with _launching_by_address() if torch.cuda.is_current_stream_capturing() else nullcontext():
+        with launching_by_address() if torch.cuda.is_current_stream_capturing() else nullcontext():
             return operation(*tensors)
 
     return adopted if verdict[0] else None
@@ -39,7 +39,7 @@ def can_be_captured(operation: Operation, inputs: Sequence[Tensor]) -> bool:
     """
     device = inputs[0].device
     generator, stream = torch.Generator(device).manual_seed(0), torch.cuda.Stream(device)
-    noise = [torch.randn(x.shape, generator=generator, dtype=x.dtype, device=device) for x in inputs]
+    noise = [x.new_empty(x.shape).normal_(generator=generator) if x.is_floating_point() else x for x in inputs]
     expected = operation(*[x.clone() for x in noise])
     for cycles in (0, _DELAY_CYCLES):  # The first round pays for the stream's own allocations.
         late = [torch.zeros_like(x) for x in noise]
@@ -54,7 +54,7 @@ def can_be_captured(operation: Operation, inputs: Sequence[Tensor]) -> bool:
     return not waited and all(map(torch.equal, found, expected))
 
 
-def _launching_by_address() -> AbstractContextManager[Any]:
+def launching_by_address() -> AbstractContextManager[Any]:
     """Triton's launcher asks the driver about each tensor, which fails for memory that a capture has allocated."""
     launcher = getattr(sys.modules.get("triton.backends.nvidia.driver"), "CudaLauncher", None)
     if launcher is None:

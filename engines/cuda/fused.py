@@ -51,6 +51,11 @@ def convolve(x: Tensor, weight: Tensor, *geometry: Any) -> Tensor:
     return (F.conv2d if x.ndim == 4 else F.conv3d)(x.contiguous(), weight.contiguous(), None, *geometry)
 
 
+def join_frames(blank: int, parts: Sequence[Tensor]) -> Tensor:
+    """One video of `blank` frames of zeros, and then the parts."""
+    return F.pad(torch.cat(list(parts), 2), (0, 0, 0, 0, blank, 0))
+
+
 def pointwise(x: Tensor, weight: Tensor) -> Tensor:
     """A 1x1 convolution as a matrix product."""
     return F.linear(x.permute(0, 2, 3, 1), weight.flatten(1)).permute(0, 3, 1, 2)

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 from torch import fx
 
-from ...graph.edit import is_call
+from ...graph.edit import calls, is_call
 from ...graph.fallback import Fallback
 from ...graph.spec import is_tensor, spec
-from ..base import Capturing
+from ..base import TOO_LARGE, Capturing
 
 _NO_LAUNCH = """getitem __getitem__ reshape view permute transpose movedim flatten unflatten unsqueeze chunk split
     expand size compute_size""".split()
@@ -18,7 +18,7 @@ _CUBLAS_SCRATCH = 40 << 20
 _FEWEST_LAUNCHES = 3
 _BYTES_WORTH_A_LAUNCH = 8 << 20
 # With larger tensors the GPU has enough to do while the host calls the blocks, and a full graph only costs memory.
-_LARGEST_IN_A_FULL_GRAPH = 160 << 20
+_LARGEST_IN_A_FULL_GRAPH = 288 << 20
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,8 @@ class Plan:
     growth: float
     """Estimated bytes of temporaries for each of those bytes."""
     is_full_graph: bool = False
+    has_images: bool = True
+    """Whether a tensor with four axes is an image."""
 
     def temporaries(self, edges: int) -> int:
         return int(self.growth * edges) + _CUBLAS_SCRATCH
@@ -38,13 +40,13 @@ def piece_plan(graph: fx.Graph, capturing: Capturing | None) -> Plan:
     work = [node for node in graph.nodes if node.op == "call_function" and not is_call(node, *_NO_LAUNCH)]
     launches = len(work) + 2 * sum(is_call(node, "norm_groups") for node in work)
     most_edges = launches * _BYTES_WORTH_A_LAUNCH if launches >= _FEWEST_LAUNCHES else -1
-    return Plan(capturing, most_edges, 4 * _largest(work) / _edges(graph))
+    return Plan(capturing, most_edges, 4 * _largest(work) / _edges(graph), has_images=not calls(graph, "call_layer"))
 
 
 def full_graph_plan(graph: fx.Graph, capturing: Capturing | None) -> Plan:
     largest = _largest(graph.nodes)
     if largest > _LARGEST_IN_A_FULL_GRAPH:
-        raise Fallback("its tensors are so large that the GPU never waits for the host")
+        raise Fallback(TOO_LARGE)
     return Plan(capturing, float("inf"), 6 * largest / _edges(graph), is_full_graph=True)
 
 

@@ -5,7 +5,7 @@ captures them, and every later one replays the capture.
 """
 
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
@@ -32,6 +32,7 @@ from .plan import Plan
 from .switches import switches
 
 MAX_SIZES = 24
+SHORT_OF_VRAM = "some kernels are launched one by one because VRAM is short"
 
 _by_hand = ContextVar("by_hand", default=False)
 
@@ -95,11 +96,12 @@ class CudaRunner:
                 self._keep_constants(weights)
             state = self._sizes[self._key(activations)] if on_gpu and plan.capturing and not _by_hand.get() else None
             tensors = [x for x in activations if type(x) is not int]
-            if state and state.outputs and not state.tried:
+            in_graphs = self._may_use_graphs()
+            if state and state.outputs and in_graphs and not state.tried:
                 state.tried, state.capture = True, self._capture(tensors, activations, weights, state.outputs)
             if self._notes:
                 self._executable.notes.update(self._notes)
-            if state and state.capture:
+            if state and state.capture and in_graphs:
                 return state.capture(tensors)
             if state and state.tried and plan.is_full_graph:
                 raise Fallback("there is no room for a full graph")
@@ -111,6 +113,13 @@ class CudaRunner:
     def is_captured(self) -> bool:
         """For a full graph, which has one size."""
         return self._sizes[switches()].capture is not None and not _by_hand.get()
+
+    def _may_use_graphs(self) -> bool:
+        return True
+
+    def _inside(self, around: AbstractContextManager[Any]) -> AbstractContextManager[Any]:
+        """The context of a capture, given the host's."""
+        return around
 
     def _key(self, activations: Sequence[Any]) -> Hashable:
         if self._executable.plan.is_full_graph:
@@ -136,13 +145,11 @@ class CudaRunner:
             return None
         if not (admitted := budget.admit_capture(edges, plan.temporaries(nbytes) + budget.largest_unkept)):
             if not plan.is_full_graph:
-                self._notes.add("some kernels are launched one by one because VRAM is short")
+                self._notes.add(SHORT_OF_VRAM)
             return None
-        program, around = (
-            partial(self._run, weights, activations[len(tensors) :]),
-            plan.capturing(self._device, admitted[1]),
-        )
-        return Capture(program, tensors, outputs, admitted[0], around)
+        program = partial(self._run, weights, activations[len(tensors) :])
+        around = self._inside(plan.capturing(self._device, admitted[1]))
+        return Capture(program, tensors, outputs, admitted[0], around, plan.has_images)
 
     def _run(
         self, weights: Sequence[Tensor], sizes: Sequence[int], tensors: Sequence[Tensor], into: Sequence[Tensor] = ()

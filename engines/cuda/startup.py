@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
+from ..base import Network
 from . import triton_setup
 from .dispatch import Function
 
@@ -16,8 +17,8 @@ _thread = ThreadPoolExecutor(1, "onediff-comfy")
 
 
 @functools.cache
-def compile_ahead(dtype: torch.dtype, transformers: bool) -> None:
-    _thread.submit(_compile, dtype, transformers, torch.cuda.current_device())
+def compile_ahead(dtype: torch.dtype, network: Network) -> None:
+    _thread.submit(_compile, dtype, network, torch.cuda.current_device())
 
 
 def kernels() -> Mapping[Function, Function] | str:
@@ -25,11 +26,11 @@ def kernels() -> Mapping[Function, Function] | str:
     return _thread.submit(_load, torch.cuda.current_device()).result()
 
 
-def _compile(dtype: torch.dtype, transformers: bool, device: int) -> None:
+def _compile(dtype: torch.dtype, network: Network, device: int) -> None:
     if not isinstance(_load(device), str):
         from .kernels.ahead import compile_common
 
-        compile_common(dtype, transformers)
+        compile_common(dtype, network)
 
 
 @functools.cache

@@ -32,7 +32,7 @@ class Workspace:
         """The bytes that `buffers` would allocate."""
         return sum(key[0] for key in _keys(specs) if key not in self._buffers)
 
-    def buffers(self, specs: Sequence[Spec]) -> list[Tensor]:
+    def buffers(self, specs: Sequence[Spec], has_images: bool) -> list[Tensor]:
         """Separate tensors for one capture's inputs and outputs. Images are channels last; videos stay as they are."""
         tensors = []
         for spec, key in zip(specs, _keys(specs), strict=True):
@@ -41,7 +41,7 @@ class Workspace:
                 if key not in self._buffers:
                     self._buffers[key] = torch.empty(key[0], dtype=torch.uint8, device=self.device)
                 flat = self._buffers[key][: spec.nbytes].view(spec.dtype)
-                if len(spec.shape) == 4 or (len(spec.shape) == 5 and spec.stride[1] == 1):
+                if has_images and (len(spec.shape) == 4 or (len(spec.shape) == 5 and spec.stride[1] == 1)):
                     batch, channels, *sides = spec.shape
                     tensors.append(flat.view(batch, *sides, channels).movedim(-1, 1))
                 else:

@@ -148,9 +148,9 @@ class Wrapper:
             partial(Deployment.call_untrusted, root=root, function=stock),
             stock,
             version=weight_versions.version(self._model()),
-            dynamic=False,  # The blocks read only small weights, which dynamic VRAM loads plainly.
-            activations=lambda: 0,
-            needs_graphs=False,
+            dynamic=self._dynamic,
+            activations=partial(executor.class_obj.memory_required, x.shape),
+            needs_graphs=True,
         )
 
     def _forward(self, root: nn.Module, original: Any, *args: Any, **kwargs: Any) -> Tensor:

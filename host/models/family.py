@@ -34,8 +34,6 @@ class Family:
     """Attributes that only number the blocks, and would keep equal blocks from sharing a recording."""
     call: Callable[[nn.Module, tuple[Any, ...], dict[str, Any]], Call] = Call
     """Describes a call of one of its other blocks."""
-    is_timed: bool = True
-    """Whether it has been measured on a GPU. Otherwise only an engine that is chosen by name takes it."""
     encoder: str = ""
     """The child whose stages make the skip tensors, each row from the same row of the inputs."""
 

@@ -43,7 +43,6 @@ def _family(networks: Any, blocks: Any, overwrites: tuple[str, ...] = (), **rest
         work=_work,
         is_live=lambda module: hasattr(module, "in_features"),
         call=partial(TokenCall, overwrites=overwrites),
-        is_timed=False,
         **rest,
     )
 

@@ -34,7 +34,7 @@ def vae() -> Family:
         parts = ["decoder"] if method == "decode" else ["encoder"]
         return by_layer(network, parts, {nn.Upsample: 4, nn.ZeroPad2d: 1 / 4})
 
-    return Family("VAE", lambda network: isinstance(network, wan.WanVAE), classify, work, call=call, is_timed=False)
+    return Family("VAE", lambda network: isinstance(network, wan.WanVAE), classify, work, call=call)
 
 
 class CachingCall(Call):

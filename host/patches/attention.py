@@ -8,13 +8,14 @@
 They are told by their code, because `functools.wraps` gives a replacement the name of the function that it replaces.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from torch import Tensor, nn
 
 from ...graph.bindings import Bindings
 from ...graph.fallback import Reason
+from ...register_comfy.attention import attention, attention_of_heads
 from ...register_comfy.patches import cells
 from ...register_comfy.sources import is_vouched_for
 from .slots import trust
@@ -30,6 +31,19 @@ _LARGEST_BATCH = 2**15
 def is_plain(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     """Whether the arguments are q, k, v and the number of heads, with no mask or other layout."""
     return len(args) == 4 and kwargs.keys() <= _OPTIONS and args[1].shape[0] == args[0].shape[0] <= _LARGEST_BATCH
+
+
+def in_our_own_terms(args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor | None:
+    """The result of an exact function, or None if it is passed a mask or anything else that ours does not take."""
+    named = dict(zip(("q", "k", "v", "heads", "mask"), args, strict=False), **kwargs)
+    given = {name for name, value in named.items() if value is not None and value is not False} - _OPTIONS
+    if len(args) > 5 or given - {"skip_reshape"} != {"q", "k", "v", "heads"}:
+        return None
+    q, k, v = named["q"], named["k"], named["v"]
+    if "skip_reshape" in given:
+        return attention_of_heads(q, k, v) if k.shape[:2] == q.shape[:2] and v.shape == k.shape else None
+    v = v.flatten(2)  # SD3 leaves its heads apart.
+    return attention(q, k, v, named["heads"]) if k.shape[::2] == q.shape[::2] and v.shape == k.shape else None
 
 
 def is_exact(function: Any, bindings: Bindings) -> bool:

@@ -46,13 +46,12 @@ class Patch(NamedTuple):
 @functools.cache
 def trust() -> Trust:
     """ComfyUI's own code is trusted, and no other pack's."""
-    import comfy.ops  # It imports comfy-kitchen, in the versions that have it.
+    import comfy.ops  # It imports comfy-kitchen and comfy-aimdo, in the versions that have them.
     import einops
 
     own = Path(comfy.ops.__file__).parent
-    libraries = [
-        Path(str(library.__file__)).parent for library in (einops, sys.modules.get("comfy_kitchen")) if library
-    ]
+    found = einops, sys.modules.get("comfy_kitchen"), sys.modules.get("comfy_aimdo.model_vbar")
+    libraries = [Path(str(library.__file__)).parent for library in found if library]
     return Trust(own, own.with_name("comfy_extras"), *libraries)
 
 

@@ -1,6 +1,7 @@
 """A call of one block of a diffusion transformer.
 
-Patches between the blocks are the model's own affair. Its attention is one operation that calls ComfyUI's choice.
+Patches between the blocks are the model's own affair. Its attention is ours if ComfyUI's choice is exact and has no
+mask, and otherwise one operation that calls that choice.
 """
 
 from collections.abc import Collection
@@ -65,9 +66,10 @@ class TokenCall(WatchedCall):
         chosen, first = (self._override, (function,)) if self._override else (function, ())
         rest = {name: value for name, value in named.items() if name != "transformer_options"}
         inner = attention.unwrapped(function)
-        if recorder and (
-            attention.calls_a_library(inner, recorder.bindings) or attention.is_exact(inner, recorder.bindings)
-        ):
+        is_exact = recorder and attention.is_exact(inner, recorder.bindings)
+        if is_exact and not self._override and (result := attention.in_our_own_terms(args, rest)) is not None:
+            return result
+        if recorder and (is_exact or attention.calls_a_library(inner, recorder.bindings)):
             outline, tensors = flatten(([_fixed(value) for value in args], {k: _fixed(v) for k, v in rest.items()}))
 
             def chosen_attention(*tensors: Tensor) -> list[Tensor]:

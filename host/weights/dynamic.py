@@ -6,7 +6,7 @@ merges its LoRA, and notes the pages' serial numbers in `_v_signature`. So addre
 """
 
 from collections.abc import Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from operator import itemgetter
 from typing import Any
 
@@ -39,8 +39,53 @@ def weight_functions(layer: nn.Module) -> list[Any]:
     return [*getattr(layer, "weight_function", ()), *getattr(layer, "bias_function", ())]
 
 
-class DynamicWeights(WeightSource):
+class DynamicLayers(WeightSource):
+    """For a model with live layers, which upload their weights themselves. The blocks read only small weights."""
+
     def __init__(self) -> None:
+        self._copies: dict[Slot, Tensor] = {}
+
+    def hold(self, layer: Any, stack: ExitStack) -> list[Any] | None:
+        """It pins the layer's pages as the layer itself does, so ComfyUI evicts and streams as it would without us."""
+        if "_v" not in vars(layer):
+            return super().hold(layer, stack)
+        from comfy_aimdo import model_vbar
+
+        if layer._v_signature is None or (signature := model_vbar.vbar_fault(layer._v)) is None:
+            return None
+        stack.callback(model_vbar.vbar_unpin, layer._v)
+        if not model_vbar.vbar_signature_compare(signature, layer._v_signature):
+            return None
+        uploaded = {"weight": layer._v_weight, "bias": layer._v_bias}
+        return [*(layer._parameters | layer._buffers | uploaded).values()]
+
+    def lasting(self, slots: Sequence[Slot], own: Sequence[Tensor]) -> list[Tensor | None]:
+        """ComfyUI gives small weights, such as those of norms, new addresses at every load, so these are copied."""
+        found: list[Tensor | None] = []
+        copies, originals = [], []
+        for slot, tensor in zip(slots, own, strict=True):
+            if (used := self.in_use(slot, tensor)) is not tensor:
+                found.append(used)
+            elif tensor.nbytes > _LARGEST_COPIED:
+                found.append(None)
+            else:
+                copy = self._copies.get(slot)
+                if copy is None or (copy.shape, copy.dtype, copy.device) != (tensor.shape, tensor.dtype, tensor.device):
+                    copy = self._copies[slot] = torch.empty_like(tensor)
+                found.append(copy)
+                copies.append(copy)
+                originals.append(tensor)
+        if copies:
+            with torch.inference_mode():
+                torch._foreach_copy_(copies, originals)
+        return found
+
+
+class DynamicWeights(DynamicLayers):
+    """For a model whose graphs read all its weights."""
+
+    def __init__(self) -> None:
+        super().__init__()
         self._layers: list[Any] = []
         self._states: list[dict[str, Any]] = []
         self._span: Any = None
@@ -48,7 +93,6 @@ class DynamicWeights(WeightSource):
         self._listed: Hashable = None
         self._signature: Any = None
         self._uploads = 0
-        self._copies: dict[Slot, Tensor] = {}
 
     @contextmanager
     def acquire(self, root: nn.Module, x: Tensor, version: Hashable) -> Iterator[Hashable]:
@@ -84,27 +128,6 @@ class DynamicWeights(WeightSource):
     def in_use(self, slot: Slot, own: Tensor) -> Tensor:
         module, name = slot
         return getattr(module, f"_v_{name}") if name in ("weight", "bias") and _is_in_buffer(module) else own
-
-    def lasting(self, slots: Sequence[Slot], own: Sequence[Tensor]) -> list[Tensor | None]:
-        """ComfyUI gives small weights, such as those of norms, new addresses at every load, so these are copied."""
-        found: list[Tensor | None] = []
-        copies, originals = [], []
-        for slot, tensor in zip(slots, own, strict=True):
-            if (used := self.in_use(slot, tensor)) is not tensor:
-                found.append(used)
-            elif tensor.nbytes > _LARGEST_COPIED:
-                found.append(None)
-            else:
-                copy = self._copies.get(slot)
-                if copy is None or (copy.shape, copy.dtype, copy.device) != (tensor.shape, tensor.dtype, tensor.device):
-                    copy = self._copies[slot] = torch.empty_like(tensor)
-                found.append(copy)
-                copies.append(copy)
-                originals.append(tensor)
-        if copies:
-            with torch.inference_mode():
-                torch._foreach_copy_(copies, originals)
-        return found
 
     def _list_layers(self, root: nn.Module, device: torch.device) -> None:
         self._layers = [module for module in root.modules() if _is_in_buffer(module)]

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from onediff_comfy.deploy.guards.guard import Guard
+from onediff_comfy.engines.cuda import engine, plan
 from onediff_comfy.engines.cuda.runner import CudaRunner
 from support.third_party import resident
 from support.workflows import FAST, control, custom_node, lora, patch, picture, sag
@@ -19,6 +20,14 @@ def test_a_full_graph_changes_no_bit(rig, engine_in_use, monkeypatch):
     apart = rig.ours(workflow)
     assert apart.unet.joined == 0 and apart.unet.replays == again.unet.replays
     assert torch.equal(apart.value, full.value) and torch.equal(apart.value, again.value)
+
+
+def test_a_call_that_is_too_large_is_tried_as_a_full_graph_only_once(rig, monkeypatch):
+    attempts = []
+    monkeypatch.setattr(plan, "_LARGEST_IN_A_FULL_GRAPH", 0)
+    monkeypatch.setattr(engine, "full_graph_plan", lambda *args: attempts.append(1) or plan.full_graph_plan(*args))
+    runs = rig.follows(picture(FAST), picture(FAST, seed=2))
+    assert len(attempts) == 1 and not any(run.unet.joined for run in runs)
 
 
 def test_a_full_graph_follows_loras_hints_and_passes(rig):

@@ -16,7 +16,10 @@ from support.third_party import note, resident
 from support.transformers import drawn_by, prompt_for, transformer
 from support.workflows import FAST, control, custom_node, patch
 
+ON_GPU = torch.cuda.is_available()
 every_family = pytest.mark.parametrize("family", TRANSFORMERS)
+IN_FP32 = patch("ModelComputeDtype", dtype="fp32")
+"""On a GPU these models compute in bf16, whose rounding would hide a dropped change."""
 
 
 def lora(family, strength=2.0):
@@ -26,11 +29,11 @@ def lora(family, strength=2.0):
 @every_family
 def test_a_new_prompt_lora_size_or_batch_records_nothing(rig, family):
     first, *later = rig.follows(
-        drawn_by(family, FAST),
-        drawn_by(family, FAST, words="a boat at sea"),
-        drawn_by(family, FAST, lora(family)),
-        drawn_by(family, lora(family, -2.0), FAST, size=(96, 64)),
-        drawn_by(family, FAST, size=(80, 112), batch=2),
+        drawn_by(family, IN_FP32, FAST),
+        drawn_by(family, IN_FP32, FAST, words="a boat at sea"),
+        drawn_by(family, IN_FP32, FAST, lora(family)),
+        drawn_by(family, IN_FP32, lora(family, -2.0), FAST, size=(96, 64)),
+        drawn_by(family, IN_FP32, FAST, size=(80, 112), batch=2),
     )
     assert 0 < first.recordings <= 3 and [run.recordings for run in later] == [0] * 4
     assert first.unet.work_in_graphs == 1
@@ -38,10 +41,12 @@ def test_a_new_prompt_lora_size_or_batch_records_nothing(rig, family):
 
 @every_family
 def test_every_modulated_norm_is_fused_and_no_product_is_read(rig, compiled, family):
-    first, again = rig.follows(drawn_by(family, FAST))[0], rig.ours(drawn_by(family, FAST))
+    workflow = drawn_by(family, FAST)
+    first, again = rig.follows(workflow, dtype=torch.bfloat16 if ON_GPU else None)[0], rig.ours(workflow)
     assert torch.equal(first.value, again.value)
-    assert compiled["modulate"] and compiled["call_layer"] and compiled["chosen_attention"]
+    assert compiled["modulate"] and compiled["call_layer"] and compiled["attention"]
     assert not (compiled["layer_norm"] or compiled["linear"] or compiled["clone"] or compiled["repeat"])
+    assert not compiled["chosen_attention"] and (family != "sd3" or not compiled["rms_norm"])
     if family in ("flux", "flux2", "chroma", "qwen_image"):
         assert compiled["join_heads"] and not (compiled["rms_norm"] or compiled["cat"] or compiled["addcmul"])
     assert bool(compiled["activate"]) == (family in ("flux", "flux2", "chroma", "z_image"))
@@ -60,18 +65,17 @@ def test_without_triton_a_transformer_runs_as_stock_and_says_so(rig, engine_in_u
     assert run.unet.work_in_graphs == 0
 
 
-@pytest.mark.parametrize(
-    ("engine", "reason"),
-    [
-        ("auto", "this model has not been timed on a GPU"),
-        pytest.param("oneflow", "the oneflow engine does not run transformer models", marks=pytest.mark.oneflow),
-    ],
-)
-def test_only_the_cuda_engine_by_name_takes_a_transformer(rig, engine, reason):
-    workflow = drawn_by("flux", patch("ModelSpeedup", engine=engine))
+@pytest.mark.oneflow
+def test_oneflow_leaves_a_transformer_to_stock_and_says_so(rig):
+    workflow = drawn_by("flux", patch("ModelSpeedup", engine="oneflow"))
     run = rig.ours(workflow)
-    assert run.unet.engine == "stock" and reason in run.unet.line()
+    assert run.unet.engine == "stock" and "the oneflow engine does not run transformer models" in run.unet.line()
     assert torch.equal(run.value, rig.stock(workflow).value)
+
+
+@pytest.mark.gpu
+def test_auto_takes_a_transformer(rig):
+    rig.follows(drawn_by("flux", patch("ModelSpeedup", engine="auto")))
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=["bf16", "fp16"])
@@ -89,8 +93,8 @@ def test_half_precision_is_about_as_far_from_fp32_as_stocks(rig, compiled, famil
 @pytest.mark.parametrize("family", ["flux", "qwen_image"])
 def test_fp8_weights_with_a_lora(rig, family):
     model = transformer(family, "fp8_e4m3fn")
-    workflows = [drawn_by(family, FAST, *chain, model=model) for chain in ([], [lora(family)])]
-    rig.follows(*workflows, baseline=drawn_by(family))
+    workflows = [drawn_by(family, IN_FP32, FAST, *chain, model=model) for chain in ([], [lora(family)])]
+    rig.follows(*workflows, baseline=drawn_by(family, IN_FP32))
 
 
 @pytest.mark.parametrize("form", ["fp8", "int8"])
@@ -101,7 +105,7 @@ def test_comfyuis_quantised_products_stay_its_own(rig, family, form):
     model = transformer(f"{family}_{form}")
     workflows = [drawn_by(family, FAST, *chain, model=model) for chain in ([], [lora(family)])]
     # The activations are quantised too, so a difference in rounding grows to that of half precision.
-    _, run = rig.follows(*workflows, dtype=torch.bfloat16 if torch.cuda.is_available() else torch.float16)
+    _, run = rig.follows(*workflows, dtype=torch.bfloat16 if ON_GPU else torch.float16)
     assert run.recordings == 0
 
 
@@ -201,6 +205,10 @@ def _class_of_products(root, options):
     return replaced.object(type(_product(root)), "forward", _counted(type(_product(root)).forward, 1.2))
 
 
+def _function_of_products(root, options):
+    return replaced.object(torch.nn.functional, "linear", _counted(torch.nn.functional.linear, 1.2))
+
+
 def _attribute(root, options):
     return replaced.object(root.single_blocks[1].pre_norm, "eps", 30.0)
 
@@ -237,6 +245,7 @@ MEDDLING = {
         (_replaced_product, 3),
         (_weight_function, 3),
         (_class_of_products, 0),
+        (_function_of_products, 0),
         (_attribute, 4),
         (_attention, 0),
         (_wrapped_attention, 0),
@@ -314,7 +323,7 @@ def test_random_queues(rig, family):
         unit = 16 if family == "cosmos" else 8  # In 0.3.75 it takes no odd latent.
         size, words = [unit * draws.randrange(2, 11) for _ in range(2)], "a house at sea"[: draws.randrange(1, 15)]
         settings = {"size": size, "words": words, "batch": draws.randrange(1, 4), "cfg": draws.choice([1.0, 3.0])}
-        workflow = drawn_by(family, resident, *chain, **settings)
+        workflow = drawn_by(family, resident, IN_FP32, *chain, **settings)
         stock, ours = rig.stock(workflow), rig.ours(workflow)
         assert distance(ours.value, stock.value) <= tolerance(unet_dtype()), settings
         assert ours.calls == stock.calls and ours.unet.replays

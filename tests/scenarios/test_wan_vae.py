@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from support.adapters import draw
-from support.rig import vae_dtype
+from support.rig import has_dynamic_vram, vae_dtype
 from support.workflows import custom_node, node
 
 VAE = node.VaeSpeedup(vae=node.VAELoader(vae_name="tiny_wan_vae.safetensors"))
@@ -53,10 +53,12 @@ def test_tiles(rig):
 def test_the_kernels_give_stocks_picture(rig, with_kernels, compiled, frames):
     (run,) = rig.follows(decoded(1, frames, 2, 2), dtype=vae_dtype())
     assert compiled["norm_channels"] and compiled["convolve"] and compiled["upsample_convolve"] and not run.vae.notes
-    assert not (compiled["normalize"] or compiled["interpolate"])
+    assert not (compiled["normalize"] or compiled["conv3d"])
+    assert bool(compiled["join_frames"]) == (frames > 1) or rig.comfyui.version == "0.3.75"
+    assert compiled["interpolate"] <= has_dynamic_vram()  # Which casts the smallest weight on each call.
 
 
-def test_auto_leaves_it_to_stock_and_says_so(rig):
-    workflow = decoded(1, 1, 2, 2, vae=node.VaeSpeedup(**VAE.inputs, engine="auto"))
-    run = rig.ours(workflow)
-    assert "has not been timed" in run.vae.line() and torch.equal(run.value, rig.stock(workflow).value)
+@pytest.mark.every_engine
+def test_the_last_frames_of_each_chunk_reach_the_next(rig):
+    (run,) = rig.follows(decoded(1, 3, 2, 2), dtype=vae_dtype(), in_graphs=rig.engine == "cuda")
+    assert run.vae.replays

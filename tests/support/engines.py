@@ -18,7 +18,7 @@ class CudaEngineOnCpu(CudaEngine):
     def kernels(self):
         return {}
 
-    def prepare(self, dtype, *, transformers, capturing):
+    def prepare(self, dtype, network, *, capturing):
         self._capturing = capturing
 
     def is_captured(self, runner):

@@ -67,7 +67,7 @@ def install(monkeypatch):
     memory = {}
 
     def is_dynamic(patcher):
-        return type(patcher.model).__name__ in ("SDXL", "ControlNet", "AutoencoderKL")
+        return type(patcher.model).__name__ in ("SDXL", "ControlNet", "AutoencoderKL", "Flux")
 
     def partially_load(patcher, device, *args, **kwargs):
         model = patcher.model

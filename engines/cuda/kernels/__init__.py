@@ -22,6 +22,7 @@ def load(file: str, name: str = "") -> Callable[..., Any]:
 
 KERNELS: dict[Callable[..., Any], Callable[..., Any]] = {
     fused.activate: load("activate"),
+    fused.join_frames: load("convolve", "join_frames"),
     fused.join_heads: load("join_heads"),
     fused.modulate: load("modulate"),
     fused.add_bias: load("add_bias"),
@@ -36,6 +37,6 @@ KERNELS: dict[Callable[..., Any], Callable[..., Any]] = {
     fused.norm_channels: load("norm_channels"),
     fused.norm_groups: load("norm_groups"),
     fused.norm_rows: load("norm_rows"),
-    fused.attention: load("short_attention"),
+    fused.attention: load("attention"),
     fused.upsample_convolve: load("upsample_convolve"),
 }

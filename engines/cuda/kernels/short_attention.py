@@ -8,7 +8,6 @@ from torch import Tensor
 from .launch import cdiv, has_fast_dot, kernel, power_of_two, require
 
 _QUERIES, _KEYS = 64, 32
-_FEW_KEYS = 384
 
 
 @kernel("heads", "queries", "keys")
@@ -42,7 +41,7 @@ def _short_attention(
 
 def short_attention(q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> Tensor:
     batch, heads, queries, width = q.shape
-    require(0 < k.shape[2] <= _FEW_KEYS and k.shape == v.shape == (batch, heads, k.shape[2], width))
+    require(k.shape[2] > 0 and k.shape == v.shape == (batch, heads, k.shape[2], width))
     require(has_fast_dot(q.dtype) and width <= 160 and width % 8 == 0 and batch < 2**16)
     require(all(t.stride(3) == 1 and (heads == 1 or t.stride(1) == width) for t in (q, k, v)))
     out = q.new_empty((batch, queries, heads, width))

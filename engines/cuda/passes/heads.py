@@ -36,6 +36,14 @@ def join_values(graph: fx.Graph) -> None:
                 replace(values, fused.join_heads, parts, axis, None)
 
 
+def fuse_head_norms(graph: fx.Graph) -> None:
+    """torch's RMSNorm gives each head a block of threads, most of which it leaves idle."""
+    for node in calls(graph, "rms_norm"):
+        if len(spec(node).shape) == 4 and (norm := rms_norm_of(node)):
+            axis = 1 if spec(norm[0]).stride[1] > spec(norm[0]).stride[2] else 2
+            replace(node, fused.join_heads, [Heads(*norm)], axis, None)
+
+
 def _parts(x: fx.Node, axis: int) -> list[Heads]:
     parts = [x]
     if is_call(x, "cat") and (joined := arguments(x, "tensors", dim=0))[1] == axis and same_type(x, *joined[0]):

@@ -40,14 +40,25 @@ def split_convolutions(graph: fx.Graph) -> None:
 
 
 def split_video_convolutions(graph: fx.Graph) -> None:
-    """Only beside a norm that has a kernel in channels last. The weights are small, so no copy of them is kept."""
-    for node in calls(graph, "conv3d") if calls(graph, "normalize") else ():
+    """The weights are small, so no copy of them is kept."""
+    for node in calls(graph, "conv3d"):
         x, weight, bias, *geometry = _convolution(node)
         is_spelled_out = all(isinstance(setting, (tuple, list)) and len(setting) == 3 for setting in geometry[:3])
         if is_spelled_out and len(spec(x).shape) == 5 and same_type(node, x, weight, bias):
             replace(
                 node, fused.add_bias, insert(node, fused.convolve, x, weight, *geometry, like=node), bias, None, None
             )
+
+
+def join_frames(graph: fx.Graph) -> None:
+    """The earlier frames that a causal convolution sees, or the zeros that stand for them."""
+    for node in calls(graph, "cat"):
+        parts, axis = arguments(node, "tensors", dim=0)
+        is_convolved = any(is_call(user, "convolve") for user in node.users)
+        if axis == 2 and len(spec(node).shape) == 5 and is_convolved and same_type(node, *parts):
+            size: Any = parts[0].args[0] if is_call(parts[0], "zeros") and parts[0].args else None
+            pads = isinstance(size, (tuple, list)) and len(parts) > 1
+            replace(node, fused.join_frames, *((size[2], parts[1:]) if pads else (0, parts)))
 
 
 def fuse_channel_norms(graph: fx.Graph) -> None:

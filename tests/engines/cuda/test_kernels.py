@@ -114,4 +114,4 @@ def test_kernels_compile_for(capability, dtype):
     assert {"_add_bias", "_moments", "_affine", "_apply", "_norm_rows", "_geglu", "_interleave"} <= compiled
     assert {"_modulate", "_activate", "_join_heads", "_norm_channels"} <= compiled
     assert ("_short_attention" in compiled) == ("_grouped_linear" in compiled) == (capability >= 80)
-    assert ("_linear_geglu" in compiled) == (capability == 90)
+    assert ("_linear_geglu" in compiled) == ("_long_attention" in compiled) == (capability == 90)

@@ -188,7 +188,7 @@ def test_rotations_and_their_near_misses(body, is_fused):
         return body(lambda each: F.rms_norm(each, (16,), gamma, 1e-3), x, y, table)
 
     calls = fused_calls(function, draw(2, 4, 3, 16), draw(2, 4, 3, 16) + 1, draw(2, 1, 6, 8, 2, 2), draw(16))
-    assert calls["join_heads"] == is_fused
+    assert calls["join_heads"] and not calls["rms_norm"] and calls["addcmul"] != is_fused
 
 
 @pytest.mark.parametrize(

@@ -189,7 +189,7 @@ def test_compiling_ahead_goes_on_after_a_failure(monkeypatch):
     monkeypatch.setattr(launch, "hopper_cores", lambda: 0)
     monkeypatch.setattr(torch.cuda, "set_device", lambda device: None)
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
-    ahead.compile_common(torch.float16, transformers=True)
+    ahead.compile_common(torch.float16, "unet")
     assert {plain.__name__ for plain in tried} == set(
         "upsample_convolve norm_groups norm_rows attention grouped_linear geglu".split()
     )

@@ -1,0 +1,137 @@
+"""A transformer's products stay ComfyUI's own. They are captured only while their weights stay in place."""
+
+from collections import Counter
+from contextlib import contextmanager
+from unittest.mock import patch as replaced
+
+import pytest
+import torch
+
+from onediff_comfy.deploy.live import LiveLayers
+from support import fake_dynamic_vram
+from support.full_card import leave_no_room
+from support.rig import has_dynamic_vram
+from support.third_party import resident
+from support.transformers import drawn_by, transformer
+from support.workflows import FAST, custom_node, patch
+
+ON_GPU = torch.cuda.is_available()
+BLOCKS, STEPS = 4, 4
+LORA = patch("LoraLoaderModelOnly", lora_name="tiny_flux_lora.safetensors", strength_model=2.0)
+
+
+def flux(*chain, **rest):
+    return drawn_by("flux", FAST, *chain, steps=STEPS, **rest)
+
+
+@pytest.fixture
+def events(monkeypatch):
+    """Counts captures and their replays, and lists the placement of each block's call."""
+    counts, held = Counter(), LiveLayers.held
+    counts.placements = []
+    for name in ("capture_begin", "replay"):
+
+        def counted(*args, name=name, method=getattr(torch.cuda.CUDAGraph, name), **kwargs):  # noqa: B008
+            counts[name] += 1
+            return method(*args, **kwargs)
+
+        monkeypatch.setattr(torch.cuda.CUDAGraph, name, counted)
+
+    @contextmanager
+    def listed(layers):
+        with held(layers) as placement:
+            counts.placements.append(placement)
+            yield placement
+
+    monkeypatch.setattr(LiveLayers, "held", listed)
+    return counts
+
+
+@pytest.fixture
+def dynamic(rig, monkeypatch):
+    from comfy.model_patcher import ModelPatcher
+
+    if not has_dynamic_vram():
+        if ON_GPU or hasattr(ModelPatcher, "is_dynamic"):
+            pytest.skip("the fake is for a CPU, and a ComfyUI that has no dynamic VRAM of its own")
+        fake_dynamic_vram.install(monkeypatch)
+    rig.comfyui.free_memory()
+    yield
+    rig.comfyui.free_memory()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("form", ["", "_int8", "_fp8"])
+@pytest.mark.parametrize("chain", [[], [resident]], ids=["default", "resident"])
+def test_products_run_inside_captures_and_give_the_same_bits(rig, events, form, chain):
+    if form and rig.comfyui.version == "0.3.75":
+        pytest.skip("needs comfy-kitchen")
+    plain, patched = (flux(*chain, *more, model=transformer("flux" + form)) for more in ([], [LORA]))
+    first, _, again = rig.follows(plain, patched, plain, dtype=torch.bfloat16)
+    assert torch.equal(first.value, again.value) and not again.unet.notes
+    assert events["replay"] >= 3 * BLOCKS * (STEPS - 1)
+    events.clear()
+    rig.ours(plain)
+    assert (events["capture_begin"], events["replay"]) == (0, BLOCKS * STEPS)
+
+
+def test_after_a_new_lora_the_layers_upload_before_the_old_captures_run_again(rig, dynamic, events):
+    rig.stock(flux(LORA))
+    rig.follows(flux())
+    before, captures = events.placements[-BLOCKS:], events["capture_begin"]
+    events.placements.clear()
+    rig.follows(flux(LORA), baseline=flux())
+    assert all(before) and events.placements == [None] * BLOCKS + before * (STEPS - 1)
+    assert events["capture_begin"] == captures
+
+
+@custom_node
+def at_the_third_step(model, change):
+    def apply_model(executor, x, *args, **kwargs):
+        options = args[-1]
+        if options["sigmas"][0] != options["sample_sigmas"][2]:
+            return executor(x, *args, **kwargs)
+        with CHANGES[change](executor.class_obj, x.device):
+            return executor(x, *args, **kwargs)
+
+    clone = model.clone()
+    clone.add_wrapper("apply_model", apply_model)
+    return clone
+
+
+@contextmanager
+def _eviction(model, device):
+    model.dynamic_vbars[device].free_memory(1 << 30)
+    yield
+
+
+def _another_weight(model, device):
+    layer = model.diffusion_model.single_blocks[1].linear2
+    return replaced.dict(layer._parameters, weight=torch.nn.Parameter(-layer.weight, requires_grad=False))
+
+
+CHANGES = {"eviction": _eviction, "weight": _another_weight}
+
+
+def test_weights_that_are_evicted_in_mid_run_stream_between_our_kernels(rig, dynamic, events):
+    rig.follows(flux(LORA, lambda model: at_the_third_step(model, "eviction")), baseline=flux())
+    assert events.placements[-2 * BLOCKS :] == [None] * 2 * BLOCKS and events.placements[-2 * BLOCKS - 1]
+    rig.follows(flux())
+    assert all(events.placements[-BLOCKS:])
+
+
+def test_a_weight_that_is_swapped_in_mid_run_takes_effect(rig, events):
+    rig.follows(flux(resident, lambda model: at_the_third_step(model, "weight")), baseline=flux(resident))
+    assert all(events.placements) and len(set(events.placements)) == BLOCKS + 1
+
+
+@pytest.mark.parametrize("small_picture", [False, True], ids=["large", "small"])
+def test_without_room_for_graphs_only_a_large_picture_is_worth_our_kernels(rig, events, monkeypatch, small_picture):
+    from comfy.model_base import BaseModel
+
+    leave_no_room(monkeypatch, small_picture=small_picture)
+    rig.stock(flux())
+    estimate = BaseModel.memory_required  # Only we leave out the shapes of the conditioning.
+    monkeypatch.setattr(BaseModel, "memory_required", lambda m, s, **k: estimate(m, s, **k) if k else 1 << 50)
+    (run,) = rig.follows(flux(), in_graphs=not small_picture)
+    assert not events["capture_begin"] and ("VRAM is too short" in run.unet.line()) == small_picture
