@@ -1,7 +1,7 @@
 """A dict that forgets what was used least recently."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Generic, TypeVar
 
 Entry = TypeVar("Entry")
@@ -25,6 +25,9 @@ class LRU(Generic[Entry]):
 
     def __len__(self) -> int:
         return len(self._entries)
+
+    def values(self) -> Iterable[Entry]:
+        return self._entries.values()
 
     def clear(self) -> None:
         self._entries.clear()

@@ -11,18 +11,22 @@ from torch import Tensor
 from ...graph.spec import Spec
 from .workspace import Workspace
 
+Program = Callable[[Sequence[Tensor], Sequence[Tensor]], list[Tensor]]
+"""It takes the inputs, and buffers that it may use for its outputs."""
+
 
 class Capture:
     def __init__(
         self,
-        program: Callable[[Sequence[Tensor], Sequence[Tensor]], list[Tensor]],
+        program: Program,
         inputs: Sequence[Tensor],
         outputs: Sequence[Spec],
         workspace: Workspace,
         around: AbstractContextManager[Any],
-        has_images: bool = True,
+        *,
+        has_images: bool,
     ) -> None:
-        """`program` takes the inputs, and buffers that it may use for its outputs.
+        """With `has_images`, a tensor with four axes is taken for an image.
 
         An exception inside a capture can abort the process, so the program must have run at these sizes before.
         """

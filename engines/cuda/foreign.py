@@ -2,7 +2,7 @@
 
 import functools
 import sys
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 from unittest import mock
@@ -22,7 +22,7 @@ def adopt(kind: Hashable, operation: Operation, inputs: Sequence[Tensor]) -> Ope
     if not inputs[0].is_cuda:
         return operation
     if not (verdict := _verdicts[kind]):
-        verdict.append(can_be_captured(operation, inputs))
+        verdict.append(can_be_captured(operation, inputs, torch.cuda.Stream(inputs[0].device)))
 
     @functools.wraps(operation)
     def adopted(*tensors: Tensor) -> list[Tensor]:
@@ -32,13 +32,13 @@ def adopt(kind: Hashable, operation: Operation, inputs: Sequence[Tensor]) -> Ope
     return adopted if verdict[0] else None
 
 
-def can_be_captured(operation: Operation, inputs: Sequence[Tensor]) -> bool:
+def can_be_captured(operation: Operation, inputs: Sequence[Tensor], stream: torch.cuda.Stream) -> bool:
     """Whether it launches on the current stream and never waits for the GPU. Trying a capture could end the process.
 
-    Its inputs arrive late on a side stream. A kernel on another stream reads them too early, and a wait outlasts them.
+    Its inputs arrive late on `stream`. A kernel on another stream reads them too early, and a wait outlasts them.
     """
     device = inputs[0].device
-    generator, stream = torch.Generator(device).manual_seed(0), torch.cuda.Stream(device)
+    generator = torch.Generator(device).manual_seed(0)
     noise = [x.new_empty(x.shape).normal_(generator=generator) if x.is_floating_point() else x for x in inputs]
     expected = operation(*[x.clone() for x in noise])
     for cycles in (0, _DELAY_CYCLES):  # The first round pays for the stream's own allocations.
@@ -52,6 +52,14 @@ def can_be_captured(operation: Operation, inputs: Sequence[Tensor]) -> bool:
             waited = delay.query()
         torch.cuda.synchronize(device)
     return not waited and all(map(torch.equal, found, expected))
+
+
+def run_on(stream: torch.cuda.Stream, function: Callable[[], Any]) -> None:
+    """With nothing else on the device, for its side effects."""
+    torch.cuda.synchronize(stream.device)
+    with torch.cuda.stream(stream):
+        function()
+    torch.cuda.synchronize(stream.device)
 
 
 def launching_by_address() -> AbstractContextManager[Any]:

@@ -51,9 +51,9 @@ def convolve(x: Tensor, weight: Tensor, *geometry: Any) -> Tensor:
     return (F.conv2d if x.ndim == 4 else F.conv3d)(x.contiguous(), weight.contiguous(), None, *geometry)
 
 
-def join_frames(blank: int, parts: Sequence[Tensor]) -> Tensor:
-    """One video of `blank` frames of zeros, and then the parts."""
-    return F.pad(torch.cat(list(parts), 2), (0, 0, 0, 0, blank, 0))
+def convolve_frames(blank: int, parts: Sequence[Tensor], weight: Tensor, *geometry: Any) -> Tensor:
+    """The convolution of one video: `blank` frames of zeros, and then the parts."""
+    return convolve(F.pad(torch.cat(list(parts), 2), (0, 0, 0, 0, blank, 0)), weight, *geometry)
 
 
 def pointwise(x: Tensor, weight: Tensor) -> Tensor:
@@ -111,8 +111,10 @@ def norm_rows_fp8(
     return total, to_fp8(normal, scale)
 
 
-def modulate(x: Tensor, update: Update | None, modulation: Modulation | None) -> tuple[Tensor, Tensor]:
-    """The updated residual stream, and its modulated norm."""
+def modulate(
+    x: Tensor, update: Update | None, modulation: Modulation | None, out: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """The updated residual stream, for which `out` may be used, and its modulated norm."""
     if update:
         x = x + update.gate * _rms_norm(update.x, update.gamma, update.eps)
     if not modulation:

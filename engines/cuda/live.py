@@ -1,20 +1,28 @@
-"""A piece that calls live layers. It is captured while they only read weights that stay where they are."""
+"""A piece that calls live layers. It is captured while they only read weights that stay where they are.
 
-from collections.abc import Iterator, Sequence
+A library may keep scratch memory for each stream and replace it when a product needs more, as comfy-kitchen does for
+int8. So each size is rehearsed on the captures' stream first, and every capture from before a rehearsal is made again.
+"""
+
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ...graph.lru import LRU
 from ...graph.spec import Spec
 from ..derived import DerivedWeights, Placement
 from . import foreign
-from .capture import Capture
-from .runner import SHORT_OF_VRAM, CudaExecutable, CudaRunner
+from .capture import Capture, Program
+from .runner import MAX_SIZES, SHORT_OF_VRAM, CudaExecutable, CudaRunner
+from .workspace import Workspace
 
+_MAX_KINDS = 16
 _REFUSED = "kernels are launched one by one because a product or the attention cannot run in a CUDA graph"
+
+_rehearsals = 0
 
 
 class _Evicted(Exception):
@@ -24,8 +32,10 @@ class _Evicted(Exception):
 class LiveExecutable(CudaExecutable):
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
-        self.verdicts: LRU[list[bool]] = LRU(16, list)
+        self.verdicts: LRU[list[bool]] = LRU(_MAX_KINDS, list)
         """For each kind of layers, whether the piece can be captured with them."""
+        self.rehearsed: LRU[set[Hashable]] = LRU(MAX_SIZES, set)
+        """For each size, the kinds."""
 
     def bind(self, derived: DerivedWeights) -> "LiveRunner":
         return LiveRunner(self, derived)
@@ -36,6 +46,7 @@ class LiveRunner(CudaRunner):
     _placement: Placement | None = None
     """That which the captures read."""
     _in_place = False
+    _rehearsals = 0
 
     def __call__(self, activations: Sequence[Any], weights: Sequence[Tensor]) -> list[Tensor]:
         with self._derived.hold_layers() as placement:
@@ -44,27 +55,52 @@ class LiveRunner(CudaRunner):
                     self.release()
                 self._placement = placement
             self._in_place = placement is not None
+            self._drop_earlier_captures()
             return super().__call__(activations, weights)
+
+    def _drop_earlier_captures(self) -> None:
+        if self._rehearsals != _rehearsals:
+            self._rehearsals = _rehearsals
+            for state in self._sizes.values():
+                state.tried, state.capture = False, None
 
     def _may_use_graphs(self) -> bool:
         return self._in_place
 
-    def _capture(
-        self, tensors: list[Tensor], activations: Sequence[Any], weights: Sequence[Tensor], outputs: Sequence[Spec]
+    def _captured(
+        self,
+        program: Program,
+        size: Hashable,
+        tensors: list[Tensor],
+        outputs: Sequence[Spec],
+        workspace: Workspace,
+        around: AbstractContextManager[Any],
     ) -> Capture | None:
-        assert self._placement
         try:
-            if not (verdict := self._executable.verdicts[self._placement.kind]):
-                run = partial(self._run, weights, activations[len(tensors) :])
-                found = foreign.can_be_captured(lambda *inputs: run(inputs), tensors)
-                self._require_layers()  # A layer that had to fetch its weights says nothing about its kind.
-                verdict.append(found)
-            if verdict[0]:
-                return super()._capture(tensors, activations, weights, outputs)
+            if self._rehearse(program, size, tensors, workspace.stream):
+                return Capture(program, tensors, outputs, workspace, self._inside(around), has_images=False)
             self._notes.add(_REFUSED)
         except _Evicted:
             self._notes.add(SHORT_OF_VRAM)
         return None
+
+    def _rehearse(self, program: Program, size: Hashable, tensors: list[Tensor], stream: torch.cuda.Stream) -> bool:
+        """Whether the piece can be captured. The first rehearsal of a kind is the trial that tells."""
+        global _rehearsals
+        assert self._placement
+        kind, rehearsed = self._placement.kind, self._executable.rehearsed[size]
+        verdict = self._executable.verdicts[kind]
+        if verdict and (kind in rehearsed or not verdict[0]):
+            return verdict[0]
+        _rehearsals += 1
+        self._drop_earlier_captures()
+        if verdict:
+            foreign.run_on(stream, lambda: program(tensors, ()))
+        found = bool(verdict) or foreign.can_be_captured(lambda *inputs: program(inputs, ()), tensors, stream)
+        self._require_layers()  # A layer that had to fetch its weights says nothing about its kind.
+        verdict[:] = [found]
+        rehearsed.add(kind)
+        return found
 
     @contextmanager
     def _inside(self, around: AbstractContextManager[Any]) -> Iterator[None]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from torch import fx
 
-from ...graph.edit import calls, is_call
+from ...graph.edit import is_call
 from ...graph.fallback import Fallback
 from ...graph.spec import is_tensor, spec
 from ..base import TOO_LARGE, Capturing
@@ -29,8 +29,6 @@ class Plan:
     growth: float
     """Estimated bytes of temporaries for each of those bytes."""
     is_full_graph: bool = False
-    has_images: bool = True
-    """Whether a tensor with four axes is an image."""
 
     def temporaries(self, edges: int) -> int:
         return int(self.growth * edges) + _CUBLAS_SCRATCH
@@ -40,7 +38,7 @@ def piece_plan(graph: fx.Graph, capturing: Capturing | None) -> Plan:
     work = [node for node in graph.nodes if node.op == "call_function" and not is_call(node, *_NO_LAUNCH)]
     launches = len(work) + 2 * sum(is_call(node, "norm_groups") for node in work)
     most_edges = launches * _BYTES_WORTH_A_LAUNCH if launches >= _FEWEST_LAUNCHES else -1
-    return Plan(capturing, most_edges, 4 * _largest(work) / _edges(graph), has_images=not calls(graph, "call_layer"))
+    return Plan(capturing, most_edges, 4 * _largest(work) / _edges(graph))
 
 
 def full_graph_plan(graph: fx.Graph, capturing: Capturing | None) -> Plan:

@@ -23,13 +23,14 @@ from ...graph.spec import Spec, spec
 from ..base import Executable
 from ..derived import DerivedWeights
 from .budget import budget
-from .capture import Capture
+from .capture import Capture, Program
 from .constants import lift
 from .dispatch import Function, resolve
 from .eager import attention_backends
-from .fused import add_bias
+from .fused import add_bias, modulate
 from .plan import Plan
 from .switches import switches
+from .workspace import Workspace
 
 MAX_SIZES = 24
 SHORT_OF_VRAM = "some kernels are launched one by one because VRAM is short"
@@ -117,10 +118,6 @@ class CudaRunner:
     def _may_use_graphs(self) -> bool:
         return True
 
-    def _inside(self, around: AbstractContextManager[Any]) -> AbstractContextManager[Any]:
-        """The context of a capture, given the host's."""
-        return around
-
     def _key(self, activations: Sequence[Any]) -> Hashable:
         if self._executable.plan.is_full_graph:
             return switches()
@@ -148,8 +145,19 @@ class CudaRunner:
                 self._notes.add(SHORT_OF_VRAM)
             return None
         program = partial(self._run, weights, activations[len(tensors) :])
-        around = self._inside(plan.capturing(self._device, admitted[1]))
-        return Capture(program, tensors, outputs, admitted[0], around, plan.has_images)
+        around = plan.capturing(self._device, admitted[1])
+        return self._captured(program, self._key(activations), tensors, outputs, admitted[0], around)
+
+    def _captured(
+        self,
+        program: Program,
+        size: Hashable,
+        tensors: list[Tensor],
+        outputs: Sequence[Spec],
+        workspace: Workspace,
+        around: AbstractContextManager[Any],
+    ) -> Capture | None:
+        return Capture(program, tensors, outputs, workspace, around, has_images=True)
 
     def _run(
         self, weights: Sequence[Tensor], sizes: Sequence[int], tensors: Sequence[Tensor], into: Sequence[Tensor] = ()
@@ -164,6 +172,9 @@ class CudaRunner:
 
 def _call_into(buffers: dict[fx.Node, Tensor], step: Step, args: Any, kwargs: Any) -> Any:
     """Writes a block's final sum straight into its output buffer, which saves a copy."""
+    if step.node.target is modulate:
+        total = next((buffers.get(user) for user in step.node.users if user.args[1] == 0), None)
+        return step.function(*args, out=total)
     buffer = buffers.get(step.node)
     if buffer is not None and step.node.target is add_bias:
         return step.function(*args, out=buffer)

@@ -60,7 +60,8 @@ def _keys(specs: Sequence[Spec]) -> Iterator[tuple[int, int]]:
 
 @functools.cache
 def _capture_stream(device: torch.device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)
+    """torch deals the same few streams out in turn, and hardly anyone else asks for those of this priority."""
+    return torch.cuda.Stream(device, priority=-1)
 
 
 def trim(device: torch.device) -> None:

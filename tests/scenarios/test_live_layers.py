@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from onediff_comfy.deploy.live import LiveLayers
+from onediff_comfy.engines.cuda.live import LiveRunner
 from support import fake_dynamic_vram
 from support.full_card import leave_no_room
 from support.rig import has_dynamic_vram
@@ -69,20 +70,45 @@ def test_products_run_inside_captures_and_give_the_same_bits(rig, events, form, 
     plain, patched = (flux(*chain, *more, model=transformer("flux" + form)) for more in ([], [LORA]))
     first, _, again = rig.follows(plain, patched, plain, dtype=torch.bfloat16)
     assert torch.equal(first.value, again.value) and not again.unet.notes
-    assert events["replay"] >= 3 * BLOCKS * (STEPS - 1)
     events.clear()
     rig.ours(plain)
-    assert (events["capture_begin"], events["replay"]) == (0, BLOCKS * STEPS)
+    # At each load, dynamic VRAM moves the weights under 16 KiB, and a tiny model has such products.
+    expected = (BLOCKS, BLOCKS * (STEPS - 1)) if has_dynamic_vram() and not chain else (0, BLOCKS * STEPS)
+    assert (events["capture_begin"], events["replay"]) == expected
 
 
-def test_after_a_new_lora_the_layers_upload_before_the_old_captures_run_again(rig, dynamic, events):
+@pytest.mark.gpu
+def test_no_capture_is_older_than_the_last_first_run_of_a_size_on_its_stream(rig, events, monkeypatch):
+    """comfy-kitchen allocates scratch memory for a stream at such a run, and frees what it had."""
+    seen, run, begin, replay = [], LiveRunner._run, torch.cuda.CUDAGraph.capture_begin, torch.cuda.CUDAGraph.replay
+    faults = []
+
+    def noted(runner, weights, sizes, tensors, *rest):
+        key = torch.cuda.current_stream(), id(runner._executable), *(tensor.shape for tensor in tensors)
+        if key[0] != torch.cuda.default_stream() and key not in seen:
+            faults.append(torch.cuda.is_current_stream_capturing())
+            seen.append(key)
+        return run(runner, weights, sizes, tensors, *rest)
+
+    def begun(graph, *args, **kwargs):
+        graph.age = len(seen)
+        begin(graph, *args, **kwargs)
+
+    monkeypatch.setattr(LiveRunner, "_run", noted)
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "capture_begin", begun)
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda g: faults.append(g.age != len(seen)) or replay(g))
+    rig.follows(flux(resident), flux(resident, size=(96, 64)), flux(resident))
+    assert len(seen) == 4 and events["replay"] and not any(faults)
+
+
+def test_after_a_new_lora_the_layers_upload_before_any_capture_runs(rig, dynamic, events):
     rig.stock(flux(LORA))
     rig.follows(flux())
-    before, captures = events.placements[-BLOCKS:], events["capture_begin"]
+    before = events.placements[-BLOCKS:]
     events.placements.clear()
     rig.follows(flux(LORA), baseline=flux())
-    assert all(before) and events.placements == [None] * BLOCKS + before * (STEPS - 1)
-    assert events["capture_begin"] == captures
+    assert events.placements[:BLOCKS] == [None] * BLOCKS and all(events.placements[BLOCKS:])
+    assert ON_GPU or events.placements[BLOCKS:] == before * (STEPS - 1)
 
 
 @custom_node

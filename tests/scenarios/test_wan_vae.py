@@ -54,7 +54,7 @@ def test_the_kernels_give_stocks_picture(rig, with_kernels, compiled, frames):
     (run,) = rig.follows(decoded(1, frames, 2, 2), dtype=vae_dtype())
     assert compiled["norm_channels"] and compiled["convolve"] and compiled["upsample_convolve"] and not run.vae.notes
     assert not (compiled["normalize"] or compiled["conv3d"])
-    assert bool(compiled["join_frames"]) == (frames > 1) or rig.comfyui.version == "0.3.75"
+    assert bool(compiled["convolve_frames"]) == (frames > 1) or rig.comfyui.version == "0.3.75"
     assert compiled["interpolate"] <= has_dynamic_vram()  # Which casts the smallest weight on each call.
 
 

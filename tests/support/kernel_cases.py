@@ -57,6 +57,10 @@ def cases(dtype, device):
         weight = draw(32, 16, 3, 3, 3, scale=0.1)[:, :, -depth:]
         return fused.convolve, (draw(2, 16, 3, 5, 4), weight, (1, 1, 1), (padding, 1, 1), (1, 1, 1), 1)
 
+    def convolved_frames(blank, *parts):
+        weight = draw(32, parts[0].shape[1], 3, 3, 3, scale=0.1)
+        return fused.convolve_frames, (blank, parts, weight, (1, 1, 1), (0, 1, 1), (1, 1, 1), 1)
+
     flat = torch.full((1, 32, 24, 24), 200.0).to(device, dtype)
     flat[:, :, 5, 7] += 2
     sliced = draw(2, 9, 3, 2, 16)
@@ -95,8 +99,9 @@ def cases(dtype, device):
         "convolution of a video": convolved_video(3, 0),
         "convolution of frames": convolved_video(1, 0),
         "convolution of padded frames": convolved_video(1, 1),
-        "frames after zeros": (fused.join_frames, (1, [draw(2, 16, 1, 3, 5), video(2, 16, 3, 3, 5)[:, :, 1:]])),
-        "frames": (fused.join_frames, (0, [video(1, 16, 2, 3, 5), video(1, 16, 1, 3, 5)])),
+        "frames after zeros": convolved_frames(1, draw(2, 16, 1, 3, 5), video(2, 16, 3, 3, 5)[:, :, 1:]),
+        "frames": convolved_frames(0, video(1, 16, 2, 3, 5), video(1, 16, 1, 3, 5)),
+        "wide frames after zeros": convolved_frames(2, video(2, 64, 1, 3, 5), draw(2, 64, 2, 3, 5)),
         "upsampling": upsampled(image(2, 24, 3, 7), None),
         "upsampling of one pixel": upsampled(draw(3, 24, 1, 1), (2, 2)),
         "upsampling to an odd size": upsampled(image(1, 24, 3, 4), (5, 8)),

@@ -22,11 +22,11 @@ def load(file: str, name: str = "") -> Callable[..., Any]:
 
 KERNELS: dict[Callable[..., Any], Callable[..., Any]] = {
     fused.activate: load("activate"),
-    fused.join_frames: load("convolve", "join_frames"),
     fused.join_heads: load("join_heads"),
     fused.modulate: load("modulate"),
     fused.add_bias: load("add_bias"),
     fused.convolve: load("convolve"),
+    fused.convolve_frames: load("convolve_frames"),
     fused.geglu: load("geglu"),
     fused.grouped_linear: load("grouped_linear"),
     fused.linear_geglu: load("linear_geglu"),

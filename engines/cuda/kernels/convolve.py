@@ -1,30 +1,17 @@
 """cuDNN's convolution in channels last, which spares it a transpose on each side."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor
 
-from .launch import pixels, require
+from .launch import pixels
 
 
 def convolve(x: Tensor, weight: Tensor, *geometry: Any) -> Tensor:
     if x.ndim == 5:
         return _convolve_video(pixels(x), weight, *geometry)
     return F.conv2d(pixels(x), pixels(weight), None, *geometry)
-
-
-def join_frames(blank: int, parts: Sequence[Tensor]) -> Tensor:
-    """torch's `cat` leaves channels last unless every part is, and blank frames are not."""
-    (batch, channels, _, *sides), lengths = parts[0].shape, [blank, *(part.shape[2] for part in parts)]
-    require(all((*part.shape[:2], *part.shape[3:]) == (batch, channels, *sides) for part in parts))
-    out = parts[0].new_empty((batch, sum(lengths), *sides, channels)).movedim(-1, 1)
-    zeros, *places = out.split(lengths, 2)
-    zeros.zero_()
-    for place, part in zip(places, parts, strict=True):
-        place.copy_(part)
-    return out
 
 
 def _convolve_video(x: Tensor, weight: Tensor, stride: Any, padding: Any, dilation: Any, groups: int) -> Tensor:

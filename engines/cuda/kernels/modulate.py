@@ -45,7 +45,9 @@ def _modulate(
         tl.store(out + at, value, inside)
 
 
-def modulate(x: Tensor, update: Update | None, modulation: Modulation | None) -> tuple[Tensor, Tensor]:
+def modulate(
+    x: Tensor, update: Update | None, modulation: Modulation | None, out: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
     images, tokens, width = len(x), math.prod(x.shape[1:-1]), x.shape[-1]
     require(width <= _WIDEST and images < 2**16 and x.numel() > 0 and (not update or update.x.shape == x.shape))
 
@@ -61,14 +63,14 @@ def modulate(x: Tensor, update: Update | None, modulation: Modulation | None) ->
         return x if gamma is None else gamma.contiguous()
 
     term, norm = update or Update(x, None), modulation or Modulation(False, None, 0.0, 0.0, None, None)
-    total = x.new_empty(x.shape) if update else x
-    out, padded = x.new_empty(x.shape) if modulation else total, power_of_two(width)
+    total = (out if out is not None and out.is_contiguous() else x.new_empty(x.shape)) if update else x
+    normal, padded = x.new_empty(x.shape) if modulation else total, power_of_two(width)
     _modulate(
         (tokens, images, 1),
         *rows_of(x), *rows_of(term.x), *per_image(term.gate), per_channel(term.gamma), float(term.eps),
         per_channel(norm.gamma), float(norm.eps), float(norm.offset), *per_image(norm.scale), *per_image(norm.shift),
-        total, out, tokens, width,
+        total, normal, tokens, width,
         UPDATES=bool(update), UPDATE_NORM=term.gamma is not None, MODULATES=bool(modulation), CENTRED=norm.centred,
         GAMMA=norm.gamma is not None, SHIFTS=norm.shift is not None, WIDTH=padded, num_warps=max(1, padded // 512),
     )  # fmt: skip
-    return total, out
+    return total, normal

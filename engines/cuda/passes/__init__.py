@@ -11,7 +11,7 @@ _PASSES = (
     images.fold_upsampling,
     images.split_convolutions,
     images.split_video_convolutions,
-    images.join_frames,
+    images.fuse_earlier_frames,
     images.fuse_residuals,
     images.fuse_channel_norms,
     images.fuse_group_norms,

@@ -50,15 +50,16 @@ def split_video_convolutions(graph: fx.Graph) -> None:
             )
 
 
-def join_frames(graph: fx.Graph) -> None:
-    """The earlier frames that a causal convolution sees, or the zeros that stand for them."""
-    for node in calls(graph, "cat"):
-        parts, axis = arguments(node, "tensors", dim=0)
-        is_convolved = any(is_call(user, "convolve") for user in node.users)
-        if axis == 2 and len(spec(node).shape) == 5 and is_convolved and same_type(node, *parts):
+def fuse_earlier_frames(graph: fx.Graph) -> None:
+    """A causal convolution joins them to its input, or zeros that stand for them."""
+    for node in calls(graph, "convolve"):
+        x, *rest = node.args
+        if is_call(x, "cat") and len(spec(x).shape) == 5:
+            parts, axis = arguments(x, "tensors", dim=0)
             size: Any = parts[0].args[0] if is_call(parts[0], "zeros") and parts[0].args else None
-            pads = isinstance(size, (tuple, list)) and len(parts) > 1
-            replace(node, fused.join_frames, *((size[2], parts[1:]) if pads else (0, parts)))
+            frames = (size[2], parts[1:]) if isinstance(size, (tuple, list)) and len(parts) > 1 else (0, parts)
+            if axis == 2 and same_type(x, *parts):
+                replace(node, fused.convolve_frames, *frames, *rest)
 
 
 def fuse_channel_norms(graph: fx.Graph) -> None:
