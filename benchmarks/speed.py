@@ -52,6 +52,7 @@ def run(options: argparse.Namespace, scratch: Path, results: dict[str, Any]) -> 
     for wait in (*waits, *compiles.values(), *flops.values()):
         wait.exception()
     results["machine"] = pools[0].submit(worker.machine).result()
+    results["machine"]["tflops"] = pools[0].submit(worker.sustained_tflops).result()
     results["flops"] = {name: future.result() for name, future in flops.items() if not future.exception()}
 
     # The rows that already hold models on the card go first, and leave it.

@@ -144,19 +144,20 @@ def error(found: Path, exact: Path) -> float:
 
 
 def machine() -> dict[str, Any]:
-    """The card, and the rate that it sustains on SDXL's own products."""
     import torch
 
-    facts = {"comfyui": _state["comfyui"].version, "torch": torch.__version__, "card": "CPU", "tflops": float("nan")}
+    facts = {"comfyui": _state["comfyui"].version, "torch": torch.__version__, "card": "CPU"}
     if torch.cuda.is_available():
-        facts |= {"card": torch.cuda.get_device_name(), "tflops": _sustained_tflops()}
-        facts["allocator"] = torch.cuda.get_allocator_backend()
+        facts |= {"card": torch.cuda.get_device_name(), "allocator": torch.cuda.get_allocator_backend()}
     return facts
 
 
-def _sustained_tflops(layers: int = 10, rounds: int = 200) -> float:
-    """It runs for long enough to reach the card's power limit, on more weights than its cache holds."""
+def sustained_tflops(layers: int = 10, rounds: int = 200) -> float:
+    """On SDXL's own products, for long enough to reach the card's power limit, on more weights than its cache holds."""
     import torch
+
+    if not torch.cuda.is_available():
+        return float("nan")
 
     def draw(*shape: int) -> torch.Tensor:
         return torch.randn(shape, dtype=torch.float16, device="cuda")
@@ -170,6 +171,7 @@ def _sustained_tflops(layers: int = 10, rounds: int = 200) -> float:
     multiply()
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         multiply()
+        torch._C._cuda_clearCublasWorkspaces()  # Its scratch memory belongs to this graph.
     started = time.perf_counter()
     for _ in range(rounds):
         graph.replay()

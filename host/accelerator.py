@@ -146,6 +146,8 @@ class Accelerator:
                     self.may_keep_results = memory.may_keep_results(room, activations())
                 if self._too_slow:
                     raise Fallback(self._too_slow)
+                if needs_graphs and dynamic and memory.is_streaming(weight_versions.run()):
+                    raise Fallback(STREAMS)
                 if reason := untrusted or (method and self._check_code(root, method)):
                     self.report.fall_back(reason)
                     deployed = functools.partial(Deployment.call_untrusted, root=root, function=stock)
@@ -153,6 +155,8 @@ class Accelerator:
                 deployment.context.version = self._acquire(stack, deployment.context.source, root, x, version)
             except Fallback as fallback:
                 self.fall_back(fallback.reason)
+                if needs_graphs and fallback.reason is STREAMS and not memory.is_streaming(self._run):
+                    memory.note_streaming(self.engine, self._run)
             except (ImportError, AttributeError, KeyError, TypeError) as error:
                 self.fall_back(missing_hook(error))
             else:

@@ -29,6 +29,7 @@ _EVERYTHING = 1e29
 """ComfyUI asks for more bytes than this when it unloads for another reason than a shortage."""
 
 _least_room: dict[tuple[str, str], float] = {}
+_streaming_run: int | None = None
 
 
 class OnediffGraphs(nn.Module):
@@ -110,13 +111,22 @@ def allow(engine: Engine, model: str, device: torch.device, activations: float) 
 
 
 def must_stream(room: float) -> bool:
-    """Whether a run under dynamic VRAM does not fit, even in ComfyUI's reserve.
+    """Whether a run under dynamic VRAM does not fit.
 
     Pinning one of its models would then only push the others out, which is slower than ComfyUI's own sharing.
     """
-    import comfy.model_management as manager
+    return room < 0
 
-    return room + manager.extra_reserved_memory() < 0
+
+def note_streaming(engine: Engine, run: int | None) -> None:
+    """A model's weights did not fit after all, so for the rest of the `run` all the room is ComfyUI's to share."""
+    global _streaming_run
+    _streaming_run = run
+    engine.limit_memory(0)
+
+
+def is_streaming(run: int | None) -> bool:
+    return run is not None and run == _streaming_run
 
 
 def may_keep_results(room: float, activations: float) -> bool:

@@ -125,6 +125,13 @@ def test_weights_that_no_longer_fit_stream_through_stock_code(rig):
     rig.follows(picture(FAST, lora("a")), baseline=PLAIN)
 
 
+def test_once_one_model_streams_the_others_of_that_run_are_no_longer_pinned(rig, engine_in_use):
+    crowded = picture(FAST, lora("conv"), lambda model: evicting(model, True), controls=[control()])
+    (run,) = rig.follows(crowded, baseline=picture(controls=[control()]), in_graphs=False)
+    assert (run.unet.stock_calls, run.controlnet.stock_calls) == (2, 1) and engine_in_use.held_memory() == 0
+    rig.follows(picture(FAST, controls=[control()]))
+
+
 def test_a_run_whose_models_do_not_fit_together_pins_none_of_them(rig, engine_in_use, monkeypatch):
     import comfy.model_management as manager
 
