@@ -298,7 +298,7 @@ def test_a_template_has_a_thumbnail_and_opens_readable_with_no_overlap(user, ren
     user.wait(f"document.querySelector('img[src^=blob][alt={path.stem}]')?.naturalWidth == 512")
     dialog.get_by_text(path.stem, exact=True).first.click()
     user.wait(f"workflows.activeWorkflow.filename == {path.stem!r}")
-    user.status("ModelSpeedup" if path == MAIN else "OneDiffCheckpointLoaderSimple", NO_RUN)
+    user.status("ModelSpeedup" if "ModelSpeedup" in path.read_text() else "OneDiffCheckpointLoaderSimple", NO_RUN)
     assert_no_overlap(user)
     assert user.do("return app.canvas.ds.scale >= 0.58 && !app.canvas.low_quality")
     window = user.page.viewport_size

@@ -7,8 +7,8 @@ from onediff_comfy.runner.compare import relative_error, without_nodes
 from onediff_comfy.runner.locate import PACK, has_gpu
 from support import adapters
 
-# Each shipped workflow, and each as it was saved in format version 1 where that differs.
-FILES = [*sorted((PACK / "tests/interface/version_1").glob("*.ui.json")), *sorted((PACK / "workflows").glob("*.json"))]
+# Each shipped SDXL workflow, and each as it was saved in format version 1 where that differs.
+FILES = [*sorted(PACK.glob("tests/interface/version_1/*.ui.json")), *sorted(PACK.glob("workflows/sdxl*.json"))]
 WORKFLOWS = list({path.read_bytes(): path for path in FILES}.values())
 
 

@@ -9,12 +9,14 @@ import torch
 
 from onediff_comfy.engines.cuda import fused
 from onediff_comfy.runner.errors import Interrupted
+from onediff_comfy.runner.locate import PACK
+from onediff_comfy.runner.result import is_link
 from onediff_comfy.runner.standins.transformers import TRANSFORMERS
 from support.adapters import draw
-from support.rig import CALLS, distance, tolerance, unet_dtype
+from support.rig import CALLS, distance, tolerance, unet_dtype, vae_dtype
 from support.third_party import note, resident
 from support.transformers import drawn_by, prompt_for, transformer
-from support.workflows import FAST, control, custom_node, patch
+from support.workflows import FAST, control, custom_node, node, patch
 
 ON_GPU = torch.cuda.is_available()
 every_family = pytest.mark.parametrize("family", TRANSFORMERS)
@@ -328,3 +330,35 @@ def test_random_queues(rig, family):
         assert distance(ours.value, stock.value) <= tolerance(unet_dtype()), settings
         assert ours.calls == stock.calls and ours.unet.replays
         assert stock.calls or not ours.unet.fallbacks, settings
+
+
+@custom_node
+def flux_vae():
+    """It has 16 channels and no convolution between the latent and the decoder. Z-Image uses it too."""
+    from comfy.ldm.modules.diffusionmodules.model import Decoder, Encoder
+    from comfy.sd import VAE
+
+    shape = {"ch": 128, "ch_mult": [1, 2, 4, 4], "num_res_blocks": 2, "attn_resolutions": [], "resolution": 256}
+    weights = {}
+    for part, kind in (("encoder", Encoder), ("decoder", Decoder)):
+        for name, empty in kind(**shape, in_channels=3, out_ch=3, z_channels=16).state_dict().items():
+            noise = torch.randn(empty.shape, generator=torch.Generator().manual_seed(len(weights)))
+            weights[f"{part}.{name}"] = noise * empty[0].numel() ** -0.5 if empty.ndim > 1 else 1 + 0.1 * noise
+    return VAE(sd=weights)
+
+
+def test_the_shipped_workflow(rig):
+    prompt = rig.comfyui.prompt(PACK / "workflows/z_image_turbo.json")
+    stand_ins = {"UNETLoader": transformer("z_image"), "CLIPTextEncode": prompt_for("z_image"), "VAELoader": flux_vae()}
+    small = {"width": 32, "height": 32, "engine": rig.engine}
+
+    def wired(node_id, slot=0):
+        kind, inputs = prompt[node_id]["class_type"], prompt[node_id]["inputs"]
+        if kind in stand_ins:
+            return stand_ins[kind]
+        given = {name: wired(*value) if is_link(value) else small.get(name, value) for name, value in inputs.items()}
+        return getattr(node, kind)(**given)
+
+    (saved,) = (each["inputs"]["images"] for each in prompt.values() if each["class_type"] == "SaveImage")
+    (run,) = rig.follows(wired(*saved), dtype=vae_dtype())
+    assert run.sped_up == {"UNet", "VAE"} and run.value.std() > 0.01
