@@ -40,8 +40,10 @@ def _own_rows(pool: ProcessPoolExecutor, options: argparse.Namespace, streams: b
         yield row, entry
     if streams:
         with _only_free(pool.submit(dit_worker.unload).result() // 2 + _ACTIVATIONS):
-            for row in ("stock", "ours"):
-                yield f"{row}, streamed", pool.submit(dit_worker.measure, row).result()
+            # How much dynamic VRAM keeps depends on when it last asked the driver, so each row gets to go first once.
+            turns = [(row, pool.submit(dit_worker.measure, row).result()) for row in ("stock", "ours", "ours", "stock")]
+        for row in ("stock", "ours"):
+            yield f"{row}, streamed", min((entry for who, entry in turns if who == row), key=lambda entry: entry["ms"])
 
 
 def run(options: argparse.Namespace, scratch: Path) -> dict[str, dict[str, Any]]:

@@ -39,13 +39,15 @@ class Budget:
         was_or_is_zero = min(self._limit, nbytes) <= 0
         self._limit, self._limit_for_copies = nbytes, min(nbytes, copies)
         worn = any(workspace.captures >= _CAPTURES_PER_WORKSPACE for workspace in self._workspaces.values())
-        if was_or_is_zero or self.held() > nbytes or worn:
+        if (held := self.held()) > nbytes or was_or_is_zero or worn:
             for holder in list(self.holders):
                 holder.release()
             for derived in self._copies:
                 derived.clear()
             self._workspaces.clear()
             self.denied, self.largest_unkept = False, 0
+            if held > nbytes:  # Dynamic VRAM asks the driver what is free, and torch's cache would count as used.
+                torch.cuda.empty_cache()
         # Dropping a model also frees graphs, without a call to this class.
         for device in self._devices.difference(self._workspaces):
             self._devices.remove(device)

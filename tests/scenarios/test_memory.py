@@ -134,6 +134,9 @@ def watched(samples, model, control_net, vae):
 
 @pytest.mark.every_engine
 def test_no_model_outlives_free_memory(rig):
+    """Under dynamic VRAM, the models of a process's first queue outlive it without our nodes too."""
+    rig.stock(picture(), fresh=True)
+    rig.comfyui.free_memory()
     net, family = fast_net("tiny_controlnet_b"), "sdxl_b"
     latent = picture(lora("a"), FAST, sag(), foreign("draws_noise"), family=family, controls=[control(net)], steps=2)
     pictures = decoded(latent, family)
