@@ -101,7 +101,7 @@ class _Callers(TorchFunctionMode):
         frame: FrameType | None = sys._getframe(1)
         while frame and frame.f_code is not call_layer.__code__:
             space = frame.f_globals
-            if space.get("__name__", "").partition(".")[0] not in sys.stdlib_module_names:
+            if str(space.get("__name__")).partition(".")[0] not in sys.stdlib_module_names:
                 self._recorder.bindings.add_code(frame.f_code, space)
                 if owner := self._trust.untrusted(space.get("__file__") or frame.f_code.co_filename):
                     self._recorder.fall_back(Untrusted(f"code from {owner} runs inside the block"))

@@ -19,7 +19,8 @@ from .capture import Capture, Program
 from .runner import MAX_SIZES, SHORT_OF_VRAM, CudaExecutable, CudaRunner
 from .workspace import Workspace
 
-_MAX_KINDS = 16
+_MAX_KINDS = 512
+"""In a checkpoint of mixed precision each block can be a kind, and forgetting one would cost all their captures."""
 _REFUSED = "kernels are launched one by one because a product or the attention cannot run in a CUDA graph"
 
 _rehearsals = 0
