@@ -22,8 +22,8 @@ def invalid(prompt: Prompt, error: dict[str, Any] | None, node_errors: dict[str,
         if node_id in node_errors
     ]
     if faults:
-        faults[0].args = ("\n".join(map(str, faults)),)
-        return faults[0]
+        node_id, class_type, cause = faults[0].args
+        return NodeError(node_id, class_type, "\n".join([cause, *map(str, faults[1:])]))
     assert error is not None
     if error["type"] == "prompt_no_outputs":
         return RunnerError("the workflow has no output node, such as SaveImage, so there is nothing to run")
