@@ -8,15 +8,16 @@ import argparse
 import functools
 import gc
 import json
-import multiprocessing
 import shlex
 import time
 from concurrent.futures import Future, ProcessPoolExecutor
+from contextlib import nullcontext
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import worker  # It imports this clone under the package's name.
+from processes import only_free, spawn
 
 from onediff_comfy.runner.bench.queues import DAY, Files, prompt
 from onediff_comfy.runner.bench.timing import Timing, time_queue
@@ -84,16 +85,13 @@ def take_turn(side: Side, account: Account, number: int) -> None:
     import torch
 
     account.pool.submit(int).result()  # Its collection is over.
-    ballast = None
-    if side.free and torch.cuda.is_available():
-        ballast = torch.empty(_free() + account.held - int(side.free * 2**30), dtype=torch.uint8, device="cuda")
-    empty = _free() + account.held
-    future = account.pool.submit(run_queue, number)
-    account.peak = max(account.peak, empty - _lowest_free(future))
-    account.held = empty - _free()
-    account.pool.submit(gc.collect)
-    del ballast
-    torch.cuda.empty_cache()
+    is_capped = side.free and torch.cuda.is_available()
+    with only_free(int(side.free * 2**30) - account.held) if is_capped else nullcontext():
+        empty = _free() + account.held
+        future = account.pool.submit(run_queue, number)
+        account.peak = max(account.peak, empty - _lowest_free(future))
+        account.held = empty - _free()
+        account.pool.submit(gc.collect)
     if error := future.exception():
         print(f"{side}: {DAY[number].title} failed: {error}", flush=True)
     else:
@@ -147,7 +145,7 @@ def main() -> None:
     options = parser.parse_args()
 
     def process(side: Side) -> ProcessPoolExecutor:
-        return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), boot, (side, options.size, options.flags))
+        return spawn(boot, side, options.size, options.flags)
 
     sides = [Side(who, mode, free) for free in options.free for mode in options.modes for who in options.who]
     pools = {side: process(side) for side in sides}

@@ -6,30 +6,17 @@ and are then timed one at a time, so choose as many as the machine can hold at o
 
 import argparse
 import json
-import multiprocessing
 import shlex
 import tempfile
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import dit_worker
+from processes import compiling_into, only_free, spawn
 
 _ACTIVATIONS = 2 << 30
-
-
-@contextmanager
-def _only_free(nbytes: int) -> Iterator[None]:
-    import torch
-
-    ballast = torch.empty(torch.cuda.mem_get_info()[0] - nbytes, dtype=torch.uint8, device="cuda")
-    try:
-        yield
-    finally:
-        del ballast
-        torch.cuda.empty_cache()
 
 
 def _own_rows(pool: ProcessPoolExecutor, options: argparse.Namespace, streams: bool) -> Iterator[tuple[str, Any]]:
@@ -39,7 +26,7 @@ def _own_rows(pool: ProcessPoolExecutor, options: argparse.Namespace, streams: b
             entry["profile"] = pool.submit(dit_worker.profile, row).result()
         yield row, entry
     if streams:
-        with _only_free(pool.submit(dit_worker.unload).result() // 2 + _ACTIVATIONS):
+        with only_free(pool.submit(dit_worker.unload).result() // 2 + _ACTIVATIONS):
             # How much dynamic VRAM keeps depends on when it last asked the driver, so each row gets to go first once.
             turns = [(row, pool.submit(dit_worker.measure, row).result()) for row in ("stock", "ours", "ours", "stock")]
         for row in ("stock", "ours"):
@@ -48,11 +35,8 @@ def _own_rows(pool: ProcessPoolExecutor, options: argparse.Namespace, streams: b
 
 def run(options: argparse.Namespace, scratch: Path) -> dict[str, dict[str, Any]]:
     def process(model: str, form: str, row: str) -> ProcessPoolExecutor:
-        names = ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")
-        environment = {name: str(scratch / model / form / row / name) for name in names}
-        environment["TORCHINDUCTOR_COMPILE_THREADS"] = "4"
-        arguments = (model, form, options.size, options.depth, shlex.split(options.flags), environment)
-        return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), dit_worker.start, arguments)
+        flags, environment = shlex.split(options.flags), compiling_into(scratch / model / form / row)
+        return spawn(dit_worker.start, model, form, options.size, options.depth, flags, environment)
 
     jobs = [("wan_vae", form, "stock") for form in options.videos]
     for family in options.families:

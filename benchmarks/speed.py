@@ -5,7 +5,6 @@ Each row is a process. They all start, load and (the peer) compile side by side,
 
 import argparse
 import json
-import multiprocessing
 import shlex
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
@@ -14,6 +13,7 @@ from typing import Any
 
 import table
 import worker
+from processes import compiling_into, spawn
 from workloads import WORKS
 
 PEER_WORKS = ("headline", "plain", "portrait", "batch4", "large", "sd15")
@@ -29,10 +29,7 @@ ROW_WORKS = {
 
 def run(options: argparse.Namespace, scratch: Path, results: dict[str, Any]) -> None:
     def process(row: str, caches: str) -> ProcessPoolExecutor:
-        environment = {name: str(scratch / caches / name) for name in ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")}
-        environment["TORCHINDUCTOR_COMPILE_THREADS"] = "4"
-        arguments = (row, options.size, shlex.split(options.flags), environment)
-        return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), worker.start, arguments)
+        return spawn(worker.start, row, options.size, shlex.split(options.flags), compiling_into(scratch / caches))
 
     def saved(row: str, name: str) -> Path:
         return scratch / f"{row}-{name}.pt"
