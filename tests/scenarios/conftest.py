@@ -7,9 +7,9 @@ import torch
 from onediff_comfy.deploy import backends
 from onediff_comfy.engines.cuda import engine as cuda_engine
 from onediff_comfy.graph.effects import name_of
-from support import adapters
+from support import adapters, fake_dynamic_vram
 from support.engines import ENGINES, make_cuda_runnable
-from support.rig import Rig
+from support.rig import Rig, has_dynamic_vram
 
 
 @pytest.fixture(scope="session")
@@ -29,6 +29,20 @@ def rig(request, stocked_comfyui, monkeypatch):
     make_cuda_runnable(monkeypatch)
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     return Rig(stocked_comfyui, request.param)
+
+
+@pytest.fixture
+def dynamic(rig, monkeypatch):
+    """Dynamic VRAM, or a fake of it, with no model loaded."""
+    from comfy.model_patcher import ModelPatcher
+
+    if not has_dynamic_vram():
+        if torch.cuda.is_available() or hasattr(ModelPatcher, "is_dynamic"):
+            pytest.skip("the fake is for a CPU, and a ComfyUI that has no dynamic VRAM of its own")
+        fake_dynamic_vram.install(monkeypatch)
+    rig.comfyui.free_memory()
+    yield
+    rig.comfyui.free_memory()
 
 
 @pytest.fixture

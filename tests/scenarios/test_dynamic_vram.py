@@ -9,8 +9,7 @@ import torch
 from onediff_comfy.deploy.recording import Replay
 from onediff_comfy.host import memory
 from onediff_comfy.host.weights.dynamic import DynamicWeights
-from support import fake_dynamic_vram
-from support.rig import CALLS, has_dynamic_vram, vae_dtype
+from support.rig import CALLS, vae_dtype
 from support.workflows import (
     FAST,
     checkpoint,
@@ -25,20 +24,9 @@ from support.workflows import (
     stock_net,
 )
 
+pytestmark = pytest.mark.usefixtures("dynamic")
+
 PLAIN = picture(FAST)
-
-
-@pytest.fixture(autouse=True)
-def dynamic(rig, monkeypatch):
-    from comfy.model_patcher import ModelPatcher
-
-    if not has_dynamic_vram():
-        if torch.cuda.is_available() or hasattr(ModelPatcher, "is_dynamic"):
-            pytest.skip("the fake is for a CPU, and a ComfyUI that has no dynamic VRAM of its own")
-        fake_dynamic_vram.install(monkeypatch)
-    rig.comfyui.free_memory()
-    yield
-    rig.comfyui.free_memory()
 
 
 @pytest.fixture

@@ -9,16 +9,15 @@ import torch
 
 from onediff_comfy.deploy.live import LiveLayers
 from onediff_comfy.engines.cuda.live import LiveRunner
-from support import fake_dynamic_vram
 from support.full_card import leave_no_room
 from support.rig import has_dynamic_vram
 from support.third_party import resident
-from support.transformers import drawn_by, transformer
-from support.workflows import FAST, custom_node, patch
+from support.transformers import drawn_by, lora, transformer
+from support.workflows import FAST, custom_node
 
 ON_GPU = torch.cuda.is_available()
 BLOCKS, STEPS = 4, 4
-LORA = patch("LoraLoaderModelOnly", lora_name="tiny_flux_lora.safetensors", strength_model=2.0)
+LORA = lora("flux")
 
 
 def flux(*chain, **rest):
@@ -46,19 +45,6 @@ def events(monkeypatch):
 
     monkeypatch.setattr(LiveLayers, "held", listed)
     return counts
-
-
-@pytest.fixture
-def dynamic(rig, monkeypatch):
-    from comfy.model_patcher import ModelPatcher
-
-    if not has_dynamic_vram():
-        if ON_GPU or hasattr(ModelPatcher, "is_dynamic"):
-            pytest.skip("the fake is for a CPU, and a ComfyUI that has no dynamic VRAM of its own")
-        fake_dynamic_vram.install(monkeypatch)
-    rig.comfyui.free_memory()
-    yield
-    rig.comfyui.free_memory()
 
 
 @pytest.mark.gpu

@@ -15,17 +15,13 @@ from onediff_comfy.runner.standins.transformers import TRANSFORMERS
 from support.adapters import draw
 from support.rig import CALLS, distance, tolerance, unet_dtype, vae_dtype
 from support.third_party import note, resident
-from support.transformers import drawn_by, prompt_for, transformer
+from support.transformers import drawn_by, lora, prompt_for, transformer
 from support.workflows import FAST, control, custom_node, node, patch
 
 ON_GPU = torch.cuda.is_available()
 every_family = pytest.mark.parametrize("family", TRANSFORMERS)
 IN_FP32 = patch("ModelComputeDtype", dtype="fp32")
 """On a GPU these models compute in bf16, whose rounding would hide a dropped change."""
-
-
-def lora(family, strength=2.0):
-    return patch("LoraLoaderModelOnly", lora_name=f"tiny_{family}_lora.safetensors", strength_model=strength)
 
 
 @every_family

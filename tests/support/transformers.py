@@ -7,7 +7,7 @@ import torch
 from onediff_comfy.runner.standins.transformers import TRANSFORMERS, conditioning
 
 from .adapters import draw
-from .workflows import custom_node, node, picture
+from .workflows import custom_node, node, patch, picture
 
 
 @custom_node
@@ -25,6 +25,10 @@ def prompt_for(family, words="a house", masked=0, reference=0, method="index"):
 
 def transformer(family, weight_dtype="default"):
     return node.UNETLoader(unet_name=f"tiny_{family}.safetensors", weight_dtype=weight_dtype)
+
+
+def lora(family, strength=2.0):
+    return patch("LoraLoaderModelOnly", lora_name=f"tiny_{family}_lora.safetensors", strength_model=strength)
 
 
 def drawn_by(family, *chain, words="a house", size=(64, 64), model=None, positive=None, **rest):
