@@ -155,7 +155,7 @@ class Accelerator:
                 deployment.context.version = self._acquire(stack, deployment.context.source, root, x, version)
             except Fallback as fallback:
                 self.fall_back(fallback.reason)
-                if needs_graphs and fallback.reason is STREAMS and not memory.is_streaming(self._run):
+                if needs_graphs and fallback.reason is STREAMS:
                     memory.note_streaming(self.engine, self._run)
             except (ImportError, AttributeError, KeyError, TypeError) as error:
                 self.fall_back(missing_hook(error))

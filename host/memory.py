@@ -121,8 +121,9 @@ def must_stream(room: float) -> bool:
 def note_streaming(engine: Engine, run: int | None) -> None:
     """A model's weights did not fit after all, so for the rest of the `run` all the room is ComfyUI's to share."""
     global _streaming_run
-    _streaming_run = run
-    engine.limit_memory(0)
+    if not is_streaming(run):
+        _streaming_run = run
+        engine.limit_memory(0)
 
 
 def is_streaming(run: int | None) -> bool:

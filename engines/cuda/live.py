@@ -46,7 +46,6 @@ class LiveRunner(CudaRunner):
     _executable: LiveExecutable
     _placement: Placement | None = None
     """That which the captures read."""
-    _in_place = False
     _rehearsals = 0
 
     def __call__(self, activations: Sequence[Any], weights: Sequence[Tensor]) -> list[Tensor]:
@@ -55,7 +54,7 @@ class LiveRunner(CudaRunner):
                 if self._placement:  # Starting by hand again keeps weights that move on every call from being captured.
                     self.release()
                 self._placement = placement
-            self._in_place = placement is not None
+            self._may_use_graphs = placement is not None
             self._drop_earlier_captures()
             return super().__call__(activations, weights)
 
@@ -64,9 +63,6 @@ class LiveRunner(CudaRunner):
             self._rehearsals = _rehearsals
             for state in self._sizes.values():
                 state.tried, state.capture = False, None
-
-    def _may_use_graphs(self) -> bool:
-        return self._in_place
 
     def _captured(
         self,

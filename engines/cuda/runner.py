@@ -77,6 +77,9 @@ class _AtSize:
 
 
 class CudaRunner:
+    _may_use_graphs = True
+    """Whether the present call may make or replay a capture."""
+
     def __init__(self, executable: CudaExecutable, derived: DerivedWeights) -> None:
         self._executable, self._derived = executable, derived
         self._device = executable.outputs[0].device
@@ -97,12 +100,11 @@ class CudaRunner:
                 self._keep_constants(weights)
             state = self._sizes[self._key(activations)] if on_gpu and plan.capturing and not _by_hand.get() else None
             tensors = [x for x in activations if type(x) is not int]
-            in_graphs = self._may_use_graphs()
-            if state and state.outputs and in_graphs and not state.tried:
+            if state and state.outputs and self._may_use_graphs and not state.tried:
                 state.tried, state.capture = True, self._capture(tensors, activations, weights, state.outputs)
             if self._notes:
                 self._executable.notes.update(self._notes)
-            if state and state.capture and in_graphs:
+            if state and state.capture and self._may_use_graphs:
                 return state.capture(tensors)
             if state and state.tried and plan.is_full_graph:
                 raise Fallback("there is no room for a full graph")
@@ -114,9 +116,6 @@ class CudaRunner:
     def is_captured(self) -> bool:
         """For a full graph, which has one size."""
         return self._sizes[switches()].capture is not None and not _by_hand.get()
-
-    def _may_use_graphs(self) -> bool:
-        return True
 
     def _key(self, activations: Sequence[Any]) -> Hashable:
         if self._executable.plan.is_full_graph:
