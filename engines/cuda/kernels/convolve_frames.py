@@ -36,7 +36,7 @@ def _joined(blank: int, parts: Sequence[Tensor]) -> Tensor:
 def _frame_by_frame(blank: int, parts: Sequence[Tensor], weight: Tensor, *geometry: Any) -> Tensor:
     """The frames that one result sees become the channels of an image.
 
-    cuDNN has Hopper kernels for images of any width, but for videos only in steps of 64 channels.
+    On a Hopper, cuDNN convolves a video of 96 channels at less than half its rate for an image, or for 192 channels.
     """
     frames = [frame for part in parts for frame in pixels(part).movedim(1, -1).unbind(1)]
     frames = [torch.zeros_like(frames[0])] * blank + frames if blank else frames
