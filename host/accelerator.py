@@ -25,6 +25,7 @@ from .patches import attention
 from .patches.block_call import TransformerCall
 from .patches.slots import trust
 from .settings import Settings
+from .stack import in_one_chunk
 from .weights.dynamic import LOADER_STATE, STREAMS, DynamicLayers, DynamicWeights, weight_functions
 from .weights.version import weight_versions
 
@@ -117,6 +118,7 @@ class Accelerator:
             status.track(self.settings.node_id, self._report)
         return self._report
 
+    @in_one_chunk
     def call(
         self,
         root: nn.Module,

@@ -20,6 +20,7 @@ from ..accelerator import NO_DEEP_CACHE, Accelerator, missing_hook, or_stock
 from ..patches.between_blocks import stock_layout_for_untrusted
 from ..patches.model_call import DenoiserCall
 from ..settings import Settings
+from ..stack import in_one_chunk
 from ..weights import pinning
 from ..weights.dynamic import is_dynamic
 from ..weights.version import weight_versions
@@ -99,6 +100,7 @@ class Wrapper:
         if self._conflict:
             self._accelerator.fall_back(self._conflict)
 
+    @in_one_chunk
     def sample(
         self, executor: Any, guider: Any, sigmas: Any, extra_args: Any, callback: Any, *args: Any, **kwargs: Any
     ) -> Any:
