@@ -17,6 +17,8 @@ import dit_worker
 from processes import compiling_into, only_free, spawn
 
 _ACTIVATIONS = 2 << 30
+_TURNS = 3
+"""How much of a streamed model stays in VRAM varies from load to load, so the median counts."""
 
 
 def _own_rows(pool: ProcessPoolExecutor, options: argparse.Namespace, streams: bool) -> Iterator[tuple[str, Any]]:
@@ -27,10 +29,11 @@ def _own_rows(pool: ProcessPoolExecutor, options: argparse.Namespace, streams: b
         yield row, entry
     if streams:
         with only_free(pool.submit(dit_worker.unload).result() // 2 + _ACTIVATIONS):
-            # How much dynamic VRAM keeps depends on when it last asked the driver, so each row gets to go first once.
-            turns = [(row, pool.submit(dit_worker.measure, row).result()) for row in ("stock", "ours", "ours", "stock")]
+            pool.submit(dit_worker.measure, "stock").result()  # Dynamic VRAM fills the card until it notices the limit.
+            turns = [(row, pool.submit(dit_worker.measure, row).result()) for row in ("stock", "ours") * _TURNS]
         for row in ("stock", "ours"):
-            yield f"{row}, streamed", min((entry for who, entry in turns if who == row), key=lambda entry: entry["ms"])
+            entries = sorted((entry for who, entry in turns if who == row), key=lambda entry: entry["ms"])
+            yield f"{row}, streamed", entries[_TURNS // 2]
 
 
 def run(options: argparse.Namespace, scratch: Path) -> dict[str, dict[str, Any]]:

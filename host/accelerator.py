@@ -143,13 +143,11 @@ class Accelerator:
         with ExitStack() as stack:
             try:
                 if not self.has_run or self._run is None:  # Outside ComfyUI's executor, every call is a run's first.
-                    room = memory.allow(self.engine, self.family.name, x.device, activations())
+                    room = memory.allow(self.engine, self.family.name, root, x.device, activations())
                     self._too_slow = self._why_slower_than_stock(x, room, dynamic) if needs_graphs else None
                     self.may_keep_results = memory.may_keep_results(room, activations())
                 if self._too_slow:
                     raise Fallback(self._too_slow)
-                if needs_graphs and dynamic and memory.is_streaming(weight_versions.run()):
-                    raise Fallback(STREAMS)
                 if reason := untrusted or (method and self._check_code(root, method)):
                     self.report.fall_back(reason)
                     deployed = functools.partial(Deployment.call_untrusted, root=root, function=stock)
@@ -157,8 +155,6 @@ class Accelerator:
                 deployment.context.version = self._acquire(stack, deployment.context.source, root, x, version)
             except Fallback as fallback:
                 self.fall_back(fallback.reason)
-                if needs_graphs and fallback.reason is STREAMS:
-                    memory.note_streaming(self.engine, self._run)
             except (ImportError, AttributeError, KeyError, TypeError) as error:
                 self.fall_back(missing_hook(error))
             else:

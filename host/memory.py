@@ -1,9 +1,10 @@
 """The VRAM budget: what the engine may hold, with every threshold, and its entry in ComfyUI's memory manager."""
 
 import functools
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -15,6 +16,8 @@ from .weights.dynamic import held_in_place, is_dynamic
 _KEPT_FOR_GRAPHS = 768 << 20
 """Weight copies gain less than graphs, so they leave this much of the room free."""
 _LEAST_FOR_GRAPHS = 256 << 20
+_MOST_BESIDE_STREAMING = 1 << 30
+"""While a model streams, whatever we hold adds to its uploads. That pays for graphs, but not for weight copies."""
 _WORTH_A_REBUILD = 512 << 20
 """An engine that went without something starts afresh once a model finds this much more room."""
 _LEAST_FOR_KEPT_RESULTS = 2 << 30
@@ -29,7 +32,15 @@ _EVERYTHING = 1e29
 """ComfyUI asks for more bytes than this when it unloads for another reason than a shortage."""
 
 _least_room: dict[tuple[str, str], float] = {}
-_streaming_run: int | None = None
+_streamed: weakref.WeakSet[Any] = weakref.WeakSet()
+"""The virtual buffers of this run's models that do not fit."""
+
+
+class _DynamicModel(NamedTuple):
+    module: nn.Module
+    buffer: Any
+    in_this_run: bool
+    """Whether the current node has loaded it."""
 
 
 class OnediffGraphs(nn.Module):
@@ -81,7 +92,7 @@ def _entry(name: str, device: torch.device) -> tuple[Any, Any]:
         def model_unload(self, memory_to_free: float | None = None, *args: Any, **kwargs: Any) -> bool:
             if memory_to_free is not None and memory_to_free < _EVERYTHING:
                 # ComfyUI's figure leaves out the pages that dynamic VRAM evicts by itself when they are needed.
-                memory_to_free -= sum(buffer.loaded_size() for buffer, _ in _virtual_buffers(device))
+                memory_to_free -= sum(each.buffer.loaded_size() for each in _dynamic_models(device))
                 if memory_to_free <= 0:
                     return False
             return super().model_unload(memory_to_free, *args, **kwargs)
@@ -90,44 +101,41 @@ def _entry(name: str, device: torch.device) -> tuple[Any, Any]:
     return Entry(companion), companion
 
 
-def allow(engine: Engine, model: str, device: torch.device, activations: float) -> float:
-    """Limits the engine at the start of a run, and gives its room in bytes.
+def allow(engine: Engine, model: str, root: nn.Module, device: torch.device, activations: float) -> float:
+    """Limits the engine at the start of a run, and gives its room in bytes, which is negative if `root` does not fit.
 
-    The room is what is free or evictable, less the run's own weights, its `activations` and ComfyUI's reserve. It is
-    negative if they do not fit.
+    The room is what is free or evictable, less the run's own weights, its `activations` and ComfyUI's reserve. Dynamic
+    VRAM serves the models in order, the denoiser first, so pinning those that fit takes nothing from those that do not.
     """
     import comfy.model_management as manager
 
     declare(engine, device)
+    models = _dynamic_models(device)
     room = engine.held_memory() + manager.get_free_memory(device) - manager.extra_reserved_memory() - activations
-    for buffer, in_this_run in _virtual_buffers(device):
-        room += buffer.loaded_size() - (buffer.offset if in_this_run else 0)
-    spare, room, key = room, max(1, room), (engine.name, model)
+    room += sum(each.buffer.loaded_size() for each in models)
+    fitting, streaming = [], [each for each in models if each.in_this_run]
+    while streaming and streaming[0].buffer.offset <= room:
+        room -= streaming[0].buffer.offset
+        fitting.append(streaming.pop(0))
+    _streamed.clear()
+    _streamed.update(each.buffer for each in streaming)
+    if streaming:
+        room = min(room, _MOST_BESIDE_STREAMING) if fitting else -1
+    _limit(engine, model, max(1, room))
+    return -1 if any(root in (each.module, *each.module.children()) for each in streaming) else room
+
+
+def _limit(engine: Engine, model: str, room: float) -> None:
+    key = engine.name, model
     if engine.was_denied_memory and room > _least_room.get(key, room) + _WORTH_A_REBUILD:
         engine.limit_memory(0)
     _least_room[key] = min(room, _least_room.get(key, room)) if engine.was_denied_memory else room
-    engine.limit_memory(room, room - _KEPT_FOR_GRAPHS)
-    return spare
+    engine.limit_memory(room, 0 if _streamed else room - _KEPT_FOR_GRAPHS)
 
 
 def must_stream(room: float) -> bool:
-    """Whether a run under dynamic VRAM does not fit.
-
-    Pinning one of its models would then only push the others out, which is slower than ComfyUI's own sharing.
-    """
+    """Whether a model under dynamic VRAM does not fit, so that pinning it would leave its activations no room."""
     return room < 0
-
-
-def note_streaming(engine: Engine, run: int | None) -> None:
-    """A model's weights did not fit after all, so for the rest of the `run` all the room is ComfyUI's to share."""
-    global _streaming_run
-    if not is_streaming(run):
-        _streaming_run = run
-        engine.limit_memory(0)
-
-
-def is_streaming(run: int | None) -> bool:
-    return run is not None and run == _streaming_run
 
 
 def may_keep_results(room: float, activations: float) -> bool:
@@ -164,28 +172,28 @@ def _pixels_that_hide_launches(device: torch.device) -> int:
 def capturing(device: torch.device, nbytes: int) -> Iterator[None]:
     """Dynamic VRAM synchronises the device before it evicts, which would abort a capture.
 
-    So `nbytes` are freed beforehand, from the models that this run does not use, and no page may go in the meantime.
+    So `nbytes` are freed beforehand, from models that are idle or stream anyway, and no page may go in the meantime.
     """
-    buffers = _virtual_buffers(device)
-    for buffer, in_this_run in buffers:
-        missing = 0 if in_this_run or not nbytes else nbytes + _LEAST_FOR_GRAPHS - torch.cuda.mem_get_info(device)[0]
-        if missing > 0:
+    models = _dynamic_models(device)
+    for _, buffer, in_this_run in reversed(models):
+        may_shrink = nbytes and (not in_this_run or buffer in _streamed)
+        if may_shrink and (missing := nbytes + _LEAST_FOR_GRAPHS - torch.cuda.mem_get_info(device)[0]) > 0:
             buffer.free_memory(missing)
         buffer.set_watermark_limit(buffer.max_size)
     try:
         yield
     finally:
-        for buffer, _ in buffers:
+        for _, buffer, _ in models:
             buffer.set_watermark_limit(held_in_place.get(buffer, 0))
 
 
-def _virtual_buffers(device: torch.device) -> list[tuple[Any, bool]]:
-    """That of each model under dynamic VRAM, and whether the current node has loaded the model."""
+def _dynamic_models(device: torch.device) -> list[_DynamicModel]:
+    """The one that was loaded last comes first, and is the last to lose pages."""
     import comfy.model_management as manager
 
-    models = {entry.model.model for entry in manager.current_loaded_models if is_dynamic(entry.model)}
+    modules = dict.fromkeys(entry.model.model for entry in manager.current_loaded_models if is_dynamic(entry.model))
     return [
-        (model.dynamic_vbars[device], model.dynamic_pins[device]["active"])
-        for model in models
-        if device in model.dynamic_vbars
+        _DynamicModel(module, module.dynamic_vbars[device], module.dynamic_pins[device]["active"])
+        for module in modules
+        if device in module.dynamic_vbars
     ]

@@ -17,9 +17,8 @@ _SLOTS = 1 << 14
 
 
 def in_one_chunk(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
-    @functools.wraps(function)
     def large_frame(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
         return function(*args, **kwargs)
 
     large_frame.__code__ = large_frame.__code__.replace(co_stacksize=_SLOTS)
-    return large_frame
+    return functools.wraps(function)(large_frame)

@@ -113,14 +113,41 @@ def test_weights_that_no_longer_fit_stream_through_stock_code(rig):
     rig.follows(picture(FAST, lora("a")), baseline=PLAIN)
 
 
-def test_once_one_model_streams_the_others_of_that_run_are_no_longer_pinned(rig, engine_in_use):
+def test_a_model_that_starts_to_stream_leaves_the_others_sped_up(rig):
     crowded = picture(FAST, lora("conv"), lambda model: evicting(model, True), controls=[control()])
     (run,) = rig.follows(crowded, baseline=picture(controls=[control()]), in_graphs=False)
-    assert (run.unet.stock_calls, run.controlnet.stock_calls) == (2, 1) and engine_in_use.held_memory() == 0
+    assert (run.unet.stock_calls, run.controlnet.stock_calls) == (2, 0)
     rig.follows(picture(FAST, controls=[control()]))
 
 
-def test_a_run_whose_models_do_not_fit_together_pins_none_of_them(rig, engine_in_use, monkeypatch):
+def test_the_unet_keeps_its_graphs_beside_a_controlnet_that_does_not_fit(rig, engine_in_use, monkeypatch):
+    import comfy.model_management as manager
+
+    def workflow(name):
+        return picture(FAST, lora(name), controls=[control()])
+
+    def with_a_huge_controlnet(device):
+        models = listed(device)
+        for each in models:
+            if type(each.module).__name__ == "ControlNet":
+                short.setattr(each.buffer, "offset", 1 << 50)
+        return models
+
+    rig.stock(workflow("conv"))
+    rig.follows(workflow("a"))
+    manager.unload_all_models()
+    listed = memory._dynamic_models
+    with monkeypatch.context() as short:
+        short.setattr(memory, "_dynamic_models", with_a_huge_controlnet)
+        (run,) = rig.follows(workflow("conv"), baseline=workflow("a"), in_graphs=False)
+    assert not run.controlnet.replays and "so ComfyUI streams them" in run.controlnet.line()
+    assert run.unet.in_graphs == run.unet.blocks > 0 and run.unet.joined and "re-laid on each call" in run.unet.line()
+    assert engine_in_use.held_memory() <= memory._MOST_BESIDE_STREAMING
+    (run,) = rig.follows(workflow("a"), baseline=workflow("conv"))
+    assert "VRAM is short" not in run.unet.line()
+
+
+def test_a_run_whose_unet_does_not_fit_pins_no_model(rig, engine_in_use, monkeypatch):
     import comfy.model_management as manager
 
     def workflow(name):
@@ -153,7 +180,7 @@ def test_pages_that_can_be_evicted_spare_our_memory(rig, engine_in_use):
     held = engine_in_use.held_memory()
     entry, _ = memory._entry("cuda", manager.get_torch_device())
     assert not entry.model_unload(unet_buffer().loaded_size()) and engine_in_use.held_memory() == held > 0
-    evictable = sum(buffer.loaded_size() for buffer, _ in memory._virtual_buffers(manager.get_torch_device()))
+    evictable = sum(each.buffer.loaded_size() for each in memory._dynamic_models(manager.get_torch_device()))
     assert not entry.model_unload(evictable + held // 2)
     assert engine_in_use.held_memory() == 0
 

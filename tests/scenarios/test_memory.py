@@ -47,7 +47,7 @@ def test_our_memory_is_declared_and_goes_when_comfyui_unloads(rig, workflow):
 
 
 def test_comfyui_can_take_part_of_our_memory(rig, monkeypatch):
-    monkeypatch.setattr(memory, "_virtual_buffers", lambda device: [])  # Nothing else can be evicted.
+    monkeypatch.setattr(memory, "_dynamic_models", lambda device: [])  # Nothing else can be evicted.
     engine = backends.ENGINES["cuda"]
     rig.follows(PLAIN)
     held = engine.held_memory()
