@@ -12,7 +12,7 @@ from torch import Tensor
 from ..graph.fallback import Fallback, Untrusted
 from ..graph.tree import tensors_in
 from .call import Call, OnBreak
-from .guards.edits import Saved, are_unchanged
+from .guards.edits import WeightTables
 from .guards.guard import Guard
 from .guards.watch import Watch
 
@@ -32,7 +32,7 @@ class Journal:
         self._entries: list[tuple[Any, dict[int, Tensor]]] = []
         """Each patch's result, and the values that it left in the inputs which it was given, by their positions."""
         self._first_values: dict[int, Tensor] = {}
-        self._weights: Saved = []
+        self._weights = WeightTables([])
         self.block_was_edited = False
 
     def reader(self, watches: Sequence[Watch] | None = None) -> OnBreak:
@@ -80,4 +80,4 @@ class Journal:
         return result
 
     def _is_unchanged(self, watch: Watch | Guard) -> bool:
-        return watch.holds() and are_unchanged(self._weights)
+        return watch.holds() and self._weights.hold()

@@ -15,6 +15,18 @@ Saved = list[tuple[dict[Any, Any], dict[Any, Any]]]
 """Live tables, each with a copy."""
 
 
+class WeightTables:
+    """A block's tables of parameters and buffers, as they are now. Loaders replace weights between calls."""
+
+    def __init__(self, tables: list[dict[Any, Any]]) -> None:
+        self.saved: Saved = [(table, table.copy()) for table in tables]
+        self._views = [table.values() for table in tables]
+        self._weights = list(chain.from_iterable(self._views))
+
+    def hold(self) -> bool:
+        return all(map(is_, chain.from_iterable(self._views), self._weights))
+
+
 class Attributes:
     """A block's attributes, children and hooks, as they were when its guard was made."""
 
@@ -43,13 +55,12 @@ class Attributes:
                 at_work[section].append(module)
         return [Watch([*map(vars, part)], chain(*map(_tables, part)), self._ignored) for part in at_work[1:]]
 
-    def weights(self) -> Saved:
-        """Loaders replace weights between calls, so each call takes its own copy of these tables."""
-        return [(table, table.copy()) for table in self._weights]
+    def weights(self) -> WeightTables:
+        return WeightTables(self._weights)
 
-    def undo(self, weights: Saved) -> Callable[[], None]:
+    def undo(self, weights: WeightTables) -> Callable[[], None]:
         """Takes every change back, and gives the function that makes them again."""
-        saved = self._saved + weights
+        saved = self._saved + weights.saved
         changed = self._copies([table for table, _ in saved])
         self._restore(saved)
         return lambda: self._restore(changed)
@@ -62,11 +73,6 @@ class Attributes:
             for name in table.keys() - copy.keys() - set(self._ignored):
                 del table[name]
             table.update(copy)
-
-
-def are_unchanged(saved: Saved) -> bool:
-    now, before = (chain.from_iterable([pair[side].values() for pair in saved]) for side in (0, 1))
-    return all(map(is_, now, before))
 
 
 def _tables(module: nn.Module) -> list[dict[Any, Any]]:
