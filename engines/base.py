@@ -67,7 +67,7 @@ class Engine(ABC):
 
     @property
     def graphs_are_off(self) -> bool:
-        """Whether the host has switched off the CUDA graphs that the engine would make."""
+        """Whether the host has switched off the CUDA graphs that the engine would make, or left no room for any."""
         return False
 
     @abstractmethod

@@ -175,9 +175,10 @@ class Accelerator:
     def _why_slower_than_stock(self, x: torch.Tensor, room: float, dynamic: bool) -> Reason | None:
         if dynamic and not self.family.is_live:
             return STREAMS if memory.must_stream(room) else None
-        if self.family.is_live and self.engine.graphs_are_off:
-            return _NO_GRAPHS if memory.is_slower_than_stock(x, 0) else None
-        return _NO_ROOM if memory.is_slower_than_stock(x, room) else None
+        if memory.is_slower_than_stock(x, room):
+            return _NO_ROOM
+        is_flagged = self.family.is_live and self.engine.graphs_are_off
+        return _NO_GRAPHS if is_flagged and memory.is_slower_than_stock(x, 0) else None
 
     def _check_code(self, root: nn.Module, method: Any) -> Reason | None:
         subject, trust = f"the {self.family.name}'s forward", self._policy.trust

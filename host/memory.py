@@ -1,7 +1,6 @@
 """The VRAM budget: what the engine may hold, with every threshold, and its entry in ComfyUI's memory manager."""
 
 import functools
-import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -16,8 +15,6 @@ from .weights.dynamic import held_in_place, is_dynamic
 _KEPT_FOR_GRAPHS = 768 << 20
 """Weight copies gain less than graphs, so they leave this much of the room free."""
 _LEAST_FOR_GRAPHS = 256 << 20
-_MOST_BESIDE_STREAMING = 1 << 30
-"""While a model streams, whatever we hold adds to its uploads. That pays for graphs, but not for weight copies."""
 _WORTH_A_REBUILD = 512 << 20
 """An engine that went without something starts afresh once a model finds this much more room."""
 _LEAST_FOR_KEPT_RESULTS = 2 << 30
@@ -32,8 +29,6 @@ _EVERYTHING = 1e29
 """ComfyUI asks for more bytes than this when it unloads for another reason than a shortage."""
 
 _least_room: dict[tuple[str, str], float] = {}
-_streamed: weakref.WeakSet[Any] = weakref.WeakSet()
-"""The virtual buffers of this run's models that do not fit."""
 
 
 class _DynamicModel(NamedTuple):
@@ -105,7 +100,8 @@ def allow(engine: Engine, model: str, root: nn.Module, device: torch.device, act
     """Limits the engine at the start of a run, and gives its room in bytes, which is negative if `root` does not fit.
 
     The room is what is free or evictable, less the run's own weights, its `activations` and ComfyUI's reserve. Dynamic
-    VRAM serves the models in order, the denoiser first, so pinning those that fit takes nothing from those that do not.
+    VRAM serves the models in order, the denoiser first, so pinning those that fit takes nothing from those that stream.
+    Whatever the engine held would add to their uploads, so beside them there is no room.
     """
     import comfy.model_management as manager
 
@@ -113,16 +109,12 @@ def allow(engine: Engine, model: str, root: nn.Module, device: torch.device, act
     models = _dynamic_models(device)
     room = engine.held_memory() + manager.get_free_memory(device) - manager.extra_reserved_memory() - activations
     room += sum(each.buffer.loaded_size() for each in models)
-    fitting, streaming = [], [each for each in models if each.in_this_run]
-    while streaming and streaming[0].buffer.offset <= room:
-        room -= streaming[0].buffer.offset
-        fitting.append(streaming.pop(0))
-    _streamed.clear()
-    _streamed.update(each.buffer for each in streaming)
-    if streaming:
-        room = min(room, _MOST_BESIDE_STREAMING) if fitting else -1
+    fits = False
+    for module, buffer, in_this_run in models:
+        room -= buffer.offset if in_this_run else 0
+        fits |= room >= 0 and root in (module, *module.children())
     _limit(engine, model, max(1, room))
-    return -1 if any(root in (each.module, *each.module.children()) for each in streaming) else room
+    return max(0, room) if fits else room
 
 
 def _limit(engine: Engine, model: str, room: float) -> None:
@@ -130,7 +122,7 @@ def _limit(engine: Engine, model: str, room: float) -> None:
     if engine.was_denied_memory and room > _least_room.get(key, room) + _WORTH_A_REBUILD:
         engine.limit_memory(0)
     _least_room[key] = min(room, _least_room.get(key, room)) if engine.was_denied_memory else room
-    engine.limit_memory(room, 0 if _streamed else room - _KEPT_FOR_GRAPHS)
+    engine.limit_memory(room, room - _KEPT_FOR_GRAPHS)
 
 
 def must_stream(room: float) -> bool:
@@ -172,12 +164,12 @@ def _pixels_that_hide_launches(device: torch.device) -> int:
 def capturing(device: torch.device, nbytes: int) -> Iterator[None]:
     """Dynamic VRAM synchronises the device before it evicts, which would abort a capture.
 
-    So `nbytes` are freed beforehand, from models that are idle or stream anyway, and no page may go in the meantime.
+    So `nbytes` are freed beforehand, from the models that this run does not use, and no page may go in the meantime.
     """
     models = _dynamic_models(device)
     for _, buffer, in_this_run in reversed(models):
-        may_shrink = nbytes and (not in_this_run or buffer in _streamed)
-        if may_shrink and (missing := nbytes + _LEAST_FOR_GRAPHS - torch.cuda.mem_get_info(device)[0]) > 0:
+        missing = 0 if in_this_run or not nbytes else nbytes + _LEAST_FOR_GRAPHS - torch.cuda.mem_get_info(device)[0]
+        if missing > 0:
             buffer.free_memory(missing)
         buffer.set_watermark_limit(buffer.max_size)
     try:

@@ -9,6 +9,7 @@ import torch
 
 from ...graph.spec import Spec
 from ..derived import DerivedWeights
+from .plan import CUBLAS_SCRATCH
 from .workspace import Workspace, trim
 
 _CAPTURES_PER_WORKSPACE = 1000
@@ -30,6 +31,10 @@ class Budget:
         self._workspaces: weakref.WeakValueDictionary[torch.device, Workspace] = weakref.WeakValueDictionary()
         self._devices: set[torch.device] = set()
         self._limit = self._limit_for_copies = math.inf
+
+    @property
+    def admits_captures(self) -> bool:
+        return self._limit >= CUBLAS_SCRATCH
 
     def held(self) -> int:
         return sum(owner.nbytes for owner in (*self._copies, *self._workspaces.values()))  # type: ignore[attr-defined]

@@ -40,7 +40,7 @@ class CudaEngine(Engine):
 
     @property
     def graphs_are_off(self) -> bool:
-        return self._capturing is None
+        return self._capturing is None or not budget.admits_captures
 
     def why_unavailable(self, device: torch.device, dtype: torch.dtype) -> Reason | None:
         if device.type != "cuda" or torch.version.cuda is None:

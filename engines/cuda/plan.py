@@ -12,7 +12,8 @@ from ..base import TOO_LARGE, Capturing
 
 _NO_LAUNCH = """getitem __getitem__ reshape view permute transpose movedim flatten unflatten unsqueeze chunk split
     expand size compute_size""".split()
-_CUBLAS_SCRATCH = 40 << 20
+CUBLAS_SCRATCH = 40 << 20
+"""The least that a capture is taken to need."""
 
 # A replay copies its inputs and outputs. It pays when the launches that it saves would take longer than that.
 _FEWEST_LAUNCHES = 3
@@ -31,7 +32,7 @@ class Plan:
     is_full_graph: bool = False
 
     def temporaries(self, edges: int) -> int:
-        return int(self.growth * edges) + _CUBLAS_SCRATCH
+        return int(self.growth * edges) + CUBLAS_SCRATCH
 
 
 def piece_plan(graph: fx.Graph, capturing: Capturing | None) -> Plan:

@@ -120,9 +120,7 @@ def test_a_model_that_starts_to_stream_leaves_the_others_sped_up(rig):
     rig.follows(picture(FAST, controls=[control()]))
 
 
-def test_the_unet_keeps_its_graphs_beside_a_controlnet_that_does_not_fit(rig, engine_in_use, monkeypatch):
-    import comfy.model_management as manager
-
+def test_the_unet_keeps_our_kernels_beside_a_controlnet_that_does_not_fit(rig, engine_in_use, monkeypatch):
     def workflow(name):
         return picture(FAST, lora(name), controls=[control()])
 
@@ -135,14 +133,14 @@ def test_the_unet_keeps_its_graphs_beside_a_controlnet_that_does_not_fit(rig, en
 
     rig.stock(workflow("conv"))
     rig.follows(workflow("a"))
-    manager.unload_all_models()
     listed = memory._dynamic_models
     with monkeypatch.context() as short:
         short.setattr(memory, "_dynamic_models", with_a_huge_controlnet)
         (run,) = rig.follows(workflow("conv"), baseline=workflow("a"), in_graphs=False)
     assert not run.controlnet.replays and "so ComfyUI streams them" in run.controlnet.line()
-    assert run.unet.in_graphs == run.unet.blocks > 0 and run.unet.joined and "re-laid on each call" in run.unet.line()
-    assert engine_in_use.held_memory() <= memory._MOST_BESIDE_STREAMING
+    assert run.unet.in_graphs == run.unet.blocks > 0 and not run.unet.joined
+    assert "without CUDA graphs" in run.unet.line() and "VRAM is short" in run.unet.line()
+    assert engine_in_use.held_memory() < 1 << 14  # Tables of addresses.
     (run,) = rig.follows(workflow("a"), baseline=workflow("conv"))
     assert "VRAM is short" not in run.unet.line()
 

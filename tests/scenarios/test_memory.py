@@ -115,7 +115,7 @@ def test_without_room_for_copies_the_picture_still_follows_a_lora(rig, monkeypat
     with monkeypatch.context() as short:
         leave_no_room(short, small_picture=False)
         for run in rig.follows(PLAIN, picture(FAST, lora("conv"))):
-            assert "VRAM is short" in run.unet.line() and not (run.unet.joined and torch.cuda.is_available())
+            assert "VRAM is short" in run.unet.line() and not run.unet.joined
         assert backends.ENGINES["cuda"].held_memory() < 1 << 14  # Tables of addresses.
     (run,) = rig.follows(PLAIN)
     assert "VRAM is short" not in run.unet.line() and run.unet.joined

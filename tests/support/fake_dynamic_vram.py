@@ -1,7 +1,7 @@
 """A small imitation of dynamic VRAM on a CPU, where the real one cannot run. An evicted weight reads as NaN.
 
 ComfyUI's plain loader still merges the LoRAs. This adds what the weight source depends on: the virtual buffer and its
-signatures, the upload on first use, and small weights that move at every load.
+signatures, the order of loading, the upload on first use, and small weights that move at every load.
 """
 
 import sys
@@ -60,11 +60,12 @@ class VirtualBuffer:
 
 
 def install(monkeypatch):
+    import comfy.model_management as manager
     import comfy.ops
     from comfy.model_patcher import ModelPatcher
 
     load, cast, uncast = ModelPatcher.partially_load, comfy.ops.cast_bias_weight, comfy.ops.uncast_bias_weight
-    memory = {}
+    load_models, memory = manager.load_models_gpu, {}
 
     def is_dynamic(patcher):
         return type(patcher.model).__name__ in ("SDXL", "ControlNet", "AutoencoderKL", "Flux")
@@ -79,6 +80,11 @@ def install(monkeypatch):
             for layer in (module for module in model.modules() if hasattr(module, "comfy_cast_weights")):
                 place(layer, buffer, dirty)
         return loaded
+
+    def load_models_gpu(models, *args, **kwargs):
+        """The first model is loaded last. Before dynamic VRAM, ComfyUI loaded them in any order."""
+        load_models(models, *args, **kwargs)
+        manager.current_loaded_models.sort(key=lambda entry: entry.model is not models[0])
 
     def place(layer, buffer, dirty):
         layer.comfy_cast_weights, size = True, sum(weight.nbytes for weight in layer.parameters())
@@ -116,5 +122,6 @@ def install(monkeypatch):
     monkeypatch.setitem(sys.modules, "comfy_aimdo", SimpleNamespace(model_vbar=model_vbar))
     monkeypatch.setattr(ModelPatcher, "is_dynamic", is_dynamic, raising=False)
     monkeypatch.setattr(ModelPatcher, "partially_load", partially_load)
+    monkeypatch.setattr(manager, "load_models_gpu", load_models_gpu)
     monkeypatch.setattr(comfy.ops, "cast_bias_weight", cast_bias_weight)
     monkeypatch.setattr(comfy.ops, "uncast_bias_weight", uncast_bias_weight)
