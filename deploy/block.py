@@ -266,7 +266,12 @@ class DeployableBlock(DeployableModule):
     def _replay(self, attempt: Attempt, recording: Recording, before_piece: Any = None) -> Any:
         replay = self._bound(recording)
         on_break, layout = attempt.journal.reader(replay.watches), not self._channels_last
-        outcome = replay(attempt.inputs, attempt.weights, on_break, recorded_layout=layout, before_piece=before_piece)
+        try:
+            outcome = replay(
+                attempt.inputs, attempt.weights, on_break, recorded_layout=layout, before_piece=before_piece
+            )
+        finally:
+            attempt.journal.check_last_patch()
         if self.context.on_replay:
             self.context.on_replay(self, replay, attempt.inputs, outcome)
         return outcome

@@ -33,12 +33,13 @@ class Journal:
         """Each patch's result, and the values that it left in the inputs which it was given, by their positions."""
         self._first_values: dict[int, Tensor] = {}
         self._weights = WeightTables([])
+        self._due: Watch | None = None
         self.block_was_edited = False
 
     def reader(self, watches: Sequence[Watch] | None = None) -> OnBreak:
         """Answers one attempt's graph breaks: from the journal as far as it goes, and then by calling the patches.
 
-        A replay passes a watch for each break, and gets `Fallback` if the patch has changed what that one covers.
+        A replay passes a watch for each break. It must call `check_last_patch` at its end.
         """
         earlier, inputs, redo = self._entries.copy(), self._call.tensors, None
         for position, first in self._first_values.items():
@@ -48,11 +49,12 @@ class Journal:
 
         def on_break(site: Hashable, arguments: Any) -> Any:
             if not earlier:
+                self.check_last_patch()
                 result = self._invoke(site, arguments)
-                if not self._is_unchanged(watches[len(self._entries) - 1] if watches else self._guard):
+                if watches:
+                    self._due = watches[len(self._entries) - 1]
+                elif not self._is_unchanged(self._guard):
                     self.block_was_edited = True
-                    if watches:
-                        raise Fallback(EDITS_THE_BLOCK)
                 return result
             result, edits = earlier.pop(0)
             for position, values in edits.items():
@@ -62,6 +64,13 @@ class Journal:
             return result
 
         return on_break
+
+    def check_last_patch(self) -> None:
+        """Raises `Fallback` if it changed what its watch covers. By now the GPU is busy with the piece after it."""
+        watch, self._due = self._due, None
+        if watch and not self._is_unchanged(watch):
+            self.block_was_edited = True
+            raise Fallback(EDITS_THE_BLOCK)
 
     def _invoke(self, site: Hashable, arguments: Any) -> Any:
         inputs = self._call.tensors
