@@ -179,6 +179,9 @@ def with_wrapped_control_model(control_net, amount):
 @custom_node
 def with_changed_decoder(vae, amount):
     """A copy of the network, down to the layer that is changed."""
+    import comfy.model_management as manager
+
+    manager.load_models_gpu([vae.patcher])  # Dynamic VRAM prepares the layers at a load, and would miss the copy.
     clone = copy.copy(vae)
     network = clone.first_stage_model = copy.copy(vae.first_stage_model)
     network._modules = dict(network._modules)
