@@ -120,10 +120,11 @@ def test_a_model_that_starts_to_stream_leaves_the_others_sped_up(rig):
     rig.follows(picture(FAST, controls=[control()]))
 
 
-def test_the_unet_keeps_our_kernels_beside_a_controlnet_that_does_not_fit(rig, engine_in_use, monkeypatch):
-    def workflow(name):
-        return picture(FAST, lora(name), controls=[control()])
+def controlled(lora_name):
+    return picture(FAST, lora(lora_name), controls=[control()])
 
+
+def test_the_unet_keeps_our_kernels_beside_a_controlnet_that_does_not_fit(rig, engine_in_use, monkeypatch):
     def with_a_huge_controlnet(device):
         models = listed(device)
         for each in models:
@@ -131,39 +132,36 @@ def test_the_unet_keeps_our_kernels_beside_a_controlnet_that_does_not_fit(rig, e
                 short.setattr(each.buffer, "offset", 1 << 50)
         return models
 
-    rig.stock(workflow("conv"))
-    rig.follows(workflow("a"))
+    rig.stock(controlled("conv"))
+    rig.follows(controlled("a"))
     listed = memory._dynamic_models
     with monkeypatch.context() as short:
         short.setattr(memory, "_dynamic_models", with_a_huge_controlnet)
-        (run,) = rig.follows(workflow("conv"), baseline=workflow("a"), in_graphs=False)
+        (run,) = rig.follows(controlled("conv"), baseline=controlled("a"), in_graphs=False)
     assert not run.controlnet.replays and "so ComfyUI streams them" in run.controlnet.line()
     assert run.unet.in_graphs == run.unet.blocks > 0 and not run.unet.joined
     assert "without CUDA graphs" in run.unet.line() and "VRAM is short" in run.unet.line()
     assert engine_in_use.held_memory() < 1 << 14  # Tables of addresses.
-    (run,) = rig.follows(workflow("a"), baseline=workflow("conv"))
+    (run,) = rig.follows(controlled("a"), baseline=controlled("conv"))
     assert "VRAM is short" not in run.unet.line()
 
 
 def test_a_run_whose_unet_does_not_fit_pins_no_model(rig, engine_in_use, monkeypatch):
     import comfy.model_management as manager
 
-    def workflow(name):
-        return picture(FAST, lora(name), controls=[control()])
-
     def refuse(*args):
         raise AssertionError("weights were acquired")
 
-    rig.stock(workflow("conv"))
-    rig.follows(workflow("a"))
+    rig.stock(controlled("conv"))
+    rig.follows(controlled("a"))
     with monkeypatch.context() as short:
         free = manager.get_free_memory(manager.get_torch_device())
         short.setattr(memory, "sampling_activations", lambda latent, dynamic: 2 * free)
         short.setattr(DynamicWeights, "acquire", refuse)
-        (run,) = rig.follows(workflow("conv"), baseline=workflow("a"), in_graphs=False)
+        (run,) = rig.follows(controlled("conv"), baseline=controlled("a"), in_graphs=False)
     assert all("so ComfyUI streams them" in report.line() for report in (run.unet, run.controlnet))
     assert engine_in_use.held_memory() == 0
-    rig.follows(workflow("a"), baseline=workflow("conv"))
+    rig.follows(controlled("a"), baseline=controlled("conv"))
 
 
 def test_our_memory_gives_way_before_weights_stream(rig, monkeypatch):
