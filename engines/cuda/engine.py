@@ -81,7 +81,7 @@ class CudaEngine(Engine):
                 remarks = ["fp8 products (lossy)"]
         if not self._capturing:
             remarks.append("kernels are launched one by one because CUDA graphs are switched off by a flag of ComfyUI")
-        executable = LiveExecutable if is_live else CudaExecutable
+        executable = LiveExecutable if is_live and self._capturing else CudaExecutable
         return executable(graph, piece_plan(graph, self._capturing), kernels, self._notes, remarks)
 
     def adopt(self, kind: Hashable, operation: Operation, inputs: Sequence[torch.Tensor]) -> Operation | None:

@@ -9,6 +9,7 @@ import torch
 
 from onediff_comfy.deploy.live import LiveLayers
 from onediff_comfy.engines.cuda.live import LiveRunner
+from onediff_comfy.host import memory
 from support.full_card import leave_no_room
 from support.rig import has_dynamic_vram
 from support.third_party import resident
@@ -147,3 +148,13 @@ def test_without_room_for_graphs_only_a_large_picture_is_worth_our_kernels(rig, 
     monkeypatch.setattr(BaseModel, "memory_required", lambda m, s, **k: estimate(m, s, **k) if k else 1 << 50)
     (run,) = rig.follows(flux(), in_graphs=not small_picture)
     assert not events["capture_begin"] and ("VRAM is too short" in run.unet.line()) == small_picture
+
+
+def test_with_graphs_switched_off_no_layer_is_held_for_a_capture(rig, events, monkeypatch):
+    from comfy.cli_args import args
+
+    monkeypatch.setattr(args, "disable_cuda_graphs", True, raising=False)
+    monkeypatch.setattr(memory, "_pixels_that_hide_launches", lambda device: 0)
+    _, run = rig.follows(flux(), flux(LORA))
+    assert run.unet.replays and "CUDA graphs are switched off" in run.unet.line()
+    assert not events.placements and not events["capture_begin"]
