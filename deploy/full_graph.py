@@ -8,7 +8,6 @@ running block by block in the place of eager code. Once it is captured, it is la
 import logging
 import weakref
 from collections.abc import Callable, Hashable, Iterator
-from dataclasses import dataclass
 from functools import partial
 from types import MethodType
 from typing import Any
@@ -40,15 +39,6 @@ _LONGEST_PAUSE = 128
 _CHANGED = Reason("the model has changed")
 
 
-@dataclass(frozen=True)
-class Origin:
-    """The full graph that gave a result."""
-
-    assumptions: Hashable
-    holds: Callable[[], bool]
-    """Whether the model still has the code and the weights that it had then."""
-
-
 class ModelCall(Call):
     """A model call with no opaque patch. Its `run` calls `module`, a proxy, and leaves the arguments as they are."""
 
@@ -56,8 +46,6 @@ class ModelCall(Call):
     build_proxy: Callable[..., nn.Module]
     found: tuple[Any, Any] = None, None
     """A table of full graphs and this call's entry in it. With a patch in every layer, a key takes long to look up."""
-    origin: Origin | None = None
-    """Set if a full graph answers the call, or is recorded from it."""
 
 
 class Entry(CacheEntry):
@@ -107,8 +95,8 @@ class FullGraph(DeployableBlock):
         call.module = call.build_proxy()
         return call.finish(call.run(_no_breaks, None))
 
-    def launch(self, call: ModelCall, confirm: Callable[[], bool]) -> Any:
-        """Launches a capture, and runs the guard and `confirm` while the GPU is busy.
+    def launch(self, call: ModelCall) -> Any:
+        """Launches a capture, and runs the guard while the GPU is busy.
 
         It gives None if there is no capture or a check fails. A replay has no side effects, so it can be dropped.
         """
@@ -125,7 +113,7 @@ class FullGraph(DeployableBlock):
             outcome = replay([*call.tensors, *call.sizes], own, _no_breaks, recorded_layout=not self._channels_last)
         except Exception:  # The ordinary cycle meets the same fault, and reports it.
             return None
-        if not (call.meets(recording.assumptions) and self._holds(call.root, recording) and confirm()):
+        if not (call.meets(recording.assumptions) and self._holds(call.root, recording)):
             return None
         self._failures = 0
         return call.finish(self._count(call, outcome))
@@ -140,15 +128,6 @@ class FullGraph(DeployableBlock):
     def _holds(self, root: nn.Module, recording: Recording) -> bool:
         same_code = self._guard and self._guard.holds() and recording.bindings.hold()
         return bool(same_code) and self._describe(root) == self._attributes and self.weights() is not None
-
-    def _note_origin(self, call: Any, recording: Recording) -> None:
-        root, guard, weights, version = call.root, self._guard, self._weights, self.context.version
-
-        def holds() -> bool:
-            is_same = (self._guard, self._weights, self.context.version) == (guard, weights, version)
-            return is_same and version is not None and self._holds(root, recording)
-
-        call.origin = Origin(recording.assumptions, holds)
 
     def _entry(self, call: Any) -> Entry:
         if call.found[0] is not self._graphs:
@@ -223,7 +202,6 @@ class FullGraph(DeployableBlock):
             self._checked(attempt, recording, eager)
             self._checked_keys[attempt.call.key].append(True)
             self.report.notes.update(self.context.engine.take_notes())
-        self._note_origin(attempt.call, recording)
         return eager
 
     def _replay(self, attempt: Any, recording: Recording, before_piece: Any = None) -> Any:
@@ -237,7 +215,6 @@ class FullGraph(DeployableBlock):
         return outcome
 
     def _count(self, call: Call, outcome: Any) -> Any:
-        self._note_origin(call, self._entry(call).recordings[0])
         call.describe(outcome, self.report)
         self.report.add(self._entry(call).report)
         self.report.notes.update(self.context.engine.take_notes())
@@ -253,21 +230,12 @@ _full_graphs: weakref.WeakKeyDictionary[Deployment, FullGraph] = weakref.WeakKey
 
 def run(deployment: Deployment, call: ModelCall) -> Any:
     """`call.module` is the model."""
-    graph = _prepared(deployment, call)
-    result = graph.launch(call, lambda: True)
-    return graph.run_model(call) if result is None else result
-
-
-def launch(deployment: Deployment, call: ModelCall, confirm: Callable[[], bool]) -> Any:
-    """For a call with an input that is only a guess. None unless its graph is captured and `confirm` agrees."""
-    return _prepared(deployment, call).launch(call, confirm)
-
-
-def _prepared(deployment: Deployment, call: ModelCall) -> FullGraph:
     call.root, call.build_proxy = call.module, partial(deployment.proxy, call.module)
     if deployment not in _full_graphs:
         _full_graphs[deployment] = FullGraph(call.module, deployment.context)
-    return _full_graphs[deployment]
+    graph = _full_graphs[deployment]
+    result = graph.launch(call)
+    return graph.run_model(call) if result is None else result
 
 
 def _as_operation(block: DeployableBlock, replay: Replay, sizes: list[Any]) -> Callable[..., list[Tensor]]:

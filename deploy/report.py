@@ -29,7 +29,7 @@ class Report:
     joined: int = 0
     """Calls of the model that ran as a full graph."""
     reused: int = 0
-    """Calls of the model that took results from the call before them."""
+    """Calls of the model that DeepCache shortened with the features of an earlier call."""
     converted: set[str] = field(default_factory=set)
     opaque: set[str] = field(default_factory=set)
     """Patches that ran as Python between graph pieces."""

@@ -98,7 +98,6 @@ class Accelerator:
         self._run = weight_versions.run()
         self._news: Hashable = None
         self._too_slow: Reason | None = None
-        self.may_keep_results = False
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Accelerator":
         return self
@@ -145,7 +144,6 @@ class Accelerator:
                 if not self.has_run or self._run is None:  # Outside ComfyUI's executor, every call is a run's first.
                     room = memory.allow(self.engine, self.family.name, root, x.device, activations())
                     self._too_slow = self._why_slower_than_stock(x, room, dynamic) if needs_graphs else None
-                    self.may_keep_results = memory.may_keep_results(room, activations())
                 if self._too_slow:
                     raise Fallback(self._too_slow)
                 if reason := untrusted or (method and self._check_code(root, method)):
@@ -243,7 +241,7 @@ def _engine(family: Family, settings: Settings, device: torch.device, dtype: tor
 
 
 def _unapplied_boosters(family: Family, settings: Settings, engine: Engine) -> list[str]:
-    notes = [NO_DEEP_CACHE] if settings.boosters.deep_cache and not family.encoder else []
+    notes = [NO_DEEP_CACHE] if settings.boosters.deep_cache and not family.has_skips else []
     if settings.boosters.quantization and not engine.lossy:
         notes.append(_NO_FP8 if family.transformers else f"Quantization is not applied to a {family.name}")
     return notes

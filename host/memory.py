@@ -17,8 +17,6 @@ _KEPT_FOR_GRAPHS = 768 << 20
 _LEAST_FOR_GRAPHS = 256 << 20
 _WORTH_A_REBUILD = 512 << 20
 """An engine that went without something starts afresh once a model finds this much more room."""
-_LEAST_FOR_KEPT_RESULTS = 2 << 30
-"""With less, they could cost a full graph its room in mid-run, and a seed's rounding would depend on when."""
 _PIXELS_THAT_HIDE_LAUNCHES = 640
 """Latent pixels for each multiprocessor, below which a model without graphs keeps an H100 waiting for the host."""
 _DATA_CENTRE_CARDS = (9, 10)
@@ -128,11 +126,6 @@ def _limit(engine: Engine, model: str, room: float) -> None:
 def must_stream(room: float) -> bool:
     """Whether a model under dynamic VRAM does not fit, so that pinning it would leave its activations no room."""
     return room < 0
-
-
-def may_keep_results(room: float, activations: float) -> bool:
-    """Whether a model may keep its skip tensors or residuals until its next call."""
-    return room > activations + _LEAST_FOR_KEPT_RESULTS
 
 
 def give_way(engine: Engine) -> bool:

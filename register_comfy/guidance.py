@@ -34,11 +34,6 @@ def perturbed_attention(patch: Callable[..., Tensor], *arguments: Any) -> Tensor
     return patch(*arguments)
 
 
-def repeats_its_inputs(after_cfg: object) -> bool:
-    """Whether a post-CFG function is known to call the model again on the latent that it has just seen."""
-    return getattr(after_cfg, "__qualname__", "") == "PerturbedAttentionGuidance.execute.<locals>.post_cfg_function"
-
-
 def free_u(patch: Callable[..., Any], h: Tensor, skip: Tensor, options: dict[str, Any]) -> Any:
     """It scales `h` in place, and a graph's operations leave their inputs alone."""
     return patch(h.clone(), skip, options)

@@ -14,7 +14,6 @@ from ...deploy import full_graph
 from ...deploy.memo import Memo
 from ...deploy.proxy import Deployment, original, proxy_of
 from ...graph.fallback import Fallback
-from ...graph.tree import fill, flatten
 from .. import memory
 from ..accelerator import Accelerator, or_stock
 from ..patches.slots import trust
@@ -23,7 +22,6 @@ from ..weights.dynamic import is_dynamic
 from ..weights.version import weight_versions
 from . import sd_unet
 from .family import ControlFamily
-from .repeats import repeats
 
 
 @or_stock("ControlNet")
@@ -87,46 +85,26 @@ class Forward:
         )
 
     def _deployed(self, arguments: dict[str, Any], deployment: Deployment) -> Any:
-        is_plain = arguments.keys() <= set(self._family.arguments)
-        if not (is_plain and repeats.are_expected and self._accelerator.may_keep_results):
-            return self._computed(arguments, deployment)[0]
-        with suppress(Fallback):
-            if (taken := repeats.take(self, arguments)) and taken[1].holds():
-                deployment.context.report.reused += 1
-                return taken[0]
-        residuals, call = self._computed(arguments, deployment)
-        if call and call.origin:  # ComfyUI scales the residuals in place.
-            outline, tensors = flatten(residuals)
-            repeats.keep(self, arguments, fill(outline, [tensor.clone() for tensor in tensors]), call.origin)
-        return residuals
-
-    def _computed(self, arguments: dict[str, Any], deployment: Deployment) -> tuple[Any, "ControlNetCall | None"]:
         """The hint is embedded first, so that a full graph takes the kept embedding as one more input."""
         name, hint = self._family.hint_block, arguments["hint"]
         block = deployment.block(name, self._root.get_submodule(name))
         embed = partial(self._hint, block) if self._family.ignores_step(block.module) else None
         single = embed and isinstance(hint, Tensor) and hint.ndim == 4 and "control_type" not in arguments
+        embedded = embed(hint, None) if embed and single else None
 
-        def forward(embedded: Tensor | None, proxy: Any) -> Any:
-            def embedding(given: Tensor, *_: Any) -> Any:
-                return embedded if embedded is not None and given is hint else embed and embed(given, None)
+        def embedding(given: Tensor, *_: Any) -> Any:
+            return embedded if embedded is not None and given is hint else embed and embed(given, None)
 
+        def forward(proxy: Any) -> Any:
             if embed:
                 proxy._modules[name] = proxy_of(proxy._modules[name], embedding)
             return proxy.forward(**arguments)
 
-        def call_with(embedded: Tensor | None) -> ControlNetCall | None:
+        call = None
+        if self._accelerator.engine.full_graphs:
             with suppress(Fallback):
-                return ControlNetCall(self._root, partial(forward, embedded), (arguments, embedded))
-            return None
-
-        full_graphs = self._accelerator.engine.full_graphs
-        guess = self._hint.guess(block, hint, None) if full_graphs and single else None
-        if guess and (call := call_with(guess[0])) and (result := full_graph.launch(deployment, call, guess[1])):
-            return result, call
-        embedded = embed(hint, None) if embed and single else None
-        call = call_with(embedded) if full_graphs else None
-        return full_graph.run(deployment, call) if call else forward(embedded, deployment.proxy(self._root)), call
+                call = ControlNetCall(self._root, forward, (arguments, embedded))
+        return full_graph.run(deployment, call) if call else forward(deployment.proxy(self._root))
 
 
 class ControlNetCall(full_graph.ModelCall):

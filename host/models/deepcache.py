@@ -83,6 +83,7 @@ class FeatureCache:
         options["patches"] = shortcut.among(patches)
         try:
             yield
+            report.reused += shortcut.was_taken
         finally:
             options["patches"] = patches
 

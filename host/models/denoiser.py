@@ -24,10 +24,9 @@ from ..stack import in_one_chunk
 from ..weights import pinning
 from ..weights.dynamic import is_dynamic
 from ..weights.version import weight_versions
-from . import encoder, sd_unet, transformers
+from . import sd_unet, transformers
 from .deepcache import FeatureCache
 from .family import Family
-from .repeats import repeats
 
 _KEY = "onediff_comfy"
 _NEVER_CALLED = Reason("the sampler never called the UNet's own forward", "look for a node that replaces it")
@@ -43,7 +42,7 @@ def accelerate(model: Any, settings: Settings) -> Any:
         raise Fallback(f"{type(network).__name__} is not among the models that onediff-comfy speeds up")
     dtype = model.get_model_object("manual_cast_dtype") or model.model_dtype()
     accelerator = Accelerator(family, settings, model.load_device, dtype)
-    deep_cache = settings.boosters.deep_cache if family.encoder else None
+    deep_cache = settings.boosters.deep_cache if family.has_skips else None
     cache = FeatureCache(deep_cache, model.model.diffusion_model) if deep_cache and deep_cache.interval > 1 else None
     wrapper = Wrapper(accelerator, cache)
 
@@ -88,7 +87,6 @@ class Wrapper:
         """Patches added downstream of our node are visible only when sampling starts."""
         weight_versions.note_write()
         pinning.restore(patcher)
-        repeats.start(patcher)
         self._model, self._dynamic = weakref.ref(patcher.model), is_dynamic(patcher)
         if self._cache:
             self._cache.start(patcher)
@@ -124,7 +122,6 @@ class Wrapper:
 
     def after_run(self, patcher: Any) -> None:
         weight_versions.note_write()
-        repeats.stop()
         if self._cache:
             self._cache.clear()
 
@@ -179,9 +176,6 @@ class Wrapper:
         if self._accelerator.engine.full_graphs and not self._cache:
             with suppress(Fallback):
                 call = DenoiserCall(root, forward, arguments, self._accelerator.engine)
-        family = self._accelerator.family
-        if call and repeats.are_expected and self._accelerator.may_keep_results and encoder.is_plain(family, call):
-            return encoder.run(family, deployment, root, forward, arguments)
         if call:
             return full_graph.run(deployment, call)
         proxy, options = deployment.proxy(root), arguments.get("transformer_options", {})

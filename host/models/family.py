@@ -34,8 +34,8 @@ class Family:
     """Attributes that only number the blocks, and would keep equal blocks from sharing a recording."""
     call: Callable[[nn.Module, tuple[Any, ...], dict[str, Any]], Call] = Call
     """Describes a call of one of its other blocks."""
-    encoder: str = ""
-    """The child whose stages make the skip tensors, each row from the same row of the inputs."""
+    has_skips: bool = False
+    """Whether it is a UNet with skip connections, whose deep blocks DeepCache can leave out."""
 
     def is_layer(self, path: str, module: nn.Module) -> bool:
         return self.classify(path, module) is Kind.BLOCK or self.is_part(module)

@@ -42,7 +42,7 @@ def unet() -> Family:
         transformers=(SpatialTransformer, CrossAttention),
         helpers=lambda: [getattr(sd, name, None) for name in ("forward_timestep_embed", "apply_control")],
         is_part=is_part,
-        encoder="input_blocks",
+        has_skips=True,
     )
 
 

@@ -30,6 +30,10 @@ class Shortcut:
         self._layers = vars(proxy)
         self._layers.update(input_blocks=list(proxy.input_blocks), output_blocks=list(proxy.output_blocks))
 
+    @property
+    def was_taken(self) -> bool:
+        return self._features is not None
+
     def among(self, patches: dict[str, Any]) -> dict[str, Any]:
         """Adds our two patches, as the last on the way down and the first on the way up."""
         return patches | {_DOWN: [*patches.get(_DOWN, ()), self._down], _UP: [self._up, *patches.get(_UP, ())]}

@@ -35,7 +35,6 @@ class DenoiserCall(ModelCall):
         self._forward, self._control = forward, arguments.get("control")
         self._options: dict[str, Any] = arguments.pop("transformer_options", {})
         self._patches = _converted_patches(self._options)
-        self.sites = [site for site, _ in self._patches]
         if OVERRIDE in self._options and not only_picks(self._options[OVERRIDE]):
             raise Fallback("attention is overridden")
         self._asked: set[str] = set()

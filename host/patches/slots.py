@@ -113,13 +113,6 @@ class Classifier:
         return self._read[names]
 
 
-def is_after_the_encoder(site: Site) -> bool:
-    kind, slot, place = site
-    if kind == "patches":
-        return slot in ("middle_block_after_patch", "output_block_patch")
-    return isinstance(place, tuple) and place[:1] in (("middle",), ("output",))
-
-
 def inputs_of(patches: Iterable[Patch]) -> list[Tensor]:
     return [tensor for patch in patches for tensor in patch.prepared.inputs]
 

@@ -168,6 +168,7 @@ def assert_follows(comfyui, engine, cache=None, expected=None, **setting):
     assert LOSSY.format(cache.get("interval", 3)) in report_of(found, engine).line()
     assert distance(found, wanted) < tolerance(found)
     assert distance(exact, wanted) > 4 * distance(found, wanted)
+    assert 0 < report_of(found, engine).reused < report_of(found, engine).calls
 
 
 def shrink(block, end):
