@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -14,9 +15,11 @@ from ..engines.cuda.engine import CudaEngine
 from ..engines.oneflow.engine import OneFlowEngine
 from ..graph.fallback import Fallback, Reason
 from .block import DeployableBlock
+from .compiled import is_under_compile
 from .context import Context, Policy
 from .onediff import register_backend
 from .report import Report
+from .turns import turn
 
 log = logging.getLogger("onediff_comfy")
 
@@ -61,16 +64,20 @@ class Standalone:
 
     def call(self, sample: Any, deployed: Callable[[], Any], stock: Callable[[], Any], reason: Reason | None) -> Any:
         """Calls `stock` if there is a `reason` to, or no engine for tensors like `sample`."""
+        if is_under_compile():
+            return stock()
         report = self.context.report
-        try:
-            if reason or not isinstance(sample, torch.Tensor):
-                raise Fallback(reason or "its first argument is not a tensor")
-            self.context.engine = choose(self._wanted, sample.device, sample.dtype)
-            report.engine, function = self.context.engine.name, deployed
-        except Fallback as fallback:
-            report.fall_back(fallback.reason)
-            report.engine, function = report.engine if report.replays else "stock", stock
-        result = function()
+        with ExitStack() as stack:
+            try:
+                if reason or not isinstance(sample, torch.Tensor):
+                    raise Fallback(reason or "its first argument is not a tensor")
+                stack.enter_context(turn(sample.device))
+                self.context.engine = choose(self._wanted, sample.device, sample.dtype)
+                report.engine, function = self.context.engine.name, deployed
+            except Fallback as fallback:
+                report.fall_back(fallback.reason)
+                report.engine, function = report.engine if report.replays else "stock", stock
+            result = function()
         if news := {*report.reasons, *report.notes} - self._logged:
             self._logged |= news
             log.warning("%s", report.line())

@@ -4,22 +4,23 @@
 2. Replay a recording that fits the call, if there is one.
 3. Otherwise record one eager call.
 4. Check the engine's result against eager, for a new recording and at the second size that it meets.
-5. Fall back to the block's own code if any step gives a reason to, and report that reason. If it is untrusted code,
-   the layers inside the block go through these steps on their own.
+5. Fall back to the block's own code if any step gives a reason to, and report that reason. Steps 3 and 4 stop short of
+   untrusted code. It runs here, and the layers inside the block go through these steps on their own.
 """
 
 import logging
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
 
+from ..engines.base import Runner
 from ..engines.derived import DerivedWeights
 from ..graph.bindings import Bindings
 from ..graph.fallback import Fallback, Reason, Untrusted, first_line, is_out_of_memory
-from ..graph.program import Break
+from ..graph.program import Break, Piece
 from ..graph.recorder import Recorder
 from ..graph.sizes import Diverged
 from ..register_comfy.pure_ops import is_pure
@@ -29,6 +30,7 @@ from .call import Call
 from .context import Context
 from .guards.check import check, check_on_noise, is_finite
 from .guards.guard import Guard, check_circumstances
+from .guards.tripwire import Tripped, without_untrusted_code
 from .guards.weights import Weights
 from .journal import EDITS_THE_BLOCK, Journal, PatchFailed
 from .layers import Layers
@@ -88,11 +90,18 @@ class DeployableBlock(DeployableModule):
             return self.module(*args, **kwargs)
 
     def run(self, call: Call) -> Any:
-        """Raises `Fallback` only if none of the block's code has run."""
+        """Raises `Fallback` only if no untrusted code has run."""
         self.context.policy.poll()
         attempt = Attempt(call, self._guarded(call), self._guard)
         try:
-            return call.finish(self._outcome(attempt))
+            try:
+                return call.finish(self._outcome(attempt))
+            except Fallback as fallback:
+                if not attempt.journal.answered:
+                    raise
+                self._report_fallback(fallback.reason)
+            self._lay_out(attempt)
+            return call.resume(attempt.journal.reader(), attempt.journal.answered)
         except PatchFailed as failure:
             raise failure.error from failure.error.__cause__
 
@@ -102,11 +111,19 @@ class DeployableBlock(DeployableModule):
         return bool(current) and all(replay.bindings.hold() for replay in self._replays.values())
 
     def weights(self) -> list[Tensor] | None:
-        """None if they have moved. It also brings what is derived from them up to date."""
+        """None if they have moved. For a new version, it also rewrites what is derived from them."""
         if self._weights is None or (tensors := self._weights.now(self.context.version)) is None:
             return None
         self._derived.follow(self.context.version, zip(self._weights.names, tensors, strict=True))
         return tensors
+
+    def weights_in_use(self) -> list[Tensor]:
+        """Those that the block's own code reads."""
+        return [tensor for _, tensor in self._weights.in_use()] if self._weights else []
+
+    def rewrite_copies(self) -> None:
+        assert self._weights
+        self._derived.rewrite(zip(self._weights.names, self._weights.placed(), strict=True))
 
     def placed_weights(self) -> list[Tensor]:
         """The same tensors for a full graph, which has checked them. This is safe inside a capture."""
@@ -158,29 +175,42 @@ class DeployableBlock(DeployableModule):
         yield cache.entries[key, call.shapes], False
 
     def _outcome(self, attempt: Attempt) -> Any:
-        call, reason, has_run = attempt.call, None, False
-        for entry, any_size in self._entries(call):
-            for recording in entry.recordings:
-                if call.meets(recording.assumptions) and recording.bindings.hold():
-                    has_run = True
-                    try:
-                        return self._replay_or_fall_back(attempt, entry, recording)
-                    except Diverged:
-                        continue
-            if reason := entry.reason:
-                break
-            if entry.make_room():
+        without_symbols = None
+        for entry, any_size in self._entries(attempt.call):
+            try:
+                outcome = self._outcome_from(attempt, entry, any_size)
+            except Tripped as trip:
+                entry.fail(trip.reason, trip.bindings, self.context.version)
+                raise Fallback(trip.reason) from None
+            except Diverged:
+                continue
+            except Exception as error:
+                is_a_stop = isinstance(error, (Fallback, self.context.policy.cancellations))
+                if not any_size or is_a_stop or is_out_of_memory(error):
+                    raise
+                without_symbols = entry
+                continue
+            if without_symbols:  # The inputs were sound, so the error came from the symbolic sizes.
+                without_symbols.is_closed = True
+            return outcome
+        raise Fallback("a patch keeps changing the shapes that it returns")
+
+    def _outcome_from(self, attempt: Attempt, entry: CacheEntry, any_size: bool) -> Any:
+        """Raises `Diverged` if no recording fits and the entry takes no more."""
+        for recording in entry.recordings:
+            if attempt.call.meets(recording.assumptions) and recording.bindings.hold():
                 try:
-                    return self._record(attempt, entry, any_size)
-                except (TypeError, AttributeError):
-                    if not any_size:
-                        raise
-                    entry.is_closed = has_run = True
-        reason = reason or Reason("a patch keeps changing the shapes that it returns")
-        if not has_run:
+                    return self._replay_or_fall_back(attempt, entry, recording)
+                except Diverged:
+                    continue
+                except Tripped:
+                    entry.recordings.remove(recording)
+                    raise
+        if reason := entry.reason(self.context.version):
             raise Fallback(reason)
-        self._report_fallback(reason)
-        return self._eager(attempt)
+        if not entry.make_room():
+            raise Diverged
+        return self._record(attempt, entry, any_size)
 
     def _replay_or_fall_back(self, attempt: Attempt, entry: CacheEntry, recording: Recording) -> Any:
         checking, eager = attempt.is_small and recording.is_due_for_a_check(attempt.call.shapes), None
@@ -232,9 +262,12 @@ class DeployableBlock(DeployableModule):
         call.use_sizes(recorder.sizes)
         try:
             with self.context.engine.eager_mode(), self._live.recorded_by(recorder):
-                return recorder.watch(lambda: call.run(graph_break, recorder))
+                return self._with_stand_ins(lambda: recorder.watch(lambda: call.run(graph_break, recorder)))
         finally:
             call.use_sizes(call.sizes)
+
+    def _with_stand_ins(self, function: Callable[[], Any]) -> Any:
+        return without_untrusted_code(self.context.policy.trust, function)
 
     def _compiler(self) -> Any:
         return self.context.engine.compile
@@ -242,13 +275,13 @@ class DeployableBlock(DeployableModule):
     def _first_outcome(self, attempt: Attempt, recording: Recording, eager: Any) -> Any:
         if not is_finite(eager):
             raise Fallback(_NOT_FINITE)
-        outcome = self._checked(attempt, recording, eager, partial(check_on_noise, lossy=self.context.engine.lossy))
+        outcome = self._checked(attempt, recording, eager, on_noise=True)
         self.report.recordings += 1
         self.context.policy.on_build(self.report)
         return self._count(attempt.call, outcome)
 
-    def _checked(self, attempt: Attempt, recording: Recording, eager: Any, before_piece: Any = None) -> Any:
-        outcome = self._replay(attempt, recording, before_piece)
+    def _checked(self, attempt: Attempt, recording: Recording, eager: Any, *, on_noise: bool = False) -> Any:
+        outcome = self._replay(attempt, recording, on_noise=on_noise)
         check(outcome, eager, lossy=self.context.engine.lossy)
         recording.checks += 1
         recording.tried.add(attempt.call.shapes)
@@ -256,20 +289,35 @@ class DeployableBlock(DeployableModule):
 
     def _bound(self, recording: Recording) -> Replay:
         if recording not in self._replays:
-            replay = self._replays[recording] = Replay(recording, self._derived)
-            if self._guard and self._weights and any(isinstance(step, Break) for step in replay.program.steps):
+            has_breaks = any(isinstance(step, Break) for step in recording.program.steps)
+            derived = self._derived
+            if (
+                has_breaks and not self.context.engine.lossy
+            ):  # Checking copies after each patch costs more than they save.
+                derived = DerivedWeights()
+                derived.hold_layers = self._live.held
+            replay = self._replays[recording] = Replay(recording, derived)
+            if self._guard and self._weights and has_breaks:
                 replay.watches = self._guard.attributes.watches(
                     replay.program, [*self._weights.names, *self._live.by_path]
                 )
         return self._replays[recording]
 
-    def _replay(self, attempt: Attempt, recording: Recording, before_piece: Any = None) -> Any:
-        replay = self._bound(recording)
+    def _replay(self, attempt: Attempt, recording: Recording, *, on_noise: bool = False) -> Any:
+        replay, weights = self._bound(recording), self._weights
         on_break, layout = attempt.journal.reader(replay.watches), not self._channels_last
+        assert weights
+
+        def run_piece(piece: Piece, runner: Runner, activations: list[Any], own: list[Tensor]) -> list[Tensor]:
+            weights.refresh()
+            named = zip(weights.names, attempt.weights, strict=False)
+            made = replay.derived.read_by(partial(runner, activations, own), named)
+            if on_noise:
+                check_on_noise(piece, runner, activations, own, lossy=self.context.engine.lossy)
+            return made
+
         try:
-            outcome = replay(
-                attempt.inputs, attempt.weights, on_break, recorded_layout=layout, before_piece=before_piece
-            )
+            outcome = replay(attempt.inputs, attempt.weights, on_break, recorded_layout=layout, run_piece=run_piece)
         finally:
             attempt.journal.check_last_patch()
         if self.context.on_replay:
@@ -278,7 +326,7 @@ class DeployableBlock(DeployableModule):
 
     def _eager(self, attempt: Attempt) -> Any:
         self._lay_out(attempt)
-        return attempt.call.run(attempt.journal.reader(), None)
+        return self._with_stand_ins(partial(attempt.call.run, attempt.journal.reader(), None))
 
     def _lay_out(self, attempt: Attempt) -> None:
         if self._channels_last and attempt.is_small:
@@ -305,7 +353,7 @@ class DeployableBlock(DeployableModule):
 
     def _fail(self, entry: CacheEntry, reason: Reason, bindings: Bindings, eager: Any) -> Any:
         if reason not in (_OUT_OF_MEMORY, _NOT_FINITE):  # The next call tries again after these.
-            entry.fail(reason, bindings)
+            entry.fail(reason, bindings, self.context.version)
         self._report_fallback(reason)
         return eager
 

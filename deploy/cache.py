@@ -1,5 +1,6 @@
 """The recordings of all blocks, by engine, structure and key."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 from ..graph.bindings import Bindings
@@ -17,15 +18,18 @@ class CacheEntry:
     recordings: list[Recording] = field(default_factory=list)
     is_closed: bool = False
     """Whether the block's code has raised on symbolic sizes."""
-    _failure: tuple[Reason, Bindings] | None = None
+    _failure: tuple[Reason, Bindings, Hashable] | None = None
 
-    @property
-    def reason(self) -> Reason | None:
-        """Why no more should be recorded. It lapses when a function that the failed call used is replaced."""
-        return self._failure[0] if self._failure and self._failure[1].hold() else None
+    def reason(self, version: Hashable) -> Reason | None:
+        """Why no more should be recorded.
 
-    def fail(self, reason: Reason, bindings: Bindings) -> None:
-        self._failure = reason, bindings
+        The cause may lie in the circumstances, so it lapses with the run, or when a function that it used is replaced.
+        """
+        reason, bindings, failed_in = self._failure or (None, Bindings(), None)
+        return reason if failed_in == version and bindings.hold() else None
+
+    def fail(self, reason: Reason, bindings: Bindings, version: Hashable) -> None:
+        self._failure = reason, bindings, version
 
     def make_room(self) -> bool:
         if len(self.recordings) >= MAX_VARIANTS:

@@ -75,6 +75,13 @@ class Call:
         """
         return self.module(*self.args, **self.kwargs)
 
+    def resume(self, on_break: OnBreak, answered: int) -> Any:
+        """Gives the result of the block's own code on the real arguments, after an attempt that was given up.
+
+        The opaque code at the first `answered` graph breaks has run already, and `on_break` gives its results.
+        """
+        return self.finish(self.run(on_break, None))
+
     def invoke(self, site: Hashable, arguments: Any) -> Any:
         """Calls the opaque code at a graph break."""
         raise LookupError(f"this call has no opaque code at {site}")

@@ -49,7 +49,7 @@ class Context:
     policy: Policy
     report: Report
     version: Hashable = None
-    """Changes whenever the weights' values may have; None if nobody can tell."""
+    """Changes with each run and each load of the weights. Without one, no copy of a weight is kept."""
     source: WeightSource = field(default_factory=WeightSource)
     resets: int = 0
     """How often a block has dropped its replays, which a full graph calls."""

@@ -15,6 +15,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..engines.base import TOO_LARGE
+from ..graph.addresses import Samples, Storages
 from ..graph.bindings import Bindings
 from ..graph.fallback import Fallback, Reason
 from ..graph.lru import LRU
@@ -27,7 +28,6 @@ from .call import Call
 from .context import Context
 from .guards.guard import check_circumstances
 from .guards.structure import Describer
-from .guards.weights import Storages
 from .proxy import Deployment, proxy_of
 from .recording import Recording, Replay
 from .report import Report
@@ -57,16 +57,19 @@ class Entry(CacheEntry):
         self.report = Report("", "")
         """What the blocks reported in the recorded call, which each replay reports again."""
         self.version: Hashable = None
-        """That of the weights when the parts last brought their copies up to date."""
+        """The weight version for which the blocks' weights were last located."""
+        self._is_too_large = False
 
     def make_room(self) -> bool:
         self.recordings.clear()
         return True
 
-    def fail(self, reason: Reason, bindings: Bindings) -> None:
+    def reason(self, version: Hashable) -> Reason | None:
+        return TOO_LARGE if self._is_too_large else None
+
+    def fail(self, reason: Reason, bindings: Bindings, version: Hashable) -> None:
         """Any other cause may be temporary, so the attempt is made again after a pause."""
-        if reason is TOO_LARGE:
-            super().fail(reason, bindings)
+        self._is_too_large = reason is TOO_LARGE
 
 
 class FullGraph(DeployableBlock):
@@ -80,6 +83,8 @@ class FullGraph(DeployableBlock):
         self._failures = self._pause = 0
         self._run_version: Hashable = None
         self._storages: Storages | None = None
+        self._samples: tuple[list[Samples], Samples] = [], Samples()
+        """The blocks' samples of their weights, and all of them as one."""
 
     def run_model(self, call: ModelCall) -> Any:
         if self._run_version != self.context.version:
@@ -108,12 +113,14 @@ class FullGraph(DeployableBlock):
         if check_circumstances(call.tensors, [], weights):
             return None
         self.context.policy.poll()
-        own = weights.placed() if replay.reads_weights else []
+        own, mirror = weights.placed() if replay.reads_weights else [], weights.mirror
+        if not self._copies_are_current(entry):
+            return None
         try:
             outcome = replay([*call.tensors, *call.sizes], own, _no_breaks, recorded_layout=not self._channels_last)
         except Exception:  # The ordinary cycle meets the same fault, and reports it.
             return None
-        if not (call.meets(recording.assumptions) and self._holds(call.root, recording)):
+        if not (call.meets(recording.assumptions) and self._holds(call.root, recording) and weights.mirror is mirror):
             return None
         self._failures = 0
         return call.finish(self._count(call, outcome))
@@ -124,6 +131,14 @@ class FullGraph(DeployableBlock):
         current = entry.version is not None and entry.version == context.version == self._run_version
         alive = self._storages and self._storages.are_alive and self._resets == context.resets
         return bool(current and alive and not self._pause) and all(map(context.engine.is_captured, replay.runners))
+
+    def _copies_are_current(self, entry: Entry) -> bool:
+        """It waits for the device, as ComfyUI does before each step."""
+        assert self._weights
+        self._weights.refresh()
+        if (parts := [replay.derived.samples for _, replay in entry.parts]) != self._samples[0]:
+            self._samples = parts, Samples.joined(parts)
+        return self._samples[1].compare()()
 
     def _holds(self, root: nn.Module, recording: Recording) -> bool:
         same_code = self._guard and self._guard.holds() and recording.bindings.hold()
@@ -192,6 +207,10 @@ class FullGraph(DeployableBlock):
         entry.parts, entry.report, entry.version = parts, own, context.version
         return outcome
 
+    def _with_stand_ins(self, function: Callable[[], Any]) -> Any:
+        """Only the blocks have any, and each guards its own."""
+        return function()
+
     def _compiler(self) -> Any:
         return self.context.engine.compile_full_graph
 
@@ -204,12 +223,15 @@ class FullGraph(DeployableBlock):
             self.report.notes.update(self.context.engine.take_notes())
         return eager
 
-    def _replay(self, attempt: Any, recording: Recording, before_piece: Any = None) -> Any:
+    def _replay(self, attempt: Any, recording: Recording, *, on_noise: bool = False) -> Any:
         entry, version = self._entry(attempt.call), self.context.version
         current = version is not None and version == entry.version
         if not (current or all(block.weights() is not None for block, _ in entry.parts)):
             self._forget()
             raise Fallback(_CHANGED)
+        if not self._copies_are_current(entry):
+            for block, _ in entry.parts:
+                block.rewrite_copies()
         outcome = super()._replay(attempt, recording)
         entry.version, self._failures = version, 0
         return outcome

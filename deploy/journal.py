@@ -14,6 +14,7 @@ from ..graph.tree import tensors_in
 from .call import Call, OnBreak
 from .guards.edits import WeightTables
 from .guards.guard import Guard
+from .guards.tripwire import allowing
 from .guards.watch import Watch
 
 EDITS_THE_BLOCK = Untrusted("a patch changes the block while it runs")
@@ -35,6 +36,11 @@ class Journal:
         self._weights = WeightTables([])
         self._due: Watch | None = None
         self.block_was_edited = False
+
+    @property
+    def answered(self) -> int:
+        """How many patches have run."""
+        return len(self._entries)
 
     def reader(self, watches: Sequence[Watch] | None = None) -> OnBreak:
         """Answers one attempt's graph breaks: from the journal as far as it goes, and then by calling the patches.
@@ -82,7 +88,8 @@ class Journal:
             if position not in self._first_values:
                 self._first_values[position] = inputs[position].clone()
         try:
-            result = self._call.invoke(site, arguments)
+            with allowing():
+                result = self._call.invoke(site, arguments)
         except Exception as error:
             raise PatchFailed(error) from None
         self._entries.append((result, {position: inputs[position].clone() for position in exposed}))

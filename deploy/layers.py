@@ -4,6 +4,7 @@ Such code may hold the modules themselves or keep state on them, so a proxy will
 each layer gets the attribute through which torch redirects `layer(...)` to a compiled version.
 """
 
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -11,6 +12,7 @@ from typing import Any
 
 from torch import nn
 
+from .compiled import COMPILED, is_compiled, is_under_compile
 from .context import Context
 
 REDIRECT = "_compiled_call_impl"
@@ -29,7 +31,7 @@ class Layers:
             if vars(layer).get(REDIRECT) is None:
                 if path not in self._deployed or self._deployed[path].module is not layer:
                     self._deployed[path] = self._deploy(layer, self._context, path)
-                vars(layer)[REDIRECT] = partial(_call, self._deployed[path])
+                vars(layer)[REDIRECT] = redirect(layer, partial(_call, self._deployed[path]))
                 redirected.append(layer)
         try:
             yield
@@ -39,17 +41,29 @@ class Layers:
 
     def _outermost(self, module: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]]:
         for name, child in module._modules.items():
-            if child is not None and child._modules:  # A single operation gains nothing from a graph.
+            if is_compiled(child):
+                self._context.report.fall_back(COMPILED, prefix + name)
+            elif child is not None and child._modules:  # A single operation gains nothing from a graph.
                 if self._context.policy.is_layer(prefix + name, child):
                     yield prefix + name, child
                 else:
                     yield from self._outermost(child, f"{prefix}{name}.")
 
 
+def redirect(layer: nn.Module, function: Callable[..., Any]) -> Callable[..., Any]:
+    """The value for the layer's `REDIRECT`. Other threads, and torch.compile, still get the layer's own code."""
+    return partial(_in_one_thread, threading.get_ident(), layer, function)
+
+
+def _in_one_thread(thread: int, layer: Any, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    is_ours = not is_under_compile() and threading.get_ident() == thread
+    return (function if is_ours else layer._call_impl)(*args, **kwargs)
+
+
 def _call(deployed: Any, /, *args: Any, **kwargs: Any) -> Any:
     state = vars(deployed.module)
-    redirect = state.pop(REDIRECT)
+    installed = state.pop(REDIRECT)
     try:
         return deployed.forward(*args, **kwargs)
     finally:
-        state[REDIRECT] = redirect
+        state[REDIRECT] = installed

@@ -24,7 +24,7 @@ from .context import Context
 from .guards.guard import Guard
 from .guards.trust import Trust, added_code
 from .guards.weights import PLAIN_TENSORS
-from .layers import REDIRECT
+from .layers import REDIRECT, redirect
 
 
 class LiveLayers:
@@ -73,7 +73,7 @@ class LiveLayers:
         states = {layer: vars(layer) for layer in self.by_path.values()}
         before = {layer: state.get(REDIRECT) for layer, state in states.items()}
         for layer, state in states.items():
-            state[REDIRECT] = partial(_record, recorder, _Callers(recorder, self._policy.trust), layer)
+            state[REDIRECT] = redirect(layer, partial(_record, recorder, _Callers(recorder, self._policy.trust), layer))
         try:
             yield
         finally:

@@ -1,4 +1,4 @@
-"""Keeps a block's last result for as long as its input has the same values and its weights the same version."""
+"""Keeps a small block's last result for as long as its input and its weights have the same values."""
 
 from collections.abc import Hashable
 from typing import Any
@@ -17,12 +17,15 @@ class Memo:
 
     def __call__(self, block: DeployableBlock, x: Tensor, *constants: Any) -> Any:
         """The comparison waits for the device."""
-        key = id(block), block.context.version, x.shape, x.dtype, x.device, constants
-        if self._last and self._last[0] == key and block.is_unchanged() and torch.equal(self._last[1], x):
-            return self._last[2]
-        self._last = None
-        replays = block.report.replays
+        key, last = (id(block), block.context.version, x.shape, x.dtype, x.device, constants), self._last
+        if last and last[0] == key and block.is_unchanged() and torch.equal(last[1], _bytes_read(block, x)):
+            return last[2]
+        self._last, replays = None, block.report.replays
         result = block.forward(x, *constants)
-        if block.context.version is not None and block.report.replays > replays:
-            self._last = (key, x.clone(), result)
+        if block.report.replays > replays:
+            self._last = key, _bytes_read(block, x), result
         return result
+
+
+def _bytes_read(block: DeployableBlock, x: Tensor) -> Tensor:
+    return torch.cat([tensor.flatten().contiguous().view(torch.uint8) for tensor in (x, *block.weights_in_use())])

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 from torch import nn
 
 from .block import DeployableBlock, inner_blocks
+from .compiled import COMPILED, is_compiled
 from .context import Context
 from .layout import stock_arguments
 
@@ -71,6 +72,8 @@ class Deployment:
             if child is None:
                 continue
             kind = self._classify(path, child)
+            if is_compiled(child):
+                self.context.report.fall_back(COMPILED, path)
             if kind is Kind.BLOCK:
                 children[name] = proxy_of(child, wrap(path, self.block(path, child)))
             elif kind is Kind.CONTAINER and self._is_trusted(path, child):

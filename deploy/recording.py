@@ -17,6 +17,8 @@ from ..graph.tree import fill, flatten
 from .call import OnBreak
 from .guards.watch import Watch
 
+RunPiece = Callable[[Piece, Runner, list[Any], list[torch.Tensor]], list[torch.Tensor]]
+
 _CHECKED_SIZES, _MOST_TRIED_SIZES = 2, 8
 
 
@@ -40,7 +42,7 @@ class Recording:
 
 class Replay:
     def __init__(self, recording: Recording, derived: DerivedWeights) -> None:
-        self.program, self.bindings = recording.program, recording.bindings
+        self.program, self.bindings, self.derived = recording.program, recording.bindings, derived
         self.watches: Sequence[Watch] = ()
         """One for each graph break."""
         self.reads_weights = any(step.weights for step in self.program.steps if isinstance(step, Piece))
@@ -53,7 +55,7 @@ class Replay:
         on_break: OnBreak,
         *,
         recorded_layout: bool,
-        before_piece: Callable[[Piece, Runner, list[Any], list[torch.Tensor]], None] | None = None,
+        run_piece: RunPiece = lambda piece, runner, activations, weights: runner(activations, weights),
     ) -> Any:
         """The outcome. With `recorded_layout` its tensors have the order of strides that eager gives them."""
         program = self.program
@@ -62,10 +64,7 @@ class Replay:
         for index, step in enumerate(program.steps):
             if isinstance(step, Piece):
                 activations = [values[i] for i in step.inputs] + [evaluate(size, values) for size in step.sizes]
-                runner, own = next(runners), [weights[i] for i in step.weights]
-                if before_piece:
-                    before_piece(step, runner, activations, own)
-                made = runner(activations, own)
+                made = run_piece(step, next(runners), activations, [weights[i] for i in step.weights])
                 if recorded_layout or index + 1 < len(program.steps):
                     made = [_restride(tensor, program.specs[i]) for tensor, i in zip(made, step.outputs, strict=True)]
             elif isinstance(step, Break):

@@ -13,19 +13,19 @@ Slot = tuple[nn.Module, str]
 class WeightSource:
     """This one gives the modules' own tensors. A host subclasses it for a loader that keeps the weights elsewhere."""
 
-    def acquire(self, root: nn.Module, x: Tensor, version: Hashable) -> AbstractContextManager[Hashable]:
-        """Holds the weights of `root` in place for one call on `x`, and gives the version of their values.
-
-        `version` is what the host knows of changes to them.
-        """
-        return nullcontext(version)
+    def acquire(self, root: nn.Module, x: Tensor, version: Hashable) -> AbstractContextManager[None]:
+        """Holds the weights of `root` in place for one call on `x`. `version` is the host's number for this load."""
+        return nullcontext()
 
     def in_use(self, slot: Slot, own: Tensor) -> Tensor:
         """The tensor that the module's own code computes with, where the module holds `own`."""
         return own
 
     def lasting(self, slots: Sequence[Slot], own: Sequence[Tensor]) -> list[Tensor | None] | None:
-        """Tensors with those values at addresses that outlast a reload. None means a module's own."""
+        """For each slot, a tensor whose address outlasts a reload, or None for the module's own.
+
+        It is the one in use, or else a buffer that the caller has to fill.
+        """
         return None
 
     def hold(self, layer: nn.Module, stack: ExitStack) -> list[Any] | None:

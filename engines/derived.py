@@ -1,10 +1,19 @@
-"""Tensors computed from one block's weights alone, kept between calls and rewritten when those may have changed."""
+"""Tensors computed from one block's weights alone, kept between calls.
+
+Nothing announces every write into a weight. So each use compares samples of the sources with those that the kept
+tensors were made from, and each new version rewrites them all, which covers an edit between runs however small.
+"""
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
+
+from ..graph.addresses import Samples
+
+Result = TypeVar("Result")
+NamedWeights = Iterable[tuple[str, torch.Tensor]]
 
 
 class Recipe(NamedTuple):
@@ -25,10 +34,13 @@ class Placement(NamedTuple):
 class DerivedWeights:
     def __init__(self) -> None:
         self.version: Hashable = None
-        """Changes whenever the weights' values may have. None means that nobody can tell, so nothing may be kept."""
+        """The host's number for this load of the weights. With None, nothing may be kept."""
+        self.samples = Samples()
+        """Those of the sources. It is replaced whenever a kept tensor is written."""
         self.hold_layers: Callable[[], AbstractContextManager[Placement | None]] = nullcontext
         """Holds the weights of the block's live layers in place. It gives None if a layer would do more than read."""
         self._kept: dict[Recipe, torch.Tensor] = {}
+        self._changes_in_mid_run = False
 
     def __contains__(self, recipe: Recipe) -> bool:
         return recipe in self._kept
@@ -40,17 +52,37 @@ class DerivedWeights:
     def get(self, recipe: Recipe, weights: Sequence[torch.Tensor]) -> torch.Tensor:
         if recipe not in self._kept:
             self._kept[recipe] = recipe.function(*weights)
+            if recipe.reads_values:
+                self.samples = Samples.joined([self.samples, Samples(weights)])
         return self._kept[recipe]
 
-    def follow(self, version: Hashable, weights: Iterable[tuple[str, torch.Tensor]]) -> None:
-        """Brings everything up to date, at its old address, which captured graphs read."""
-        if version is None or version != self.version:
-            stale = [(recipe, tensor) for recipe, tensor in self._kept.items() if recipe.reads_values]
-            named = dict(weights) if stale else {}
-            for recipe, tensor in stale:
-                with torch.inference_mode():
-                    tensor.copy_(recipe.function(*[named[name] for name in recipe.weights]))
-            self.version = version
+    def follow(self, version: Hashable, weights: NamedWeights) -> None:
+        if version != self.version:
+            self.rewrite(weights)
+            self.version, self._changes_in_mid_run = version, False
+
+    def read_by(self, launch: Callable[[], Result], weights: NamedWeights) -> Result:
+        """The result of `launch` on up-to-date tensors. It must have no side effects, because it may run twice."""
+        are_current = self.samples.compare()
+        if not self._changes_in_mid_run:
+            result = launch()  # The GPU is busy with it while the host waits for the comparison.
+            if are_current():
+                return result
+            del result
+        if not are_current():
+            self._changes_in_mid_run = True
+            self.rewrite(weights)
+        return launch()
+
+    def rewrite(self, weights: NamedWeights) -> None:
+        """Each tensor keeps its address, which captures read."""
+        if stale := [recipe for recipe in self._kept if recipe.reads_values]:
+            named = dict(weights)
+            with torch.inference_mode():
+                for recipe in stale:
+                    self._kept[recipe].copy_(recipe.function(*[named[name] for name in recipe.weights]))
+            self.samples = Samples([named[name] for recipe in stale for name in recipe.weights])
 
     def clear(self) -> None:
         self._kept.clear()
+        self.samples = Samples()

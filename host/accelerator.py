@@ -1,8 +1,8 @@
 """What one of our nodes keeps for one model, and the one place that decides between graphs and stock."""
 
 import functools
-import gc
 import logging
+import threading
 import weakref
 from collections.abc import Callable, Hashable
 from contextlib import ExitStack
@@ -13,10 +13,12 @@ from torch import nn
 
 from ..deploy.backends import choose
 from ..deploy.call import Call
+from ..deploy.compiled import is_under_compile
 from ..deploy.context import Context, Policy
 from ..deploy.proxy import Deployment
 from ..deploy.report import Report
 from ..deploy.source import WeightSource
+from ..deploy.turns import turn
 from ..engines.base import Engine, Network
 from ..graph.fallback import Fallback, Reason, first_line
 from . import memory, status, timing
@@ -26,8 +28,8 @@ from .patches.block_call import TransformerCall
 from .patches.slots import trust
 from .settings import Settings
 from .stack import in_one_chunk
-from .weights.dynamic import LOADER_STATE, STREAMS, DynamicLayers, DynamicWeights, weight_functions
-from .weights.version import weight_versions
+from .weights.dynamic import LOADER_STATE, MERGES, STREAMS, DynamicLayers, DynamicWeights, weight_functions
+from .weights.version import current_run
 
 log = logging.getLogger("onediff_comfy")
 
@@ -36,10 +38,13 @@ Accelerate = Callable[[Any, Settings], Any]
 NO_DEEP_CACHE = "DeepCache is not applied"
 _NO_FP8 = "Quantization is not applied: fp8 needs the cuda engine and an RTX 40 series card or newer"
 _NO_GRAPHS = Reason("a flag of ComfyUI switches CUDA graphs off, and at this size nothing is gained without them")
+_NO_BLOCKS = Reason("none of its blocks was called", "look for a node that compiles or replaces them")
 _NO_ROOM = Reason("VRAM is too short for graphs, and at this size nothing is gained without them", "free some VRAM")
 
 # Nodes run again whenever something before them changes, so what is built is kept with the model, not the node.
 _deployments: weakref.WeakKeyDictionary[nn.Module, dict[Hashable, Deployment]] = weakref.WeakKeyDictionary()
+_running: set[tuple[int, int]] = set()
+"""The thread and the network's table of children, for each call under way. A call from inside it needs no hook."""
 
 
 def or_stock(model: str) -> Callable[[Accelerate], Accelerate]:
@@ -95,7 +100,7 @@ class Accelerator:
             functions_of=weight_functions,
         )
         self._report: Report | None = None
-        self._run = weight_versions.run()
+        self._run = current_run()
         self._news: Hashable = None
         self._too_slow: Reason | None = None
 
@@ -105,7 +110,7 @@ class Accelerator:
     @property
     def has_run(self) -> bool:
         """Whether the model was called during the execution of the current node."""
-        return self._report is not None and self._run == weight_versions.run()
+        return self._report is not None and self._run == current_run()
 
     @property
     def report(self) -> Report:
@@ -113,7 +118,7 @@ class Accelerator:
             self._report = Report(self.family.name, self.engine.name, device=self.device.type)
             self._report.graphs_are_off = self.engine.graphs_are_off
             self._report.notes.update(_unapplied_boosters(self.family, self.settings, self.engine))
-            self._run, self._news = weight_versions.run(), None
+            self._run, self._news = current_run(), None
             status.track(self.settings.node_id, self._report)
         return self._report
 
@@ -139,8 +144,11 @@ class Accelerator:
         With `needs_graphs`, a lack of room for them can be a fallback. If `method` is `untrusted`, or found to be,
         `stock` runs it, and the blocks that it calls replay. Without a `method`, `deployed` may run any code.
         """
+        if is_under_compile() or (running := (threading.get_ident(), id(root._modules))) in _running:
+            return stock()
         with ExitStack() as stack:
             try:
+                stack.enter_context(turn(x.device))
                 if not self.has_run or self._run is None:  # Outside ComfyUI's executor, every call is a run's first.
                     room = memory.allow(self.engine, self.family.name, root, x.device, activations())
                     self._too_slow = self._why_slower_than_stock(x, room, dynamic) if needs_graphs else None
@@ -150,20 +158,22 @@ class Accelerator:
                     self.report.fall_back(reason)
                     deployed = functools.partial(Deployment.call_untrusted, root=root, function=stock)
                 deployment = self._deployment(root, dynamic)
-                deployment.context.version = self._acquire(stack, deployment.context.source, root, x, version)
+                deployment.context.version = version
+                self._acquire(stack, deployment.context.source, root, x, version)
             except Fallback as fallback:
                 self.fall_back(fallback.reason)
             except (ImportError, AttributeError, KeyError, TypeError) as error:
                 self.fall_back(missing_hook(error))
             else:
-                if gc.isenabled():  # Building makes many objects, and a full collection takes up to a second.
-                    gc.disable()
-                    stack.callback(gc.enable)
+                _running.add(running)
+                stack.callback(_running.remove, running)
                 report = deployment.context.report
                 stack.callback(status.set_building, self.settings.node_id, False)
                 with timing.model_call(report):
                     result = deployed(deployment)
                 report.calls += 1
+                if not (report.replays or report.reasons):
+                    report.fall_back(_NO_BLOCKS)
                 if name not in report.work:  # The GPU is busy with the call in the meantime.
                     report.work[name] = self.family.work(root, name)
                 self._log_news(report)
@@ -193,20 +203,23 @@ class Accelerator:
         context.policy, context.report = self._policy, self.report
         return deployments[key]
 
-    def _acquire(self, stack: ExitStack, source: Any, root: nn.Module, x: torch.Tensor, version: Hashable) -> Hashable:
+    def _acquire(self, stack: ExitStack, source: Any, root: nn.Module, x: torch.Tensor, version: Hashable) -> None:
         """Weights that stream cost more than our graphs gain, so the engine's memory goes first."""
         try:
-            return stack.enter_context(source.acquire(root, x, version))
+            stack.enter_context(source.acquire(root, x, version))
         except Fallback as fallback:
             if fallback.reason is not STREAMS or not memory.give_way(self.engine):
                 raise
-        source.allow_more_pages()
-        return stack.enter_context(source.acquire(root, x, version))
+            source.allow_more_pages()
+            stack.enter_context(source.acquire(root, x, version))
 
     def fall_back(self, reason: Reason) -> None:
         """Reports a call of the model that runs wholly on stock code."""
         report = self.report
-        report.fall_back(reason)
+        if reason is MERGES:  # It happens once, and there is nothing to mend.
+            report.notes.add(reason.cause)
+        else:
+            report.fall_back(reason)
         report.calls, report.stock_calls = report.calls + 1, report.stock_calls + 1
         self._log_news(report)
 

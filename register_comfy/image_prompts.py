@@ -4,7 +4,7 @@ Their own code is recorded, on stand-ins for what changes from queue to queue:
 
 - The image's keys and values are projected once a run and become graph inputs. All that the packs do to an embedding
   before they project it is to pick, repeat or zero it, so they can do the same to its projection.
-- A weight, and whether sigma is in an adapter's range, are numbers in an input tensor.
+- A weight is a number in an input tensor. An adapter at weight 0, or outside its range, is left out, as in stock.
 """
 
 import functools
@@ -19,6 +19,7 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch import Tensor, nn
 
+from ..graph.addresses import Samples
 from ..graph.fallback import Fallback
 from .patches import Prepared, function_of, register_patch
 from .sources import fingerprint
@@ -49,7 +50,7 @@ class Adapter(NamedTuple):
     code: Code
     owner: str
     is_sdxl: bool
-    weighted_layers: tuple[int, ...] | None
+    weighted_layers: tuple[int | None, ...] | None
     alternatives: tuple[int, ...]
     has_mask: bool
     options: tuple[tuple[str, Any], ...]
@@ -58,6 +59,9 @@ class Adapter(NamedTuple):
 class _Kept(NamedTuple):
     run: Hashable
     state: list[Any]
+    weights: list[tuple[dict[str, Any], Tensor]]
+    """The projections' tables of parameters, each with the weight that was used."""
+    samples: Samples
     prepared: Prepared
     """Without the adapters' numbers, which come first among its inputs."""
 
@@ -65,6 +69,8 @@ class _Kept(NamedTuple):
 _kept: weakref.WeakKeyDictionary[Any, _Kept] = weakref.WeakKeyDictionary()
 _last_call: list[Any] = [None, None, math.inf, None]
 """Its `sigmas`, its `cond_or_uncond`, which ComfyUI makes anew for each call, its sigma on the host, and its device."""
+_samples: list[Any] = [[], Samples()]
+"""The samples of everything that is kept, and all of them as one."""
 _attend: ContextVar[Callable[..., Tensor]] = ContextVar("attend")
 
 
@@ -76,30 +82,51 @@ def prepare(patch: Any, options: Mapping[str, Any], run: Hashable) -> Prepared:
     try:
         if _last_call[0] is not sigmas or _last_call[1] is not options["cond_or_uncond"]:
             _last_call[:] = sigmas, options["cond_or_uncond"], float(sigmas[0]), sigmas.device
+            _drop_what_was_written_to(run)
         sigma, device = _last_call[2:]
         state = [call, call.__globals__.get(_ATTENTION)]
+        active: list[tuple[Any, dict[str, Any]]] = []
         numbers: list[Tensor] = []
         for callback, given in zip(patch.callback, patch.kwargs, strict=True):
-            state += [callback, callback.__globals__.get(_ATTENTION), *given.values()]
-            weights = tuple(weight.values()) if type(weight := given["weight"]) is dict else (weight,)
-            numbers.append(
-                _numbers(len(numbers), given["sigma_end"] <= sigma <= given["sigma_start"], device, *weights)
-            )
+            weights = _weights(given["weight"])
+            if weights and given["sigma_end"] <= sigma <= given["sigma_start"]:
+                state += [callback, callback.__globals__.get(_ATTENTION), *given.values(), *weights]
+                active.append((callback, given))
+                numbers.append(_numbers(len(numbers), device, *weights.values()))
         kept = _kept.get(patch)
-        if not (
-            kept and run and kept.run == run and len(kept.state) == len(state) and all(map(is_, kept.state, state))
-        ):
-            kept = _kept[patch] = _Kept(run, state, _projected(patch, device))
+        if not (kept and run and kept.run == run and _is_current(kept, state)):
+            kept = _kept[patch] = _projected(patch, active, device)._replace(run=run, state=state)
     except (AttributeError, KeyError, RuntimeError, TypeError, ValueError) as error:
         raise Fallback(f"the adapter is not built as expected: {error}") from None
     settings, inputs, reads, codes = kept.prepared
     return Prepared(settings, (*numbers, *inputs), reads, codes)
 
 
-def _projected(patch: Any, device: torch.device) -> Prepared:
+def _weights(weight: Any) -> dict[int | None, float]:
+    """Those that are not zero, by layer, where None stands for every layer."""
+    weights = weight if type(weight) is dict else {None: weight}
+    if any(type(each) not in (int, float) for each in weights.values()):
+        raise Fallback("the adapter has a weight for each picture")
+    return {layer: each for layer, each in weights.items() if each}
+
+
+def _is_current(kept: _Kept, state: list[Any]) -> bool:
+    same_weights = all(table["weight"] is weight for table, weight in kept.weights)
+    return same_weights and len(kept.state) == len(state) and all(map(is_, kept.state, state))
+
+
+def _drop_what_was_written_to(run: Hashable) -> None:
+    if (parts := [kept.samples for kept in _kept.values() if kept.run == run]) != _samples[0]:
+        _samples[:] = parts, Samples.joined(parts)
+    if not _samples[1].compare()():
+        _kept.clear()
+
+
+def _projected(patch: Any, active: list[tuple[Any, dict[str, Any]]], device: torch.device) -> _Kept:
+    tables, embeddings = [], []
     adapters, inputs, reads = [], [], ["cond_or_uncond"]
     call = _known(function_of(patch))
-    for callback, given in zip(patch.callback, patch.kwargs, strict=True):
+    for callback, given in active:
         code, owner = _known(callback), next((name for name in _OWNERS if name in given), "")
         _known(callback.__globals__["tensor_to_size"])
         if getattr(patch, "multigpu_kwargs", None) or getattr(given[owner], "multigpu_clones", None):
@@ -109,11 +136,13 @@ def _projected(patch: Any, device: torch.device) -> Prepared:
         if not all(map(_is_linear, projections)):
             raise Fallback("the adapter's projections are not plain products")
         alternatives = given.get("cond_alt") or {}
+        tables += [projection._parameters for projection in projections]
         for embedding in (given["cond"], given["uncond"], *alternatives.values()):
+            embeddings.append(embedding)
             inputs.append(torch.cat([projection(embedding) for projection in projections], dim=-1))
         inputs += [] if mask is None else [mask]
         settings = tuple((name, value) for name, value in given.items() if name not in _NOT_SETTINGS)
-        weighted = tuple(weight) if type(weight) is dict else None
+        weighted = tuple(_weights(weight)) if type(weight) is dict else None
         adapters.append(
             Adapter(code, owner, _MARKS_SDXL in layers, weighted, (*alternatives,), mask is not None, settings)
         )
@@ -126,7 +155,9 @@ def _projected(patch: Any, device: torch.device) -> Prepared:
     if any(tensor.device != device for tensor in inputs):
         raise Fallback("the adapter is on another device")
     codes = tuple(adapter.code.function.__code__ for adapter in adapters)
-    return Prepared((call, tuple(adapters)), tuple(inputs), tuple(dict.fromkeys(reads)), codes)
+    weights = [table["weight"] for table in tables]
+    prepared = Prepared((call, tuple(adapters)), tuple(inputs), tuple(dict.fromkeys(reads)), codes)
+    return _Kept(None, [], list(zip(tables, weights, strict=True)), Samples([*weights, *embeddings]), prepared)
 
 
 def _known(function: Any) -> Code:
@@ -141,27 +172,19 @@ def _is_linear(layer: Any) -> bool:
 
 
 @functools.lru_cache(maxsize=64)
-def _numbers(place: int, in_range: bool, device: torch.device, *weights: Any) -> Tensor:
-    """For each weight, the weight and whether it applies.
-
-    All layers share one tensor. `place` keeps two adapters apart, because a key notes which inputs are the same.
-    """
-    if any(type(weight) not in (int, float) for weight in weights):
-        raise Fallback("the adapter has a weight for each picture")
-    return torch.tensor([[weight, in_range and weight != 0] for weight in weights], dtype=torch.float32, device=device)
+def _numbers(place: int, device: torch.device, *weights: float) -> Tensor:
+    """All layers share one tensor. `place` keeps two adapters apart, because a key notes which inputs are the same."""
+    return torch.tensor(weights, dtype=torch.float32, device=device)
 
 
 class _Weight:
     """Stands for a number that is not zero. The packs would read a tensor's values on the host."""
 
-    def __init__(self, value: Tensor, used: list[int], row: int) -> None:
-        self._value, self._used, self._row = value, used, row
+    def __init__(self, value: Tensor) -> None:
+        self._value = value
 
     def __mul__(self, other: Any) -> Any:
-        if not isinstance(other, Tensor):
-            return _Weight(self._value * other, self._used, self._row)
-        self._used.append(self._row)
-        return other * self._value
+        return other * self._value if isinstance(other, Tensor) else _Weight(self._value * other)
 
     __rmul__ = __mul__
 
@@ -171,15 +194,14 @@ def convert(prepared: Prepared, attend: Any, q: Tensor, k: Tensor, v: Tensor, op
     tensors = iter(prepared.inputs[len(adapters) :])
     callbacks, arguments = [], []
     for adapter, numbers in zip(adapters, prepared.inputs, strict=False):
-        used: list[int] = []
-        weights = [_Weight(numbers[row, 0], used, row) for row in range(len(adapter.weighted_layers or "1"))]
+        weights = [_Weight(numbers[row]) for row in range(len(adapter.weighted_layers or "1"))]
         given = dict(adapter.options, module_key="", sigma_start=math.inf, sigma_end=-math.inf)
         given |= {adapter.owner: _halves(adapter.is_sdxl), "cond": next(tensors), "uncond": next(tensors)}
         given["cond_alt"] = {layer: next(tensors) for layer in adapter.alternatives}
         given["mask"] = next(tensors) if adapter.has_mask else None
         layers = adapter.weighted_layers
         given["weight"] = weights[0] if layers is None else dict(zip(layers, weights, strict=False))
-        callbacks.append(functools.partial(_gated, _attending(adapter.code), numbers, used))
+        callbacks.append(_attending(adapter.code))
         arguments.append(given)
     unread = {"block": ("", 0), "transformer_index": 0, "original_shape": (0, 0, 0, 0)}
     seen = unread | {name: options[name] for name in ("n_heads", *prepared.reads)}
@@ -196,11 +218,6 @@ def _halves(is_sdxl: bool) -> Any:
     layers: dict[str, Any] = {"_to_k_ip": lambda x: x.chunk(2, dim=-1)[0], "_to_v_ip": lambda x: x.chunk(2, dim=-1)[1]}
     parts = SimpleNamespace(ip_layers=SimpleNamespace(to_kvs=layers | ({_MARKS_SDXL: None} if is_sdxl else {})))
     return SimpleNamespace(**vars(parts), get_multigpu_clone=lambda device: parts)
-
-
-def _gated(callback: Callable[..., Any], numbers: Tensor, used: list[int], /, *args: Any, **kwargs: Any) -> Any:
-    added = callback(*args, **kwargs)
-    return torch.where(numbers[used[0], 1] > 0, added, 0.0) if used else added
 
 
 def _attending(code: Code) -> Callable[..., Any]:

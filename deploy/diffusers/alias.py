@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import nn
 
+from ..subclass import subclass
 from .model import DeployedModel
 
 
@@ -31,8 +32,6 @@ def alias(model: Any, methods: tuple[str, ...], deployed: DeployedModel) -> Alia
 
 @functools.cache
 def _subclass(kind: Any, methods: tuple[str, ...]) -> Any:
-    """It keeps the name and the module of `kind`, which `save_pretrained` writes down."""
-
     def entry_point(name: str) -> Any:
         @functools.wraps(getattr(kind, name))
         def method(self: Alias, *args: Any, **kwargs: Any) -> Any:
@@ -40,14 +39,4 @@ def _subclass(kind: Any, methods: tuple[str, ...]) -> Any:
 
         return method
 
-    class EqualToStock(type(kind)):  # type: ignore[misc]
-        """`from_pipe` looks for a model's exact class in a tuple, which compares with `==`."""
-
-        def __eq__(cls, other: object) -> bool:
-            return other is cls or other is kind
-
-        def __hash__(cls) -> int:
-            return hash(kind)
-
-    members = {"__slots__": ("stock", "deployed"), "__module__": kind.__module__}
-    return EqualToStock(kind.__name__, (Alias, kind), members | {name: entry_point(name) for name in methods})
+    return subclass(kind, {"__slots__": ("stock", "deployed")} | {name: entry_point(name) for name in methods}, Alias)

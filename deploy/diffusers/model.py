@@ -1,6 +1,6 @@
 """One call of a diffusers model, whose own code runs on a proxy that is built for that call.
 
-Nothing announces a write to these weights (peft fuses a LoRA through `.data`), so no copy of them is ever kept.
+Nothing tells one run from the next here, so no copy of a weight is kept.
 """
 
 from dataclasses import replace

@@ -18,7 +18,7 @@ from ...register_comfy.sources import is_vouched_for
 HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 
 _PACK = Path(__file__).resolve().parents[2]
-_OWN = [_PACK / layer for layer in ("graph", "register_comfy", "deploy", "host")]
+_OWN = [_PACK / layer for layer in ("graph", "register_comfy", "engines", "deploy", "host")]
 
 
 class Trust:

@@ -1,13 +1,13 @@
 """Finds a block's weights for each call, and notices when they have moved away from what its captures read."""
 
-import weakref
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable
 from itertools import chain, compress
 from operator import attrgetter, itemgetter
 
 import torch
 from torch import Tensor, nn
 
+from ...graph.addresses import Mirror
 from ...graph.fallback import Fallback, Reason
 from ..source import WeightSource
 from .structure import intern
@@ -61,13 +61,17 @@ class Weights:
         """
         if (own := self._own()) is None:
             return None
-        if version is not None and version == self._version:
-            return (self._held or self._merged(own)) if _addresses(own) == self._own_addresses else None
+        if version is not None and version == self._version and _addresses(own) == self._own_addresses:
+            return self._held or self._merged(own)
         tensors = self._locate(own)
         if _addresses(tensors) != self._addresses or _layouts(tensors) != self._layouts:
             return None
         self._version, self._own_addresses = version, _addresses(own)
         return tensors
+
+    def refresh(self) -> None:
+        if self.mirror:
+            self.mirror()
 
     def placed(self) -> list[Tensor]:
         """What `now` gave last."""
@@ -86,6 +90,14 @@ class Weights:
     def _locate(self, own: list[Tensor]) -> list[Tensor]:
         self._lasting = self.source.lasting(self._slots, own)
         tensors = self._merged(own)
+        copied = [
+            at
+            for at, copy in enumerate(self._lasting or ())
+            if copy is not None and self.source.in_use(self._slots[at], own[at]) is own[at]
+        ]
+        self.mirror = Mirror([own[at] for at in copied], [tensors[at] for at in copied]) if copied else None
+        """Writes the values of the modules' own weights into those that graphs read in their place."""
+        self.refresh()
         self._held = tensors if self._lasting and not any(each is None for each in self._lasting) else None
         return tensors
 
@@ -93,18 +105,6 @@ class Weights:
         if self._lasting is None:
             return own
         return [tensor if lasting is None else lasting for lasting, tensor in zip(self._lasting, own, strict=True)]
-
-
-class Storages:
-    """Tells at once whether the memory of any of many tensors has been freed, without keeping it."""
-
-    def __init__(self, tensors: Iterable[Tensor]) -> None:
-        self._freed: list[object] = []
-        self._references = [weakref.ref(tensor.untyped_storage(), self._freed.append) for tensor in tensors]
-
-    @property
-    def are_alive(self) -> bool:
-        return not self._freed
 
 
 def elsewhere(device: torch.device) -> Reason:

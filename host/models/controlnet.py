@@ -1,8 +1,9 @@
-"""The hook into a ControlNet: a proxy of its network, which ComfyUI's copies of the ControlNet carry along.
+"""The hook into a ControlNet: a hooked network, which ComfyUI's copies of the ControlNet carry along.
 
 Strength, time range, chaining and merging stay with ComfyUI.
 """
 
+import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -12,16 +13,20 @@ from torch import Tensor, nn
 
 from ...deploy import full_graph
 from ...deploy.memo import Memo
-from ...deploy.proxy import Deployment, original, proxy_of
+from ...deploy.proxy import Deployment, proxy_of
+from ...deploy.subclass import subclass
 from ...graph.fallback import Fallback
 from .. import memory
 from ..accelerator import Accelerator, or_stock
 from ..patches.slots import trust
 from ..settings import Settings
 from ..weights.dynamic import is_dynamic
-from ..weights.version import weight_versions
+from ..weights.version import weight_version
 from . import sd_unet
 from .family import ControlFamily
+from .hooked import hooked
+
+_hints: weakref.WeakKeyDictionary[Deployment, Memo] = weakref.WeakKeyDictionary()
 
 
 @or_stock("ControlNet")
@@ -31,41 +36,41 @@ def accelerate(control_net: Any, settings: Settings) -> Any:
     family = sd_unet.controlnet()
     if isinstance(control_net, family.built_from_denoiser):
         accelerator = Accelerator(family, settings, manager.get_torch_device(), manager.unet_dtype())
-        return _copy_control_lora(control_net, partial(Forward, accelerator, family, patcher=None))
+        return _hooked_control_lora(control_net, Forward(accelerator, family, dynamic=False))
     if isinstance(control_net, family.runs_once):
         raise Fallback("a T2I adapter runs once per picture, so there is nothing to gain")
     if not family.recognises(getattr(control_net, "control_model", None)):
         raise Fallback("it is not a ControlNet for one of Stable Diffusion's UNets")
     dtype = control_net.manual_cast_dtype or control_net.control_model.dtype
     accelerator = Accelerator(family, settings, control_net.load_device, dtype)
-    clone, root = control_net.copy(), control_net.control_model
-    if isinstance(vars(root).get("forward"), Forward):
-        root = original(root)  # An earlier node of ours made it.
-    clone.control_model = proxy_of(root, Forward(accelerator, family, root, patcher=control_net.control_model_wrapped))
+    clone, forward = control_net.copy(), Forward(accelerator, family, is_dynamic(control_net.control_model_wrapped))
+    clone.control_model = hooked(control_net.control_model, ["__call__"], forward)
     return clone
 
 
-def _copy_control_lora(source: Any, forward: Callable[[nn.Module], "Forward"]) -> Any:
-    """A Control-LoRA builds its network anew before every run, and its copies drop our attributes."""
-    clone = type(source).copy(source)
+def _hooked_control_lora(source: Any, forward: "Forward") -> Any:
+    """A Control-LoRA builds its network anew before every run, and its copies are of its stock class."""
+    stock = type(source)
 
-    def pre_run(*args: Any, **kwargs: Any) -> None:
-        type(clone).pre_run(clone, *args, **kwargs)
-        clone.control_model = proxy_of(clone.control_model, forward(clone.control_model))
+    def pre_run(self: Any, *args: Any, **kwargs: Any) -> None:
+        stock.pre_run(self, *args, **kwargs)
+        self.control_model = hooked(self.control_model, ["__call__"], forward)
 
-    clone.pre_run, clone.copy = pre_run, partial(_copy_control_lora, clone, forward)
-    return clone
+    def copy(self: Any) -> Any:
+        clone = stock.copy(self)
+        clone.__class__ = kind
+        return clone
+
+    kind = subclass(stock, {"pre_run": pre_run, "copy": copy})
+    return copy(source)
 
 
 class Forward:
-    def __init__(self, accelerator: Accelerator, family: ControlFamily, root: nn.Module, *, patcher: Any) -> None:
-        """Without a `patcher` the weights are the UNet's, whose hooks rewrite them unannounced, so no copy is kept."""
-        self._accelerator, self._family, self._root = accelerator, family, root
-        self._owner, self._dynamic = patcher and patcher.model, is_dynamic(patcher)
-        self._hint = Memo()
+    def __init__(self, accelerator: Accelerator, family: ControlFamily, dynamic: bool) -> None:
+        self._accelerator, self._family, self._dynamic = accelerator, family, dynamic
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        root, stock = self._root, partial(self._root, *args, **kwargs)
+    def __call__(self, root: nn.Module, name: str, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        stock = partial(call, *args, **kwargs)
         try:
             arguments = self._family.bind(args, kwargs)
         except Fallback as fallback:
@@ -75,20 +80,22 @@ class Forward:
             root,
             root.forward,
             arguments["x"],
-            partial(self._deployed, arguments),
+            partial(self._deployed, root, arguments),
             stock,
-            version=weight_versions.version(self._owner) if self._owner is not None else None,
+            version=weight_version(root),
             dynamic=self._dynamic,
             activations=partial(memory.sampling_activations, arguments["x"], self._dynamic),
             needs_graphs=True,
-            untrusted=trust().check_hooks([root]),
+            untrusted=trust().check_hooks([root]) or trust().check_function(call, "the ControlNet"),
         )
 
-    def _deployed(self, arguments: dict[str, Any], deployment: Deployment) -> Any:
+    def _deployed(self, root: nn.Module, arguments: dict[str, Any], deployment: Deployment) -> Any:
         """The hint is embedded first, so that a full graph takes the kept embedding as one more input."""
         name, hint = self._family.hint_block, arguments["hint"]
-        block = deployment.block(name, self._root.get_submodule(name))
-        embed = partial(self._hint, block) if self._family.ignores_step(block.module) else None
+        block = deployment.block(name, root.get_submodule(name))
+        embed = (
+            partial(_hints.setdefault(deployment, Memo()), block) if self._family.ignores_step(block.module) else None
+        )
         single = embed and isinstance(hint, Tensor) and hint.ndim == 4 and "control_type" not in arguments
         embedded = embed(hint, None) if embed and single else None
 
@@ -103,8 +110,8 @@ class Forward:
         call = None
         if self._accelerator.engine.full_graphs:
             with suppress(Fallback):
-                call = ControlNetCall(self._root, forward, (arguments, embedded))
-        return full_graph.run(deployment, call) if call else forward(deployment.proxy(self._root))
+                call = ControlNetCall(root, forward, (arguments, embedded))
+        return full_graph.run(deployment, call) if call else forward(deployment.proxy(root))
 
 
 class ControlNetCall(full_graph.ModelCall):

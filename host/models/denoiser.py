@@ -13,6 +13,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ...deploy import full_graph
+from ...deploy.compiled import COMPILED, is_compiled, is_under_compile
 from ...deploy.proxy import Deployment
 from ...graph.fallback import Fallback, Reason
 from .. import memory, timing
@@ -23,13 +24,15 @@ from ..settings import Settings
 from ..stack import in_one_chunk
 from ..weights import pinning
 from ..weights.dynamic import is_dynamic
-from ..weights.version import weight_versions
+from ..weights.version import weight_version
 from . import sd_unet, transformers
 from .deepcache import FeatureCache
 from .family import Family
 
 _KEY = "onediff_comfy"
-_NEVER_CALLED = Reason("the sampler never called the UNet's own forward", "look for a node that replaces it")
+_NEVER_CALLED = Reason(
+    "the sampler never called the UNet's own forward", "look for a node that compiles or replaces it"
+)
 
 
 @or_stock("UNet")
@@ -37,13 +40,16 @@ def accelerate(model: Any, settings: Settings) -> Any:
     from comfy.patcher_extension import CallbacksMP, WrappersMP
 
     network = getattr(model, "model", model)  # Some packs send objects of their own through a MODEL socket.
-    root = getattr(network, "diffusion_model", None)
+    # The shared model keeps the object patches of the last clone that ran, which need not be this one's.
+    root: Any = model.get_model_object("diffusion_model") if hasattr(network, "diffusion_model") else None
+    if is_compiled(root):
+        raise Fallback(COMPILED)
     if (family := next((each for each in _families() if each.recognises(root)), None)) is None:
         raise Fallback(f"{type(network).__name__} is not among the models that onediff-comfy speeds up")
     dtype = model.get_model_object("manual_cast_dtype") or model.model_dtype()
     accelerator = Accelerator(family, settings, model.load_device, dtype)
     deep_cache = settings.boosters.deep_cache if family.has_skips else None
-    cache = FeatureCache(deep_cache, model.model.diffusion_model) if deep_cache and deep_cache.interval > 1 else None
+    cache = FeatureCache(deep_cache, root) if deep_cache and deep_cache.interval > 1 else None
     wrapper = Wrapper(accelerator, cache)
 
     clone = model.clone()
@@ -56,11 +62,7 @@ def accelerate(model: Any, settings: Settings) -> Any:
         clone.remove_wrappers_with_key(kind, _KEY)
         if function:
             clone.add_wrapper_with_key(kind, _KEY, function)
-    for event, callback in (
-        (CallbacksMP.ON_PRE_RUN, wrapper.before_run),
-        (CallbacksMP.ON_APPLY_HOOKS, weight_versions.note_write),
-        (CallbacksMP.ON_CLEANUP, wrapper.after_run),
-    ):
+    for event, callback in ((CallbacksMP.ON_PRE_RUN, wrapper.before_run), (CallbacksMP.ON_CLEANUP, wrapper.after_run)):
         clone.remove_callbacks_with_key(event, _KEY)
         clone.add_callback_with_key(event, _KEY, callback)
     return clone
@@ -85,7 +87,6 @@ class Wrapper:
 
     def before_run(self, patcher: Any) -> None:
         """Patches added downstream of our node are visible only when sampling starts."""
-        weight_versions.note_write()
         pinning.restore(patcher)
         self._model, self._dynamic = weakref.ref(patcher.model), is_dynamic(patcher)
         if self._cache:
@@ -93,6 +94,8 @@ class Wrapper:
         self._conflict = None
         if "torch_compile_kwargs" in patcher.model_options:
             self._conflict = Reason("TorchCompileModel is applied too", "remove one of the two")
+        elif is_compiled(patcher.model.diffusion_model):
+            self._conflict = COMPILED
         elif patcher.get_additional_models_with_key("multigpu"):
             self._conflict = Reason("the model is split over several GPUs", "use either the split or this node")
         if self._conflict:
@@ -121,12 +124,11 @@ class Wrapper:
         return samples
 
     def after_run(self, patcher: Any) -> None:
-        weight_versions.note_write()
         if self._cache:
             self._cache.clear()
 
     def __call__(self, executor: Any, *args: Any, **kwargs: Any) -> Any:
-        if self._conflict:
+        if self._conflict or is_under_compile():
             return executor(*args, **kwargs)
         try:  # Wrappers that were added after ours must still run, and they must run outside it.
             innermost = partial(self._forward, executor.class_obj, executor.original)
@@ -146,7 +148,7 @@ class Wrapper:
             x,
             partial(Deployment.call_untrusted, root=root, function=stock),
             stock,
-            version=weight_versions.version(self._model()),
+            version=weight_version(self._model()),
             dynamic=self._dynamic,
             activations=partial(executor.class_obj.memory_required, x.shape),
             needs_graphs=True,
@@ -165,7 +167,7 @@ class Wrapper:
             # Samplers draw noise like the result and the draws follow its strides, so it is made contiguous.
             lambda deployment: self._deployed(deployment, root, original.__func__, arguments).contiguous(),
             partial(original, *args, **kwargs),
-            version=weight_versions.version(self._model()),
+            version=weight_version(self._model()),
             dynamic=self._dynamic,
             activations=partial(memory.sampling_activations, arguments["x"], self._dynamic),
             needs_graphs=not self.lossy,

@@ -1,4 +1,4 @@
-"""The hook into the VAE: a copy of it whose network encodes and decodes through a proxy.
+"""The hook into the VAE: a copy of it whose network is hooked, and encodes and decodes through a proxy.
 
 Batching, tiling and the retry after running out of memory stay with ComfyUI.
 """
@@ -10,13 +10,13 @@ from typing import Any
 from torch import Tensor
 
 from ...deploy.layout import stock_layout
-from ...deploy.proxy import original, shallow
 from ...graph.fallback import Fallback
 from ..accelerator import Accelerator, or_stock
 from ..settings import Settings
 from ..weights.dynamic import is_dynamic
-from ..weights.version import weight_versions
+from ..weights.version import weight_version
 from . import sd_vae, wan_vae
+from .hooked import hooked
 
 
 @or_stock("VAE")
@@ -24,33 +24,38 @@ def accelerate(vae: Any, settings: Settings) -> Any:
     root = getattr(vae, "first_stage_model", None)
     if root is None:
         raise Fallback("it is not one of ComfyUI's own VAEs, or the checkpoint has none")
-    if all(getattr(vars(root).get(name), "func", None) is _run for name in ("decode", "encode")):
-        root = original(root)  # An earlier node of ours made it.
     if (family := next((each for each in (sd_vae.vae(), wan_vae.vae()) if each.recognises(root)), None)) is None:
         raise Fallback(f"{type(root).__name__} is not Stable Diffusion's kind of VAE, nor Wan 2.1's")
     if sd_vae.is_fused_by_comfyui(root, vae.device, vae.vae_dtype):
         raise Fallback("ComfyUI already runs this VAE on fused kernels of its own")
-    # A deep copy of the VAE copies a partial's arguments, so the copy runs its own network.
-    run = partial(_run, Accelerator(family, settings, vae.device, vae.vae_dtype), root, vae.patcher)
-    decode, encode = partial(run, "decode", vae.memory_used_decode), partial(run, "encode", vae.memory_used_encode)
+    accelerator = Accelerator(family, settings, vae.device, vae.vae_dtype)
+    estimates = {"decode": vae.memory_used_decode, "encode": vae.memory_used_encode}
     clone = copy.copy(vae)
-    clone.first_stage_model = shallow(root, decode=decode, encode=encode, _original=root)
+    clone.first_stage_model = hooked(root, estimates, partial(_run, accelerator, is_dynamic(vae.patcher), estimates))
     return clone
 
 
 def _run(
-    accelerator: Accelerator, root: Any, patcher: Any, name: str, estimate: Any, x: Tensor, *args: Any, **kwargs: Any
+    accelerator: Accelerator,
+    dynamic: bool,
+    estimates: dict[str, Any],
+    root: Any,
+    name: str,
+    method: Any,
+    x: Tensor,
+    /,
+    *args: Any,
+    **kwargs: Any,
 ) -> Any:
-    method = getattr(root, name)
     return accelerator.call(
         root,
         method,
         x,
         lambda deployment: stock_layout(method.__func__(deployment.proxy(root), x, *args, **kwargs)),
         partial(method, x, *args, **kwargs),
-        version=weight_versions.version(patcher.model),
-        dynamic=is_dynamic(patcher),
-        activations=lambda: len(x) * estimate(x.shape, x.dtype),
+        version=weight_version(root),
+        dynamic=dynamic,
+        activations=lambda: len(x) * estimates[name](x.shape, x.dtype),
         needs_graphs=False,
         name=name,
     )

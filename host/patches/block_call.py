@@ -13,6 +13,7 @@ from typing import Any
 from torch import nn
 
 from ...deploy.call import OnBreak
+from ...deploy.guards.tripwire import allowing
 from ...deploy.report import Report
 from ...engines.base import Engine
 from ...graph.bindings import Bindings
@@ -67,6 +68,9 @@ class TransformerCall(WatchedCall):
         self.check_what_was_read(recorder)
         return outcome
 
+    def resume(self, on_break: OnBreak, answered: int) -> Any:
+        return _Resumed(self, on_break, answered).result()
+
     def invoke(self, site: Any, arguments: Any) -> Any:
         args = [self._live(value) for value in arguments[0]]
         kwargs = {name: self._live(value) for name, value in arguments[1].items()}
@@ -113,15 +117,18 @@ class _Run:
         self._is_exact = cache(partial(attention.is_exact, bindings=self._bindings))
 
     def outcome(self) -> Outcome:
-        call, block = self._call, self._call.options.get("block")
-        stubs = {site: partial(self._convert if p.converter else self._break, site) for site, p in call.patches.items()}
-        covered = {**slots_with(dict(stubs), block), OVERRIDE: self._overridden, "block": block}
-        options = WatchedOptions(covered, call.options, call.asked)
+        call = self._call
+        options = WatchedOptions(self._stubs() | {"block": call.options.get("block")}, call.options, call.asked)
         try:
             result = call.module(*call.args, **call.kwargs, transformer_options=options)
             return Outcome(result, _added(options), self._exports, self._converted)
         finally:
             options.clear()  # A pack may keep the dict, and the stubs would keep the block alive.
+
+    def _stubs(self) -> dict[str, Any]:
+        patches = self._call.patches
+        stubs = {site: partial(self._convert if p.converter else self._break, site) for site, p in patches.items()}
+        return {**slots_with(dict(stubs), self._call.options.get("block")), OVERRIDE: self._overridden}
 
     def _break(self, site: Hashable, /, *args: Any, **kwargs: Any) -> Any:
         return self._on_break(site, ([self._mark(a) for a in args], {k: self._mark(v) for k, v in kwargs.items()}))
@@ -129,7 +136,7 @@ class _Run:
     def _mark(self, value: Any) -> Any:
         if not _is_options(value):
             return value
-        if isinstance(value, WatchedOptions):
+        if isinstance(value, WatchedOptions) or value is self._call.options:
             return Options(None, _added(value))
         if not self._copies or self._copies[-1] is not value:
             self._copies.append(value)
@@ -146,7 +153,8 @@ class _Run:
             (function_of(patch.function).__code__, *patch.prepared.codes),
         )
         subjects = (patch.prepared, self._attend) if converter.prepare else (patch.function,)
-        with self._recorder.converting(converter.name, codes) if self._recorder else nullcontext():
+        converting = self._recorder.converting(converter.name, codes) if self._recorder else nullcontext()
+        with converting, allowing(set(map(trust().owner_of_code, codes))):
             result = converter.convert(*subjects, *args)
         self._exports.append((site, converter.assigned_since(patch.function, before)))
         self._converted.append(converter.name)
@@ -173,12 +181,46 @@ class _Run:
         if not attention.is_plain(args, kwargs):
             return None
         recorder, operation = self._recorder, attention.as_operation(partial(function, *first), args[3], kwargs)
-        with recorder.paused() if recorder else nullcontext():
+        with recorder.paused() if recorder else nullcontext(), allowing():
             adopted = self._call.engine.adopt(function, operation, args[:3])
         if adopted is None:
             return None
         self._converted.append(name_of(function))
-        return (recorder.call_as_one_operation(adopted, *args[:3]) if recorder else adopted(*args[:3]))[0]
+        with allowing():
+            return (recorder.call_as_one_operation(adopted, *args[:3]) if recorder else adopted(*args[:3]))[0]
+
+
+class _Resumed(_Run):
+    """A pass on the live options. They hold stubs only until the patches that have run already are answered."""
+
+    def __init__(self, call: TransformerCall, on_break: OnBreak, answered: int) -> None:
+        super().__init__(call, on_break, None)
+        self._unanswered = answered
+        self._live = {name: call.options[name] for name in (*SLOTS, OVERRIDE) if name in call.options}
+
+    def result(self) -> Any:
+        call = self._call
+        call.options.update(self._stubs())
+        try:
+            return call.module(*call.args, **call.kwargs, transformer_options=call.options)
+        finally:
+            self._remove_stubs()
+
+    def _remove_stubs(self) -> None:
+        for name in {*SLOTS, OVERRIDE} - self._live.keys():
+            self._call.options.pop(name, None)
+        self._call.options.update(self._live)
+
+    def _break(self, site: Hashable, /, *args: Any, **kwargs: Any) -> Any:
+        result = super()._break(site, *args, **kwargs)
+        self._unanswered -= 1
+        if not self._unanswered:
+            self._remove_stubs()
+        return result
+
+    def _convert(self, site: Site, *args: Any) -> Any:
+        """The layer under way may have taken its stubs before they were removed."""
+        return super()._convert(site, *args) if self._unanswered > 0 else self._break(site, *args)
 
 
 def _is_options(value: Any) -> bool:

@@ -13,7 +13,7 @@ from ...deploy.guards.trust import Trust
 from ...graph.fallback import Fallback
 from ...graph.tree import flatten
 from ...register_comfy.patches import Converter, Prepared, converter_for
-from ..weights.version import weight_versions
+from ..weights.version import current_run
 
 BETWEEN_BLOCKS = frozenset(
     [
@@ -85,7 +85,7 @@ class Classifier:
     """Tells the converted patches of one call from the opaque ones."""
 
     def __init__(self, options: dict[str, Any]) -> None:
-        self._options, self._run = options, weight_versions.run()
+        self._options, self._run = options, current_run()
         # A full graph's key has the prepared values, so what they are made from must not be noted as read.
         self._unnoted = dict(dict.items(options))
         self._read: dict[tuple[str, ...], Hashable] = {}

@@ -4,6 +4,7 @@ Patches between the blocks are the model's own affair. Its attention is ours if 
 mask, and otherwise one operation that calls that choice.
 """
 
+import sys
 from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +12,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from ...deploy.call import OnBreak
+from ...deploy.guards.tripwire import Tripped, allowing
+from ...graph.bindings import Bindings
 from ...graph.fallback import Fallback, Untrusted
 from ...graph.recorder import Recorder
 from ...graph.tree import PLAIN, fill, flatten
@@ -66,20 +69,24 @@ class TokenCall(WatchedCall):
         chosen, first = (self._override, (function,)) if self._override else (function, ())
         rest = {name: value for name, value in named.items() if name != "transformer_options"}
         inner = attention.unwrapped(function)
-        is_exact = recorder and attention.is_exact(inner, recorder.bindings)
+        bindings = recorder.bindings if recorder else Bindings()
+        is_exact = attention.is_exact(inner, bindings)
+        if not (is_exact or attention.calls_a_library(inner, bindings)):
+            raise Tripped(
+                Untrusted(f"{trust().owner(inner) or 'another pack'} has changed the attention"), sys._getframe()
+            )
         if is_exact and not self._override and (result := attention.in_our_own_terms(args, rest)) is not None:
             return result
-        if recorder and (is_exact or attention.calls_a_library(inner, recorder.bindings)):
-            outline, tensors = flatten(([_fixed(value) for value in args], {k: _fixed(v) for k, v in rest.items()}))
+        outline, tensors = flatten(([_fixed(value) for value in args], {k: _fixed(v) for k, v in rest.items()}))
 
-            def chosen_attention(*tensors: Tensor) -> list[Tensor]:
-                args, kwargs = fill(outline, tensors)
-                return [chosen(*first, *args, **kwargs)]
+        def chosen_attention(*tensors: Tensor) -> list[Tensor]:
+            args, kwargs = fill(outline, tensors)
+            return [chosen(*first, *args, **kwargs)]
 
-            return recorder.call_as_one_operation(chosen_attention, *tensors)[0]
-        if recorder:
-            recorder.fall_back(Untrusted(f"{trust().owner(inner) or 'another pack'} has changed the attention"))
-        return chosen(*first, *map(_fixed, args), **rest, transformer_options=self.options)
+        with allowing():
+            if recorder:
+                return recorder.call_as_one_operation(chosen_attention, *tensors)[0]
+            return chosen_attention(*tensors)[0]
 
     def finish(self, outcome: Outcome) -> Any:
         self.options.update(outcome.written)

@@ -6,13 +6,14 @@ merges its LoRA, and notes the pages' serial numbers in `_v_signature`. So addre
 """
 
 from collections.abc import Hashable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from operator import itemgetter
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ...deploy.guards.weights import PLAIN_TENSORS
 from ...deploy.source import Slot, WeightSource
 from ...graph.fallback import Fallback, Reason
 
@@ -22,6 +23,7 @@ LOADER_STATE = frozenset(
     model_loaded_weight_memory model_lowvram lowvram_patch_counter model_offload_buffer_memory""".split()
 )
 STREAMS = Reason("its weights do not fit in VRAM, so ComfyUI streams them", "free some VRAM, or use a smaller size")
+MERGES = Reason("the first call after a LoRA is merged into 8-bit weights runs as stock, which rounds them after it")
 
 _LARGEST_COPIED = 64 << 10
 _SIGNATURE = itemgetter("_v_signature")
@@ -44,6 +46,15 @@ class DynamicLayers(WeightSource):
 
     def __init__(self) -> None:
         self._copies: dict[Slot, Tensor] = {}
+        self._looked_at: Hashable = None
+
+    def acquire(self, root: nn.Module, x: Tensor, version: Hashable) -> AbstractContextManager[None]:
+        """A live layer is called twice while its block is checked, and the second call would see rounded weights."""
+        if version != self._looked_at:
+            self._looked_at = version
+            if any(map(_is_about_to_round, root.modules())):
+                raise Fallback(MERGES)
+        return nullcontext()
 
     def hold(self, layer: Any, stack: ExitStack) -> list[Any] | None:
         """It pins the layer's pages as the layer itself does, so ComfyUI evicts and streams as it would without us."""
@@ -62,22 +73,16 @@ class DynamicLayers(WeightSource):
     def lasting(self, slots: Sequence[Slot], own: Sequence[Tensor]) -> list[Tensor | None]:
         """ComfyUI gives small weights, such as those of norms, new addresses at every load, so these are copied."""
         found: list[Tensor | None] = []
-        copies, originals = [], []
         for slot, tensor in zip(slots, own, strict=True):
             if (used := self.in_use(slot, tensor)) is not tensor:
                 found.append(used)
-            elif tensor.nbytes > _LARGEST_COPIED:
+            elif not (0 < tensor.nbytes <= _LARGEST_COPIED and tensor.is_contiguous()):
                 found.append(None)
             else:
                 copy = self._copies.get(slot)
                 if copy is None or (copy.shape, copy.dtype, copy.device) != (tensor.shape, tensor.dtype, tensor.device):
                     copy = self._copies[slot] = torch.empty_like(tensor)
                 found.append(copy)
-                copies.append(copy)
-                originals.append(tensor)
-        if copies:
-            with torch.inference_mode():
-                torch._foreach_copy_(copies, originals)
         return found
 
 
@@ -92,10 +97,10 @@ class DynamicWeights(DynamicLayers):
         """The range of the virtual buffer that holds them all."""
         self._listed: Hashable = None
         self._signature: Any = None
-        self._uploads = 0
+        self._left_a_merge_to_stock = False
 
     @contextmanager
-    def acquire(self, root: nn.Module, x: Tensor, version: Hashable) -> Iterator[Hashable]:
+    def acquire(self, root: nn.Module, x: Tensor, version: Hashable) -> Iterator[None]:
         """Raises `Fallback` if the weights do not fit."""
         from comfy_aimdo import model_vbar
 
@@ -103,7 +108,7 @@ class DynamicWeights(DynamicLayers):
             self._list_layers(root, x.device)
             self._listed = version
         if not self._layers:  # A pack has put a network of its own in the place of the one that ComfyUI loads.
-            yield version
+            yield
             return
         buffer, start, size = span = self._span
         signature = model_vbar.vbar_fault(span)
@@ -115,7 +120,7 @@ class DynamicWeights(DynamicLayers):
             buffer.set_watermark_limit(held_in_place[buffer])
             self._upload(x, moved=not model_vbar.vbar_signature_compare(signature, self._signature))
             self._signature = signature
-            yield version and (version, self._uploads)
+            yield
         finally:
             held_in_place.pop(buffer, None)
             model_vbar.vbar_unpin(span)
@@ -146,13 +151,31 @@ class DynamicWeights(DynamicLayers):
         import comfy.ops
 
         if not moved and all(map(_SIGNATURE, self._states)):
+            self._left_a_merge_to_stock = False
             return
         stale = self._layers if moved else [layer for layer in self._layers if layer._v_signature is None]
+        # A layer that stock never calls stays stale, so the call after it is ours in any case.
+        self._left_a_merge_to_stock = not self._left_a_merge_to_stock and any(map(_is_about_to_round, stale))
+        if self._left_a_merge_to_stock:
+            raise Fallback(MERGES)
         for layer in stale:
             comfy.ops.uncast_bias_weight(layer, *comfy.ops.cast_bias_weight(layer, x, offloadable=True))
             if layer._v_signature is None or layer._v_weight is None:
                 raise Fallback(STREAMS)
-        self._uploads += 1
+
+
+def _is_about_to_round(layer: Any) -> bool:
+    """Whether the layer's next call computes with a freshly merged LoRA, and only then rounds it to the stored type."""
+    from comfy_aimdo import model_vbar
+
+    if vars(layer).get("weight_lowvram_function") is None or "_v" not in vars(layer):
+        return False
+    if type(layer.weight) in PLAIN_TENSORS and layer.weight.element_size() > 1:
+        return False
+    if (signature := model_vbar.vbar_fault(layer._v)) is None:
+        return False
+    model_vbar.vbar_unpin(layer._v)
+    return not model_vbar.vbar_signature_compare(signature, layer._v_signature)
 
 
 def _is_in_buffer(module: Any) -> bool:

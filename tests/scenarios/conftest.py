@@ -46,6 +46,14 @@ def dynamic(rig, monkeypatch):
 
 
 @pytest.fixture
+def own_schedule(rig):
+    """Under dynamic VRAM, ComfyUI 0.33 itself keeps the sigmas that a loaded model last ran with."""
+    rig.comfyui.free_memory()
+    yield
+    rig.comfyui.free_memory()
+
+
+@pytest.fixture
 def engine_in_use(rig):
     return backends.ENGINES[rig.engine]
 

@@ -4,7 +4,6 @@ import pytest
 import torch
 
 from support.adapters import weights_for
-from support.rig import has_dynamic_vram
 from support.third_party import foreign
 from support.workflows import FAST, checkpoint, control, custom_node, image, model_of, node, patch, picture, text
 
@@ -25,7 +24,6 @@ OUTSIDE_THE_UNET = {
     "Epsilon Scaling": {"scaling_factor": 1.3},
     "TemporalScoreRescaling": {"tsr_k": 0.3},
     "ModelSamplingDiscrete": {"sampling": "v_prediction"},
-    "ModelSamplingContinuousEDM": {"sampling": "edm"},
     "SkipLayerGuidanceDiT": {"start_percent": 0.0, "end_percent": 1.0, "rescaling_scale": 1.0},
 }
 
@@ -33,10 +31,13 @@ OUTSIDE_THE_UNET = {
 @pytest.mark.parametrize("class_type", OUTSIDE_THE_UNET)
 def test_a_patch_outside_the_unet(rig, class_type):
     rig.require(class_type)
-    if class_type == "ModelSamplingContinuousEDM" and has_dynamic_vram():
-        rig.stock(PLAIN)
-        rig.comfyui.free_memory()  # Stock would go on with the sigmas that the loaded model last ran with.
     rig.follows(picture(FAST, patch(class_type, **OUTSIDE_THE_UNET[class_type])), baseline=PLAIN)
+
+
+def test_a_schedule_with_other_sigmas(rig, own_schedule):
+    rig.stock(PLAIN)
+    rig.comfyui.free_memory()
+    rig.follows(picture(FAST, patch("ModelSamplingContinuousEDM", sampling="edm")), baseline=PLAIN)
 
 
 def test_the_simple_skip_layer_guidance_changes_nothing_in_a_unet(rig):

@@ -8,8 +8,10 @@ import torch
 
 from onediff_comfy.deploy.recording import Replay
 from onediff_comfy.host import memory
-from onediff_comfy.host.weights.dynamic import DynamicWeights
-from support.rig import CALLS, vae_dtype
+from onediff_comfy.host.weights.dynamic import MERGES, DynamicWeights
+from support.rig import CALLS, distance, vae_dtype
+from support.transformers import IN_FP32, drawn_by, transformer
+from support.transformers import lora as transformer_lora
 from support.workflows import (
     FAST,
     checkpoint,
@@ -270,6 +272,24 @@ def test_a_control_lora_with_a_lora_gives_stocks_picture(rig):
 def test_fp8_storage_runs_in_graphs(rig):
     model = node.UNETLoader(unet_name="unet.safetensors", weight_dtype="fp8_e4m3fn")
     rig.follows(picture(FAST, model=model), baseline=PLAIN)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", ["sdxl", "flux"])
+def test_a_lora_on_fp8_storage_is_rounded_when_stock_rounds_it(rig, family):
+    """Stock's first call computes with the merged weights, and its later calls with them rounded to fp8."""
+    if family == "sdxl":
+        model = node.UNETLoader(unet_name="unet.safetensors", weight_dtype="fp8_e4m3fn")
+        workflow = picture(FAST, lora("a"), model=model)
+    else:
+        workflow = drawn_by("flux", IN_FP32, FAST, transformer_lora("flux"), model=transformer("flux", "fp8_e4m3fn"))
+    stock = [rig.stock(workflow, fresh=True) for _ in range(2)]
+    rig.comfyui.free_memory()
+    first, second = (rig.ours(workflow) for _ in range(2))
+    assert distance(first.value, stock[0].value) < distance(stock[1].value, stock[0].value) / 2
+    assert distance(second.value, stock[1].value) < distance(stock[0].value, stock[1].value) / 2
+    assert (first.unet.stock_calls, second.unet.stock_calls) == (1, 0) and first.unet.replays
+    assert MERGES.cause in first.unet.notes
 
 
 def test_a_patched_schedule(rig):

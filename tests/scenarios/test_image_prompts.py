@@ -8,12 +8,17 @@ import torch
 
 from onediff_comfy.register_comfy import image_prompts
 from onediff_comfy.register_comfy.sources import fingerprint
+from onediff_comfy.runner.errors import NodeError
 from support.look_alikes import CrossAttentionPatch as pack
 from support.workflows import FAST, control, custom_node, picture, sag
 
 PLAIN = picture(FAST)
 FUNCTIONS = (pack.Attn2Replace.__call__, pack.image_attention, pack.tensor_to_size)
-WEIGHTS = {"by layer": {1: 1.5, 3: 0.0, 4: -1.0}, "by layer, other": {1: 0.0, 3: 2.0, 4: 1.0}}
+WEIGHTS = {
+    "by layer": {1: 1.5, 3: 0.0, 4: -1.0},
+    "by layer, other": {1: -2.0, 3: 0.0, 4: 1.0},
+    "other layers": {1: 0.0, 3: 2.0, 4: 1.0},
+}
 
 
 @pytest.fixture(autouse=True)
@@ -34,7 +39,8 @@ def cross_attentions(unet):
 
 @custom_node
 def image_prompted(model, image, weight, start, end, weight_type, masked, bias):
-    generator, place = torch.Generator().manual_seed(image), {"device": model.load_device, "dtype": model.model_dtype()}
+    dtype = model.get_model_object("manual_cast_dtype") or model.model_dtype()
+    generator, place = torch.Generator().manual_seed(image), {"device": model.load_device, "dtype": dtype}
     cond, uncond = torch.randn(2, 1, 4, 16, generator=generator).to(**place)
     mask = torch.rand(1, 8, 8, generator=generator).to(**place) if masked else None
     layers, clone = torch.nn.ModuleDict(), model.clone()
@@ -66,8 +72,38 @@ def test_a_new_image_weight_or_range_builds_nothing(rig):
     changes = [{}, {"image": 2}, {"weight": -0.7}, {"weight": 0.0}, {"end": 2.0}, {"start": 2.0, "weight": 2.0}]
     first, *later = rig.follows(*(picture(FAST, adapter(**change)) for change in changes), baseline=PLAIN)
     assert_converted(first, *later)
-    assert not any(run.recordings for run in later)
+    assert [bool(run.recordings) for run in later] == [False, False, True, False, False]  # Once without the adapter.
     assert all(run.unet.joined == 3 for run in later) or rig.engine != "cuda"
+
+
+@pytest.mark.parametrize("off", [{"weight": 0.0}, {"start": 0.0}], ids=["weight 0", "out of range"])
+def test_an_adapter_that_stock_skips_is_not_computed(rig, off):
+    with pytest.raises(NodeError, match="size of tensor"):  # Its mask does not fit so narrow a picture.
+        rig.stock(picture(adapter(masked=True), size=(96, 24)))
+    (run,) = rig.follows(picture(FAST, adapter(masked=True, **off), adapter(2), size=(96, 24)))
+    assert_converted(run)
+
+
+@custom_node
+def rewritten_in_mid_run(model, what):
+    table = model.model_options["transformer_options"]["patches_replace"]["attn2"]
+    given = next(iter(table.values())).kwargs[0]
+    tensors = [given["cond"]] if what == "image" else list(given["ipadapter"].ip_layers.to_kvs.parameters())
+
+    def apply_model(executor, *args, **kwargs):
+        torch._foreach_neg_([tensor.data for tensor in tensors])
+        return executor(*args, **kwargs)
+
+    clone = model.clone()
+    clone.model_options["transformer_options"]["patches_replace"]["attn2"] = table
+    clone.add_wrapper("apply_model", apply_model)
+    return clone
+
+
+@pytest.mark.parametrize("what", ["image", "weights"])
+def test_a_write_into_the_adapter_takes_effect_at_the_next_call(rig, what):
+    workflow = picture(FAST, adapter(), lambda model: rewritten_in_mid_run(model, what), steps=4)
+    assert_converted(*rig.follows(workflow, baseline=picture(adapter(), steps=4)))
 
 
 def test_a_new_size_records_nothing(rig):

@@ -1,6 +1,7 @@
 """Flux and the other diffusion transformers, through the stock loader."""
 
 import functools
+import inspect
 import random
 from unittest.mock import patch as replaced
 
@@ -15,13 +16,11 @@ from onediff_comfy.runner.standins.transformers import TRANSFORMERS
 from support.adapters import draw
 from support.rig import CALLS, distance, tolerance, unet_dtype, vae_dtype
 from support.third_party import note, resident
-from support.transformers import drawn_by, lora, prompt_for, transformer
+from support.transformers import IN_FP32, drawn_by, lora, prompt_for, transformer
 from support.workflows import FAST, control, custom_node, node, patch
 
 ON_GPU = torch.cuda.is_available()
 every_family = pytest.mark.parametrize("family", TRANSFORMERS)
-IN_FP32 = patch("ModelComputeDtype", dtype="fp32")
-"""On a GPU these models compute in bf16, whose rounding would hide a dropped change."""
 
 
 @every_family
@@ -290,7 +289,16 @@ def with_attention_patch(model):
 def test_a_patch_inside_the_blocks_leaves_them_to_stock_and_says_so(rig):
     (run,) = rig.follows(drawn_by("flux", FAST, with_attention_patch), in_graphs=False)
     assert "the patch negated from test_transformers.py runs inside each block" in run.unet.fallbacks
-    assert not run.calls or distance(run.value, rig.stock(drawn_by("flux")).value) > 1e-2
+    assert not run.unet.replays
+
+
+def test_a_patch_inside_the_blocks_takes_effect(rig):
+    from comfy.ldm.flux.layers import DoubleStreamBlock
+
+    if "attn1_output_patch" not in inspect.getsource(DoubleStreamBlock):
+        pytest.skip(f"Flux's blocks call no patch in ComfyUI {rig.comfyui.version}")
+    (run,) = rig.follows(drawn_by("flux", FAST, with_attention_patch), baseline=drawn_by("flux"), in_graphs=False)
+    assert run.calls
 
 
 @pytest.mark.parametrize("calls", [2, 20], ids=["in a check", "in a replay"])

@@ -9,6 +9,8 @@ from unittest.mock import patch as replaced
 import torch
 import torch.nn.functional as F
 
+from .meddling_anywhere import ANYWHERE, scaled_weights
+from .rig import CALLS
 from .workflows import custom_node
 
 
@@ -81,7 +83,7 @@ CHANGES = {
         a_class_forward,
         a_hook,
     )
-}
+} | ANYWHERE
 
 
 def _edits_the_context(model, amount, is_due, undo):
@@ -125,17 +127,40 @@ def _edits_its_layer_and_takes_it_back(model, amount, is_due, undo):
     model.set_model_attn1_output_patch(patch)
 
 
+def _writes_weights_and_takes_it_back(model, amount, is_due, undo):
+    """The write reaches the rest of the patch's own transformer, and the block after it."""
+    middle = model.model.diffusion_model.middle_block
+
+    def patch(x, options):
+        CALLS.append(options["block"])
+        undo.close()
+        if is_due(options) and options["block"][0] == "middle":
+            undo.enter_context(scaled_weights(middle, 4 * amount))
+        return x
+
+    model.set_model_attn2_output_patch(patch)
+
+
 PATCHES = {
-    patch.__name__[1:]: patch for patch in (_edits_the_context, _edits_its_layer, _edits_its_layer_and_takes_it_back)
+    patch.__name__[1:]: patch
+    for patch in (
+        _edits_the_context,
+        _edits_its_layer,
+        _edits_its_layer_and_takes_it_back,
+        _writes_weights_and_takes_it_back,
+    )
 }
 KINDS = [*CHANGES, *PATCHES]
 TIMES = ["always", "first step", "later steps"]
 
 
+def _is_due(when, options):
+    return when == "always" or (options["sigmas"][0] == options["sample_sigmas"][0]) == (when == "first step")
+
+
 @custom_node
 def _meddled(model, kind, when, amount):
-    def is_due(options):
-        return when == "always" or (options["sigmas"][0] == options["sample_sigmas"][0]) == (when == "first step")
+    is_due = functools.partial(_is_due, when)
 
     def apply_model(executor, *args, **kwargs):
         with undo:
@@ -155,38 +180,84 @@ def meddling(kind, when="always", amount=-1.0):
     return lambda model: _meddled(model, kind, when, amount)
 
 
-def _scaled_copy(network, method, amount):
-    """A network of the pack's own making, on the same weights."""
-    changed, call = copy.copy(network), getattr(network, method)
+@custom_node
+def meddled_control(control_net, kind, when, amount):
+    """It returns a ControlNet whose copies all make the change around each of their calls."""
 
-    def scaled(*args, **kwargs):
-        result = call(*args, **kwargs)
-        if isinstance(result, dict):
-            return {place: [amount * each for each in residuals] for place, residuals in result.items()}
-        return amount * result
+    def with_meddling(source):
+        def get_control(*args):
+            due = _is_due(when, args[-1])
+            with ANYWHERE[kind](clone.control_model, amount) if due else ExitStack():
+                return type(clone).get_control(clone, *args)
 
-    setattr(changed, method, scaled)
-    return changed
+        clone = type(source).copy(source)
+        clone.get_control, clone.copy = get_control, lambda: with_meddling(clone)
+        return clone
+
+    return with_meddling(control_net)
 
 
 @custom_node
-def with_wrapped_control_model(control_net, amount):
+def decoded_thrice(samples, vae, kind, amount):
+    """In one node, and with the change in force for the second."""
+    before = vae.decode(samples["samples"])
+    with ANYWHERE[kind](vae.first_stage_model, amount):
+        during = vae.decode(samples["samples"])
+    return torch.cat([before, during, vae.decode(samples["samples"])])
+
+
+def _copied_down_to(network, path):
+    """The copy of the module at `path` in `network`, which is itself a copy."""
+    for name in path.split("."):
+        network._modules = dict(network._modules)
+        network._modules[name] = copy.copy(network._modules[name])
+        network = network._modules[name]
+    return network
+
+
+def _scaled(result, amount):
+    if isinstance(result, dict):
+        return {place: [amount * each for each in residuals] for place, residuals in result.items()}
+    return amount * result
+
+
+def _edited_copy(network, method, norm, edit, amount):
+    """A network of the pack's own making, on the same weights."""
+    changed, base, call = copy.copy(network), type(network), getattr(network, method)
+    if edit == "method":
+        setattr(changed, method, lambda *args, **kwargs: _scaled(call(*args, **kwargs), amount))
+    elif edit == "class":
+        members = {method: lambda *args, **kwargs: _scaled(getattr(base, method)(*args, **kwargs), amount)}
+        changed.__class__ = type("Edited", (base,), members)
+    elif edit == "attribute":
+        _copied_down_to(changed, norm).eps = 1000 + 450 * amount
+    else:
+        parent, _, name = norm.rpartition(".")
+        parent = _copied_down_to(changed, parent)
+        parent._modules = parent._modules | {name: torch.nn.LeakyReLU(amount)}
+    return changed
+
+
+EDITS = ["method", "class", "attribute", "child"]
+
+
+@custom_node
+def with_edited_control_model(control_net, edit, amount):
+    import comfy.model_management as manager
+
+    manager.load_models_gpu(control_net.get_models())  # As below.
     clone = control_net.copy()
-    clone.control_model = _scaled_copy(control_net.control_model, "forward", amount)
+    clone.control_model = _edited_copy(
+        control_net.control_model, "forward", "input_blocks.1.0.out_layers.0", edit, amount
+    )
     return clone
 
 
 @custom_node
-def with_changed_decoder(vae, amount):
-    """A copy of the network, down to the layer that is changed."""
+def with_edited_network(vae, edit, amount):
     import comfy.model_management as manager
 
     manager.load_models_gpu([vae.patcher])  # Dynamic VRAM prepares the layers at a load, and would miss the copy.
     clone = copy.copy(vae)
-    network = clone.first_stage_model = copy.copy(vae.first_stage_model)
-    network._modules = dict(network._modules)
-    decoder = network.decoder = copy.copy(network.decoder)
-    decoder._modules = dict(decoder._modules)
-    decoder.norm_out = copy.copy(decoder.norm_out)
-    decoder.norm_out.eps = 1000 + 900 * amount
+    clone.first_stage_model = _edited_copy(vae.first_stage_model, "decode", "decoder.norm_out", edit, amount)
     return clone

@@ -7,7 +7,7 @@ from unittest import mock
 
 import torch
 
-from .workflows import CUSTOM_NODES, OURS, to_prompt
+from .workflows import CUSTOM_NODES, OURS, in_fp32, to_prompt
 
 CALLS = []
 """Test patches note each of their calls here."""
@@ -68,6 +68,10 @@ class Run:
     vae = property(lambda self: self._report("VAE"))
 
     @property
+    def lines(self):
+        return [report.line() for report in self.reports]
+
+    @property
     def recordings(self):
         return sum(report.recordings for report in self.reports)
 
@@ -110,22 +114,28 @@ class Rig:
         from stock, so that a dropped or stale change cannot pass. Stock runs first, to stay out of the sequence.
         A function among them is called at that point.
         `thresholds` is for patches that sort or threshold activations, where half precision tips a few decisions.
+        Both sides are then compared with fp32, and ours may be twice as far from it as stock's.
         """
         previous = baseline and self.stock(baseline)
         wanted = [None if callable(workflow) else self.stock(workflow) for workflow in workflows]
         dtype = dtype or unet_dtype()
-        limit, margin = (0.2, 2) if thresholds and dtype != torch.float32 else (tolerance(dtype), 4)
+        tips = thresholds and unet_dtype() != torch.float32
+        exact = [self.stock(in_fp32(each)) if tips and not callable(each) else None for each in workflows]
         runs = []
-        for workflow, stock in zip(workflows, wanted, strict=True):
+        for workflow, stock, reference in zip(workflows, wanted, exact, strict=True):
             if callable(workflow):
                 workflow()
                 continue
             run, number = self.ours(workflow), len(runs) + 1
-            error = distance(run.value, stock.value)
-            assert error <= limit, f"queue {number} is {error:.1e} from stock: {[r.line() for r in run.reports]}"
+            reference = reference or stock
+            error = distance(run.value, reference.value)
+            limit = max(tolerance(dtype), 2 * distance(stock.value, reference.value))
+            assert error <= limit, f"queue {number} is {error:.1e} off, over {limit:.1e}: {run.lines}"
             if previous and previous.value.shape == stock.value.shape:
                 change = distance(previous.value, stock.value)
-                assert change > max(margin * error, 1e-3), f"queue {number} changes too little to prove anything"
+                assert change > max((2 if tips else 4) * error, 1e-3), (
+                    f"queue {number} changes too little to prove anything"
+                )
             assert run.calls == stock.calls
             if in_graphs:
                 run.assert_all_in_graphs(self.engine)

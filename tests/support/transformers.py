@@ -9,6 +9,9 @@ from onediff_comfy.runner.standins.transformers import TRANSFORMERS, conditionin
 from .adapters import draw
 from .workflows import custom_node, node, patch, picture
 
+IN_FP32 = patch("ModelComputeDtype", dtype="fp32")
+"""On a GPU these models compute in bf16, whose rounding would hide a dropped change."""
+
 
 @custom_node
 def prompt_for(family, words="a house", masked=0, reference=0, method="index"):

@@ -56,6 +56,15 @@ def _result(value):
 result = custom_node(_result, is_output=True)
 
 
+def in_fp32(workflow):
+    """The same workflow with every UNet computing in fp32."""
+    if not isinstance(workflow, Link):
+        return workflow
+    if workflow.class_type in ("CheckpointLoaderSimple", "UNETLoader") and workflow.slot == 0:
+        return node.ModelComputeDtype(model=workflow, dtype="fp32")
+    return replace(workflow, inputs={name: in_fp32(item) for name, item in workflow.inputs.items()})
+
+
 def to_prompt(output, schemas, engine, tag=""):
     """The API form. With no `engine` our nodes are left out; otherwise their ids end in `tag`."""
     prompt, ids = {}, {}

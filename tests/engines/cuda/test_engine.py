@@ -48,6 +48,30 @@ def test_weight_copies_follow_a_new_version(engine, kind):
     assert distance(before, block.module(*inputs)) > 0.1
 
 
+@BLOCKS
+def test_weight_copies_follow_a_write_that_nobody_announces(engine, kind):
+    block = deployed(ready(kind()), engine, version=1)
+    inputs = block.module.inputs()
+    for _ in range(2):
+        before = [block(*inputs) for _ in range(3)][-1]
+        for weight in block.module.parameters():
+            weight.mul_(-1.25)
+        assert_right(block, inputs)
+        assert distance(before, block.module(*inputs)) > 0.1 and engine.held_memory() > 0
+
+
+def test_an_engines_failure_is_forgotten_with_its_run(engine, monkeypatch):
+    block = deployed(ready(Residual()), engine, version=1)
+    inputs = block.module.inputs()
+    with monkeypatch.context() as circumstances:
+        circumstances.setattr(engine, "compile", lambda graph: 1 / 0)
+        block(*inputs)
+    block(*inputs)
+    assert not block.report.replays
+    block.context.version = 2
+    assert_right(block, inputs)
+
+
 def test_copies_are_given_up_before_graphs(engine):
     block = deployed(ready(Transformer()), engine, version=1)
     inputs = block.module.inputs()
@@ -127,7 +151,7 @@ def test_fp8_is_close_follows_its_weights_and_takes_the_chosen_layers(engine, pe
     graph.lint()
 
     block = deployed(module, engine.quantized(percentage, density), version=1)
-    for block.context.version in (1, 2):
+    for _ in range(2):
         error = distance(block(*inputs) - inputs[0], module(*inputs) - inputs[0])
         assert 0.01 < error < 0.15 if products else error < 0.01
         for weight in module.parameters():

@@ -1,0 +1,17 @@
+"""What torch.compile has taken is left to it. It would trace our own code, and hand that code fake tensors."""
+
+import torch
+from torch import nn
+
+from ..graph.fallback import Reason
+
+COMPILED = Reason("another node compiles it with torch.compile", "remove one of the two")
+
+
+def is_compiled(module: object) -> bool:
+    return isinstance(module, nn.Module) and "_orig_mod" in module._modules
+
+
+def is_under_compile() -> bool:
+    """Whether the caller is being traced, or is a frame that the compiler has skipped on its way to others."""
+    return torch.compiler.is_compiling() or bool(torch._C._dynamo.eval_frame.get_eval_frame_callback())

@@ -1,0 +1,98 @@
+"""Stops a block just before it calls untrusted code, which must never be handed our stand-ins.
+
+While a block is recorded or checked it holds symbolic sizes, and options with stubs in them. Any function that it
+names may have been replaced, so a trace function looks at each Python call. Up to that call only trusted code has
+run, so the block can start again on stock's values, and the untrusted code runs once.
+"""
+
+import sys
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from types import FrameType
+from typing import Any
+
+from ...graph.bindings import Bindings
+from ...graph.fallback import Untrusted
+from ...graph.tape import call_layer
+from .trust import Trust
+
+_ASIDES = ("importlib", "logging", "warnings")
+"""Whatever these call, such as a pack's log handler, has nothing to do with the block."""
+
+_allowed: ContextVar[Collection[str | None] | None] = ContextVar("allowed", default=())
+
+
+class Tripped(BaseException):
+    """It passes the handlers that are meant for errors."""
+
+    def __init__(self, reason: Untrusted, frame: FrameType) -> None:
+        self.reason, self.bindings = reason, Bindings()
+        """They hold for as long as the callers still name that code."""
+        for caller in _above(frame):
+            self.bindings.add_code(caller.f_code, caller.f_globals)
+
+
+@contextmanager
+def allowing(owners: Collection[str | None] | None = None) -> Iterator[None]:
+    """Lets the code of these packs run. Without `owners` it lets any run, for a call that is given real values."""
+    token = _allowed.set(owners)
+    try:
+        yield
+    finally:
+        _allowed.reset(token)
+
+
+def without_untrusted_code(trust: Trust, function: Callable[[], Any]) -> Any:
+    """Calls `function`, or raises `Tripped`."""
+    harmless: set[str] = set()
+    trips: list[Tripped] = []
+
+    def on_call(frame: FrameType, event: str, argument: Any) -> None:
+        if (file := frame.f_code.co_filename) in harmless or (allowed := _allowed.get()) is None:
+            return
+        if _package(frame) in sys.stdlib_module_names or not trust.untrusted(file):
+            harmless.update([file] if file[0] != "<" else [])
+        elif (owner := _owner(trust, frame)) and owner not in allowed and not _is_aside(frame):
+            trips.append(Tripped(Untrusted(f"code from {owner} runs inside the block"), frame))
+            raise trips[0]
+
+    earlier = sys.gettrace()
+    with allowing(()):
+        sys.settrace(on_call)
+        try:
+            result = function()
+        finally:
+            sys.settrace(earlier)
+    if trips:  # A bare `except` has swallowed it.
+        raise trips[0]
+    return result
+
+
+def _package(frame: FrameType) -> str:
+    name = str(frame.f_globals.get("__name__"))
+    return "collections" if name.startswith("namedtuple_") else name.partition(".")[0]
+
+
+def _owner(trust: Trust, frame: FrameType) -> str | None:
+    """Generated code, such as a dataclass's methods, belongs to the module that it was made for."""
+    code = frame.f_code
+    is_generated = code.co_filename[0] == "<" and frame.f_globals.get("__file__")
+    return trust.untrusted(frame.f_globals["__file__"]) if is_generated else trust.owner_of_code(code)
+
+
+def _above(frame: FrameType) -> list[FrameType]:
+    callers = []
+    while frame.f_back and (frame := frame.f_back).f_code is not without_untrusted_code.__code__:
+        callers.append(frame)
+    return callers
+
+
+def _is_aside(frame: FrameType) -> bool:
+    """An installed library that a custom operation or a live layer calls, such as Triton, is given real tensors too."""
+    callers = _above(frame)
+    if any(_package(caller) in _ASIDES for caller in callers):
+        return True
+    if "-packages" not in frame.f_globals.get("__file__", frame.f_code.co_filename):
+        return False
+    return any(each.f_code is call_layer.__code__ or each.f_globals.get("__name__") == "torch._ops" for each in callers)

@@ -1,0 +1,102 @@
+"""Reads and copies parts of many tensors at once, by address.
+
+A model has over a thousand weights, and a torch call for each would take a tenth of a step. These classes index one
+tensor that spans the device's address space instead. They keep no tensor alive, and touch none that has been freed.
+"""
+
+import functools
+import math
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+
+import torch
+from torch import Tensor
+
+_FIRST_ADDRESS, _SPAN = 4096, 1 << 56
+_WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+class Storages:
+    """Tells at once whether the memory of any of many tensors has been freed, without keeping it."""
+
+    def __init__(self, tensors: Iterable[Tensor]) -> None:
+        self._freed: list[object] = []
+        self._references = [weakref.ref(tensor.untyped_storage(), self._freed.append) for tensor in tensors]
+
+    @property
+    def are_alive(self) -> bool:
+        return not self._freed
+
+
+class Samples:
+    """Some of the values that tensors have now, among them one from every row, column and channel.
+
+    So a LoRA shows in them, and so does the scaling of a layer or of any one of its channels.
+    """
+
+    def __init__(self, tensors: Sequence[Tensor] = ()) -> None:
+        tensors = [tensor for tensor in tensors if tensor.numel()]
+        self._storages = [Storages(tensors)]
+        self._taken: tuple[Tensor, Tensor] | None = None
+        """The places of the samples, and their values."""
+        if tensors:
+            places = _places([_diagonal(t.shape, t.stride(), t.element_size(), t.device) for t in tensors], tensors, 8)
+            self._taken = places, _memory(places.device, 8).take(places)
+
+    @classmethod
+    def joined(cls, parts: Sequence["Samples"]) -> "Samples":
+        whole, taken = cls(), [part._taken for part in parts if part._taken]
+        whole._storages = [storages for part in parts for storages in part._storages]
+        if taken:
+            whole._taken = torch.cat([places for places, _ in taken]), torch.cat([values for _, values in taken])
+        return whole
+
+    def compare(self) -> Callable[[], bool]:
+        """Gives a function that tells whether the values are unchanged. It does not wait for later launches."""
+        are_alive = all(storages.are_alive for storages in self._storages)
+        if not (are_alive and self._taken):
+            return lambda: are_alive
+        places, values = self._taken
+        verdict = (_memory(places.device, 8).take(places) == values).all().to("cpu", non_blocking=True)
+        arrived = torch.cuda.current_stream(places.device).record_event() if places.is_cuda else None
+
+        def are_unchanged() -> bool:
+            if arrived:
+                arrived.synchronize()
+            return bool(verdict)
+
+        return are_unchanged
+
+
+class Mirror:
+    """Copies many small contiguous tensors in two launches."""
+
+    def __init__(self, originals: Sequence[Tensor], copies: Sequence[Tensor]) -> None:
+        both, device = (*originals, *copies), originals[0].device
+        word = math.gcd(8, *map(Tensor.data_ptr, both), *(tensor.nbytes for tensor in both))
+        offsets = [_diagonal((tensor.nbytes // word,), (1,), word, device) for tensor in originals]
+        self._storages, self._memory = Storages(both), _memory(device, word)
+        self._from, self._to = _places(offsets, originals, word), _places(offsets, copies, word)
+
+    def __call__(self) -> None:
+        if self._storages.are_alive:
+            self._memory.index_copy_(0, self._to, self._memory.take(self._from))
+
+
+@functools.cache
+def _memory(device: torch.device, word: int) -> Tensor:
+    with torch.inference_mode(False):
+        storage = torch._C._construct_storage_from_data_pointer(_FIRST_ADDRESS, device, _SPAN)
+        return torch.empty(0, dtype=_WORDS[word], device=device).set_(storage)
+
+
+def _places(offsets: list[Tensor], tensors: Sequence[Tensor], word: int) -> Tensor:
+    """The words of `_memory` that hold the bytes at these offsets into these tensors."""
+    return torch.cat(torch._foreach_add(offsets, [tensor.data_ptr() - _FIRST_ADDRESS for tensor in tensors])) // word
+
+
+@functools.lru_cache(maxsize=256)
+def _diagonal(shape: Sequence[int], strides: Sequence[int], itemsize: int, device: torch.device) -> Tensor:
+    """The byte offsets of a diagonal that wraps round each axis until it has run along the longest."""
+    steps = torch.arange(max(shape, default=1), device=device)
+    return sum((steps % size * stride for size, stride in zip(shape, strides, strict=True)), steps * 0) * itemsize

@@ -1,0 +1,53 @@
+"""A second object for a network, whose entry points come to us. Later nodes may do to it what they do to the first.
+
+The two have one attribute dict, so an edit of either shows in both. The hook is in the class, so a copy stays hooked,
+and each call runs the object that it was made on, with whatever class and children that has by then.
+"""
+
+import functools
+import weakref
+from collections.abc import Callable, Iterable
+from types import MethodType
+from typing import Any
+
+from torch import nn
+
+from ...deploy.compiled import is_under_compile
+from ...deploy.subclass import subclass
+
+_originals: weakref.WeakKeyDictionary[nn.Module, tuple[nn.Module, type]] = weakref.WeakKeyDictionary()
+"""For each hooked object, the network that it stands for and the class that it was given."""
+
+
+def hooked(network: nn.Module, names: Iterable[str], run: Callable[..., Any]) -> nn.Module:
+    """A call of a method becomes `run(network, name, method, *args, **kwargs)`. `run` must not hold the network."""
+    network = _unhooked(network)
+    kind = subclass(type(network), {name: _entry_point(type(network), name, run) for name in names})
+    made = object.__new__(kind)
+    object.__setattr__(made, "__dict__", vars(network))
+    _originals[made] = network, kind
+    return made
+
+
+def _unhooked(network: nn.Module) -> nn.Module:
+    original, kind = _originals.get(network, (network, None))
+    return original if type(network) is kind and vars(network) is vars(original) else network
+
+
+def _own_function(kind: type, name: str) -> Any:
+    """Without the hook of an earlier node of ours."""
+    function = getattr(kind, name)
+    return getattr(function, "_hooked_function", function)
+
+
+def _entry_point(kind: type, name: str, run: Callable[..., Any]) -> Callable[..., Any]:
+    def method(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if is_under_compile():
+            return _own_function(kind, name)(self, *args, **kwargs)
+        network = _unhooked(self)
+        function = _own_function(kind if network is self else type(network), name)
+        return run(network, name, MethodType(function, network), *args, **kwargs)
+
+    functools.update_wrapper(method, _own_function(kind, name))
+    vars(method)["_hooked_function"] = _own_function(kind, name)
+    return method

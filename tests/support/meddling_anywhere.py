@@ -1,0 +1,138 @@
+"""Meddling that fits any network: writes into its weights, and stateful code in the place of a function that it calls.
+
+Each change is a context manager, given the network and an amount.
+"""
+
+import sys
+from contextlib import ExitStack, contextmanager
+from unittest.mock import patch as replaced
+
+import torch
+import torch.nn.functional as F
+
+from .adapters import draw
+from .rig import CALLS
+
+_SCRIPTED = torch.jit.CompilationUnit("def share(heads: int) -> float:\n    return 1.0 + 1.0 / heads\n").share
+
+
+def layers(network, ndim):
+    """Those whose weight has one of these numbers of axes."""
+    return [layer for layer in network.modules() if getattr(layer._parameters.get("weight"), "ndim", 0) in ndim]
+
+
+def _in_use(layer):
+    """Under dynamic VRAM, a layer computes with a copy of its weight."""
+    import comfy.model_management as manager
+    import comfy.ops
+
+    if not hasattr(layer, "_v"):
+        return layer.weight.data
+    found = comfy.ops.cast_bias_weight(layer, None, layer.weight.dtype, manager.get_torch_device(), offloadable=True)
+    comfy.ops.uncast_bias_weight(layer, *found)
+    return found[0]
+
+
+@contextmanager
+def written(chosen, write):
+    weights = list(map(_in_use, chosen))
+    saved = [weight.clone() for weight in weights]
+    for weight in weights:
+        write(weight)
+    try:
+        yield
+    finally:
+        for weight, values in zip(weights, saved, strict=True):
+            weight.copy_(values)
+
+
+def scaled_weights(network, amount):
+    return written(layers(network, (2, 4, 5)), lambda weight: weight.mul_(1 + amount / 8))
+
+
+def scaled_norms(network, amount):
+    return written(layers(network, (1,)), lambda weight: weight.mul_(1 + amount / 4))
+
+
+def one_scaled_row(network, amount):
+    return written(layers(network, (2, 4, 5)), lambda weight: weight[len(weight) // 3].mul_(2 * amount - 2))
+
+
+def a_merged_lora(network, amount):
+    def merge(weight):
+        up, down = draw("up", len(weight), 2), draw("down", 2, weight[0].numel())
+        weight.add_((up @ down).reshape(weight.shape).to(weight), alpha=amount / 4)
+
+    return written(layers(network, (2, 4, 5)), merge)
+
+
+@contextmanager
+def hooks_that_write(network, amount):
+    """The weights are as they were whenever no hooked module is running."""
+    with ExitStack() as hooks, ExitStack() as undo:
+        for block in (each for each in network.modules() if type(each).__name__.endswith("Block")):
+            if not any(type(inner).__name__.endswith("Block") for inner in list(block.modules())[1:]):
+                pre = block.register_forward_pre_hook(lambda m, _: undo.enter_context(scaled_weights(m, amount)))
+                hooks.enter_context(pre)
+                hooks.enter_context(block.register_forward_hook(lambda *_: undo.close()))
+        yield
+
+
+def a_counting_activation(network, amount):
+    silu, seen = F.silu, {}
+
+    def counting(x, inplace=False):
+        CALLS.append("silu")
+        seen[x.shape[0]] = count = seen.get(x.shape[0], 0) + 1
+        return silu(x) * (1 + amount / (4 + count % 3))
+
+    return replaced.object(F, "silu", counting)
+
+
+@contextmanager
+def _attention(change):
+    """Each of ComfyUI's models has its own name for the function."""
+    from comfy.ldm.modules.attention import optimized_attention as stock
+
+    def attention(q, k, v, heads, *args, **kwargs):
+        CALLS.append("attention")
+        gain = change(heads, kwargs.get("transformer_options", {}))
+        return stock(q, k, v, heads, *args, **kwargs) * gain
+
+    with ExitStack() as undo:
+        for module in [module for name, module in sys.modules.items() if name.startswith("comfy.ldm.")]:
+            for name in ("optimized_attention", "optimized_attention_masked"):
+                if vars(module).get(name) is stock:
+                    undo.enter_context(replaced.object(module, name, attention))
+        yield
+
+
+def attention_that_copies_the_options(network, amount):
+    return _attention(lambda heads, options: 2 * amount - 2 if "sigmas" in options.copy() else 1.5)
+
+
+def attention_with_a_table(network, amount):
+    calls, gains = iter(range(10**6)), {}
+    return _attention(lambda heads, options: gains.setdefault(heads, [amount, 3.0, -2.0])[next(calls) % 3])
+
+
+def attention_that_tries_torchscript(network, amount):
+    def gain(heads, options):
+        try:
+            return (amount - 1) * _SCRIPTED(heads)
+        except RuntimeError:
+            return 1.0
+
+    return _attention(gain)
+
+
+def _by_name(*changes):
+    return {change.__name__: change for change in changes}
+
+
+WITHOUT_ATTENTION = _by_name(
+    scaled_weights, scaled_norms, one_scaled_row, a_merged_lora, hooks_that_write, a_counting_activation
+)
+ANYWHERE = WITHOUT_ATTENTION | _by_name(
+    attention_that_copies_the_options, attention_with_a_table, attention_that_tries_torchscript
+)
