@@ -8,7 +8,7 @@ from typing import Any
 from table import ROWS
 from workloads import WORKS
 
-_COLOURS = {"stock": "#9aa0a6", "graphs": "#9aa0a6", "peer": "#9aa0a6", "ours": "#1a7f37"}
+_COLOURS = {"stock": "#9aa0a6", "peer": "#9aa0a6", "ours": "#1a7f37"}
 _LEFT, _WIDTH, _LINE = 150, 420, 22
 
 

@@ -2,6 +2,7 @@
 
 Each side is a ComfyUI of its own. They boot side by side and take turns at each queue, so that a drifting host slows
 all alike. As in a server, garbage is collected between queues. To imitate a small card, this process holds the rest.
+Every side starts with an empty cache of the driver's, as on a machine that has never run the pack.
 """
 
 import argparse
@@ -9,6 +10,7 @@ import functools
 import gc
 import json
 import shlex
+import tempfile
 import time
 from concurrent.futures import Future, ProcessPoolExecutor
 from contextlib import nullcontext
@@ -16,8 +18,9 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+import card_slice
 import worker  # It imports this clone under the package's name.
-from processes import only_free, spawn
+from processes import compiling_into, only_free, spawn
 
 from onediff_comfy.runner.bench.queues import DAY, Files, prompt
 from onediff_comfy.runner.bench.timing import Timing, time_queue
@@ -38,8 +41,10 @@ class Side:
         return ", ".join([self.who, self.flags, *([f"{self.free:g} GiB"] if self.free else [])])
 
 
-def boot(side: Side, size: str, flags: str) -> None:
-    comfyui = worker.start(side.who, size, [*FLAGS[side.flags], *shlex.split(flags)], {})
+def boot(side: Side, size: str, flags: str, cores: int, caches: Path) -> None:
+    comfyui = worker.start(side.who, size, [*FLAGS[side.flags], *shlex.split(flags)], compiling_into(caches))
+    if cores:
+        card_slice.keep_to(cores)
     from onediff_comfy.runner.bench.lora import write_lora
 
     files = Files(f"{size}_sdxl.safetensors", f"{size}_controlnet.safetensors", _LORA, "edges.png")
@@ -140,21 +145,23 @@ def main() -> None:
     parser.add_argument("--free", nargs="+", type=float, default=[0, 11, 7], help="GiB; 0 is the whole card")
     parser.add_argument("--queues", nargs="+", type=int, choices=range(len(DAY)), default=list(range(len(DAY))))
     parser.add_argument("--flags", default="", help="more of ComfyUI's own flags, as --flags='--fast'")
+    parser.add_argument("--slice", type=int, default=0, help="keep to this many multiprocessors, as on an RTX card")
     parser.add_argument("--size", choices=("full", "tiny"), default="full", help="tiny only tries the script out")
     parser.add_argument("--json", type=Path, default=Path("day.json"))
     options = parser.parse_args()
 
-    def process(side: Side) -> ProcessPoolExecutor:
-        return spawn(boot, side, options.size, options.flags)
-
     sides = [Side(who, mode, free) for free in options.free for mode in options.modes for who in options.who]
-    pools = {side: process(side) for side in sides}
+    caches = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+    pools = {
+        side: spawn(boot, side, options.size, options.flags, options.slice, Path(caches.name, str(number)))
+        for number, side in enumerate(sides)
+    }
     booted = [pool.submit(worker.machine) for pool in pools.values()]
-    with process(Side("ours", "default", 0)) as compiler:  # It leaves the kernels in Triton's cache.
-        for number in (len(DAY) - 1, 7):
-            compiler.submit(run_queue, number, 2).result()
     machines = [future.result() for future in booted]
     print(machines[0], flush=True)
+    for side, pool in pools.items() if options.slice else ():
+        rate = pool.submit(card_slice.check_that_graphs_stay_inside).result()
+        print(f"{side}: a graph sustains {rate:.0f} TFLOP/s", flush=True)
 
     accounts = {side: Account(pool) for side, pool in pools.items()}
     for number in options.queues:

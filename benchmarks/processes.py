@@ -15,7 +15,7 @@ def spawn(start: Callable[..., Any], *arguments: Any) -> ProcessPoolExecutor:
 
 def compiling_into(folder: Path) -> dict[str, str]:
     """The environment of a process that keeps its compiled kernels there."""
-    caches = {name: str(folder / name) for name in ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")}
+    caches = {name: str(folder / name) for name in ("CUDA_CACHE_PATH", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")}
     return caches | {"TORCHINDUCTOR_COMPILE_THREADS": "4"}
 
 

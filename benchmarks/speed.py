@@ -1,4 +1,4 @@
-"""Whole sampler steps through real ComfyUI: stock, CUDA graphs alone, the strongest peer, and ours.
+"""Whole sampler steps through real ComfyUI: stock, the strongest peer, and ours.
 
 Each row is a process. They all start, load and (the peer) compile side by side, and are then timed one at a time.
 """
@@ -21,7 +21,6 @@ ROW_WORKS = {
     "stock": [name for name, work in WORKS.items() if not work.booster and name != "plain30"],
     "ours": list(WORKS),
     "restarted": ["headline"],
-    "graphs": ["headline", "plain"],
     "peer": PEER_WORKS,
     "fp32": (*PEER_WORKS, "fp8"),
 }

@@ -5,7 +5,7 @@ from typing import Any
 
 from workloads import WORKS
 
-ROWS = {"stock": "Stock", "graphs": "CUDA graphs alone", "peer": "Strongest peer", "ours": "Ours"}
+ROWS = {"stock": "Stock", "peer": "Strongest peer", "ours": "Ours"}
 
 
 def markdown(results: dict[str, Any]) -> str:

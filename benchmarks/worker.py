@@ -41,10 +41,6 @@ def start(row: str, size: str, flags: Sequence[str], environment: dict[str, str]
         comfyui.add_nodes(peer.NODES)
     elif row == "fp32":
         torch.backends.cudnn.allow_tf32 = False
-    elif row == "graphs":
-        from onediff_comfy.deploy.backends import ENGINES
-
-        ENGINES["cuda"].kernels = lambda: "this row measures CUDA graphs alone"  # type: ignore[attr-defined]
     return comfyui
 
 

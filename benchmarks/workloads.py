@@ -53,7 +53,7 @@ def checkpoint_name(work: Work, size: str) -> str:
 
 
 def prompt(work: Work, row: str, size: str) -> dict[str, Any]:
-    """`row` says whose speed-up nodes it has: ours (or graphs, which is ours unfused), the peer's, or none."""
+    """`row` says whose speed-up nodes it has: ours, the peer's, or none."""
     if size == "tiny":
         work = replace(work, width=work.width // 8, height=work.height // 8, steps=4)
     nodes: dict[str, Any] = {}
@@ -66,7 +66,7 @@ def prompt(work: Work, row: str, size: str) -> dict[str, Any]:
     vae = ["checkpoint", 2]
     positive, negative = (add(text, "CLIPTextEncode", text=text, clip=["checkpoint", 1]) for text in ("cat", "dog"))
     model = add("probe", "FirstCall", model=model)
-    if row in ("ours", "graphs"):
+    if row == "ours":
         extra = {}
         if work.booster:
             socket, kind, widgets = work.booster
@@ -80,7 +80,7 @@ def prompt(work: Work, row: str, size: str) -> dict[str, Any]:
         model = add("patch", work.patch[0], model=model, **work.patch[1])
     if work.control:
         net = add("net", "ControlNetLoader", control_net_name=f"{size}_controlnet.safetensors")
-        if speedup := {"ours": "ControlnetSpeedup", "graphs": "ControlnetSpeedup", "peer": "PeerControlNet"}.get(row):
+        if speedup := {"ours": "ControlnetSpeedup", "peer": "PeerControlNet"}.get(row):
             net = add("fast net", speedup, control_net=net)
         hint = add("hint", "LoadImage", image="edges.png")
         ranges = {"strength": 0.8, "start_percent": 0.0, "end_percent": 1.0}

@@ -40,12 +40,13 @@ def candidates(name: str) -> list[str]:
 
 
 def choose(name: str, device: torch.device, dtype: torch.dtype) -> Engine:
-    """Raises `Fallback` if `auto` finds no engine, and `NoEngine` if a named one cannot run."""
+    """Raises `NoEngine` if a named engine is not for this device or type, and `Fallback` if stock code has to run."""
     causes = []
     for candidate in candidates(name):
         if name == "auto" and _ONLY_MEASURED_ON.get(candidate, device.type) != device.type:
             continue
         if (reason := ENGINES[candidate].why_unavailable(device, dtype)) is None:
+            ENGINES[candidate].require(device)
             return ENGINES[candidate]
         causes.append(f"the {candidate} engine cannot run: {reason}")
     raise (Fallback if name == "auto" else NoEngine)("; ".join(causes))

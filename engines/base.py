@@ -18,7 +18,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import fx
@@ -37,9 +37,6 @@ Operation = Callable[..., list[torch.Tensor]]
 
 Capturing = Callable[[torch.device, int], AbstractContextManager[Any]]
 """The host's context around a capture that needs so many new bytes."""
-
-Network = Literal["convolutional", "unet", "transformer"]
-"""What a model is made of. A UNet has both convolutions and transformer layers."""
 
 TOO_LARGE = Reason("its tensors are so large that the GPU never waits for the host")
 """Why an engine makes no full graph of a call, however often it is asked."""
@@ -74,8 +71,11 @@ class Engine(ABC):
     def why_unavailable(self, device: torch.device, dtype: torch.dtype) -> Reason | None:
         """None if the engine can run such a model."""
 
-    def prepare(self, dtype: torch.dtype, network: Network, *, capturing: Capturing | None) -> None:  # noqa: B027
-        """Starts what such a model will need. Without `capturing`, the engine must make no CUDA graph."""
+    def require(self, device: torch.device) -> None:  # noqa: B027
+        """Raises `Fallback` if the engine is meant for such a device, but this one has to run stock code."""
+
+    def prepare(self, capturing: Capturing | None) -> None:  # noqa: B027
+        """Without `capturing`, the engine must make no CUDA graph."""
 
     def quantized(self, percentage: int, density: int) -> "Engine | None":
         """A lossy engine that shares this one's memory, or None if there is no fp8 here."""

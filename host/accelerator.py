@@ -19,7 +19,7 @@ from ..deploy.proxy import Deployment
 from ..deploy.report import Report
 from ..deploy.source import WeightSource
 from ..deploy.turns import turn
-from ..engines.base import Engine, Network
+from ..engines.base import Engine
 from ..graph.fallback import Fallback, Reason, first_line
 from . import memory, status, timing
 from .models.family import Family
@@ -246,8 +246,7 @@ def _engine(family: Family, settings: Settings, device: torch.device, dtype: tor
         raise Fallback(f"the {engine.name} engine does not run transformer models")
     memory.declare(engine, device)
     graphs = not any(getattr(args, flag, False) for flag in ("disable_cuda_graphs", "disable_comfy_compiler"))
-    network: Network = "transformer" if family.is_live else "unet" if family.transformers else "convolutional"
-    engine.prepare(dtype, network, capturing=timing.capturing if graphs else None)
+    engine.prepare(timing.capturing if graphs else None)
     if family.transformers and (wanted := settings.boosters.quantization):
         return engine.quantized(wanted.linear_percentage, wanted.linear_density) or engine
     return engine

@@ -10,6 +10,7 @@ from torch import nn
 
 from ..deploy.backends import ENGINES
 from ..engines.base import Engine
+from .headroom import unavailable
 from .weights.dynamic import held_in_place, is_dynamic
 
 _KEPT_FOR_GRAPHS = 768 << 20
@@ -97,7 +98,7 @@ def _entry(name: str, device: torch.device) -> tuple[Any, Any]:
 def allow(engine: Engine, model: str, root: nn.Module, device: torch.device, activations: float) -> float:
     """Limits the engine at the start of a run, and gives its room in bytes, which is negative if `root` does not fit.
 
-    The room is what is free or evictable, less the run's own weights, its `activations` and ComfyUI's reserve. Dynamic
+    The room is what is free or evictable, less the run's own weights, its `activations` and the reserves. Dynamic
     VRAM serves the models in order, the denoiser first, so pinning those that fit takes nothing from those that stream.
     Whatever the engine held would add to their uploads, so beside them there is no room.
     """
@@ -106,7 +107,7 @@ def allow(engine: Engine, model: str, root: nn.Module, device: torch.device, act
     declare(engine, device)
     models = _dynamic_models(device)
     room = engine.held_memory() + manager.get_free_memory(device) - manager.extra_reserved_memory() - activations
-    room += sum(each.buffer.loaded_size() for each in models)
+    room += sum(each.buffer.loaded_size() for each in models) - unavailable(device)
     fits = False
     for module, buffer, in_this_run in models:
         room -= buffer.offset if in_this_run else 0
@@ -161,9 +162,10 @@ def capturing(device: torch.device, nbytes: int) -> Iterator[None]:
     """
     models = _dynamic_models(device)
     for _, buffer, in_this_run in reversed(models):
-        missing = 0 if in_this_run or not nbytes else nbytes + _LEAST_FOR_GRAPHS - torch.cuda.mem_get_info(device)[0]
-        if missing > 0:
-            buffer.free_memory(missing)
+        if nbytes and not in_this_run:
+            free = torch.cuda.mem_get_info(device)[0] - unavailable(device)
+            if (missing := nbytes + _LEAST_FOR_GRAPHS - free) > 0:
+                buffer.free_memory(int(missing))
         buffer.set_watermark_limit(buffer.max_size)
     try:
         yield

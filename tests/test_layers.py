@@ -2,6 +2,7 @@
 
 import ast
 import graphlib
+import re
 from pathlib import Path
 
 import pytest
@@ -66,6 +67,13 @@ def imported_modules(file):
 def check_for_circles(files):
     modules = {file.parent if file.stem == "__init__" else file.with_suffix(""): file for file in files}
     graphlib.TopologicalSorter({name: set(imported_modules(file)) for name, file in modules.items()}).prepare()
+
+
+def test_only_the_kernels_sources_import_triton_and_nothing_imports_them():
+    sources = ROOT / "engines/cuda/sources"
+    files = [file for layer in LAYERS for file in (ROOT / layer).rglob("*.py") if file.parent != sources]
+    assert not any(re.search(r"^\s*(import|from) triton", file.read_text(), re.MULTILINE) for file in files)
+    assert not any(module.is_relative_to(sources) for file in files for module in imported_modules(file))
 
 
 def test_no_modules_import_each_other_in_a_circle():

@@ -1,1 +1,1 @@
-"""Triton kernels inside CUDA graphs."""
+"""Fused kernels inside CUDA graphs."""

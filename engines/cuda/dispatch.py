@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch
 from torch import fx
 
 from ...graph.fallback import first_line, is_out_of_memory
@@ -27,9 +28,11 @@ def resolve(node: fx.Node, kernels: Mapping[Function, Function], notes: set[str]
                 return kernels[plain](*args, **kwargs)
             except Unfit:
                 return plain(*args, **kwargs)
-            except Exception as error:  # A failed compile, or a shape that cuDNN rejects.
-                if is_out_of_memory(error):
-                    raise
+            except Exception as error:  # A build that the driver refuses, or a shape that cuDNN rejects.
+                if is_out_of_memory(error) or (
+                    torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+                ):
+                    raise  # The kernel is not at fault.
                 log.debug("The %s kernel failed", plain.__name__, exc_info=True)
                 failure = f"{plain.__name__} runs on torch because its kernel failed: {first_line(error)}"
         notes.add(failure)

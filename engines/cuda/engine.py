@@ -1,4 +1,4 @@
-"""The CUDA engine: fusion passes, Triton kernels, CUDA graphs."""
+"""The CUDA engine: fusion passes, shipped kernels, CUDA graphs."""
 
 import copy
 import math
@@ -10,16 +10,18 @@ import torch
 from torch import fx
 
 from ...graph.edit import calls, copied
-from ...graph.fallback import Fallback, Reason
-from ..base import Capturing, Engine, Executable, Network, Operation, Runner
-from . import foreign, startup
+from ...graph.fallback import Reason
+from ..base import Capturing, Engine, Executable, Operation, Runner
+from . import foreign
 from .budget import budget
 from .dispatch import Function
 from .eager import SharedPlans
+from .kernels import KERNELS
 from .live import LiveExecutable
 from .passes import fp8, fuse, tidy
 from .plan import full_graph_plan, piece_plan
 from .runner import CudaExecutable, CudaRunner, by_hand
+from .support import require_kernels
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 
@@ -47,13 +49,14 @@ class CudaEngine(Engine):
             return Reason(f"it needs an NVIDIA GPU and a CUDA build of torch, but the model runs on {device}")
         return None if dtype in _DTYPES else Reason(f"it computes in float16, bfloat16 or float32, not {dtype}")
 
-    def kernels(self) -> Mapping[Function, Function] | str:
-        """The kernels, or why there are none."""
-        return startup.kernels()
+    def require(self, device: torch.device) -> None:
+        require_kernels(device)
 
-    def prepare(self, dtype: torch.dtype, network: Network, *, capturing: Capturing | None) -> None:
+    def kernels(self) -> Mapping[Function, Function]:
+        return KERNELS
+
+    def prepare(self, capturing: Capturing | None) -> None:
         self._capturing = capturing
-        startup.compile_ahead(dtype, network)
 
     def has_fp8(self) -> bool:
         return torch.cuda.get_device_capability() >= (8, 9)
@@ -69,20 +72,14 @@ class CudaEngine(Engine):
         return self._quantized[selection]
 
     def compile(self, graph: fx.Graph) -> Executable:
-        graph, kernels, remarks = _for_any_strides(graph), self.kernels(), []
-        is_live = bool(calls(graph, "call_layer"))
-        if isinstance(kernels, str):
-            if is_live:
-                raise Fallback(f"only fused kernels would gain, and {kernels}")
-            remarks, kernels = [f"graphs are not fused because {kernels}"], {}
-        else:
-            fuse(graph)
-            if self._selection and fp8.quantize(graph, self._selection):
-                remarks = ["fp8 products (lossy)"]
+        graph, remarks = _for_any_strides(graph), []
+        fuse(graph)
+        if self._selection and fp8.quantize(graph, self._selection):
+            remarks.append("fp8 products (lossy)")
         if not self._capturing:
             remarks.append("kernels are launched one by one because CUDA graphs are switched off by a flag of ComfyUI")
-        executable = LiveExecutable if is_live and self._capturing else CudaExecutable
-        return executable(graph, piece_plan(graph, self._capturing), kernels, self._notes, remarks)
+        executable = LiveExecutable if calls(graph, "call_layer") and self._capturing else CudaExecutable
+        return executable(graph, piece_plan(graph, self._capturing), self.kernels(), self._notes, remarks)
 
     def adopt(self, kind: Hashable, operation: Operation, inputs: Sequence[torch.Tensor]) -> Operation | None:
         return foreign.adopt(kind, operation, inputs) if self._capturing else operation

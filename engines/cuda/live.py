@@ -12,12 +12,10 @@ import torch
 from torch import Tensor
 
 from ...graph.lru import LRU
-from ...graph.spec import Spec
 from ..derived import DerivedWeights, Placement
 from . import foreign
 from .capture import Capture, Program
 from .runner import MAX_SIZES, SHORT_OF_VRAM, CudaExecutable, CudaRunner
-from .workspace import Workspace
 
 _MAX_KINDS = 512
 """In a checkpoint of mixed precision each block can be a kind, and forgetting one would cost all their captures."""
@@ -46,7 +44,7 @@ class LiveRunner(CudaRunner):
     _executable: LiveExecutable
     _placement: Placement | None = None
     """That which the captures read."""
-    _rehearsals = 0
+    _rehearsals, _has_images = 0, False
 
     def __call__(self, activations: Sequence[Any], weights: Sequence[Tensor]) -> list[Tensor]:
         with self._derived.hold_layers() as placement:
@@ -64,22 +62,16 @@ class LiveRunner(CudaRunner):
             for state in self._sizes.values():
                 state.tried, state.capture = False, None
 
-    def _captured(
-        self,
-        program: Program,
-        size: Hashable,
-        tensors: list[Tensor],
-        outputs: Sequence[Spec],
-        workspace: Workspace,
-        around: AbstractContextManager[Any],
-    ) -> Capture | None:
+    def _record(
+        self, capture: Capture, run: Program, size: Hashable, tensors: list[Tensor], around: AbstractContextManager[Any]
+    ) -> bool:
         try:
-            if self._rehearse(program, size, tensors, workspace.stream):
-                return Capture(program, tensors, outputs, workspace, self._inside(around), has_images=False)
+            if self._rehearse(run, size, tensors, capture.workspace.stream):
+                return super()._record(capture, run, size, tensors, self._inside(around))
             self._notes.add(_REFUSED)
         except _Evicted:
             self._notes.add(SHORT_OF_VRAM)
-        return None
+        return False
 
     def _rehearse(self, program: Program, size: Hashable, tensors: list[Tensor], stream: torch.cuda.Stream) -> bool:
         """Whether the piece can be captured. The first rehearsal of a kind is the trial that tells."""

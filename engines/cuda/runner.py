@@ -1,7 +1,7 @@
 """One piece of one block on the GPU: its kept weight copies, and a capture for each recent size.
 
 The first call at a size launches the kernels by hand, which also lets the libraries make their plans. The second
-captures them, and every later one replays the capture.
+launches them by hand on a capture's buffers and then captures them, and every later one replays the capture.
 """
 
 from collections.abc import Hashable, Iterator, Mapping, Sequence
@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, fx
 
 from ...graph.edit import calls
-from ...graph.fallback import Fallback
+from ...graph.fallback import Fallback, first_line, is_out_of_memory
 from ...graph.interpret import Interpreter, Step
 from ...graph.layout import is_channels_last
 from ...graph.lru import LRU
@@ -30,7 +30,6 @@ from .eager import attention_backends
 from .fused import add_bias, modulate
 from .plan import Plan
 from .switches import switches
-from .workspace import Workspace
 
 MAX_SIZES = 24
 SHORT_OF_VRAM = "some kernels are launched one by one because VRAM is short"
@@ -79,6 +78,7 @@ class _AtSize:
 class CudaRunner:
     _may_use_graphs = True
     """Whether the present call may make or replay a capture."""
+    _has_images = True
 
     def __init__(self, executable: CudaExecutable, derived: DerivedWeights) -> None:
         self._executable, self._derived = executable, derived
@@ -100,15 +100,20 @@ class CudaRunner:
                 self._keep_constants(weights)
             state = self._sizes[self._key(activations)] if on_gpu and plan.capturing and not _by_hand.get() else None
             tensors = [x for x in activations if type(x) is not int]
+            run = partial(self._run, weights, activations[len(tensors) :])
+            outputs = None
             if state and state.outputs and self._may_use_graphs and not state.tried:
-                state.tried, state.capture = True, self._capture(tensors, activations, weights, state.outputs)
+                state.tried = True
+                outputs = self._run_and_capture(state, run, self._key(activations), tensors)
             if self._notes:
                 self._executable.notes.update(self._notes)
+            if outputs is not None:
+                return outputs
             if state and state.capture and self._may_use_graphs:
                 return state.capture(tensors)
             if state and state.tried and plan.is_full_graph:
                 raise Fallback("there is no room for a full graph")
-            outputs = _owned(self._run(weights, activations[len(tensors) :], tensors), tensors, weights)
+            outputs = _owned(run(tensors), tensors, weights)
             if state and not state.outputs:
                 state.outputs = [Spec.of(output) for output in outputs]
             return outputs
@@ -132,31 +137,36 @@ class CudaRunner:
                 self._notes.add("weights are re-laid on each call because VRAM is short")
         self._kept = [derived.get(c.recipe, c.sources(weights)) if keep or not c.nbytes else None for c in constants]
 
-    def _capture(
-        self, tensors: list[Tensor], activations: Sequence[Any], weights: Sequence[Tensor], outputs: Sequence[Spec]
-    ) -> Capture | None:
-        executable, edges = self._executable, [*map(Spec.of, tensors), *outputs]
-        plan, nbytes = executable.plan, sum(edge.nbytes for edge in edges)
+    def _run_and_capture(
+        self, state: _AtSize, run: Program, size: Hashable, tensors: list[Tensor]
+    ) -> list[Tensor] | None:
+        """The call's outputs, or None if a capture would not pay or has no room."""
+        assert state.outputs
+        plan, edges = self._executable.plan, [*map(Spec.of, tensors), *state.outputs]
+        nbytes = sum(edge.nbytes for edge in edges)
         if nbytes > plan.most_edges or not plan.capturing:
             return None
         if not (admitted := budget.admit_capture(edges, plan.temporaries(nbytes) + budget.largest_unkept)):
             if not plan.is_full_graph:
                 self._notes.add(SHORT_OF_VRAM)
             return None
-        program = partial(self._run, weights, activations[len(tensors) :])
-        around = plan.capturing(self._device, admitted[1])
-        return self._captured(program, self._key(activations), tensors, outputs, admitted[0], around)
+        capture = Capture(tensors, state.outputs, admitted[0], has_images=self._has_images)
+        outputs = capture.by_hand(run, tensors)
+        try:
+            if self._record(capture, run, size, tensors, plan.capturing(self._device, admitted[1])):
+                state.tried, state.capture = True, capture
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise
+            self._notes.add(f"some kernels are launched one by one because a capture failed: {first_line(error)}")
+        return outputs
 
-    def _captured(
-        self,
-        program: Program,
-        size: Hashable,
-        tensors: list[Tensor],
-        outputs: Sequence[Spec],
-        workspace: Workspace,
-        around: AbstractContextManager[Any],
-    ) -> Capture | None:
-        return Capture(program, tensors, outputs, workspace, around, has_images=True)
+    def _record(
+        self, capture: Capture, run: Program, size: Hashable, tensors: list[Tensor], around: AbstractContextManager[Any]
+    ) -> bool:
+        with around:
+            capture.record(run)
+        return True
 
     def _run(
         self, weights: Sequence[Tensor], sizes: Sequence[int], tensors: Sequence[Tensor], into: Sequence[Tensor] = ()

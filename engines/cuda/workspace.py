@@ -1,8 +1,6 @@
 """The memory that all captures on a device share. They run one after another, and none leaves anything in it."""
 
-import ctypes
 import functools
-import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
@@ -10,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ...graph.spec import Spec
+from . import driver
 
 _SMALLEST_BUFFER = 1 << 16
 
@@ -68,4 +67,4 @@ def trim(device: torch.device) -> None:
     """Under cudaMallocAsync the driver keeps the memory of deleted graphs until it is asked for it."""
     torch.cuda.synchronize(device)
     if torch.cuda.get_allocator_backend() == "cudaMallocAsync":
-        ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1").cuDeviceGraphMemTrim(device.index)
+        driver.library().cuDeviceGraphMemTrim(device.index)

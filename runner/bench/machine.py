@@ -8,8 +8,6 @@ import comfy.model_management as manager
 import torch
 from comfy.ldm.modules import attention
 
-from ...engines.cuda import triton_setup
-
 
 def facts() -> dict[str, str | None]:
     """None stands for something that is absent."""
@@ -25,7 +23,6 @@ def facts() -> dict[str, str | None]:
         "Allocator": torch.cuda.get_allocator_backend() if on_gpu else None,
         "Attention": attention.optimized_attention.__name__.removeprefix("attention_"),
         "Flags": os.environ.get("COMFYUI_ARGS") or None,
-        "Triton": triton_setup.installed_version(),
         "OneFlow": _version("oneflow"),
         "onediff": _version("onediff"),
     }

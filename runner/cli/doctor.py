@@ -19,8 +19,6 @@ def doctor(options: argparse.Namespace) -> Outcome:
     import folder_paths
     import torch
 
-    from ...deploy.backends import ENGINES
-    from ...engines.cuda import startup
     from ..bench import machine
     from .engine_check import check_engines
 
@@ -38,8 +36,6 @@ def doctor(options: argparse.Namespace) -> Outcome:
     ]
     if driver_sees_gpu() and torch.version.cuda is None:
         warnings.append("There is an NVIDIA GPU, but this torch has no CUDA. Install a CUDA build of torch")
-    if not ENGINES["cuda"].why_unavailable(device, dtype) and isinstance(cause := startup.kernels(), str):
-        warnings.append(f"No kernel is fused, because {cause}")
     if failures := comfyui.import_failures():
         warnings.append(failures)
     outcome.add("warnings", warnings, *(f"Warning: {warning}" for warning in warnings))

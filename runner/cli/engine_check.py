@@ -7,6 +7,7 @@ from torch.nn import functional
 from ...deploy.backends import ENGINES, choose, deploy_module
 from ...graph.fallback import Fallback
 from ..compare import relative_error
+from .kernel_check import check_kernels
 from .outcome import Outcome
 
 _WIDTH = 64
@@ -31,12 +32,22 @@ class _Sample(nn.Module):
 def check_engines(outcome: Outcome, device: torch.device, dtype: torch.dtype) -> None:
     """Fails only for an engine that is available here and gives a wrong result or an error."""
     engines = {}
-    for name, engine in ENGINES.items():
-        reason = engine.why_unavailable(device, dtype)
-        state, detail = ("unavailable", str(reason)) if reason else check(name, device, dtype)
+    for name in ENGINES:
+        try:
+            if reason := ENGINES[name].why_unavailable(device, dtype):
+                raise Fallback(reason)
+            ENGINES[name].require(device)
+            state, detail = check(name, device, dtype)
+        except Fallback as fallback:
+            state, detail = "unavailable", str(fallback)
         engines[name] = {"state": state, "detail": detail}
         outcome.ok &= state != "broken"
     outcome.add("engines", engines, *(f"Engine {name}: {e['state']}: {e['detail']}" for name, e in engines.items()))
+    if device.type == "cuda" and engines["cuda"]["state"] != "unavailable":
+        calls, faults = check_kernels(device)
+        summary = f"Kernels: {calls - len(faults)} of {calls} calls agree with torch"
+        outcome.add("kernels", {"calls": calls, "faults": faults}, summary, *(f"  {fault}" for fault in faults))
+        outcome.ok &= not faults
     try:
         picked = choose("auto", device, dtype).name
     except Fallback:

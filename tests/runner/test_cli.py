@@ -258,21 +258,25 @@ def test_the_doctor_checks_every_engine_that_can_run(cli):
     if usable["cuda"]:
         del usable["oneflow"]  # That depends on its build.
     assert done.status == 0 and done.json["torch"] == torch.__version__
+    assert not usable["cuda"] or (done.json["kernels"]["calls"] and not done.json["kernels"]["faults"])
     for name, can_run in usable.items():
         assert done.json["engines"][name]["state"] == ("works" if can_run else "unavailable")
     assert done.json["auto"] == next((k for k, v in done.json["engines"].items() if v["state"] == "works"), "stock")
 
 
-def test_the_doctor_says_why_kernels_are_not_fused(cli, monkeypatch):
+def test_the_doctor_says_why_the_kernels_cannot_load(cli, monkeypatch):
     from onediff_comfy.deploy.backends import ENGINES
-    from onediff_comfy.engines.cuda import startup
+    from onediff_comfy.graph.fallback import Fallback
+
+    def require(device):
+        raise Fallback("the driver is too old", "update it")
 
     monkeypatch.setattr(ENGINES["oneflow"], "why_unavailable", lambda device, dtype: "it is slow to build")
     monkeypatch.setattr(ENGINES["cuda"], "why_unavailable", lambda device, dtype: None)
-    monkeypatch.setattr(startup, "kernels", lambda: "Triton is not installed (run: this)")
+    monkeypatch.setattr(ENGINES["cuda"], "require", require)
     done = cli("doctor", "--json")
-    assert done.status == 0 and "not fused" in done.json["engines"]["cuda"]["detail"]
-    assert "No kernel is fused, because Triton is not installed (run: this)" in done.json["warnings"]
+    assert done.status == 0 and done.json["auto"] == "stock"
+    assert done.json["engines"]["cuda"] == {"state": "unavailable", "detail": "the driver is too old (update it)"}
 
 
 def test_the_doctor_fails_an_engine_that_does_not_work(cli, monkeypatch):

@@ -55,7 +55,7 @@ def site(wheel):
 def test_the_wheel_holds_the_whole_pack_in_one_package(wheel):
     names = {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name}
     source = {f"{folder}/{name}" for folder in SOURCE for name in files(wheel.parent / "clone" / folder)}
-    assert names == {f"onediff_comfy/{name}" for name in {"__init__.py", "__main__.py", "install.py", *source}}
+    assert names == {f"onediff_comfy/{name}" for name in {"__init__.py", "__main__.py", *source}}
 
 
 def test_a_git_url_installs_what_the_wheel_does(site, tmp_path):

@@ -6,9 +6,11 @@ import torch
 
 from onediff_comfy.deploy import backends
 from onediff_comfy.engines.cuda import engine as cuda_engine
+from onediff_comfy.engines.cuda.kernels import KERNELS
 from onediff_comfy.graph.effects import name_of
 from support import adapters, fake_dynamic_vram
 from support.engines import ENGINES, make_cuda_runnable
+from support.launches import make_kernels_runnable
 from support.rig import Rig, has_dynamic_vram
 
 
@@ -83,5 +85,5 @@ def compiled(monkeypatch):
 @pytest.fixture
 def with_kernels(engine_in_use, monkeypatch):
     """On a CPU they run in Triton's interpreter."""
-    kernels = pytest.importorskip("onediff_comfy.engines.cuda.kernels").KERNELS
-    monkeypatch.setattr(engine_in_use, "kernels", lambda: kernels)
+    make_kernels_runnable(monkeypatch)
+    monkeypatch.setattr(engine_in_use, "kernels", lambda: KERNELS)

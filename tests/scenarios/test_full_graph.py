@@ -30,6 +30,17 @@ def test_a_call_that_is_too_large_is_tried_as_a_full_graph_only_once(rig, monkey
     assert len(attempts) == 1 and not any(run.unet.joined for run in runs)
 
 
+@pytest.mark.gpu
+def test_captures_survive_cudnns_search(rig, monkeypatch):
+    """ComfyUI's bare `--fast` sets this. A search inside a capture would fail it."""
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
+    for size in ((136, 72), (88, 120)):
+        rig.comfyui.free_memory()
+        run = rig.ours(picture(FAST, sag(), controls=[control()], size=size, steps=4))  # Before stock has searched.
+        run.assert_all_in_graphs(rig.engine)
+        assert run.unet.joined == 8 and not run.unet.notes and not run.controlnet.notes
+
+
 def test_a_full_graph_follows_loras_hints_and_passes(rig):
     pag = patch("PerturbedAttentionGuidance")
     runs = rig.follows(

@@ -55,13 +55,6 @@ def test_the_kernels_give_stocks_picture(rig, with_kernels, family):
     assert not run.unet.notes
 
 
-def test_without_triton_a_transformer_runs_as_stock_and_says_so(rig, engine_in_use, monkeypatch):
-    monkeypatch.setattr(engine_in_use, "kernels", lambda: "Triton is missing")
-    (run,) = rig.follows(drawn_by("flux", FAST), in_graphs=False)
-    assert run.unet.fallbacks.keys() == {"only fused kernels would gain, and Triton is missing"}
-    assert run.unet.work_in_graphs == 0
-
-
 @pytest.mark.oneflow
 def test_oneflow_leaves_a_transformer_to_stock_and_says_so(rig):
     workflow = drawn_by("flux", patch("ModelSpeedup", engine="oneflow"))

@@ -15,11 +15,11 @@ class CudaEngineOnCpu(CudaEngine):
     def why_unavailable(self, device, dtype):
         return None
 
+    def require(self, device):
+        pass
+
     def kernels(self):
         return {}
-
-    def prepare(self, dtype, network, *, capturing):
-        self._capturing = capturing
 
     def is_captured(self, runner):
         return True

@@ -1,42 +1,43 @@
-"""One kernel a file. Importing this package imports Triton."""
+"""What launches each fused operation, one a file. The kernels themselves are compiled from `../sources`."""
 
 from collections.abc import Callable
-from importlib import import_module
 from typing import Any
 
 from .. import fused
-
-
-def load(file: str, name: str = "") -> Callable[..., Any]:
-    """A file that this Triton cannot import costs only its own kernels, which raise that error when called."""
-    try:
-        return getattr(import_module(f".{file}", __name__), name or file)
-    except Exception as error:
-        cause = f"{type(error).__name__}: {error}"
-
-    def unavailable(*args: Any, **kwargs: Any) -> Any:
-        raise RuntimeError(cause)
-
-    return unavailable
-
+from .activate import activate
+from .add_bias import add_bias
+from .attention import attention
+from .convolve import convolve
+from .convolve_frames import convolve_frames
+from .geglu import geglu
+from .grouped_linear import grouped_linear
+from .join_heads import join_heads
+from .linear_fp8 import linear_fp8
+from .linear_geglu import linear_geglu, linear_geglu_fp8
+from .modulate import modulate
+from .norm_channels import norm_channels
+from .norm_groups import norm_groups
+from .norm_rows import norm_rows
+from .quantize import quantize
+from .upsample_convolve import upsample_convolve
 
 KERNELS: dict[Callable[..., Any], Callable[..., Any]] = {
-    fused.activate: load("activate"),
-    fused.join_heads: load("join_heads"),
-    fused.modulate: load("modulate"),
-    fused.add_bias: load("add_bias"),
-    fused.convolve: load("convolve"),
-    fused.convolve_frames: load("convolve_frames"),
-    fused.geglu: load("geglu"),
-    fused.grouped_linear: load("grouped_linear"),
-    fused.linear_geglu: load("linear_geglu"),
-    fused.linear_fp8: load("linear_fp8"),
-    fused.linear_geglu_fp8: load("linear_geglu", "linear_geglu_fp8"),
-    fused.norm_rows_fp8: load("norm_rows"),
-    fused.quantize: load("quantize"),
-    fused.norm_channels: load("norm_channels"),
-    fused.norm_groups: load("norm_groups"),
-    fused.norm_rows: load("norm_rows"),
-    fused.attention: load("attention"),
-    fused.upsample_convolve: load("upsample_convolve"),
+    fused.activate: activate,
+    fused.add_bias: add_bias,
+    fused.attention: attention,
+    fused.convolve: convolve,
+    fused.convolve_frames: convolve_frames,
+    fused.geglu: geglu,
+    fused.grouped_linear: grouped_linear,
+    fused.join_heads: join_heads,
+    fused.linear_fp8: linear_fp8,
+    fused.linear_geglu: linear_geglu,
+    fused.linear_geglu_fp8: linear_geglu_fp8,
+    fused.modulate: modulate,
+    fused.norm_channels: norm_channels,
+    fused.norm_groups: norm_groups,
+    fused.norm_rows: norm_rows,
+    fused.norm_rows_fp8: norm_rows,
+    fused.quantize: quantize,
+    fused.upsample_convolve: upsample_convolve,
 }

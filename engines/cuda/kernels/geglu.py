@@ -1,33 +1,11 @@
 """One half of each row times the exact GELU of the other."""
 
-import triton
-import triton.language as tl
 from torch import Tensor
 
-from .launch import cdiv, kernel, require
+from .launch import Kernel, cdiv, require
 
 _COLUMNS = 1024
-
-
-@triton.jit
-def gelu(x):
-    """x times the normal distribution function, by Abramowitz and Stegun 7.1.26.
-
-    That is within 1.5e-7 of erf, which is float32's own resolution, at half the instructions of the library's.
-    """
-    t = tl.fdiv(1.0, 1.0 + 0.2316418882 * tl.abs(x))
-    series = t * (0.127414796 + t * (-0.142248368 + t * (0.7107068705 + t * (-0.7265760135 + t * 0.5307027145))))
-    tail = series * tl.exp2(-0.7213475204 * x * x)
-    return x * tl.where(x < 0, tail, 1.0 - tail)
-
-
-@kernel()
-def _geglu(x, out, width, COLUMNS: tl.constexpr):
-    row = tl.program_id(0).to(tl.int64)
-    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    value = tl.load(x + row * 2 * width + column, column < width).to(tl.float32)
-    gate = tl.load(x + (row * 2 + 1) * width + column, column < width).to(tl.float32)
-    tl.store(out + row * width + column, value * gelu(gate), column < width)
+_geglu = Kernel("geglu")
 
 
 def geglu(x: Tensor) -> Tensor:

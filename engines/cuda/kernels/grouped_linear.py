@@ -6,32 +6,13 @@ computed on every call and there is no cache of them to go stale.
 
 from collections.abc import Sequence
 
-import triton.language as tl
 from torch import Tensor
 
-from .launch import accumulates_in_half, cdiv, has_fast_dot, kernel, require
+from .launch import Kernel, accumulates_in_half, cdiv, has_fast_dot, require
 
 _ROWS, _COLUMNS, _DEPTH = 64, 128, 64
 _FEW_ROWS = 1024
-
-
-@kernel("rows")
-def _grouped_linear(
-    x, addresses, out, rows, width, depth, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr
-):
-    weight = tl.multiple_of(tl.load(addresses + tl.program_id(2)).to(tl.pointer_type(x.dtype.element_ty)), 16)
-    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
-    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    k = tl.arange(0, DEPTH)
-    x += row[:, None] * depth + k[None, :]
-    weight += column[None, :] * depth + k[:, None]
-    total = tl.zeros((ROWS, COLUMNS), tl.float32)
-    for start in range(0, depth, DEPTH):
-        a = tl.load(x + start, row[:, None] < rows, 0.0)
-        b = tl.load(weight + start, column[None, :] < width, 0.0)
-        total = tl.dot(a, b, total)
-    at = (tl.program_id(2).to(tl.int64) * rows + row[:, None]) * width + column[None, :]
-    tl.store(out + at, total, (row[:, None] < rows) & (column[None, :] < width))
+_grouped_linear = Kernel("grouped_linear")
 
 
 def grouped_linear(x: Tensor, addresses: Tensor, *weights: Tensor) -> Sequence[Tensor]:

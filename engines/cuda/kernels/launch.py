@@ -1,43 +1,52 @@
-"""Launches Triton kernels by address.
+"""Launches a shipped kernel, and tells what the card can run."""
 
-Triton's own launcher asks the driver about each tensor. Under cudaMallocAsync, memory allocated inside a capture is
-not mapped yet, so that question fails and takes the process down. Triton passes plain integers on without that check.
-
-Sizes that follow from the picture are never specialised, so a new picture size compiles nothing.
-"""
-
-from collections.abc import Callable
-from contextvars import ContextVar
-from functools import cache, partial
-from typing import Any
+from collections.abc import Sequence
+from functools import cache
+from typing import Any, NamedTuple
 
 import torch
-import triton
 from torch import Tensor
 
 from ....graph.layout import CHANNELS_LAST
+from .. import archive, driver
 from ..fused import Unfit
 
 HALF = (torch.float16, torch.bfloat16)
 
-compile_only: ContextVar[list[Callable[[], Any]] | None] = ContextVar("compile_only", default=None)
-"""While it holds a list, nothing is launched: each launch adds a function that compiles its kernel."""
+
+class Card(NamedTuple):
+    generation: int
+    """Its compute capability, such as 86."""
+    cores: int
+
+
+class Tiles(NamedTuple):
+    """A tensor that a Hopper's copy engine moves in tiles."""
+
+    base: Tensor
+    shape: Sequence[int]
+    strides: Sequence[int]
+
+
+def card() -> Card:
+    return _card(torch.cuda.current_device())
 
 
 @cache
-def card() -> Any:
-    """torch's description of the GPU, or None under Triton's interpreter."""
-    return torch.cuda.get_device_properties(torch.cuda.current_device()) if torch.cuda.is_available() else None
+def _card(index: int) -> Card:
+    properties = torch.cuda.get_device_properties(index)
+    return Card(10 * properties.major + properties.minor, properties.multi_processor_count)
 
 
 def hopper_cores() -> int:
     """The number of multiprocessors if the card is a Hopper, else 0."""
-    return card().multi_processor_count if card() and card().major == 9 else 0
+    generation, cores = card()
+    return cores if generation == archive.HOPPER else 0
 
 
 def has_fast_dot(dtype: torch.dtype) -> bool:
-    """Before Ampere, `tl.dot` compiles but leaves the tensor cores idle, so the libraries' products are used."""
-    return dtype in HALF and (card() is None or card().major >= 8)
+    """Before Ampere, Triton's products leave the tensor cores idle, so the libraries' are used."""
+    return dtype in HALF and card().generation >= 80
 
 
 def accumulates_in_half(dtype: torch.dtype) -> bool:
@@ -46,52 +55,34 @@ def accumulates_in_half(dtype: torch.dtype) -> bool:
 
 
 class Kernel:
-    def __init__(self, function: Any) -> None:
-        self.function = function
-        self._compiled: dict[tuple[Any, ...], tuple[Any, list[Any]] | str] = {}
-        """A failure is kept as its message, so that each block does not wait for the compiler again."""
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self._loaded: dict[tuple[Any, ...], tuple[driver.Function, list[int]]] = {}
+        """Each variant's function, and the positions of its integers that must be multiples of 8."""
 
     def __call__(self, grid: tuple[int, int, int], *args: Any, **settings: Any) -> None:
-        """`settings` are the constexpr parameters, which come last in the signature, and Triton's launch options."""
-        if not isinstance(self.function, triton.JITFunction):  # Triton's interpreter
-            self.function[grid](*args, **settings)
-            return
-        if (launches := compile_only.get()) is not None:
-            launches.append(partial(self.function.warmup, *args, grid=grid, **settings))
-            return
-        values, traits = [], [torch.cuda.current_device(), *settings.values()]
-        for arg in args:
-            if type(arg) is int:
-                traits.append((arg == 1, arg % 16 == 0, arg >= 2**31))
-            elif isinstance(arg, Tensor):
-                dtype, arg = arg.dtype, arg.data_ptr()
-                traits.append((dtype, arg % 16 == 0))
-            elif type(arg) is not float:
-                traits.append((arg.base.dtype, *arg.block_shape))
-            values.append(arg)
-        key = tuple(traits)
-        if key not in self._compiled:
-            self._compiled[key] = self._compile(grid, args, settings)
-        if isinstance(entry := self._compiled[key], str):
-            raise RuntimeError(entry)
-        compiled, constexprs = entry
-        compiled[grid](*values, *constexprs)
+        """`settings` and the tensors' types choose the variant. Raises `Unfit` for arguments that are not aligned."""
+        values, dtypes, bits = list(args), [], 0
+        for position, arg in enumerate(args):
+            if (kind := type(arg)) is not int and kind is not float:
+                tensor = arg.base if kind is Tiles else arg
+                address = tensor.data_ptr()
+                values[position] = (address, arg.shape, arg.strides) if kind is Tiles else address
+                dtypes.append(tensor.dtype)
+                bits |= address
+        key = (device := tensor.get_device(), *dtypes, *settings.values())
+        if key not in self._loaded:
+            self._loaded[key] = self._load(archive.variant_name(self.name, dtypes, settings))
+        function, multiples = self._loaded[key]
+        for position in multiples:
+            bits |= 2 * args[position]
+        require(bits % 16 == 0)
+        function(grid, values, torch._C._cuda_getCurrentRawStream(device))
 
-    def _compile(
-        self, grid: tuple[int, int, int], args: tuple[Any, ...], settings: dict[str, Any]
-    ) -> tuple[Any, list[Any]] | str:
-        try:
-            compiled = self.function.warmup(*args, grid=grid, **settings)
-        except Exception as error:  # Triton's own errors quote the source first, and keep the cause apart.
-            cause = getattr(error, "error_message", None) or error.__cause__ or error
-            return f"Triton {triton.__version__} cannot compile it: {cause}"
-        # Triton 3.2 leaves the constexprs out of the launcher's signature.
-        return compiled, [settings[name] for name in self.function.arg_names[len(args) : len(compiled.src.signature)]]
-
-
-def kernel(*varying: str) -> Callable[[Any], Kernel]:
-    """`triton.jit`, with the names of the integers that must not be specialised."""
-    return lambda function: Kernel(triton.jit(function, do_not_specialize=varying))
+    def _load(self, variant: str) -> tuple[driver.Function, list[int]]:
+        if (build := archive.build_for(variant, card().generation)) is None:
+            raise LookupError(f"the pack has no build of {variant} for this card")
+        return driver.Function(self.name, build), [at for at, kind in enumerate(build["parameters"]) if "/8" in kind]
 
 
 def require(condition: bool) -> None:

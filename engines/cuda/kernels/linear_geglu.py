@@ -1,56 +1,23 @@
 """The feed-forward's first product with GEGLU in its epilogue, so the doubled width never reaches memory.
 
-Only Hopper's tensor copy engine keeps a Triton product level with cuBLAS. Other cards use cuBLAS and `geglu`.
+Only Hopper's tensor copy engine keeps our product level with cuBLAS. Other cards use cuBLAS and `geglu`.
 """
 
 import math
 
 import torch
 import torch.nn.functional as F
-import triton.language as tl
 from torch import Tensor
 
 from ..fused import FP8
 from . import launch
-from .geglu import geglu, gelu
-from .launch import HALF, cdiv, kernel
+from .geglu import geglu
+from .launch import HALF, Kernel, Tiles, cdiv
 from .linear_fp8 import linear_fp8
 
 _ROWS, _COLUMNS, _DEPTH_BYTES, _BAND = 128, 128, 128, 16
 _HALF_TILE_COST = 0.55
-
-
-@kernel("rows")
-def _linear_geglu(
-    x, weight, bias, out, x_scale, weight_scale, peaks, rows, width, depth,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, BAND: tl.constexpr, SCALED: tl.constexpr,
-):  # fmt: skip
-    down, across = tl.cdiv(rows, ROWS), width // COLUMNS
-    peak = tl.zeros((ROWS,), tl.float32)
-    if SCALED:
-        scale = tl.load(x_scale) * tl.load(weight_scale)
-    # One program a multiprocessor, so that a tile's loads start while the tile before it is in its epilogue.
-    for tile in tl.range(tl.program_id(0), down * across, tl.num_programs(0), flatten=True):
-        # Tiles are walked in bands of rows, whose inputs stay in the L2 cache.
-        first, within = tile // (BAND * across) * BAND, tile % (BAND * across)
-        height = tl.minimum(down - first, BAND)
-        top, left = (first + within % height) * ROWS, within // height * COLUMNS
-        both = tl.zeros((ROWS, 2 * COLUMNS), tl.float32)
-        for k in range(tl.cdiv(depth, DEPTH)):
-            halves = weight.load([0, left, k * DEPTH]).reshape(2 * COLUMNS, DEPTH)
-            both = tl.dot(x.load([top, k * DEPTH]), halves.T, both)
-        if SCALED:
-            both *= scale
-        value, gate = both.reshape(ROWS, 2, COLUMNS).permute(0, 2, 1).split()
-        column = left + tl.arange(0, COLUMNS)
-        value += tl.load(bias + column).to(tl.float32)[None, :]
-        gate += tl.load(bias + width + column).to(tl.float32)[None, :]
-        result = value * gelu(gate)
-        if SCALED:
-            peak = tl.maximum(peak, tl.where(top + tl.arange(0, ROWS) < rows, tl.max(tl.abs(result), 1), 0.0))
-        out.store([top, left], result.to(out.dtype))
-    if SCALED:
-        tl.store(peaks + tl.program_id(0), tl.max(peak, 0))
+_linear_geglu = Kernel("linear_geglu")
 
 
 def linear_geglu(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
@@ -76,8 +43,6 @@ def _fits(x: Tensor, weight: Tensor, bias: Tensor) -> bool:
 
 
 def _launch(x: Tensor, weight: Tensor, bias: Tensor, x_scale: Tensor, weight_scale: Tensor) -> tuple[Tensor, Tensor]:
-    from triton.tools.tensor_descriptor import TensorDescriptor  # New in Triton 3.4, and other cards do not need it.
-
     width, depth = weight.shape[0] // 2, weight.shape[1]
     rows, step, scaled = x.numel() // depth, _DEPTH_BYTES // x.element_size(), x.dtype == FP8
     cores, tiles = launch.hopper_cores(), cdiv(rows, _ROWS) * (width // _COLUMNS)
@@ -89,10 +54,10 @@ def _launch(x: Tensor, weight: Tensor, bias: Tensor, x_scale: Tensor, weight_sca
     peaks = bias.new_empty(programs, dtype=torch.float32) if scaled else bias
     _linear_geglu(
         (programs, 1, 1),
-        TensorDescriptor(x, [rows, depth], [depth, 1], [_ROWS, step]),
-        TensorDescriptor(weight, [2, width, depth], [width * depth, depth, 1], [2, columns, step]),
+        Tiles(x, (rows, depth), (depth, 1)),
+        Tiles(weight, (2, width, depth), (width * depth, depth, 1)),
         bias.contiguous(),
-        TensorDescriptor(out, [rows, width], [width, 1], [_ROWS, columns]),
+        Tiles(out, (rows, width), (width, 1)),
         x_scale, weight_scale, peaks, rows, width, depth,
         ROWS=_ROWS, COLUMNS=columns, DEPTH=step, BAND=_BAND, SCALED=scaled, num_warps=8, num_stages=stages,
     )  # fmt: skip

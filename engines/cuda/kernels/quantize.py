@@ -1,23 +1,13 @@
 """Converts to fp8 with the scale that the peaks left by the kernel before call for."""
 
 import torch
-import triton.language as tl
 from torch import Tensor
 
 from ..fused import FP8, FP8_MAX
-from .launch import cdiv, kernel, require
+from .launch import Kernel, cdiv, require
 
 _BLOCK, _PEAKS = 8192, 256
-
-
-@kernel("count")
-def _quantize(x, peaks, out, scale, size, count, largest, BLOCK: tl.constexpr, PEAKS: tl.constexpr):
-    at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    value = tl.load(x + at, at < size).to(tl.float32)
-    peak = tl.maximum(tl.max(tl.load(peaks + tl.arange(0, PEAKS), tl.arange(0, PEAKS) < count, 0.0), 0), 1e-12)
-    tl.store(out + at, value * (largest / peak), at < size)
-    if tl.program_id(0) == 0:
-        tl.store(scale, peak / largest)
+_quantize = Kernel("quantize")
 
 
 def quantize(x: Tensor, peaks: Tensor) -> tuple[Tensor, Tensor]:

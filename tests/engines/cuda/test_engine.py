@@ -1,12 +1,17 @@
 import gc
+import os
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
 
-from onediff_comfy.engines.cuda import fused
+from onediff_comfy.engines.cuda import driver, fused
 from onediff_comfy.engines.cuda.capture import Capture
 from onediff_comfy.engines.cuda.passes import fp8, fuse
 from onediff_comfy.graph.trace import trace
+from support.absent import without
 from support.blocks import CLOSE, Residual, Transformer, deployed, distance, ready
 
 BLOCKS = pytest.mark.parametrize("kind", [Residual, Transformer])
@@ -90,6 +95,27 @@ def test_copies_are_given_up_before_graphs(engine):
     assert engine.held_memory() > 10_000 and not engine.was_denied_memory
 
 
+def test_the_pack_records_and_finds_its_kernels_with_triton_absent(tmp_path):
+    code = """
+import pytest, runpy, sys, torch
+runpy.run_path("../__main__.py")["import_clone"]()
+from onediff_comfy.engines.cuda.kernels import KERNELS
+from support import blocks, engines, launches
+
+patch = pytest.MonkeyPatch()
+launches.imitate(patch, 86)
+launched, engine = launches.without_a_driver(patch), engines.CudaEngineOnCpu()
+engine.kernels = lambda: KERNELS
+patch.setattr("onediff_comfy.deploy.block.check", lambda *args, **kwargs: None)  # No kernel has really run.
+block = blocks.deployed(blocks.ready(blocks.Residual()), engine)
+block(*block.module.inputs())
+print(sys.modules["triton"], block.report.recordings, block.report.notes, *sorted(name.split()[0] for name in launched))
+"""
+    environment, tests = os.environ | {"PYTHONPATH": without(tmp_path, "triton")}, Path(__file__).parents[2]
+    done = subprocess.run([sys.executable, "-c", code], cwd=tests, env=environment, capture_output=True, text=True)
+    assert done.stdout == "None 1 set() add_bias group_affine group_apply group_moments\n", done.stderr
+
+
 def test_a_failed_kernel_falls_back_for_that_operation_alone(engine, monkeypatch):
     def rejected(*args):
         raise RuntimeError("CUDNN_STATUS_NOT_SUPPORTED\nand much more")
@@ -100,15 +126,6 @@ def test_a_failed_kernel_falls_back_for_that_operation_alone(engine, monkeypatch
     for _ in range(4):
         assert_right(block, block.module.inputs())
     assert block.report.notes == {"convolve runs on torch because its kernel failed: CUDNN_STATUS_NOT_SUPPORTED"}
-
-
-@BLOCKS
-def test_without_triton_graphs_are_unfused_and_say_so(engine, kind, monkeypatch):
-    monkeypatch.setattr(engine, "kernels", lambda: "Triton is missing")
-    block = deployed(ready(kind()), engine)
-    for _ in range(4):
-        assert_right(block, block.module.inputs())
-    assert block.report.notes == {"graphs are not fused because Triton is missing"}
 
 
 @pytest.mark.gpu
@@ -126,19 +143,14 @@ def test_graphs_survive_each_others_deletion_and_an_emptied_cache(engine):
 
 
 @pytest.mark.gpu
-def test_a_new_size_compiles_no_kernel(engine, monkeypatch):
-    import triton
-
+def test_a_new_size_loads_no_kernel(engine, monkeypatch):
     blocks = [deployed(ready(kind()), engine, version=1) for kind in (Residual, Transformer)]
     for block in blocks:
         assert_right(block, block.module.inputs(20))
-    compiled = []
-    monkeypatch.setattr(
-        triton.knobs.runtime, "jit_post_compile_hook", lambda **details: compiled.append(details["repr"])
-    )
+    monkeypatch.setattr(driver, "Function", None)
     for block in blocks:
         assert_right(block, block.module.inputs(33))
-    assert not compiled
+        assert not block.report.notes
 
 
 @pytest.mark.parametrize(("percentage", "density", "products"), [(100, 0, 4), (50, 0, 2), (100, 70, 3), (0, 0, 0)])
@@ -182,5 +194,5 @@ def test_fp16_accumulation_leaves_no_product_to_our_kernels(engine, monkeypatch)
         block(*inputs), block(*inputs)
         with profile(activities=[ProfilerActivity.CUDA]) as launches:
             assert distance(block(*inputs), block.module(*inputs)) < 4 * CLOSE
-        launched[allowed] = {event.key for event in launches.key_averages()} & {"_grouped_linear", "_linear_geglu"}
+        launched[allowed] = {event.key for event in launches.key_averages()} & {"grouped_linear", "linear_geglu"}
     assert launched[False] and not launched[True]

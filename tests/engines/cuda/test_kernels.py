@@ -1,27 +1,28 @@
 """Each kernel against its plain torch form: on the GPU if there is one, else through Triton's interpreter."""
 
-import os
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 import torch
 from torch.utils._pytree import tree_map_only
 
 from onediff_comfy.engines.cuda import constants, fused
+from onediff_comfy.engines.cuda.kernels import KERNELS, launch
 from onediff_comfy.graph.tree import tensors_in
+from onediff_comfy.runner.cli import kernel_check
 from support.kernel_cases import cases, fp8_cases
-
-pytest.importorskip("triton")
-
-from onediff_comfy.engines.cuda.kernels import KERNELS, launch, linear_geglu
+from support.launches import imitate, make_kernels_runnable
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 # The interpreter computes with numpy, which has no bfloat16.
 DTYPES = [torch.float16, torch.float32, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)]
 TOLERANCE = {torch.float16: 1e-3, torch.bfloat16: 8e-3, torch.float32: 2e-5}
 ONLY_HALF = (fused.grouped_linear, fused.attention)
+
+
+@pytest.fixture(autouse=True)
+def runnable(monkeypatch):
+    make_kernels_runnable(monkeypatch)
+    if launch.hopper_cores():  # So few multiprocessors give each of them several tiles.
+        imitate(monkeypatch, 90)
 
 
 def tensors(result):
@@ -39,10 +40,9 @@ def assert_matches(result, plain, args, dtype, at_least=0):
 @pytest.mark.parametrize("name", cases(torch.float32, "cpu"))
 def test_kernel_matches_torch(name, dtype, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
-    monkeypatch.setattr(launch, "hopper_cores", lambda: 3)
     plain, args = cases(dtype, DEVICE)[name]
     before = [a.clone() for a in tensors_in(args)]
-    if plain in ONLY_HALF and dtype == torch.float32:
+    if (plain in ONLY_HALF and dtype == torch.float32) or ("many tokens" in name and not launch.hopper_cores()):
         with pytest.raises(fused.Unfit):
             KERNELS[plain](*args)
         return
@@ -56,12 +56,13 @@ def test_every_kernel_has_a_case():
     assert {plain for plain, _ in every} == KERNELS.keys()
 
 
-@pytest.mark.parametrize("cores", [3, 0], ids=["hopper", "ada"])
+@pytest.mark.parametrize("as_ada", [False, True], ids=["hopper", "ada"])
 @pytest.mark.parametrize("name", fp8_cases(torch.float16, "cpu"))
-def test_fp8_kernel_matches_torch(name, cores, monkeypatch):
-    monkeypatch.setattr(launch, "hopper_cores", lambda: cores)
+def test_fp8_kernel_matches_torch(name, as_ada, monkeypatch):
+    if as_ada:
+        imitate(monkeypatch, 89)
     plain, args = fp8_cases(torch.float16, DEVICE)[name]
-    if DEVICE == "cpu" and (plain is fused.linear_fp8 or not cores):
+    if DEVICE == "cpu" and (plain is fused.linear_fp8 or as_ada):
         pytest.skip("cuBLAS needs a GPU")
     for ours, reference in zip(tensors(KERNELS[plain](*args)), tensors(plain(*args)), strict=True):
         assert ours.dtype == reference.dtype
@@ -72,15 +73,27 @@ def test_fp8_kernel_matches_torch(name, cores, monkeypatch):
         assert (ours.float() - reference.float()).norm() <= tolerance * reference.float().norm()
 
 
+def test_doctor_passes_right_kernels_and_names_a_wrong_one(monkeypatch):
+    every = kernel_check.cases(torch.device(DEVICE))
+    few = [case for case in every if case[0] in (fused.geglu, fused.add_bias) and case[1].dtype == torch.float16]
+    monkeypatch.setattr(kernel_check, "cases", lambda device: few)
+    assert kernel_check.check_kernels(DEVICE) == (2, [])
+    monkeypatch.setitem(KERNELS, fused.geglu, lambda x: 1.01 * fused.geglu(x))
+    monkeypatch.setitem(KERNELS, fused.add_bias, lambda x, *rest: x * torch.nan)
+    assert [fault.partition(" is ")[0] for fault in kernel_check.check_kernels(DEVICE)[1]] == [
+        "add_bias on float16 of shape (2, 80, 5, 7)",
+        "geglu on float16 of shape (2, 3, 2400)",
+    ]
+
+
 def test_other_cards_take_the_plain_product(monkeypatch):
-    monkeypatch.setattr(launch, "hopper_cores", lambda: 0)
-    monkeypatch.setattr(linear_geglu, "_linear_geglu", None)
+    imitate(monkeypatch, 86)
     plain, args = cases(torch.float16, DEVICE)["product and geglu"]
     assert_matches(KERNELS[plain](*args), plain, args, torch.float16)
 
 
 def test_gelu_is_the_exact_one_not_the_tanh():
-    gate = torch.linspace(-9, 9, 4001, device=DEVICE)
+    gate = torch.linspace(-9, 9, 4000, device=DEVICE)
     ours = KERNELS[fused.geglu](torch.cat([torch.ones_like(gate), gate])[None])[0]
     assert (ours - torch.nn.functional.gelu(gate.double())).abs().max() < 2e-6
     assert (ours - torch.nn.functional.gelu(gate, approximate="tanh")).abs().max() > 1e-4
@@ -101,17 +114,13 @@ def test_offsets_do_not_overflow_past_two_billion_elements():
     torch.testing.assert_close(normal[:, :, -1], large[:, :, -1], atol=2e-2, rtol=0)
 
 
-@pytest.mark.parametrize(
-    ("capability", "dtype"),
-    [(75, "float16"), (80, "float16"), (86, "bfloat16"), (89, "float16"), (90, "bfloat16"), (120, "float16")],
-)
-def test_kernels_compile_for(capability, dtype):
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, str(Path(__file__).with_name("compile_for.py")), str(capability), dtype]
-    done = subprocess.run(command, env=environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    compiled = set(done.stdout.split())
-    assert {"_add_bias", "_moments", "_affine", "_apply", "_norm_rows", "_geglu", "_interleave"} <= compiled
-    assert {"_modulate", "_activate", "_join_heads", "_norm_channels"} <= compiled
-    assert ("_short_attention" in compiled) == ("_grouped_linear" in compiled) == (capability >= 80)
-    assert ("_linear_geglu" in compiled) == ("_long_attention" in compiled) == (capability == 90)
+@pytest.mark.gpu
+@pytest.mark.parametrize("generation", [75, 86, 89, None], ids=["RTX 20", "RTX 30", "RTX 40", "this card"])
+def test_every_build_that_this_card_can_run_agrees_with_torch(generation, monkeypatch):
+    monkeypatch.undo()
+    if generation:
+        if generation > launch.card().generation:
+            pytest.skip("this card is older")
+        imitate(monkeypatch, generation)
+    calls, faults = kernel_check.check_kernels(torch.device("cuda"))
+    assert calls > 80 and not faults

@@ -1,0 +1,57 @@
+"""The compiled kernels that ship with the pack: JSON in an xz file, whose checksum shows any damage.
+
+It holds the `digest` of the sources, and under `kernels` each variant's builds by the generation that they are for.
+"""
+
+import functools
+import json
+import lzma
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, TypedDict
+
+from ...graph.fallback import Fallback, first_line
+
+FILE = Path(__file__).with_name("kernels.xz")
+HOPPER = 90
+"""Its builds use instructions that no other generation has."""
+
+
+class TensorMap(TypedDict):
+    """What the driver's encoder needs besides the tensor. The box is a tile's shape."""
+
+    element_type: int
+    element_size: int
+    swizzle: int
+    box: list[int]
+
+
+class Build(TypedDict):
+    ptx: str
+    threads: int
+    shared_memory: int
+    parameters: list[str]
+    """Triton's types. `/8` marks an integer that must be a multiple of 8."""
+    tensor_maps: list[TensorMap]
+
+
+def variant_name(kernel: str, dtypes: Iterable[object], settings: Mapping[str, Any]) -> str:
+    """`dtypes` are those of the tensor arguments."""
+    types = [str(dtype).removeprefix("torch.") for dtype in dtypes]
+    return " ".join([kernel, *types, *(f"{name}={value}" for name, value in sorted(settings.items()))])
+
+
+@functools.cache
+def contents() -> dict[str, Any]:
+    try:
+        return json.loads(lzma.decompress(FILE.read_bytes()))
+    except (OSError, lzma.LZMAError) as error:
+        cause = f"the file of kernels, {FILE}, is missing or damaged: {first_line(error)}"
+        raise Fallback(cause, "install the pack again") from None
+
+
+def build_for(variant: str, generation: int) -> Build | None:
+    """The newest build that a card of this generation, such as 86, can run."""
+    builds = {int(target): build for target, build in contents()["kernels"].get(variant, {}).items()}
+    usable = [target for target in builds if target == generation or HOPPER != target < generation]
+    return builds[max(usable)] if usable else None

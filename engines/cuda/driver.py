@@ -1,0 +1,92 @@
+"""The CUDA driver's own interface, through which kernels are loaded and launched on every system."""
+
+import ctypes
+import functools
+import struct
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from .archive import Build, TensorMap
+from .fused import Unfit
+
+_FORMATS = {"i32": "i", "i64": "q", "fp32": "f"}
+_MAX_DYNAMIC_SHARED_MEMORY, _L2_PROMOTION_128 = 8, 2
+_SCRATCH = 2
+"""Triton ends each signature with two pointers to scratch memory, which these kernels do not use."""
+
+
+@functools.cache
+def library() -> Any:
+    cuda = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    cuda.cuLaunchKernel.argtypes = [ctypes.c_void_p, *[ctypes.c_uint] * 7, *[ctypes.c_void_p] * 3]
+    return cuda
+
+
+def check(status: int) -> None:
+    if status:
+        message = ctypes.c_char_p()
+        library().cuGetErrorString(status, ctypes.byref(message))
+        raise RuntimeError(f"CUDA error {status}: {(message.value or b'unknown').decode()}")
+
+
+class Function:
+    """One build, loaded into the current context. The driver compiles it for the card, and keeps that on disk."""
+
+    def __init__(self, name: str, build: Build) -> None:
+        module, self._handle = ctypes.c_void_p(), ctypes.c_void_p()
+        check(library().cuModuleLoadData(ctypes.byref(module), build["ptx"].encode()))
+        check(library().cuModuleGetFunction(ctypes.byref(self._handle), module, name.encode()))
+        check(library().cuFuncSetAttribute(self._handle, _MAX_DYNAMIC_SHARED_MEMORY, build["shared_memory"]))
+        self._launch, self._block = library().cuLaunchKernel, (build["threads"], 1, 1, build["shared_memory"])
+        kinds = build["parameters"]
+        self._tiled = list(zip([at for at, k in enumerate(kinds) if k[0] == "t"], build["tensor_maps"], strict=True))
+        formats = [*(each for kind in kinds for each in _formats(kind)), *["P"] * _SCRATCH]
+        self._layout = struct.Struct("".join(formats))
+        self._buffer = ctypes.create_string_buffer(self._layout.size)
+        ends = [struct.calcsize("".join(formats[: count + 1])) for count in range(len(formats))]
+        starts = [end - struct.calcsize(each) for end, each in zip(ends, formats, strict=True)]
+        self._pointers = (ctypes.c_void_p * len(starts))(*[ctypes.addressof(self._buffer) + at for at in starts])
+
+    def __call__(self, grid: Sequence[int], values: list[Any], stream: int) -> None:
+        """A tensor is its address, or for a tensor map its address, shape and strides."""
+        for position, tensor_map in reversed(self._tiled):
+            address, shape, strides = values[position]
+            values[position : position + 1] = (
+                _encoded(address, shape, strides, *_hashable(tensor_map)),
+                *shape,
+                *strides,
+            )
+        try:
+            self._layout.pack_into(self._buffer, 0, *values, 0, 0)
+        except struct.error:  # A size does not fit its 32 bits.
+            raise Unfit from None
+        if status := self._launch(self._handle, *grid, *self._block, stream, self._pointers, None):
+            check(status)
+
+
+def _formats(kind: str) -> list[str]:
+    if kind.startswith("tensordesc"):
+        axes = kind.count(",") + 1
+        return ["128s", *["i"] * axes, *["q"] * axes]
+    return ["P" if kind[0] == "*" else _FORMATS[kind.partition("/")[0]]]
+
+
+def _hashable(tensor_map: TensorMap) -> tuple[int, int, int, tuple[int, ...]]:
+    return tensor_map["element_type"], tensor_map["element_size"], tensor_map["swizzle"], tuple(tensor_map["box"])
+
+
+@functools.lru_cache(maxsize=1024)
+def _encoded(
+    address: int, shape: Sequence[int], strides: Sequence[int], kind: int, size: int, swizzle: int, box: Sequence[int]
+) -> bytes:
+    """The driver counts axes from the innermost, and writes to memory that is aligned to 64 bytes."""
+    axes, memory = len(shape), ctypes.create_string_buffer(128 + 64)
+    start, longs, words = -ctypes.addressof(memory) % 64, ctypes.c_uint64 * axes, ctypes.c_uint32 * axes
+    status = library().cuTensorMapEncodeTiled(
+        ctypes.byref(memory, start), kind, axes, ctypes.c_void_p(address), longs(*shape[::-1]),
+        longs(*[size * stride for stride in strides[-2::-1]]), words(*box[::-1]), words(*[1] * axes),
+        0, swizzle, _L2_PROMOTION_128, 0,
+    )  # fmt: skip
+    check(status)
+    return memory.raw[start : start + 128]

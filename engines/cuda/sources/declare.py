@@ -1,0 +1,51 @@
+"""How a source declares its parameters and its variants. Nothing else is ever compiled.
+
+A parameter's annotation is its type, in which `{T}` and the like come from the variant. Every pointer is a multiple of
+16 bytes. Sizes that follow from the picture are plain integers, so one variant serves every size.
+"""
+
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+Tensor, Other = tl.constexpr("*{T}"), tl.constexpr("*{U}")
+Floats, Addresses = tl.constexpr("*fp32"), tl.constexpr("*i64")
+Int, Float = tl.constexpr("i32"), tl.constexpr("fp32")
+Width, Stride = tl.constexpr("i32/8"), tl.constexpr("i64/8")
+"""Multiples of 8, which let a kernel load 16 bytes at a time."""
+
+HALF, FP8 = ("fp16", "bf16"), "fp8e4nv"
+FLOATS = (*HALF, "fp32")
+
+Variant = dict[str, Any]
+"""Its types, and then the settings that a launch passes: the constexpr parameters and Triton's options."""
+
+
+class Source(NamedTuple):
+    function: Any
+    types: dict[str, str]
+    variants: list[Variant]
+    targets: Sequence[int]
+    """The generations that it is compiled for. A card takes the newest that is not after its own."""
+
+
+SOURCES: dict[str, Source] = {}
+
+
+def variants(**choices: Any) -> list[Variant]:
+    """Every combination of the choices that are tuples."""
+    columns = [choice if isinstance(choice, tuple) else (choice,) for choice in choices.values()]
+    return [dict(zip(choices, row, strict=True)) for row in itertools.product(*columns)]
+
+
+def kernel(*groups: Iterable[Variant], targets: Sequence[int] = (75, 80)) -> Callable[[Any], Any]:
+    def declare(function: Any) -> Any:
+        annotations = function.__annotations__
+        types = {name: annotations.pop(name).value for name, kind in [*annotations.items()] if kind is not tl.constexpr}
+        SOURCES[function.__name__] = Source(triton.jit(function), types, [*itertools.chain(*groups)], targets)
+        return SOURCES[function.__name__].function
+
+    return declare

@@ -1,0 +1,28 @@
+"""Whether the shipped kernels can run on a card. Without them the engine is slower than stock, so it stands aside."""
+
+import functools
+
+import torch
+
+from ...graph.fallback import Fallback, first_line, is_out_of_memory
+from .kernels import geglu, launch
+
+OLDEST_GENERATION = 75
+
+
+@functools.cache
+def require_kernels(device: torch.device) -> None:
+    """Raises `Fallback` with the cause. It launches one kernel, since only the driver knows whether it can."""
+    with torch.cuda.device(device):
+        if "ZLUDA" in torch.cuda.get_device_name():
+            raise Fallback("our kernels need an NVIDIA card, and this one runs through ZLUDA")
+        if launch.card().generation < OLDEST_GENERATION:
+            raise Fallback("our kernels need a GTX 16 or RTX 20 series card, or a newer one")
+        try:
+            geglu(torch.empty(1, 16, dtype=torch.float16, device=device))
+        except (OSError, RuntimeError) as error:
+            if is_out_of_memory(error):
+                raise
+            raise Fallback(
+                f"NVIDIA's driver cannot load our kernels: {first_line(error)}", "update the driver"
+            ) from None

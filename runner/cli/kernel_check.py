@@ -1,0 +1,115 @@
+"""Launches every variant of every kernel that the card would use, and compares it with its plain torch form."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from ...engines.cuda import constants, fused
+from ...engines.cuda.kernels import KERNELS, launch
+from ...graph.fallback import first_line
+from ...graph.tree import tensors_in
+from ..compare import relative_error
+
+_TOLERANCES = {torch.float16: 2e-3, torch.bfloat16: 1.6e-2, torch.float32: 2e-3, fused.FP8: 8e-2}
+_ROW_WIDTHS, _HEAD_WIDTHS = (320, 640, 1280, 3072, 5120), (32, 40, 128, 160)
+
+Case = tuple[Any, ...]
+"""A fused operation and its arguments."""
+
+
+@torch.inference_mode()
+def check_kernels(device: torch.device) -> tuple[int, list[str]]:
+    """The number of calls, and what went wrong in them."""
+    faults, calls = [], list(cases(device))
+    for plain, *args in calls:
+        first = tensors_in(args)[0]
+        name = f"{plain.__name__} on {str(first.dtype).removeprefix('torch.')} of shape {tuple(first.shape)}"
+        try:
+            error = _error(plain, args)
+        except Exception as failure:  # Reporting it is this command's job.
+            faults.append(f"{name} fails with {type(failure).__name__}: {first_line(failure)}")
+        else:
+            faults += [] if error <= 1 else [f"{name} is {error:.1f} times as far from torch's result as it may be"]
+    return len(calls), faults
+
+
+def _error(plain: Any, args: list[Any]) -> float:
+    """In units of the tolerance."""
+    exact = tree_map_only(Tensor, lambda x: x.float() if x.dtype in launch.HALF else x, args)
+    errors = []
+    for ours, wanted in zip(tensors_in(KERNELS[plain](*args)), tensors_in(plain(*exact)), strict=True):
+        tolerance = max(_TOLERANCES[ours.dtype], 1.6e-2 if _has_fp8(args) else 0)
+        if plain is fused.linear_geglu_fp8 and ours.ndim == 1:  # Only the greatest of its peaks counts.
+            ours, wanted = ours.max(), wanted.max()
+        errors.append(relative_error(ours.float(), wanted.float()) / tolerance)
+    return float(torch.tensor(errors).max())
+
+
+def _has_fp8(args: list[Any]) -> bool:
+    return any(tensor.dtype == fused.FP8 for tensor in tensors_in(args))
+
+
+def cases(device: torch.device) -> Iterator[Case]:
+    generation, generator = launch.card().generation, torch.Generator().manual_seed(0)
+
+    def draw(dtype: torch.dtype, *shape: int) -> Tensor:
+        return torch.randn(shape, generator=generator).to(device, dtype)
+
+    for dtype in (torch.float16, torch.float32, *[torch.bfloat16] * (generation >= 80)):
+        yield from _on_images(partial(draw, dtype))
+        yield from _on_tokens(partial(draw, dtype))
+        if launch.has_fast_dot(dtype):
+            yield from _products(partial(draw, dtype))
+        if dtype in launch.HALF and generation >= 89:
+            yield from _in_fp8(partial(draw, dtype))
+
+
+def _on_images(draw: Any) -> Iterator[Case]:
+    image, weight, channels = draw(2, 80, 5, 7), draw(80, 80, 3, 3) / 27, draw(80)
+    yield fused.add_bias, image, channels, draw(2, 80, 5, 7), draw(80)
+    yield fused.norm_groups, image, channels, draw(2, 80, 1, 1), 8, draw(80), draw(80), 1e-5, True
+    yield fused.upsample_convolve, image, None, weight, constants.quarters(weight), channels
+    for width in (24, 48, 96, 192, 384, 640, 1280):
+        yield fused.norm_channels, draw(1, width, 3, 5), draw(width), draw(width), 7.0, 1e-12, True
+
+
+def _on_tokens(draw: Any) -> Iterator[Case]:
+    yield fused.geglu, draw(2, 3, 2400)
+    for kind in ("silu", "gelu"):
+        yield fused.activate, None, draw(2, 3, 1104), kind, draw(2, 3, 1104)
+        yield fused.activate, draw(2, 3, 48), draw(2, 3, 1104), kind, None
+    for width in _ROW_WIDTHS:
+        x, gamma = draw(2, 3, width), draw(width)
+        yield fused.norm_rows, x, draw(2, 3, width), gamma, draw(width), 1e-5
+        update = fused.Update(draw(2, 3, width), draw(2, 1, width), gamma, 1e-5)
+        modulation = fused.Modulation(True, gamma, 1e-6, 1.0, draw(2, 1, width), draw(2, 1, width))
+        yield from ((fused.modulate, x, *parts) for parts in ((update, modulation), (update, None), (None, modulation)))
+    for width in _HEAD_WIDTHS:
+        parts, table = [fused.Heads(draw(2, 3, 9, width), draw(width), 1e-6)], draw(1, 3, 1, width // 2, 2, 2)
+        yield from ((fused.join_heads, parts, 1, rotations) for rotations in (None, table, table.float()))
+
+
+def _products(draw: Any) -> Iterator[Case]:
+    weights = [draw(80, 128) / 11 for _ in range(3)]
+    yield fused.grouped_linear, draw(2, 77, 128), constants.address_table(*weights), *weights
+    on_hopper = launch.hopper_cores()
+    for width, keys in [(width, 77) for width in _HEAD_WIDTHS] + [(64, 400), (128, 400)] * bool(on_hopper):
+        yield fused.attention, *(draw(2, tokens, 2, width).transpose(1, 2) for tokens in (70, keys, keys)), None
+    for rows in (8, 128 * on_hopper) if on_hopper else ():  # Half tiles, and whole ones.
+        yield fused.linear_geglu, draw(rows, 80), draw(256, 80) / 9, draw(256)
+
+
+def _in_fp8(draw: Any) -> Iterator[Case]:
+    for width in _ROW_WIDTHS:
+        gamma, beta = draw(width), draw(width)
+        yield fused.norm_rows_fp8, draw(3, width), None, gamma, beta, 1e-5, constants.norm_scale(gamma, beta)
+    x, weight = draw(48, 80), draw(256, 80) / 9
+    yield fused.quantize, x, x.abs().amax(1).float()
+    scale = fused.fp8_scale(x.abs().max())
+    operands = fused.to_fp8(x, scale), scale, constants.weight_fp8(weight), constants.weight_scale(weight), draw(256)
+    if launch.hopper_cores():
+        yield fused.linear_geglu_fp8, *operands

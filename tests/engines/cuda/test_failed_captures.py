@@ -1,0 +1,58 @@
+"""Each case has a process of its own, because the allocator is chosen at start-up and a fault can end the process."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+SCRIPT = """
+import runpy, sys, torch
+runpy.run_path("../__main__.py")["import_clone"]()
+from onediff_comfy.engines.cuda import fused, runner
+from onediff_comfy.engines.cuda.engine import CudaEngine
+from support.blocks import CLOSE, Residual, Transformer, deployed, distance, ready
+
+fault, engine = sys.argv[1], CudaEngine()
+kernels = engine.kernels()
+
+def faulty(x, *rest):
+    result = kernels[fused.norm_groups](x, *rest)
+    if torch.cuda.is_current_stream_capturing() and fault == "waits":
+        result.sum().item()
+    if torch.cuda.is_current_stream_capturing() and fault == "raises":
+        raise ValueError("not in a capture")
+    return result
+
+torch.backends.cudnn.benchmark = True
+replays, replay = [], torch.cuda.CUDAGraph.replay
+torch.cuda.CUDAGraph.replay = lambda graph: replays.append(replay(graph))
+blocks = [deployed(ready(kind()), engine, 1) for kind in (Residual, Transformer)]
+resolve = runner.resolve
+runner.resolve = lambda node, *rest: faulty if node.target is fused.norm_groups else resolve(node, *rest)
+for block in blocks:
+    for _ in range(4):
+        inputs = block.module.inputs()
+        assert distance(block(*inputs), block.module(*inputs)) < CLOSE
+    print(block.report.replays, len(replays), len(block.report.reasons), *block.report.notes)
+    replays.clear()
+assert torch.randn(8, device="cuda").std() > 0
+"""
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "allocator, fault",
+    [("cudaMallocAsync", "none"), ("cudaMallocAsync", "raises"), ("native", "raises"), ("native", "waits")],
+)
+def test_a_capture_that_fails_costs_only_its_own_block_its_graph(allocator, fault):
+    environment = os.environ | {"PYTORCH_CUDA_ALLOC_CONF": f"backend:{allocator}"}
+    tests = Path(__file__).parents[2]
+    done = subprocess.run(
+        [sys.executable, "-c", SCRIPT, fault], cwd=tests, env=environment, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    first, second = done.stdout.splitlines()
+    assert first == "4 2 0" if fault == "none" else first.startswith("4 0 0 some kernels are launched one by one")
+    assert second == "4 2 0"

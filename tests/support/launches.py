@@ -1,0 +1,55 @@
+"""Stands in for the CUDA driver. Each launch still has to find its build in the archive, and to be aligned."""
+
+import importlib
+import pkgutil
+import sys
+
+import pytest
+import torch
+
+from onediff_comfy.engines.cuda import archive, driver, kernels, sources
+from onediff_comfy.engines.cuda.kernels import launch
+
+
+def imitate(monkeypatch, generation):
+    """The kernels forget the builds that they have loaded, until the test ends."""
+    for module in [module for name, module in sys.modules.items() if name.startswith(kernels.__name__)]:
+        for kernel in filter(lambda value: isinstance(value, launch.Kernel), vars(module).values()):
+            monkeypatch.setattr(kernel, "_loaded", {})
+    monkeypatch.setattr(launch, "card", lambda: launch.Card(generation, 3))
+
+
+def without_a_driver(monkeypatch, on_launch=lambda *args: None):
+    """After `imitate`. Gives the set to which each launch adds its variant's name."""
+    launched, real, build_for = set(), launch.Kernel.__call__, archive.build_for
+
+    def call(kernel, grid, *args, **settings):
+        real(kernel, grid, *args, **settings)
+        on_launch(kernel.name, grid, args, settings)
+
+    monkeypatch.setattr(archive, "build_for", lambda variant, card: launched.add(variant) or build_for(variant, card))
+    monkeypatch.setattr(driver, "Function", lambda name, build: lambda *args: None)
+    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda device: 0, raising=False)
+    monkeypatch.setattr(launch.Kernel, "__call__", call)
+    return launched
+
+
+def make_kernels_runnable(monkeypatch):
+    """Without a GPU, their sources run in Triton's interpreter, as on a Hopper."""
+    if not torch.cuda.is_available():
+        pytest.importorskip("triton")
+        imitate(monkeypatch, archive.HOPPER)
+        without_a_driver(monkeypatch, _interpret)
+
+
+def _interpret(name, grid, args, settings):
+    from triton.tools.tensor_descriptor import TensorDescriptor
+
+    for module in pkgutil.iter_modules(sources.__path__):
+        importlib.import_module(f"{sources.__name__}.{module.name}")
+    source, args = sources.declare.SOURCES[name], list(args)
+    for position, kind in enumerate(source.types.values()):
+        if isinstance(tiles := args[position], launch.Tiles):
+            box = [int(side) for side in kind.partition("[")[2].strip("]>").format(**settings).split(",")]
+            args[position] = TensorDescriptor(tiles.base, list(tiles.shape), list(tiles.strides), box)
+    source.function[grid](*args, **settings)
