@@ -110,7 +110,7 @@ class FullGraph(DeployableBlock):
         replay = recording and self._replays.get(recording)
         if not (recording and replay and weights and self._is_safe_to_launch(entry, replay)):
             return None
-        if check_circumstances(call.tensors, [], weights):
+        if check_circumstances(call.tensors, [], weights) or not recording.bindings.hold():
             return None
         self.context.policy.poll()
         own, mirror = weights.placed() if replay.reads_weights else [], weights.mirror
@@ -120,7 +120,7 @@ class FullGraph(DeployableBlock):
             outcome = replay([*call.tensors, *call.sizes], own, _no_breaks, recorded_layout=not self._channels_last)
         except Exception:  # The ordinary cycle meets the same fault, and reports it.
             return None
-        if not (call.meets(recording.assumptions) and self._holds(call.root, recording) and weights.mirror is mirror):
+        if not (call.meets(recording.assumptions) and self._holds(call.root) and weights.mirror is mirror):
             return None
         self._failures = 0
         return call.finish(self._count(call, outcome))
@@ -140,8 +140,8 @@ class FullGraph(DeployableBlock):
             self._samples = parts, Samples.joined(parts)
         return self._samples[1].compare()()
 
-    def _holds(self, root: nn.Module, recording: Recording) -> bool:
-        same_code = self._guard and self._guard.holds() and recording.bindings.hold()
+    def _holds(self, root: nn.Module) -> bool:
+        same_code = self._guard and self._guard.holds()
         return bool(same_code) and self._describe(root) == self._attributes and self.weights() is not None
 
     def _entry(self, call: Any) -> Entry:

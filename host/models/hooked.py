@@ -5,6 +5,7 @@ and each call runs the object that it was made on, with whatever class and child
 """
 
 import functools
+import inspect
 import weakref
 from collections.abc import Callable, Iterable
 from types import MethodType
@@ -22,7 +23,7 @@ _originals: weakref.WeakKeyDictionary[nn.Module, tuple[nn.Module, type]] = weakr
 def hooked(network: nn.Module, names: Iterable[str], run: Callable[..., Any]) -> nn.Module:
     """A call of a method becomes `run(network, name, method, *args, **kwargs)`. `run` must not hold the network."""
     network = _unhooked(network)
-    kind = subclass(type(network), {name: _entry_point(type(network), name, run) for name in names})
+    kind = subclass(type(network), {name: _EntryPoint(type(network), name, run) for name in names})
     made = object.__new__(kind)
     object.__setattr__(made, "__dict__", vars(network))
     _originals[made] = network, kind
@@ -40,14 +41,30 @@ def _own_function(kind: type, name: str) -> Any:
     return getattr(function, "_hooked_function", function)
 
 
-def _entry_point(kind: type, name: str, run: Callable[..., Any]) -> Callable[..., Any]:
-    def method(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if is_under_compile():
-            return _own_function(kind, name)(self, *args, **kwargs)
-        network = _unhooked(self)
-        function = _own_function(kind if network is self else type(network), name)
-        return run(network, name, MethodType(function, network), *args, **kwargs)
+class _EntryPoint:
+    """A method that also comes before an instance's own attribute of that name, which it then runs in its place."""
 
-    functools.update_wrapper(method, _own_function(kind, name))
-    vars(method)["_hooked_function"] = _own_function(kind, name)
-    return method
+    def __init__(self, kind: type, name: str, run: Callable[..., Any]) -> None:
+        def method(instance: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            if is_under_compile():
+                return _own_function(kind, name)(instance, *args, **kwargs)
+            network = _unhooked(instance)
+            function = _own_function(kind if network is instance else type(network), name)
+            return run(network, name, MethodType(function, network), *args, **kwargs)
+
+        functools.update_wrapper(method, _own_function(kind, name))
+        vars(method)["_hooked_function"] = _own_function(kind, name)
+        self._method, self._name, self._run = method, name, run
+
+    def __get__(self, instance: nn.Module | None, owner: type) -> Any:
+        if instance is None:
+            return self._method
+        if self._name in vars(instance) and inspect.getattr_static(type(instance), self._name) is self:
+            return functools.partial(self._run, _unhooked(instance), self._name, vars(instance)[self._name])
+        return MethodType(self._method, instance)
+
+    def __set__(self, instance: nn.Module, value: Any) -> None:
+        vars(instance)[self._name] = value
+
+    def __delete__(self, instance: nn.Module) -> None:
+        del vars(instance)[self._name]

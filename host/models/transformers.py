@@ -11,7 +11,7 @@ from ..patches.token_call import TokenCall
 from .family import Family
 from .work import by_layer
 
-_PER_IMAGE = ("_mod.", "modulation")
+_PER_IMAGE = ("img_mod.", "modulation")
 _TEXT = ("txt_", "add_", "context_", "cross_attn.k_proj", "cross_attn.v_proj")
 """The status leaves out the layers that see a prompt's few tokens."""
 

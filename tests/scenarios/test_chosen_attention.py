@@ -103,6 +103,7 @@ def test_a_library_that_cannot_be_captured_runs_between_the_graphs(rig, sage, ha
 
 @pytest.mark.gpu
 def test_a_library_that_launches_triton_kernels_is_captured(rig, sage):
+    pytest.importorskip("triton")
     from support.triton_scale import scaled
 
     sage(lambda q, *args, **kwargs: library(1.0)(scaled(q.contiguous(), 4.0), *args, **kwargs))

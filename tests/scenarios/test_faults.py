@@ -167,7 +167,7 @@ def test_a_wrong_first_result_is_never_used(rig, meddle, logged, factor):
     assert "first result did not match" in message
 
 
-def test_a_failed_build_is_not_tried_again(rig, engine_in_use, monkeypatch, logged):
+def test_a_failed_build_is_not_tried_again_until_the_next_run(rig, engine_in_use, monkeypatch, logged):
     attempts = []
 
     def fail(graph):
@@ -175,10 +175,10 @@ def test_a_failed_build_is_not_tried_again(rig, engine_in_use, monkeypatch, logg
         raise RuntimeError("the compiler crashed\nwith a long trace")
 
     monkeypatch.setattr(engine_in_use, "compile", fail)
-    rig.follows(PLAIN, in_graphs=False)
+    rig.follows(picture(FAST, steps=1), in_graphs=False)
     tried = len(attempts)
     (run,) = rig.follows(picture(FAST, seed=2), in_graphs=False)
-    assert len(attempts) == tried > 0 and run.unet.in_graphs == 0
+    assert len(attempts) == 2 * tried > 0 and run.unet.in_graphs == 0
     (message,) = logged(logging.WARNING)
     assert message.endswith("RuntimeError: the compiler crashed")
 

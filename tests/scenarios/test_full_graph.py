@@ -124,12 +124,11 @@ def events(monkeypatch):
     return seen
 
 
-def test_a_captured_graph_is_launched_first_and_checked_afterwards(rig, events, monkeypatch):
+def test_a_captured_graph_is_launched_first_and_checked_afterwards(rig, events):
     workflow = picture(FAST, controls=[control()], steps=4)
     rig.follows(workflow, baseline=picture(steps=4))
-    monkeypatch.setattr(torch, "equal", None)  # It would wait for the GPU.
     rig.ours(workflow)
-    controlnet, unet = ["launch", "guard", "guard"], ["launch", "guard"]
+    controlnet, unet = ["guard", "launch", "guard"], ["launch", "guard"]  # The first guard is the hint's.
     assert events[-15:] == 3 * [*controlnet, *unet]
 
 

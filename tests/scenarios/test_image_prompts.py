@@ -73,7 +73,7 @@ def test_a_new_image_weight_or_range_builds_nothing(rig):
     first, *later = rig.follows(*(picture(FAST, adapter(**change)) for change in changes), baseline=PLAIN)
     assert_converted(first, *later)
     assert [bool(run.recordings) for run in later] == [False, False, True, False, False]  # Once without the adapter.
-    assert all(run.unet.joined == 3 for run in later) or rig.engine != "cuda"
+    assert [run.unet.joined for run in later] == [3, 3, 2, 3, 3] or rig.engine != "cuda"
 
 
 @pytest.mark.parametrize("off", [{"weight": 0.0}, {"start": 0.0}], ids=["weight 0", "out of range"])
