@@ -40,11 +40,12 @@ def round_trips(file: str, photo: Path) -> dict[str, Any]:
     import comfy.sd
     import numpy
     import torch
+    from PIL import Image
+    from safetensors.torch import load_file
+
     from onediff_comfy.host import status
     from onediff_comfy.host.models import vae as hook
     from onediff_comfy.host.settings import Settings
-    from PIL import Image
-    from safetensors.torch import load_file
 
     pixels, rows = torch.from_numpy(numpy.array(Image.open(photo).convert("RGB")))[None] / 255, {}
     for row, dtype in (("fp32", torch.float32), ("stock", torch.bfloat16), ("ours", torch.bfloat16)):

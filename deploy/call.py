@@ -27,8 +27,9 @@ class Call:
         self.module, self.args, self.kwargs, self._others = module, args, kwargs, others
         self.sizes = [value for value in (*args, *kwargs.values()) if type(value) is torch.Size]
         self._outline, self.tensors = self._flatten()
-        self.key: Hashable = self._outline, tuple([(free_shape(t.shape), t.dtype, t.device) for t in self.tensors])
-        """All that a recording may depend on, apart from `shapes`. Engines take any strides."""
+        forms = tuple([(free_shape(t.shape), t.dtype, t.device) for t in self.tensors])
+        self.key: Hashable = type(self), self._outline, forms
+        """All that a recording may depend on, apart from `shapes`. The class decides the form of the outcome."""
         self.shapes = (*[tensor.shape for tensor in self.tensors], *self.sizes)
 
     def use_sizes(self, sizes: Sequence[torch.Size]) -> None:

@@ -12,15 +12,21 @@ from contextvars import ContextVar
 from types import FrameType
 from typing import Any
 
+import torch
+
 from ...graph.bindings import Bindings
 from ...graph.fallback import Untrusted
-from ...graph.tape import call_layer
+from ...graph.sizes import Size
 from .trust import Trust
 
 _ASIDES = ("importlib", "logging", "warnings")
 """Whatever these call, such as a pack's log handler, has nothing to do with the block."""
 
 _allowed: ContextVar[Collection[str | None] | None] = ContextVar("allowed", default=())
+
+
+class StandIn:
+    """Marks an object that a block is given in the place of a real argument."""
 
 
 class Tripped(BaseException):
@@ -89,10 +95,16 @@ def _above(frame: FrameType) -> list[FrameType]:
 
 
 def _is_aside(frame: FrameType) -> bool:
-    """An installed library that a custom operation or a live layer calls, such as Triton, is given real tensors too."""
-    callers = _above(frame)
-    if any(_package(caller) in _ASIDES for caller in callers):
+    """ComfyUI and torch call installed libraries too, such as psutil and Triton. These may run on real values."""
+    is_library = "-packages" in frame.f_globals.get("__file__", frame.f_code.co_filename)
+    if is_library and not any(map(_holds_a_stand_in, frame.f_locals.values())):
         return True
-    if "-packages" not in frame.f_globals.get("__file__", frame.f_code.co_filename):
-        return False
-    return any(each.f_code is call_layer.__code__ or each.f_globals.get("__name__") == "torch._ops" for each in callers)
+    return any(_package(caller) in _ASIDES for caller in _above(frame))
+
+
+def _holds_a_stand_in(value: Any, depth: int = 2) -> bool:
+    kind = type(value)
+    if kind in (tuple, list, dict, torch.Size):
+        items = value.values() if kind is dict else value
+        return depth > 0 and any(_holds_a_stand_in(item, depth - 1) for item in items)
+    return kind is Size or issubclass(kind, StandIn)

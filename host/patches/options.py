@@ -3,11 +3,12 @@
 from typing import Any
 
 from ...deploy.call import Call
+from ...deploy.guards.tripwire import StandIn
 from ...graph.fallback import Reason
 from ...graph.recorder import Recorder
 
 
-class WatchedOptions(dict[str, Any]):
+class WatchedOptions(dict[str, Any], StandIn):
     """Holds only what the recording's key covers. Looking up anything else works, but is noted in `asked`."""
 
     def __init__(self, covered: dict[str, Any], live: dict[str, Any], asked: set[str]) -> None:

@@ -170,7 +170,8 @@ def _is_about_to_round(layer: Any) -> bool:
 
     if vars(layer).get("weight_lowvram_function") is None or "_v" not in vars(layer):
         return False
-    if type(layer.weight) in PLAIN_TENSORS and layer.weight.element_size() > 1:
+    stored = getattr(layer, "weight_comfy_model_dtype", None) or layer.weight.dtype
+    if type(layer.weight) in PLAIN_TENSORS and stored.itemsize > 1:
         return False
     if (signature := model_vbar.vbar_fault(layer._v)) is None:
         return False

@@ -5,11 +5,15 @@ import torch
 
 from onediff_comfy.deploy.compiled import COMPILED
 from support.rig import vae_dtype
+from support.third_party import resident
 from support.transformers import drawn_by
 from support.workflows import FAST, checkpoint, control, custom_node, fast_net, node, picture
 
 SMALL = {"size": (32, 32), "steps": 1, "cfg": 1.0}
-WORKFLOWS = {"sdxl": lambda *chain: picture(*chain, **SMALL), "flux": lambda *chain: drawn_by("flux", *chain, **SMALL)}
+WORKFLOWS = {  # Under dynamic VRAM, stock itself fails on the queue after such a swap.
+    "sdxl": lambda *chain: picture(resident, *chain, **SMALL),
+    "flux": lambda *chain: drawn_by("flux", resident, *chain, **SMALL),
+}
 
 
 @pytest.fixture(autouse=True)

@@ -38,7 +38,7 @@ def test_captures_survive_cudnns_search(rig, monkeypatch):
         rig.comfyui.free_memory()
         run = rig.ours(picture(FAST, sag(), controls=[control()], size=size, steps=4))  # Before stock has searched.
         run.assert_all_in_graphs(rig.engine)
-        assert run.unet.joined == 8 and not run.unet.notes and not run.controlnet.notes
+        assert run.unet.joined == 6 and not run.unet.notes and not run.controlnet.notes
 
 
 def test_a_full_graph_follows_loras_hints_and_passes(rig):

@@ -61,7 +61,7 @@ def test_products_run_inside_captures_and_give_the_same_bits(rig, events, form, 
     rig.ours(plain)
     # At each load, dynamic VRAM may move the weights under 16 KiB, and a tiny model has such products.
     assert events["capture_begin"] <= (BLOCKS if has_dynamic_vram() and not chain else 0)
-    assert events["replay"] == BLOCKS * STEPS - events["capture_begin"]
+    assert events["replay"] == BLOCKS * STEPS - 2 * events["capture_begin"]  # A capture follows two calls by hand.
 
 
 @pytest.mark.gpu

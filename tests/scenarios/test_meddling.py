@@ -22,6 +22,8 @@ from support.transformers import IN_FP32, drawn_by
 from support.workflows import FAST, checkpoint, control, fast_net, node, picture, sag, stock_net, text
 
 SEQUENCES = int(os.environ.get("MEDDLING_SEQUENCES", 12))
+WEAK_SAG = sag(0.25)
+"""On so few tokens, one cell of its mask that rounding tips would outweigh a change."""
 SIZES = [(64, 64), (96, 64), (64, 32)]
 
 
@@ -31,12 +33,12 @@ def sampled(*chain, **settings):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_meddling_takes_effect_from_the_step_in_which_it_starts_until_it_ends(rig, kind):
-    plain = sampled(FAST, sag())
+    plain = sampled(FAST, WEAK_SAG)
     *_, after = rig.follows(
         plain,
-        sampled(FAST, sag(), meddling(kind, "later steps")),
-        sampled(meddling(kind, amount=0.5), FAST, sag(), size=SIZES[1]),
-        sampled(FAST, sag(), size=SIZES[1]),
+        sampled(FAST, WEAK_SAG, meddling(kind, "later steps")),
+        sampled(meddling(kind, amount=0.5), FAST, WEAK_SAG, size=SIZES[1]),
+        sampled(FAST, WEAK_SAG, size=SIZES[1]),
         in_graphs=False,
         thresholds=True,
     )

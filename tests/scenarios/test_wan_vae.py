@@ -38,6 +38,11 @@ def test_videos(rig, frames):
     assert torch.equal(rig.ours(workflows[0]).value, first.value)
 
 
+def test_a_picture_and_then_a_video(rig):
+    """The attention block is passed the same tensors in both, and the earlier frames only in the second."""
+    rig.follows(decoded(1, 1, 4, 4), decoded(1, 2, 2, 3), decoded(1, 1, 3, 5), dtype=vae_dtype())
+
+
 @pytest.mark.parametrize("frames", [1, 9])
 def test_encoding(rig, frames):
     workflows = [node.VAEEncode(pixels=video(seed, frames, 16, 24), vae=VAE) for seed in "ab"]

@@ -200,10 +200,16 @@ def meddled_control(control_net, kind, when, amount):
 @custom_node
 def decoded_thrice(samples, vae, kind, amount):
     """In one node, and with the change in force for the second."""
-    before = vae.decode(samples["samples"])
+    import comfy.model_management as manager
+
+    def decode():
+        return vae.first_stage_model.decode(samples["samples"].to(vae.device, vae.vae_dtype)).float().cpu()
+
+    manager.load_models_gpu([vae.patcher])
+    before = decode()
     with ANYWHERE[kind](vae.first_stage_model, amount):
-        during = vae.decode(samples["samples"])
-    return torch.cat([before, during, vae.decode(samples["samples"])])
+        during = decode()
+    return torch.cat([before, during, decode()])
 
 
 def _copied_down_to(network, path):

@@ -28,9 +28,9 @@ def _in_use(layer):
 
     if not hasattr(layer, "_v"):
         return layer.weight.data
-    found = comfy.ops.cast_bias_weight(layer, None, layer.weight.dtype, manager.get_torch_device(), offloadable=True)
+    found = comfy.ops.cast_bias_weight(layer, None, torch.float32, manager.get_torch_device(), offloadable=True)
     comfy.ops.uncast_bias_weight(layer, *found)
-    return found[0]
+    return layer._v_weight
 
 
 @contextmanager
