@@ -28,7 +28,7 @@ class Call:
         self.sizes = [value for value in (*args, *kwargs.values()) if type(value) is torch.Size]
         self._outline, self.tensors = self._flatten()
         forms = tuple([(free_shape(t.shape), t.dtype, t.device) for t in self.tensors])
-        self.key: Hashable = type(self), self._outline, forms
+        self.key: Hashable = type(self).__qualname__, self._outline, forms
         """All that a recording may depend on, apart from `shapes`. The class decides the form of the outcome."""
         self.shapes = (*[tensor.shape for tensor in self.tensors], *self.sizes)
 

@@ -119,6 +119,7 @@ def test_without_flash_attention_we_take_cudnn_as_stock_does(rig, monkeypatch):
     order, enable = torch._C._get_sdp_priority_order(), torch._C._set_sdp_use_flash
     rtx = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH, SDPBackend.CUDNN_ATTENTION]
     monkeypatch.setattr(torch._C, "_set_sdp_use_flash", lambda wanted: enable(False))
+    register_pure(torch._C._set_sdp_use_flash)
     try:
         enable(False)
         torch._C._set_sdp_priority_order([*map(int, rtx), *order[len(rtx) :]])
