@@ -10,7 +10,7 @@
 
 import logging
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from functools import partial
 from typing import Any
 
@@ -18,6 +18,7 @@ from torch import Tensor, nn
 
 from ..engines.base import Runner
 from ..engines.derived import DerivedWeights
+from ..graph.addresses import Samples
 from ..graph.bindings import Bindings
 from ..graph.fallback import Fallback, Reason, Untrusted, first_line, is_out_of_memory
 from ..graph.program import Break, Piece
@@ -52,8 +53,8 @@ _OUT_OF_MEMORY = Reason("the engine ran out of memory")
 class Attempt:
     """What the steps of one call share."""
 
-    def __init__(self, call: Call, weights: list[Any], guard: Any) -> None:
-        self.call, self.weights, self.journal = call, weights, Journal(call, guard)
+    def __init__(self, call: Call, weights: list[Any], guard: Any, context: Context) -> None:
+        self.call, self.weights, self.journal = call, weights, Journal(call, guard, context.copies)
         self.inputs = [*call.tensors, *call.sizes]
         """The engine always gets these as they were passed, so that it rounds the same way on every call."""
         self.is_small = sum(tensor.nbytes for tensor in call.tensors) < _TOO_LARGE_TO_COPY
@@ -65,7 +66,7 @@ class DeployableBlock(DeployableModule):
         super().__init__()
         self.module, self.context, self.name = module, context, name
         self._channels_last = context.policy.channels_last and not inner
-        self._layers = inner_blocks(context)
+        self._is_inner, self._layers = inner, inner_blocks(context)
         self._guard: Guard | None = None
         self._weights: Weights | None = None
         self._live = LiveLayers({}, context)
@@ -85,14 +86,15 @@ class DeployableBlock(DeployableModule):
         if self._channels_last:
             args, kwargs = stock_arguments(args, kwargs)
         if not isinstance(reason, Untrusted):
-            return self.module(*args, **kwargs)
+            with self.context.copies.in_doubt():
+                return self.module(*args, **kwargs)
         with self._layers.replaying_under(self.module, self.name + "."):
             return self.module(*args, **kwargs)
 
     def run(self, call: Call) -> Any:
         """Raises `Fallback` only if no untrusted code has run."""
         self.context.policy.poll()
-        attempt = Attempt(call, self._guarded(call), self._guard)
+        attempt = Attempt(call, self._guarded(call), self._guard, self.context)
         try:
             try:
                 return call.finish(self._outcome(attempt))
@@ -101,7 +103,8 @@ class DeployableBlock(DeployableModule):
                     raise
                 self._report_fallback(fallback.reason)
             self._lay_out(attempt)
-            return call.resume(attempt.journal.reader(), attempt.journal.answered)
+            with self.context.copies.in_doubt():
+                return call.resume(attempt.journal.reader(), attempt.journal.answered)
         except PatchFailed as failure:
             raise failure.error from failure.error.__cause__
 
@@ -111,19 +114,31 @@ class DeployableBlock(DeployableModule):
         return bool(current) and all(replay.bindings.hold() for replay in self._replays.values())
 
     def weights(self) -> list[Tensor] | None:
-        """None if they have moved. For a new version, it also rewrites what is derived from them."""
+        """None if they have moved. After a load, it also rewrites what is derived from them."""
         if self._weights is None or (tensors := self._weights.now(self.context.version)) is None:
             return None
-        self._derived.follow(self.context.version, zip(self._weights.names, tensors, strict=True))
+        if self._derived.version != (load := self.load):
+            self._derived.follow(load, zip(self._weights.names, tensors, strict=True))
+            self.context.copies.add(self, self.context.version)
         return tensors
+
+    @property
+    def load(self) -> Hashable:
+        """It changes when `weights` finds that the host has loaded them anew. None if the host gives no version."""
+        return self.context.version and self._weights and (self.context.version, self._weights.loads)
 
     def weights_in_use(self) -> list[Tensor]:
         """Those that the block's own code reads."""
         return [tensor for _, tensor in self._weights.in_use()] if self._weights else []
 
+    def copies(self) -> tuple[Samples, dict[int, tuple[Tensor, Tensor]]]:
+        return self._derived.samples, self._weights.copied if self._weights else {}
+
     def rewrite_copies(self) -> None:
-        assert self._weights
-        self._derived.rewrite(zip(self._weights.names, self._weights.placed(), strict=True))
+        if self._weights and (tensors := self.weights()) is not None:
+            self._derived.rewrite(zip(self._weights.names, tensors, strict=True))
+        else:
+            self._forget()
 
     def placed_weights(self) -> list[Tensor]:
         """The same tensors for a full graph, which has checked them. This is safe inside a capture."""
@@ -291,9 +306,8 @@ class DeployableBlock(DeployableModule):
         if recording not in self._replays:
             has_breaks = any(isinstance(step, Break) for step in recording.program.steps)
             derived = self._derived
-            if (
-                has_breaks and not self.context.engine.lossy
-            ):  # Checking copies after each patch costs more than they save.
+            # A check of the copies after each bit of untrusted code would cost more than they save.
+            if (has_breaks or self._is_inner) and not self.context.engine.lossy:
                 derived = DerivedWeights()
                 derived.hold_layers = self._live.held
             replay = self._replays[recording] = Replay(recording, derived)
@@ -304,14 +318,16 @@ class DeployableBlock(DeployableModule):
         return self._replays[recording]
 
     def _replay(self, attempt: Attempt, recording: Recording, *, on_noise: bool = False) -> Any:
-        replay, weights = self._bound(recording), self._weights
+        replay, weights, copies = self._bound(recording), self._weights, self.context.copies
         on_break, layout = attempt.journal.reader(replay.watches), not self._channels_last
         assert weights
 
         def run_piece(piece: Piece, runner: Runner, activations: list[Any], own: list[Tensor]) -> list[Tensor]:
-            weights.refresh()
-            named = zip(weights.names, attempt.weights, strict=False)
-            made = replay.derived.read_by(partial(runner, activations, own), named)
+            if replay.derived.has_copies:
+                copies.finish_check(self.context.version)
+            elif not copies.are_checked:
+                weights.refresh(piece.weights)
+            made = runner(activations, own)
             if on_noise:
                 check_on_noise(piece, runner, activations, own, lossy=self.context.engine.lossy)
             return made

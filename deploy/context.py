@@ -9,6 +9,7 @@ from torch import nn
 from ..engines.base import Engine
 from ..graph.fallback import Reason
 from .call import Call
+from .copies import Copies
 from .guards.trust import Trust
 from .report import Report
 from .source import WeightSource
@@ -51,6 +52,7 @@ class Context:
     version: Hashable = None
     """Changes with each run and each load of the weights. Without one, no copy of a weight is kept."""
     source: WeightSource = field(default_factory=WeightSource)
+    copies: Copies = field(default_factory=Copies)
     resets: int = 0
     """How often a block has dropped its replays, which a full graph calls."""
     on_replay: Callable[..., None] | None = None

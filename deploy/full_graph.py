@@ -56,8 +56,8 @@ class Entry(CacheEntry):
         self.parts: list[tuple[DeployableBlock, Replay]] = []
         self.report = Report("", "")
         """What the blocks reported in the recorded call, which each replay reports again."""
-        self.version: Hashable = None
-        """The weight version for which the blocks' weights were last located."""
+        self.load: Hashable = None
+        """The load of the model's weights for which its blocks last looked at theirs."""
         self._is_too_large = False
 
     def make_room(self) -> bool:
@@ -83,8 +83,6 @@ class FullGraph(DeployableBlock):
         self._failures = self._pause = 0
         self._run_version: Hashable = None
         self._storages: Storages | None = None
-        self._samples: tuple[list[Samples], Samples] = [], Samples()
-        """The blocks' samples of their weights, and all of them as one."""
 
     def run_model(self, call: ModelCall) -> Any:
         if self._run_version != self.context.version:
@@ -113,14 +111,15 @@ class FullGraph(DeployableBlock):
         if check_circumstances(call.tensors, [], weights) or not recording.bindings.hold():
             return None
         self.context.policy.poll()
-        own, mirror = weights.placed() if replay.reads_weights else [], weights.mirror
-        if not self._copies_are_current(entry):
-            return None
+        own = weights.placed() if replay.reads_weights else []
+        copies, version = self.context.copies, self.context.version
+        (copies.finish_check if copies.are_written_in_mid_run else copies.start_check)(version)
         try:
             outcome = replay([*call.tensors, *call.sizes], own, _no_breaks, recorded_layout=not self._channels_last)
         except Exception:  # The ordinary cycle meets the same fault, and reports it.
             return None
-        if not (call.meets(recording.assumptions) and self._holds(call.root) and weights.mirror is mirror):
+        holds = call.meets(recording.assumptions) and self._holds(call.root) and entry.load == self.load
+        if not (copies.finish_check(version) and holds):
             return None
         self._failures = 0
         return call.finish(self._count(call, outcome))
@@ -128,17 +127,9 @@ class FullGraph(DeployableBlock):
     def _is_safe_to_launch(self, entry: Entry, replay: Replay) -> bool:
         """A capture reads only the memory that it was made on, so it is enough that none of that has been freed."""
         context = self.context
-        current = entry.version is not None and entry.version == context.version == self._run_version
+        current = entry.load is not None and entry.load == self.load and context.version == self._run_version
         alive = self._storages and self._storages.are_alive and self._resets == context.resets
         return bool(current and alive and not self._pause) and all(map(context.engine.is_captured, replay.runners))
-
-    def _copies_are_current(self, entry: Entry) -> bool:
-        """It waits for the device, as ComfyUI does before each step."""
-        assert self._weights
-        self._weights.refresh()
-        if (parts := [replay.derived.samples for _, replay in entry.parts]) != self._samples[0]:
-            self._samples = parts, Samples.joined(parts)
-        return self._samples[1].compare()()
 
     def _holds(self, root: nn.Module) -> bool:
         same_code = self._guard and self._guard.holds()
@@ -152,15 +143,23 @@ class FullGraph(DeployableBlock):
     def _entries(self, call: Call) -> Iterator[tuple[CacheEntry, bool]]:
         yield self._entry(call), False
 
+    def copies(self) -> tuple[Samples, dict[int, tuple[Tensor, Tensor]]]:
+        """The blocks have them all."""
+        return self._derived.samples, {}
+
+    def rewrite_copies(self) -> None:
+        pass
+
     def _describe(self, root: nn.Module) -> Hashable:
         return Describer(self.context.policy.loader_state).attributes(root)
 
     def _guarded(self, call: Any) -> list[Tensor]:
         entry = self._entry(call)
+        was_current = entry.load == self.load
         if (attributes := self._describe(call.root)) != self._attributes:
             self.module, self._attributes, self._guard, self._weights = _detached(call.root), attributes, None, None
         tensors = super()._guarded(call)
-        if entry.recordings and entry.version == self.context.version and entry is not self._entry(call):
+        if entry.recordings and was_current and entry is not self._entry(call):
             raise Fallback(_CHANGED)  # A model that changes in mid-run may do so at every step.
         if not (self._storages and self._storages.are_alive):
             self._storages = Storages(tensors)
@@ -204,7 +203,7 @@ class FullGraph(DeployableBlock):
         if self._resets != context.resets:  # The other graphs call replays that were dropped just now.
             self._forget()
             self._graphs[call.key, call.shapes] = entry
-        entry.parts, entry.report, entry.version = parts, own, context.version
+        entry.parts, entry.report, entry.load = parts, own, self.load
         return outcome
 
     def _with_stand_ins(self, function: Callable[[], Any]) -> Any:
@@ -225,15 +224,13 @@ class FullGraph(DeployableBlock):
 
     def _replay(self, attempt: Any, recording: Recording, *, on_noise: bool = False) -> Any:
         entry, version = self._entry(attempt.call), self.context.version
-        current = version is not None and version == entry.version
+        current = entry.load is not None and entry.load == self.load
         if not (current or all(block.weights() is not None for block, _ in entry.parts)):
             self._forget()
             raise Fallback(_CHANGED)
-        if not self._copies_are_current(entry):
-            for block, _ in entry.parts:
-                block.rewrite_copies()
+        self.context.copies.finish_check(version)
         outcome = super()._replay(attempt, recording)
-        entry.version, self._failures = version, 0
+        entry.load, self._failures = self.load, 0
         return outcome
 
     def _count(self, call: Call, outcome: Any) -> Any:

@@ -12,6 +12,7 @@ from torch import Tensor
 from ..graph.fallback import Fallback, Untrusted
 from ..graph.tree import tensors_in
 from .call import Call, OnBreak
+from .copies import Copies
 from .guards.edits import WeightTables
 from .guards.guard import Guard
 from .guards.tripwire import allowing
@@ -28,8 +29,8 @@ class PatchFailed(BaseException):
 
 
 class Journal:
-    def __init__(self, call: Call, guard: Guard) -> None:
-        self._call, self._guard = call, guard
+    def __init__(self, call: Call, guard: Guard, copies: Copies) -> None:
+        self._call, self._guard, self._copies = call, guard, copies
         self._entries: list[tuple[Any, dict[int, Tensor]]] = []
         """Each patch's result, and the values that it left in the inputs which it was given, by their positions."""
         self._first_values: dict[int, Tensor] = {}
@@ -88,7 +89,7 @@ class Journal:
             if position not in self._first_values:
                 self._first_values[position] = inputs[position].clone()
         try:
-            with allowing():
+            with allowing(), self._copies.in_doubt():
                 result = self._call.invoke(site, arguments)
         except Exception as error:
             raise PatchFailed(error) from None

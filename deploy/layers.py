@@ -34,7 +34,8 @@ class Layers:
                 vars(layer)[REDIRECT] = redirect(layer, partial(_call, self._deployed[path]))
                 redirected.append(layer)
         try:
-            yield
+            with self._context.copies.in_doubt():
+                yield
         finally:
             for layer in redirected:
                 del vars(layer)[REDIRECT]

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..graph.addresses import Samples
 from .block import DeployableBlock
 
 
@@ -14,18 +15,21 @@ class Memo:
 
     def __init__(self) -> None:
         self._last: tuple[Hashable, Tensor, Any] | None = None
+        self._samples = Samples()
 
     def __call__(self, block: DeployableBlock, x: Tensor, *constants: Any) -> Any:
         """The comparison waits for the device."""
-        key, last = (id(block), block.context.version, x.shape, x.dtype, x.device, constants), self._last
-        if last and last[0] == key and block.is_unchanged() and torch.equal(last[1], _bytes_read(block, x)):
+        last, has_same_weights = self._last, self._samples.compare()
+        is_same = last and block.is_unchanged() and last[0] == _key(block, x, constants) and torch.equal(last[1], x)
+        if last and is_same and has_same_weights():
             return last[2]
         self._last, replays = None, block.report.replays
         result = block.forward(x, *constants)
-        if block.report.replays > replays:
-            self._last = key, _bytes_read(block, x), result
+        if block.context.version is not None and block.report.replays > replays:
+            self._last = _key(block, x, constants), x.clone(), result
+            self._samples = Samples(block.weights_in_use(), self._samples)
         return result
 
 
-def _bytes_read(block: DeployableBlock, x: Tensor) -> Tensor:
-    return torch.cat([tensor.flatten().contiguous().view(torch.uint8) for tensor in (x, *block.weights_in_use())])
+def _key(block: DeployableBlock, x: Tensor, constants: tuple[Any, ...]) -> Hashable:
+    return id(block), block.load, x.shape, x.dtype, x.device, constants

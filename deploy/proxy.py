@@ -81,13 +81,17 @@ class Deployment:
             elif kind is Kind.CONTAINER and self.context.policy.channels_last:
                 children[name] = proxy_of(child, partial(self._call_container, child, path + "."))
             elif self.context.policy.channels_last:
-                children[name] = proxy_of(child, partial(_call_in_stock_layout, child))
+                children[name] = proxy_of(child, partial(self._call_other, child))
         proxy = shallow(root, _modules=children)
         vars(proxy).pop("forward", None)
         return proxy
 
     def _call_container(self, module: nn.Module, prefix: str, /, *args: Any, **kwargs: Any) -> Any:
         with self._layers.replaying_under(module, prefix):
+            return _call_in_stock_layout(module, *args, **kwargs)
+
+    def _call_other(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        with self.context.copies.in_doubt():
             return _call_in_stock_layout(module, *args, **kwargs)
 
     def _is_trusted(self, path: str, module: nn.Module) -> bool:

@@ -1,18 +1,17 @@
 """Tensors computed from one block's weights alone, kept between calls.
 
-Nothing announces every write into a weight. So each use compares samples of the sources with those that the kept
-tensors were made from, and each new version rewrites them all, which covers an edit between runs however small.
+Each new version rewrites them all, which covers an edit between runs however small. A write in mid-run shows in the
+`samples`, which the owner has to compare before each use.
 """
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import torch
 
 from ..graph.addresses import Samples
 
-Result = TypeVar("Result")
 NamedWeights = Iterable[tuple[str, torch.Tensor]]
 
 
@@ -34,16 +33,19 @@ class Placement(NamedTuple):
 class DerivedWeights:
     def __init__(self) -> None:
         self.version: Hashable = None
-        """The host's number for this load of the weights. With None, nothing may be kept."""
+        """It names the load of the weights that they were made from. With None, nothing may be kept."""
         self.samples = Samples()
         """Those of the sources. It is replaced whenever a kept tensor is written."""
         self.hold_layers: Callable[[], AbstractContextManager[Placement | None]] = nullcontext
         """Holds the weights of the block's live layers in place. It gives None if a layer would do more than read."""
         self._kept: dict[Recipe, torch.Tensor] = {}
-        self._changes_in_mid_run = False
 
     def __contains__(self, recipe: Recipe) -> bool:
         return recipe in self._kept
+
+    @property
+    def has_copies(self) -> bool:
+        return any(recipe.reads_values for recipe in self._kept)
 
     @property
     def nbytes(self) -> int:
@@ -59,20 +61,7 @@ class DerivedWeights:
     def follow(self, version: Hashable, weights: NamedWeights) -> None:
         if version != self.version:
             self.rewrite(weights)
-            self.version, self._changes_in_mid_run = version, False
-
-    def read_by(self, launch: Callable[[], Result], weights: NamedWeights) -> Result:
-        """The result of `launch` on up-to-date tensors. It must have no side effects, because it may run twice."""
-        are_current = self.samples.compare()
-        if not self._changes_in_mid_run:
-            result = launch()  # The GPU is busy with it while the host waits for the comparison.
-            if are_current():
-                return result
-            del result
-        if not are_current():
-            self._changes_in_mid_run = True
-            self.rewrite(weights)
-        return launch()
+            self.version = version
 
     def rewrite(self, weights: NamedWeights) -> None:
         """Each tensor keeps its address, which captures read."""
@@ -81,7 +70,7 @@ class DerivedWeights:
             with torch.inference_mode():
                 for recipe in stale:
                     self._kept[recipe].copy_(recipe.function(*[named[name] for name in recipe.weights]))
-            self.samples = Samples([named[name] for recipe in stale for name in recipe.weights])
+            self.samples = Samples([named[name] for recipe in stale for name in recipe.weights], self.samples)
 
     def clear(self) -> None:
         self._kept.clear()

@@ -1,7 +1,7 @@
 """Reads and copies parts of many tensors at once, by address.
 
 A model has over a thousand weights, and a torch call for each would take a tenth of a step. These classes index one
-tensor that spans the device's address space instead. They keep no tensor alive, and touch none that has been freed.
+tensor that spans the device's address space instead.
 """
 
 import functools
@@ -31,22 +31,27 @@ class Storages:
 class Samples:
     """Some of the values that tensors have now, among them one from every row, column and channel.
 
-    So a LoRA shows in them, and so does the scaling of a layer or of any one of its channels.
+    So a LoRA shows in them, and so does the scaling of a layer or of any one of its channels. They keep no tensor
+    alive, and read none that has been freed.
     """
 
-    def __init__(self, tensors: Sequence[Tensor] = ()) -> None:
+    def __init__(self, tensors: Sequence[Tensor] = (), earlier: "Samples | None" = None) -> None:
+        """It takes the places from the `earlier` samples if those were of the same memory."""
         tensors = [tensor for tensor in tensors if tensor.numel()]
         self._storages = [Storages(tensors)]
         self._taken: tuple[Tensor, Tensor] | None = None
         """The places of the samples, and their values."""
+        self._layouts = [(t.data_ptr(), t.shape, t.stride(), t.element_size(), t.device) for t in tensors]
         if tensors:
-            places = _places([_diagonal(t.shape, t.stride(), t.element_size(), t.device) for t in tensors], tensors, 8)
+            known = earlier._taken if earlier and earlier._layouts == self._layouts else None
+            places = known[0] if known else _places([_diagonal(*each[1:]) for each in self._layouts], tensors, 8)
             self._taken = places, _memory(places.device, 8).take(places)
 
     @classmethod
     def joined(cls, parts: Sequence["Samples"]) -> "Samples":
         whole, taken = cls(), [part._taken for part in parts if part._taken]
         whole._storages = [storages for part in parts for storages in part._storages]
+        whole._layouts = [layout for part in parts for layout in part._layouts]
         if taken:
             whole._taken = torch.cat([places for places, _ in taken]), torch.cat([values for _, values in taken])
         return whole
@@ -69,18 +74,17 @@ class Samples:
 
 
 class Mirror:
-    """Copies many small contiguous tensors in two launches."""
+    """Copies many small contiguous tensors in two launches. It keeps their memory."""
 
     def __init__(self, originals: Sequence[Tensor], copies: Sequence[Tensor]) -> None:
         both, device = (*originals, *copies), originals[0].device
         word = math.gcd(8, *map(Tensor.data_ptr, both), *(tensor.nbytes for tensor in both))
         offsets = [_diagonal((tensor.nbytes // word,), (1,), word, device) for tensor in originals]
-        self._storages, self._memory = Storages(both), _memory(device, word)
+        self._storages, self._memory = [tensor.untyped_storage() for tensor in both], _memory(device, word)
         self._from, self._to = _places(offsets, originals, word), _places(offsets, copies, word)
 
     def __call__(self) -> None:
-        if self._storages.are_alive:
-            self._memory.index_copy_(0, self._to, self._memory.take(self._from))
+        self._memory.index_copy_(0, self._to, self._memory.take(self._from))
 
 
 @functools.cache
@@ -92,7 +96,10 @@ def _memory(device: torch.device, word: int) -> Tensor:
 
 def _places(offsets: list[Tensor], tensors: Sequence[Tensor], word: int) -> Tensor:
     """The words of `_memory` that hold the bytes at these offsets into these tensors."""
-    return torch.cat(torch._foreach_add(offsets, [tensor.data_ptr() - _FIRST_ADDRESS for tensor in tensors])) // word
+    joined = torch.cat(offsets)
+    table = torch.tensor([[tensor.data_ptr() for tensor in tensors], list(map(len, offsets))])
+    starts, lengths = table.to(joined.device, non_blocking=True)
+    return (joined + starts.repeat_interleave(lengths, output_size=len(joined)) - _FIRST_ADDRESS) // word
 
 
 @functools.lru_cache(maxsize=256)

@@ -169,7 +169,7 @@ class Accelerator:
                 stack.callback(_running.remove, running)
                 report = deployment.context.report
                 stack.callback(status.set_building, self.settings.node_id, False)
-                with timing.model_call(report):
+                with timing.model_call(report), deployment.context.copies.one_call():
                     result = deployed(deployment)
                 report.calls += 1
                 if not (report.replays or report.reasons):

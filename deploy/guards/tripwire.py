@@ -1,15 +1,17 @@
 """Stops a block just before it calls untrusted code, which must never be handed our stand-ins.
 
 While a block is recorded or checked it holds symbolic sizes, and options with stubs in them. Any function that it
-names may have been replaced, so a trace function looks at each Python call. Up to that call only trusted code has
+names may have been replaced, so each Python call is looked at as it starts. Up to that call only trusted code has
 run, so the block can start again on stock's values, and the untrusted code runs once.
 """
 
+import functools
 import sys
+import threading
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
@@ -54,25 +56,63 @@ def without_untrusted_code(trust: Trust, function: Callable[[], Any]) -> Any:
     harmless: set[str] = set()
     trips: list[Tripped] = []
 
-    def on_call(frame: FrameType, event: str, argument: Any) -> None:
-        if (file := frame.f_code.co_filename) in harmless or (allowed := _allowed.get()) is None:
-            return
+    def on_call(frame: FrameType) -> bool:
+        """Gives whether that code may always run."""
+        if (file := frame.f_code.co_filename) in harmless:
+            return True
         if _package(frame) in sys.stdlib_module_names or not trust.untrusted(file):
             harmless.update([file] if file[0] != "<" else [])
-        elif (owner := _owner(trust, frame)) and owner not in allowed and not _is_aside(frame):
+            return False
+        allowed = _allowed.get()
+        owner = None if allowed is None or trips else _owner(trust, frame)
+        if owner and owner not in (allowed or ()) and not _is_aside(frame):
             trips.append(Tripped(Untrusted(f"code from {owner} runs inside the block"), frame))
             raise trips[0]
+        return False
 
-    earlier = sys.gettrace()
-    with allowing(()):
-        sys.settrace(on_call)
-        try:
-            result = function()
-        finally:
-            sys.settrace(earlier)
+    with allowing(()), _monitoring(on_call) if hasattr(sys, "monitoring") else _tracing(on_call):
+        result = function()
     if trips:  # A bare `except` has swallowed it.
         raise trips[0]
     return result
+
+
+@contextmanager
+def _tracing(on_call: Callable[[FrameType], bool]) -> Iterator[None]:
+    def trace(frame: FrameType, event: str, argument: Any) -> None:
+        on_call(frame)
+
+    earlier = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        yield
+    finally:
+        sys.settrace(earlier)
+
+
+@contextmanager
+def _monitoring(on_call: Callable[[FrameType], bool]) -> Iterator[None]:
+    """From Python 3.12 on, a trace function slows every line down, and this costs harmless code one call."""
+    monitoring, thread, tool = vars(sys)["monitoring"], threading.get_ident(), _tool()
+
+    def started(code: CodeType, offset: int) -> Any:
+        return monitoring.DISABLE if threading.get_ident() == thread and on_call(sys._getframe(1)) else None
+
+    earlier = monitoring.register_callback(tool, monitoring.events.PY_START, started)
+    monitoring.set_events(tool, monitoring.events.PY_START)
+    try:
+        yield
+    finally:
+        monitoring.register_callback(tool, monitoring.events.PY_START, earlier)
+        monitoring.set_events(tool, monitoring.events.PY_START if earlier else 0)
+
+
+@functools.cache
+def _tool() -> int:
+    monitoring = vars(sys)["monitoring"]
+    tool = next(number for number in (4, 3, 5, 2, 1) if monitoring.get_tool(number) is None)
+    monitoring.use_tool_id(tool, "onediff-comfy")
+    return tool
 
 
 def _package(frame: FrameType) -> str:

@@ -1,13 +1,12 @@
 """Finds a block's weights for each call, and notices when they have moved away from what its captures read."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from itertools import chain, compress
 from operator import attrgetter, itemgetter
 
 import torch
 from torch import Tensor, nn
 
-from ...graph.addresses import Mirror
 from ...graph.fallback import Fallback, Reason
 from ..source import WeightSource
 from .structure import intern
@@ -20,7 +19,7 @@ _LAYOUT = attrgetter("dtype", "shape", "device")
 
 
 class Weights:
-    """It holds no module's own tensor, because that would keep the memory after ComfyUI has let go of it."""
+    """It holds no large tensor of a module's own, which would keep the memory after ComfyUI has let go of it."""
 
     def __init__(
         self,
@@ -32,6 +31,8 @@ class Weights:
     ) -> None:
         """Raises `Fallback` at the first weight that a graph cannot read, so an offloaded block costs little."""
         self.source, self._version = source, version
+        self.loads = 0
+        """How often the modules' own tensors were found anew: with each version, and whenever a small one moved."""
         self.names: list[str] = []
         self._slots: list[tuple[nn.Module, str]] = []
         tables = []
@@ -69,9 +70,10 @@ class Weights:
         self._version, self._own_addresses = version, _addresses(own)
         return tensors
 
-    def refresh(self) -> None:
-        if self.mirror:
-            self.mirror()
+    def refresh(self, positions: Iterable[int]) -> None:
+        if pairs := [self.copied[at] for at in positions if at in self.copied]:
+            with torch.inference_mode():
+                torch._foreach_copy_([copy for _, copy in pairs], [own for own, _ in pairs])
 
     def placed(self) -> list[Tensor]:
         """What `now` gave last."""
@@ -88,16 +90,16 @@ class Weights:
         return list(compress(entries, self._present))
 
     def _locate(self, own: list[Tensor]) -> list[Tensor]:
+        self.loads += 1
         self._lasting = self.source.lasting(self._slots, own)
         tensors = self._merged(own)
-        copied = [
-            at
+        self.copied = {
+            at: (own[at], copy)
             for at, copy in enumerate(self._lasting or ())
             if copy is not None and self.source.in_use(self._slots[at], own[at]) is own[at]
-        ]
-        self.mirror = Mirror([own[at] for at in copied], [tensors[at] for at in copied]) if copied else None
-        """Writes the values of the modules' own weights into those that graphs read in their place."""
-        self.refresh()
+        }
+        """By position, each small weight that graphs read in a copy, with that copy."""
+        self.refresh(self.copied)
         self._held = tensors if self._lasting and not any(each is None for each in self._lasting) else None
         return tensors
 

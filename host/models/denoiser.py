@@ -182,5 +182,5 @@ class Wrapper:
             return full_graph.run(deployment, call)
         proxy, options = deployment.proxy(root), arguments.get("transformer_options", {})
         shortcut = self._cache.call(proxy, arguments.get("control"), options, report) if self._cache else nullcontext()
-        with stock_layout_for_untrusted(options, report), shortcut:
+        with stock_layout_for_untrusted(options, deployment.context), shortcut:
             return forward(proxy, **arguments)

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from ...deploy.context import Context
 from ...deploy.layout import stock_arguments, stock_layout
 from ...deploy.proxy import original
-from ...deploy.report import Report
 from ...register_comfy.patches import converter_for
 from .slots import BETWEEN_BLOCKS, name_of, trust
 
@@ -14,9 +14,9 @@ _BEFORE_SKIP, _AFTER_SKIP = "input_block_patch", "input_block_patch_after_skip"
 
 
 @contextmanager
-def stock_layout_for_untrusted(options: dict[str, Any], report: Report) -> Iterator[None]:
+def stock_layout_for_untrusted(options: dict[str, Any], context: Context) -> Iterator[None]:
     """Around one call of a proxy with these `transformer_options`."""
-    patches = options.get("patches", {})
+    patches, report = options.get("patches", {}), context.report
     slots = BETWEEN_BLOCKS.intersection(patches)
     if not slots:
         yield
@@ -26,7 +26,7 @@ def stock_layout_for_untrusted(options: dict[str, Any], report: Report) -> Itera
         report.ran_as_python(name := converter.name if converter else name_of(patch), trust().owner(patch))
         if not converter:
             report.notes.add(f"the blocks are launched one by one because {name} runs between them")
-    wrapped = {slot: [_wrapped(patch, report) for patch in patches[slot]] for slot in slots}
+    wrapped = {slot: [_wrapped(patch, context) for patch in patches[slot]] for slot in slots}
     if any(map(trust().owner, patches.get(_AFTER_SKIP, ()))):
         # An edit in place reaches the skip tensor too, so the two must stay one tensor.
         wrapped[_BEFORE_SKIP] = [*wrapped.get(_BEFORE_SKIP, ()), lambda h, _: stock_layout(h)]
@@ -37,26 +37,28 @@ def stock_layout_for_untrusted(options: dict[str, Any], report: Report) -> Itera
         options["patches"] = patches
 
 
-def _wrapped(patch: Any, report: Report) -> Any:
+def _wrapped(patch: Any, context: Context) -> Any:
     if isinstance(patch, tuple):  # A layer type and its handler.
-        return patch[0], _wrapped_handler(patch[1], report)
+        return patch[0], _wrapped_handler(patch[1], context)
     if not trust().owner(patch):
         return patch
 
     def call(*args: Any) -> Any:
-        if len(args) == 1 and isinstance(args[0], dict):
-            return patch(stock_arguments((), args[0])[1])
-        return patch(*stock_arguments(args, {})[0])
+        with context.copies.in_doubt():
+            if len(args) == 1 and isinstance(args[0], dict):
+                return patch(stock_arguments((), args[0])[1])
+            return patch(*stock_arguments(args, {})[0])
 
     return call
 
 
-def _wrapped_handler(handler: Any, report: Report) -> Any:
+def _wrapped_handler(handler: Any, context: Context) -> Any:
     if not (owner := trust().owner(handler)):
         return handler
 
     def call(layer: Any, *args: Any) -> Any:
-        report.notes.add(f"{owner} runs each {type(layer).__name__} itself")
-        return handler(original(layer), *stock_arguments(args, {})[0])
+        context.report.notes.add(f"{owner} runs each {type(layer).__name__} itself")
+        with context.copies.in_doubt():
+            return handler(original(layer), *stock_arguments(args, {})[0])
 
     return call

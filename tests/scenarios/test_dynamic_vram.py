@@ -9,7 +9,9 @@ import torch
 from onediff_comfy.deploy.recording import Replay
 from onediff_comfy.host import memory
 from onediff_comfy.host.weights.dynamic import MERGES, DynamicWeights
+from support.meddling import meddling
 from support.rig import CALLS, distance, vae_dtype
+from support.third_party import foreign
 from support.transformers import IN_FP32, drawn_by, transformer
 from support.transformers import lora as transformer_lora
 from support.workflows import (
@@ -266,6 +268,14 @@ def test_a_control_lora_with_a_lora_gives_stocks_picture(rig):
     controls = [control(fast_net("control_lora"))]
     runs = rig.follows(*(picture(FAST, *c, controls=controls) for c in ([], [lora("conv")])), in_graphs=False)
     assert all(run.unet.in_graphs == run.unet.blocks > 0 for run in runs)
+
+
+@pytest.mark.parametrize("kind", ["scaled_weights", "scaled_norms", "replaced_norms"])
+@pytest.mark.parametrize("chain", [[], [foreign("uses_numpy")]], ids=["as a full graph", "with graph breaks"])
+def test_a_write_in_mid_run_takes_effect(rig, kind, chain):
+    """Graphs read the small weights in copies of ours."""
+    meddled = picture(FAST, *chain, meddling(kind, "later steps"), steps=5)
+    rig.follows(picture(FAST, *chain, steps=5), meddled, picture(FAST, *chain, steps=5))
 
 
 @pytest.mark.gpu

@@ -62,7 +62,7 @@ def test_code_that_is_met_after_a_patch_has_run_gets_stocks_values_and_both_run_
 def test_meddling_with_a_transformer(rig, kind):
     chains = [FAST], [FAST, meddling(kind, "later steps")], [meddling(kind, amount=0.5), FAST], [FAST]
     *_, after = rig.follows(
-        *(drawn_by("z_image" if kind == "scaled_norms" else "flux", resident, IN_FP32, *chain) for chain in chains),
+        *(drawn_by("z_image" if "norms" in kind else "flux", resident, IN_FP32, *chain) for chain in chains),
         in_graphs=False,
     )
     after.assert_all_in_graphs(rig.engine)

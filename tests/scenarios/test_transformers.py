@@ -300,10 +300,10 @@ def test_a_cancel_that_a_product_raises_ends_the_run_and_costs_nothing(rig, engi
 
     left = iter(range(calls, -1000, -1))
 
-    def modulate(*args):
+    def modulate(*args, **kwargs):
         if next(left) == 0:
             manager.interrupt_current_processing()
-        return fused.modulate(*args)
+        return fused.modulate(*args, **kwargs)
 
     monkeypatch.setattr(engine_in_use, "kernels", lambda: {fused.modulate: modulate})
     with pytest.raises(Interrupted):

@@ -99,9 +99,9 @@ def install(monkeypatch):
         elif dirty:
             layer._v_signature = None
 
-    def cast_bias_weight(layer, x=None, **kwargs):
+    def cast_bias_weight(layer, x=None, dtype=None, device=None, **kwargs):
         if not hasattr(layer, "_v") or (signature := layer._v[0].fault(*layer._v[1:])) is None:
-            return cast(layer, x, **kwargs)
+            return cast(layer, x, dtype, device, **kwargs)
         if signature != layer._v_signature:
             pairs = zip(memory[layer._v], (layer.weight, layer.bias), strict=True)
             layer._v_weight, layer._v_bias = (None if to is None else to.copy_(w).detach() for to, w in pairs)

@@ -32,7 +32,7 @@ def comfyuis_sdpa(unet, amount):
 def attention_under_its_own_name(unet, amount):
     from comfy.ldm.modules import attention
 
-    inner = attention.optimized_attention.__wrapped__
+    inner = getattr(attention.optimized_attention, "__wrapped__", attention.optimized_attention)
     changed = functools.wraps(inner)(lambda *args, **kwargs: inner(*args, **kwargs) * amount)
     return replaced.object(attention, "optimized_attention", attention.wrap_attn(changed))
 

@@ -54,6 +54,17 @@ def scaled_norms(network, amount):
     return written(layers(network, (1,)), lambda weight: weight.mul_(1 + amount / 4))
 
 
+@contextmanager
+def replaced_norms(network, amount):
+    """The old weights stay alive."""
+    with ExitStack() as undo:
+        for norm in layers(network, (1,)):
+            undo.enter_context(
+                replaced.object(norm, "weight", torch.nn.Parameter(norm.weight * (1 + amount / 4), False))
+            )
+        yield
+
+
 def one_scaled_row(network, amount):
     return written(layers(network, (2, 4, 5)), lambda weight: weight[len(weight) // 3].mul_(2 * amount - 2))
 
@@ -131,7 +142,7 @@ def _by_name(*changes):
 
 
 WITHOUT_ATTENTION = _by_name(
-    scaled_weights, scaled_norms, one_scaled_row, a_merged_lora, hooks_that_write, a_counting_activation
+    scaled_weights, scaled_norms, replaced_norms, one_scaled_row, a_merged_lora, hooks_that_write, a_counting_activation
 )
 ANYWHERE = WITHOUT_ATTENTION | _by_name(
     attention_that_copies_the_options, attention_with_a_table, attention_that_tries_torchscript
