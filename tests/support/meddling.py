@@ -9,7 +9,7 @@ from unittest.mock import patch as replaced
 import torch
 import torch.nn.functional as F
 
-from .meddling_anywhere import ANYWHERE, scaled_weights
+from .meddling_anywhere import ANYWHERE, flipped_or_doubled
 from .rig import CALLS
 from .workflows import custom_node
 
@@ -135,7 +135,7 @@ def _writes_weights_and_takes_it_back(model, amount, is_due, undo):
         CALLS.append(options["block"])
         undo.close()
         if is_due(options) and options["block"][0] == "middle":
-            undo.enter_context(scaled_weights(middle, 4 * amount))
+            undo.enter_context(flipped_or_doubled(middle, amount))
         return x
 
     model.set_model_attn2_output_patch(patch)

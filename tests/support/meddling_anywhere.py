@@ -46,6 +46,17 @@ def written(chosen, write):
             weight.copy_(values)
 
 
+@contextmanager
+def flipped_or_doubled(network, amount):
+    """Both are exact and undo themselves, so two such writes may end in any order."""
+    weights, factor = list(map(_in_use, layers(network, (2, 4, 5)))), -1.0 if amount < 0 else 2.0
+    torch._foreach_mul_(weights[::3], factor)
+    try:
+        yield
+    finally:
+        torch._foreach_div_(weights[::3], factor)
+
+
 def scaled_weights(network, amount):
     return written(layers(network, (2, 4, 5)), lambda weight: weight.mul_(1 + amount / 8))
 
@@ -83,7 +94,7 @@ def hooks_that_write(network, amount):
     with ExitStack() as hooks, ExitStack() as undo:
         for block in (each for each in network.modules() if type(each).__name__.endswith("Block")):
             if not any(type(inner).__name__.endswith("Block") for inner in list(block.modules())[1:]):
-                pre = block.register_forward_pre_hook(lambda m, _: undo.enter_context(scaled_weights(m, amount)))
+                pre = block.register_forward_pre_hook(lambda m, _: undo.enter_context(flipped_or_doubled(m, amount)))
                 hooks.enter_context(pre)
                 hooks.enter_context(block.register_forward_hook(lambda *_: undo.close()))
         yield
