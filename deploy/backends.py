@@ -17,7 +17,7 @@ from ..graph.fallback import Fallback, Reason
 from .block import DeployableBlock
 from .compiled import is_under_compile
 from .context import Context, Policy
-from .onediff import register_backend
+from .onediff import DeployableModule, register_backend
 from .report import Report
 from .turns import turn
 
@@ -85,18 +85,22 @@ class Standalone:
         return result
 
 
-class DeployedModule(DeployableBlock):
+class DeployedModule(DeployableModule):
     """Any torch module as one block."""
 
     def __init__(self, module: nn.Module, engine: str) -> None:
-        standalone = Standalone(type(module).__name__, engine, Policy())
-        super().__init__(module, standalone.context)
-        self._standalone = standalone
+        super().__init__()
+        self.module, self._standalone = module, Standalone(type(module).__name__, engine, Policy())
+        self._block = DeployableBlock(module, self._standalone.context)
+
+    @property
+    def report(self) -> Report:
+        return self._block.report
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         values = chain(self.module.parameters(), args, kwargs.values(), [torch.empty(0)])
         sample = next(value for value in values if isinstance(value, torch.Tensor))
-        deployed, stock = (partial(function, *args, **kwargs) for function in (super().forward, self.module))
+        deployed, stock = (partial(function, *args, **kwargs) for function in (self._block, self.module))
         return self._standalone.call(sample, deployed, stock, None)
 
     def __getattr__(self, name: str) -> Any:

@@ -26,14 +26,14 @@ class CacheEntry:
         The cause may lie in the circumstances, so it lapses with the run, or when a function that it used is replaced.
         """
         reason, bindings, failed_in = self._failure or (None, Bindings(), None)
-        return reason if failed_in == version and bindings.hold() else None
+        return reason if failed_in == version and bindings.are_current() else None
 
     def fail(self, reason: Reason, bindings: Bindings, version: Hashable) -> None:
         self._failure = reason, bindings, version
 
     def make_room(self) -> bool:
         if len(self.recordings) >= MAX_VARIANTS:
-            self.recordings = [recording for recording in self.recordings if recording.bindings.hold()]
+            self.recordings = [recording for recording in self.recordings if recording.bindings.are_current()]
         return len(self.recordings) < MAX_VARIANTS and not self.is_closed
 
 

@@ -7,18 +7,17 @@ serves every block until untrusted code has run, since nothing else can write in
 import weakref
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from typing import Protocol
+from typing import Any, Protocol
 
-from torch import Tensor
-
+from ..engines.derived import DerivedWeights
 from ..graph.addresses import Mirror, Samples
 
 
 class Holder(Protocol):
-    """A block."""
+    """A module's binding."""
 
-    def copies(self) -> tuple[Samples, dict[int, tuple[Tensor, Tensor]]]:
-        """Samples of what its derived weights were made from, and its small weights, each with a plain copy."""
+    derived: DerivedWeights
+    weights: Any
 
     def rewrite_copies(self) -> None: ...
 
@@ -63,10 +62,10 @@ class Copies:
         """It does not wait for the device."""
         if self._verdict:
             return
-        parts = [holder.copies() for holder in self._holders] if version == self._version else []
-        if (samples := [part[0] for part in parts]) != self._samples[0]:
+        holders = list(self._holders) if version == self._version else []
+        if (samples := [holder.derived.samples for holder in holders]) != self._samples[0]:
             self._samples = samples, Samples.joined(samples)
-        small: list = [part[1] for part in parts if part[1]]
+        small: list = [holder.weights.copied for holder in holders if holder.weights.copied]
         if list(map(id, small)) != list(map(id, self._mirror[0])):
             pairs = [pair for table in small for pair in table.values()]
             self._mirror = small, Mirror(*zip(*pairs, strict=True)) if pairs else lambda: None

@@ -97,4 +97,4 @@ class Journal:
         return result
 
     def _is_unchanged(self, watch: Watch | Guard) -> bool:
-        return watch.holds() and self._weights.hold()
+        return watch.holds() and self._weights.holds()

@@ -49,7 +49,7 @@ class LiveLayers:
         return None
 
     @contextmanager
-    def held(self) -> Iterator[Placement | None]:
+    def pinned(self) -> Iterator[Placement | None]:
         """After `check`. Added code may keep state even if it is trusted, so it must run on every call."""
         with ExitStack() as stack:
             yield self._placement(stack) if self._are_plain else None
@@ -57,7 +57,7 @@ class LiveLayers:
     def _placement(self, stack: ExitStack) -> Placement | None:
         tensors: list[Tensor] = []
         for layer in self.by_path.values():
-            if (read := self._source.hold(layer, stack)) is None:
+            if (read := self._source.pin(layer, stack)) is None:
                 return None
             tensors += [part for tensor in read if tensor is not None for part in _parts(tensor)]
         if any(type(tensor) not in PLAIN_TENSORS or tensor.device != self._device for tensor in tensors):

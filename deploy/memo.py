@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ..graph.addresses import Samples
+from .binding import Binding
 from .block import DeployableBlock
 
 
@@ -20,16 +21,22 @@ class Memo:
     def __call__(self, block: DeployableBlock, x: Tensor, *constants: Any) -> Any:
         """The comparison waits for the device."""
         last, has_same_weights = self._last, self._samples.compare()
-        is_same = last and block.is_unchanged() and last[0] == _key(block, x, constants) and torch.equal(last[1], x)
+        is_same = (
+            last and _is_unchanged(block.binding) and last[0] == _key(block, x, constants) and torch.equal(last[1], x)
+        )
         if last and is_same and has_same_weights():
             return last[2]
         self._last, replays = None, block.report.replays
         result = block.forward(x, *constants)
         if block.context.version is not None and block.report.replays > replays:
             self._last = _key(block, x, constants), x.clone(), result
-            self._samples = Samples(block.weights_in_use(), self._samples)
+            self._samples = Samples([weight for _, weight in block.binding.weights.in_use()], self._samples)
         return result
 
 
+def _is_unchanged(binding: Binding) -> bool:
+    return binding.holds() and all(recording.bindings.are_current() for recording in binding.replays)
+
+
 def _key(block: DeployableBlock, x: Tensor, constants: tuple[Any, ...]) -> Hashable:
-    return id(block), block.load, x.shape, x.dtype, x.device, constants
+    return id(block), block.binding.load, x.shape, x.dtype, x.device, constants

@@ -59,8 +59,8 @@ class Deployment:
         self._blocks: dict[str, DeployableBlock] = {}
         self._layers = inner_blocks(context)
 
-    def call_untrusted(self, root: nn.Module, function: Callable[[], Any]) -> Any:
-        """Calls code that runs the model itself. The blocks that it calls replay."""
+    def call_redirected(self, root: nn.Module, function: Callable[[], Any]) -> Any:
+        """Calls code that runs the model itself, and not a proxy. The blocks that it calls replay."""
         with self._layers.replaying_under(root, ""):
             return function()
 

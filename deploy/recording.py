@@ -26,9 +26,16 @@ class Recording:
     """Shared by all blocks of one structure."""
 
     def __init__(
-        self, program: Program, compile: Callable[[fx.Graph], Executable], assumptions: Hashable, bindings: Bindings
+        self,
+        program: Program,
+        compile: Callable[[fx.Graph], Executable],
+        assumptions: Hashable,
+        bindings: Bindings,
+        written: tuple[int, ...] = (),
     ) -> None:
-        self.program, self.assumptions, self.bindings = program, assumptions, bindings
+        """`written` are the positions of the inputs that the block writes to."""
+        self.program, self.assumptions, self.bindings, self.written = program, assumptions, bindings, written
+        self.has_breaks = any(isinstance(step, Break) for step in program.steps)
         self.executables = [compile(step.graph) for step in program.steps if isinstance(step, Piece)]
         self.checks = 0
         """At how many sizes it has agreed with eager."""

@@ -28,6 +28,6 @@ class WeightSource:
         """
         return None
 
-    def hold(self, layer: nn.Module, stack: ExitStack) -> list[Any] | None:
+    def pin(self, layer: nn.Module, stack: ExitStack) -> list[Any] | None:
         """What a live layer reads, held in place until `stack` closes, or None if it would have to fetch that."""
         return [*layer._parameters.values(), *layer._buffers.values()]

@@ -120,3 +120,6 @@ class Engine(ABC):
 
     def limit_memory(self, nbytes: float, copies: float = math.inf) -> None:  # noqa: B027
         """Gives everything back if it holds more than `nbytes`. It copies weights only up to `copies`."""
+
+    def release_memory(self) -> None:  # noqa: B027
+        """Gives everything back, and takes nothing until the next limit, when it tries again what it went without."""

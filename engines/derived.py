@@ -36,7 +36,7 @@ class DerivedWeights:
         """It names the load of the weights that they were made from. With None, nothing may be kept."""
         self.samples = Samples()
         """Those of the sources. It is replaced whenever a kept tensor is written."""
-        self.hold_layers: Callable[[], AbstractContextManager[Placement | None]] = nullcontext
+        self.pin_layers: Callable[[], AbstractContextManager[Placement | None]] = nullcontext
         """Holds the weights of the block's live layers in place. It gives None if a layer would do more than read."""
         self._kept: dict[Recipe, torch.Tensor] = {}
 

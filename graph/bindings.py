@@ -26,7 +26,7 @@ class Bindings:
     def update(self, other: "Bindings") -> None:
         self._found = other._found | self._found
 
-    def hold(self) -> bool:
+    def are_current(self) -> bool:
         if len(self._columns[0]) != len(self._found):
             self._columns = tuple(
                 zip(*[(space.get, name, value) for space, name, value in self._found.values()], strict=True)

@@ -39,6 +39,15 @@ def out_of_place(function: Any, kwargs: dict[str, Any]) -> tuple[Callable[..., A
     return None
 
 
+def as_assignment(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any] | None:
+    """The index and the values, if the call amounts to `args[0][index] = values`."""
+    if function is torch.Tensor.__setitem__:
+        return args[1], args[2]
+    if function in (torch.Tensor.copy_, torch.Tensor.fill_, torch.Tensor.zero_) and len(args) <= 2 and not kwargs:
+        return ..., (*args, 0)[1]
+    return None
+
+
 def is_unrepeatable(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     """Arguments that make an otherwise pure operation random, stateful or dependent on a tensor's values."""
     if kwargs.get("out") is not None:

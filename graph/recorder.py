@@ -1,7 +1,8 @@
 """Watches one ordinary eager call and writes down its tensor operations.
 
-The recorder never changes or interrupts the call. When it meets something that a replay would get wrong, it notes
-why, stops watching and lets the call finish, so that stateful code still runs exactly once.
+The recorder never changes the call, and stops it only where its owner allows a fresh start. When it meets something
+that a replay would get wrong, it notes why, stops watching and lets the call finish, so that stateful code still runs
+exactly once.
 """
 
 import itertools
@@ -25,6 +26,7 @@ from .sizes import Dim, Expression, Formula, Size, dims, free_shape
 from .spec import Spec
 from .tape import Op, Section, Storage, Value, divide
 from .tree import PLAIN, concrete, fill, flatten, outline
+from .writes import Views, WritesToInput, with_part
 
 
 class Recorder(TorchFunctionMode):
@@ -35,11 +37,13 @@ class Recorder(TorchFunctionMode):
         is_pure: Callable[[Callable[..., Any]], bool],
         untrusted: Callable[[CodeType], str | None],
         sizes: Sequence[torch.Size] | None = None,
+        *,
+        may_restart: bool = False,
     ) -> None:
         """`is_pure` accepts a torch callable. `untrusted` names the owner of code that is not trusted.
 
         `weights` are tensors or live layers. With `sizes`, the call's `torch.Size` arguments, the program is
-        recorded for any size.
+        recorded for any size. With `may_restart`, a write to an input raises `WritesToInput` instead of happening.
         """
         super().__init__()
         self.bindings = Bindings()
@@ -53,6 +57,8 @@ class Recorder(TorchFunctionMode):
         self._numbers = itertools.count()
         self._values: dict[int, tuple[weakref.ref[torch.Tensor], Value]] = {}
         self._sections = [Section()]
+        self._views = Views(self._numbers, lambda op: self._sections[-1].ops.append(op))
+        self._guarded = {_address(tensor): at for at, tensor in enumerate(inputs) if may_restart and tensor.numel()}
         self._reason: Reason | None = None
         self._paused = False
         self._patch: str | None = None
@@ -64,7 +70,7 @@ class Recorder(TorchFunctionMode):
         """What the call must be given in place of `sizes`."""
         for position, (name, tensor) in enumerate(weights):
             if id(tensor) not in self._values:
-                self._track(tensor, Storage(None)).weight = (position, name)
+                self._track(tensor, Storage(False)).weight = (position, name)
             else:
                 self.fall_back(Reason(f"the weight {name} is also reached under another name"))
 
@@ -134,7 +140,7 @@ class Recorder(TorchFunctionMode):
         except Fallback as fallback:
             self.fall_back(fallback.reason)
         else:
-            made = [self._track(tensor, Storage(len(self._sections))) for tensor in outputs]
+            made = [self._track(tensor, Storage(True)) for tensor in outputs]
             self._sections[-1].ops.append(Op(function, tuple(reads), {}, reads, made, None))
 
     @contextmanager
@@ -161,6 +167,9 @@ class Recorder(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        writes = effects.out_of_place(function, kwargs) or effects.as_assignment(function, args, kwargs)
+        if writes and not (self._paused or self._reason) and _address(args[0]) in self._guarded:
+            raise WritesToInput(self._guarded[_address(args[0])])
         result = function(*concrete(args), **concrete(kwargs)) if self._any_size else function(*args, **kwargs)
         if not (self._paused or self._reason):
             try:
@@ -224,8 +233,10 @@ class Recorder(TorchFunctionMode):
 
     def _write_down(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
         name = effects.name_of(function)
-        pure = effects.out_of_place(function, kwargs)
-        if pure:
+        pure, assignment = effects.out_of_place(function, kwargs), effects.as_assignment(function, args, kwargs)
+        if assignment:  # The view is taken and judged as any other, and the values follow it as one more argument.
+            function, args, result = torch.Tensor.__getitem__, (args[0], *assignment), args[0]
+        elif pure:
             function, kwargs = pure
         if not self._is_pure(function) or effects.is_unrepeatable(function, args, kwargs):
             raise Fallback(f"the operation {name} cannot be replayed")
@@ -244,9 +255,15 @@ class Recorder(TorchFunctionMode):
                 return argument
             raise Fallback(f"the operation {name} is given a {type(argument).__name__}")
 
+        if assignment and self._is_own_view(*args):
+            return
         arguments: Any = fx.node.map_aggregate((tuple(args), kwargs), read)
         made: Value | list[Value]
-        if pure:
+        if assignment:
+            whole, index, values = arguments[0]
+            function, arguments = with_part, ((whole, values, function, None, index), {})
+            made = self._overwrite(name, result, sources[:1], reads)
+        elif pure:
             made = self._overwrite(name, result, sources, reads)
         elif isinstance(result, torch.Tensor):
             if name in effects.MAY_COPY:
@@ -259,30 +276,42 @@ class Recorder(TorchFunctionMode):
             made = [self._result(name, item, sources, reads) for item in result]
         else:
             raise Fallback(f"the operation {name} reads a tensor's values in Python")
-        self._sections[-1].ops.append(Op(function, arguments[0], arguments[1], reads, made, self._patch))
+        op = Op(function, arguments[0], arguments[1], reads, made, self._patch)
+        self._sections[-1].ops.append(op)
+        for part, value in enumerate(made) if isinstance(made, list) else [(None, made)]:
+            if not (pure or assignment) and any(value.storage is each.storage for each in reads):
+                value.view = op, part
+
+    def _is_own_view(self, whole: torch.Tensor, index: Any, values: Any) -> bool:
+        """Python ends `x[i] += y` by assigning the view that it has just written to back to its own place."""
+        (_, target), (_, given) = (self._values.get(id(each), (None, None)) for each in (whole, values))
+        op = given.view[0] if target and given and given.view and given.writes == given.storage.writes else None
+        if not (op and target and op.function is torch.Tensor.__getitem__ and op.reads[0] is target):
+            return False
+        return bool(op.args[1] == fx.node.map_aggregate(index, lambda each: getattr(each, "expression", each)))
 
     def _result(self, name: str, tensor: torch.Tensor, sources: list[torch.Tensor], reads: list[Value]) -> Value:
         if tensor.device != self._device:
             raise Fallback(f"the operation {name} leaves {self._device}")
-        address = tensor.untyped_storage().data_ptr()
         for source, value in zip(sources, reads, strict=True):
-            if source.untyped_storage().data_ptr() == address:
+            if _address(source) == _address(tensor):
                 return self._track(tensor, value.storage)
-        return self._track(tensor, Storage(len(self._sections)))
+        return self._track(tensor, Storage(True))
 
     def _overwrite(self, name: str, tensor: torch.Tensor, sources: list[torch.Tensor], reads: list[Value]) -> Value:
-        """An in-place call is recorded out of place, which is equivalent while nothing else reads that memory."""
+        """An in-place call is recorded out of place."""
         storage = reads[0].storage
-        if storage.piece != len(self._sections) or any(source.dtype != tensor.dtype for source in sources):
+        if not storage.is_owned or any(source.dtype != tensor.dtype for source in sources):
             raise Fallback(f"the operation {name} writes in place to a tensor that the graph does not own")
         if storage.size_decides_sharing:
             for shape in self._shapes.values():
                 self._fix(shape)
-        storage.writes += 1
-        return self._track(tensor, storage)
+        value = self._views.written(reads[0])
+        self._values[id(tensor)] = (weakref.ref(tensor), value)
+        return value
 
     def _track_outside(self, tensor: torch.Tensor) -> Value:
-        value = self._track(tensor, Storage(None))
+        value = self._track(tensor, Storage(False))
         if self._any_size:
             self._shapes[value.number] = self._symbolic(value.number, value.spec.shape, free_shape(value.spec.shape))
         return value
@@ -297,8 +326,7 @@ class Recorder(TorchFunctionMode):
         reference, value = self._values.get(id(tensor), (None, None))
         if reference is None or value is None or reference() is not tensor:
             raise Fallback("the block uses a tensor that is neither an input nor a weight")
-        if value.writes != value.storage.writes:
-            raise Fallback("the block reads a tensor after writing to it through a view")
+        self._values[id(tensor)] = (reference, value := self._views.current(value))
         return value
 
     def _hand_on(self, tree: Any) -> Hashable:
@@ -306,6 +334,7 @@ class Recorder(TorchFunctionMode):
             value = self._value(tensor)
             if value.weight:
                 raise Fallback(f"the block hands out its weight {value.weight[1]}")
+            value.storage.is_owned = False
             self._sections[-1].handed_on.append(value.number)
             return value.number
 
@@ -314,3 +343,7 @@ class Recorder(TorchFunctionMode):
             return size.expression
 
         return outline(tree, number, size)
+
+
+def _address(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()

@@ -1,7 +1,7 @@
 """The list of calls that a recorder has seen, and its division into a program."""
 
 import operator
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,9 +18,11 @@ from .spec import Spec
 class Storage:
     """Memory shared by a tensor and its views."""
 
-    piece: int | None
-    """The piece that allocated it, or None if it came from outside."""
+    is_owned: bool
+    """Whether the block allocated it, and no patch has seen it."""
     writes: int = 0
+    newest: "Value | None" = None
+    """What the last write left, in a view or in the whole."""
     size_decides_sharing: bool = False
     """Whether it went through an operation that copies at some sizes and gives a view at others."""
 
@@ -34,9 +36,11 @@ class Value:
     writes: int
     """How often the storage had been written when this value was taken."""
     weight: tuple[int, str] | None = None
+    view: "tuple[Op, int | None] | None" = None
+    """The call that took it from the first tensor that it read, and which of that call's results it is."""
 
 
-@dataclass
+@dataclass(eq=False)
 class Op:
     function: Callable[..., Any]
     args: tuple[Any, ...]
@@ -61,6 +65,7 @@ def divide(sections: list[Section], result: Hashable, *, any_size: bool) -> Prog
     steps: list[Formula | Piece | Break] = []
     needed: set[int] = set()
     specs: dict[int, Spec] = {}
+    handed_on = {number for section in sections for number in section.handed_on}
     for section in reversed(sections):
         if section.graph_break:
             steps.append(section.graph_break)
@@ -69,7 +74,7 @@ def divide(sections: list[Section], result: Hashable, *, any_size: bool) -> Prog
         conditions = [op for op in section.ops if isinstance(op, Formula)]
         early = [condition for condition in conditions if not _reads(condition, made)]
         if outputs := [value for number, value in made.items() if number in needed]:
-            piece = _PieceBuilder(made).build(section.ops, outputs)
+            piece = _PieceBuilder(made).build(section.ops, outputs, handed_on)
             steps.append(piece)
             needed.update(piece.inputs, (dim.number for size in piece.sizes for dim in dims(size)))
             specs.update((value.number, value.spec) for value in outputs)
@@ -82,6 +87,20 @@ def divide(sections: list[Section], result: Hashable, *, any_size: bool) -> Prog
 
 def _results(op: Op) -> list[Value]:
     return op.result if isinstance(op.result, list) else [op.result]
+
+
+def _overlap(first: Value, second: Value) -> bool:
+    """Views that go back to different parts of one split do not. Nor do values from before and after a write."""
+    if (first.storage, first.writes) != (second.storage, second.writes):
+        return False
+    parts = dict(_views_behind(first))
+    return all(parts.get(op, part) == part for op, part in _views_behind(second))
+
+
+def _views_behind(value: Value) -> Iterator[tuple[Op, int | None]]:
+    while value.view:
+        yield value.view
+        value = value.view[0].reads[0]
 
 
 def _reads(expression: Expression, made: dict[int, Value]) -> bool:
@@ -103,11 +122,11 @@ class _PieceBuilder:
         self._nodes: dict[int, fx.Node] = {}
         self._sizes: dict[Expression, fx.Node] = {}
 
-    def build(self, ops: list[Op | Formula], outputs: list[Value]) -> Piece:
+    def build(self, ops: list[Op | Formula], outputs: list[Value], handed_on: set[int]) -> Piece:
         calls = [op for op in ops if isinstance(op, Op)]
         reads = list(dict.fromkeys(value for op in calls for value in op.reads if value.number not in self._made))
-        storages = {value.storage for value in outputs}
-        if len(storages) < len(outputs) or any(value.storage in storages for value in reads):
+        seen_outside = [value for value in outputs if value.number in handed_on]
+        if any(_overlap(value, other) for value in seen_outside for other in (*outputs, *reads) if other is not value):
             raise Fallback("the block hands out views that share memory, which a replay would separate")
 
         activations = [value for value in reads if not value.weight]

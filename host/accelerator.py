@@ -23,8 +23,9 @@ from ..engines.base import Engine
 from ..graph.fallback import Fallback, Reason, first_line
 from . import memory, status, timing
 from .models.family import Family
+from .needs import require
 from .patches import attention
-from .patches.block_call import TransformerCall
+from .patches.block_call import BlockCall, is_given_options
 from .patches.slots import trust
 from .settings import Settings
 from .stack import in_one_chunk
@@ -34,6 +35,9 @@ from .weights.version import current_run
 log = logging.getLogger("onediff_comfy")
 
 Accelerate = Callable[[Any, Settings], Any]
+
+_SLIPS = (ImportError, AttributeError, KeyError, TypeError)
+"""What a mistake of ours raises while a model is hooked. It costs the speed-up, and not the picture."""
 
 NO_DEEP_CACHE = "DeepCache is not applied"
 _NO_FP8 = "Quantization is not applied: fp8 needs the cuda engine and an RTX 40 series card or newer"
@@ -58,8 +62,8 @@ def or_stock(model: str) -> Callable[[Accelerate], Accelerate]:
                 return accelerate(stock, settings)
             except Fallback as fallback:
                 report = Report(model, "stock", reasons={fallback.reason: set()})
-            except (ImportError, AttributeError, TypeError) as error:
-                report = Report(model, "stock", reasons={missing_hook(error): set()})
+            except _SLIPS as error:
+                report = Report(model, "stock", reasons={_our_fault(error): set()})
             if settings.boosters.deep_cache:
                 report.notes.add(NO_DEEP_CACHE)
             if settings.boosters.quantization:
@@ -73,16 +77,17 @@ def or_stock(model: str) -> Callable[[Accelerate], Accelerate]:
     return decorate
 
 
-def missing_hook(error: Exception) -> Reason:
-    log.debug("A hook into ComfyUI is missing", exc_info=error)
-    return Reason(f"this ComfyUI lacks something that onediff-comfy relies on: {first_line(error)}", "update both")
+def _our_fault(error: Exception) -> Reason:
+    log.debug("onediff-comfy failed", exc_info=error)
+    return Reason(f"onediff-comfy failed with {type(error).__name__}: {first_line(error)}", "please report this")
 
 
 class Accelerator:
     def __init__(self, family: Family, settings: Settings, device: torch.device, dtype: torch.dtype) -> None:
-        """It touches each hook that it will need, so that the node can still pass the model through."""
         import comfy.model_management as manager
 
+        require("comfy_execution.utils", "get_executing_context current_executing_context")
+        require(manager, "current_loaded_models LoadedModel extra_reserved_memory InterruptProcessingException")
         self.family, self.settings, self.device = family, settings, torch.device(device)
         self.engine = _engine(family, settings, self.device, dtype)
         self._policy = Policy(
@@ -150,20 +155,20 @@ class Accelerator:
             try:
                 stack.enter_context(turn(x.device))
                 if not self.has_run or self._run is None:  # Outside ComfyUI's executor, every call is a run's first.
-                    room = memory.allow(self.engine, self.family.name, root, x.device, activations())
-                    self._too_slow = self._why_slower_than_stock(x, room, dynamic) if needs_graphs else None
+                    allowance = memory.allow(self.engine, self.family.name, root, x.device, activations())
+                    self._too_slow = self._why_slower_than_stock(x, allowance, dynamic) if needs_graphs else None
                 if self._too_slow:
                     raise Fallback(self._too_slow)
                 if reason := untrusted or (method and self._check_code(root, method)):
                     self.report.fall_back(reason)
-                    deployed = functools.partial(Deployment.call_untrusted, root=root, function=stock)
+                    deployed = functools.partial(Deployment.call_redirected, root=root, function=stock)
                 deployment = self._deployment(root, dynamic)
                 deployment.context.version = version
                 self._acquire(stack, deployment.context.source, root, x, version)
             except Fallback as fallback:
                 self.fall_back(fallback.reason)
-            except (ImportError, AttributeError, KeyError, TypeError) as error:
-                self.fall_back(missing_hook(error))
+            except _SLIPS as error:
+                self.fall_back(_our_fault(error))
             else:
                 _running.add(running)
                 stack.callback(_running.remove, running)
@@ -180,13 +185,13 @@ class Accelerator:
                 return result
         return stock()
 
-    def _why_slower_than_stock(self, x: torch.Tensor, room: float, dynamic: bool) -> Reason | None:
+    def _why_slower_than_stock(self, x: torch.Tensor, allowance: memory.Allowance, dynamic: bool) -> Reason | None:
         if dynamic and not self.family.is_live:
-            return STREAMS if memory.must_stream(room) else None
-        if memory.is_slower_than_stock(x, room):
+            return STREAMS if allowance.streams else None
+        if not allowance.graphs and memory.needs_graphs(x):
             return _NO_ROOM
         is_flagged = self.family.is_live and self.engine.graphs_are_off
-        return _NO_GRAPHS if is_flagged and memory.is_slower_than_stock(x, 0) else None
+        return _NO_GRAPHS if is_flagged and memory.needs_graphs(x) else None
 
     def _check_code(self, root: nn.Module, method: Any) -> Reason | None:
         subject, trust = f"the {self.family.name}'s forward", self._policy.trust
@@ -247,7 +252,7 @@ def _engine(family: Family, settings: Settings, device: torch.device, dtype: tor
     memory.declare(engine, device)
     graphs = not any(getattr(args, flag, False) for flag in ("disable_cuda_graphs", "disable_comfy_compiler"))
     engine.prepare(timing.capturing if graphs else None)
-    if family.transformers and (wanted := settings.boosters.quantization):
+    if family.takes_fp8 and (wanted := settings.boosters.quantization):
         return engine.quantized(wanted.linear_percentage, wanted.linear_density) or engine
     return engine
 
@@ -255,13 +260,13 @@ def _engine(family: Family, settings: Settings, device: torch.device, dtype: tor
 def _unapplied_boosters(family: Family, settings: Settings, engine: Engine) -> list[str]:
     notes = [NO_DEEP_CACHE] if settings.boosters.deep_cache and not family.has_skips else []
     if settings.boosters.quantization and not engine.lossy:
-        notes.append(_NO_FP8 if family.transformers else f"Quantization is not applied to a {family.name}")
+        notes.append(_NO_FP8 if family.takes_fp8 else f"Quantization is not applied to a {family.name}")
     return notes
 
 
 def _block_call(
     family: Family, engine: Engine, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Call:
-    if isinstance(module, family.transformers):
-        return TransformerCall(module, args, kwargs, engine)
+    if is_given_options(module, kwargs):
+        return BlockCall(module, args, kwargs, engine)
     return family.call(module, args, kwargs)

@@ -30,6 +30,19 @@ _EVERYTHING = 1e29
 _least_room: dict[tuple[str, str], float] = {}
 
 
+class Allowance(NamedTuple):
+    """What the engine may do with one model in one run."""
+
+    nbytes: float
+    """All that it may hold."""
+    copies: float
+    """The part of that which weight copies may take."""
+    graphs: bool
+    """Whether there is enough for graphs to pay."""
+    streams: bool
+    """Whether the model's weights do not fit beside its activations, so that pinning them would leave those no room."""
+
+
 class _DynamicModel(NamedTuple):
     module: nn.Module
     buffer: Any
@@ -74,12 +87,12 @@ def _entry(name: str, device: torch.device) -> tuple[Any, Any]:
 
         def partially_unload(self, device_to: Any, memory_to_free: float = 0, *args: Any, **kwargs: Any) -> int:
             held = self.loaded_size()
-            ENGINES[name].limit_memory(held - memory_to_free)
+            ENGINES[name].limit_memory(max(0, held - memory_to_free))
             return held - self.loaded_size()
 
         def detach(self, unpatch_all: bool = True) -> Any:
             if unpatch_all:
-                ENGINES[name].limit_memory(0)
+                ENGINES[name].release_memory()
             return self.model
 
     class Entry(manager.LoadedModel):
@@ -95,10 +108,10 @@ def _entry(name: str, device: torch.device) -> tuple[Any, Any]:
     return Entry(companion), companion
 
 
-def allow(engine: Engine, model: str, root: nn.Module, device: torch.device, activations: float) -> float:
-    """Limits the engine at the start of a run, and gives its room in bytes, which is negative if `root` does not fit.
+def allow(engine: Engine, model: str, root: nn.Module, device: torch.device, activations: float) -> Allowance:
+    """Limits the engine at the start of a run.
 
-    The room is what is free or evictable, less the run's own weights, its `activations` and the reserves. Dynamic
+    Its room is what is free or evictable, less the run's own weights, its `activations` and the reserves. Dynamic
     VRAM serves the models in order, the denoiser first, so pinning those that fit takes nothing from those that stream.
     Whatever the engine held would add to their uploads, so beside them there is no room.
     """
@@ -112,28 +125,21 @@ def allow(engine: Engine, model: str, root: nn.Module, device: torch.device, act
     for module, buffer, in_this_run in models:
         room -= buffer.offset if in_this_run else 0
         fits |= room >= 0 and root in (module, *module.children())
-    _limit(engine, model, max(1, room))
-    return max(0, room) if fits else room
-
-
-def _limit(engine: Engine, model: str, room: float) -> None:
+    nbytes = max(0, room)
+    allowance = Allowance(nbytes, max(0, room - _KEPT_FOR_GRAPHS), room >= _LEAST_FOR_GRAPHS, room < 0 and not fits)
     key = engine.name, model
-    if engine.was_denied_memory and room > _least_room.get(key, room) + _WORTH_A_REBUILD:
-        engine.limit_memory(0)
-    _least_room[key] = min(room, _least_room.get(key, room)) if engine.was_denied_memory else room
-    engine.limit_memory(room, room - _KEPT_FOR_GRAPHS)
-
-
-def must_stream(room: float) -> bool:
-    """Whether a model under dynamic VRAM does not fit, so that pinning it would leave its activations no room."""
-    return room < 0
+    if engine.was_denied_memory and nbytes > _least_room.get(key, nbytes) + _WORTH_A_REBUILD:
+        engine.release_memory()
+    _least_room[key] = min(nbytes, _least_room.get(key, nbytes)) if engine.was_denied_memory else nbytes
+    engine.limit_memory(allowance.nbytes, allowance.copies)
+    return allowance
 
 
 def give_way(engine: Engine) -> bool:
     """Takes the engine's memory away for the rest of the run. False if it held too little to matter."""
     if engine.held_memory() < _LEAST_FOR_GRAPHS:
         return False
-    engine.limit_memory(0)
+    engine.release_memory()
     return True
 
 
@@ -142,9 +148,9 @@ def sampling_activations(latent: torch.Tensor, dynamic: bool) -> int:
     return latent.numel() // latent.shape[1] * latent.element_size() * _ACTIVATIONS_PER_PIXEL // (2 if dynamic else 1)
 
 
-def is_slower_than_stock(latent: torch.Tensor, room: float) -> bool:
-    """Without graphs, our launches cost the host more than those of a plainly loaded model."""
-    return room < _LEAST_FOR_GRAPHS and latent.numel() // latent.shape[1] < _pixels_that_hide_launches(latent.device)
+def needs_graphs(latent: torch.Tensor) -> bool:
+    """Whether the picture is so small that our launches, one by one, would cost the host more than stock's."""
+    return latent.numel() // latent.shape[1] < _pixels_that_hide_launches(latent.device)
 
 
 def _pixels_that_hide_launches(device: torch.device) -> int:

@@ -14,9 +14,7 @@ class DeepCache:
 
 @dataclass(frozen=True)
 class Quantization:
-    conv_percentage: int
     linear_percentage: int
-    conv_density: int
     linear_density: int
 
 

@@ -4,11 +4,11 @@ import itertools
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from unittest import mock
 
 import torch
 
 from ..deploy.report import Report
+from ..graph.swap import swapped
 from . import memory
 
 _builds = 0
@@ -56,8 +56,10 @@ def note_build() -> None:
 @contextmanager
 def capturing(device: torch.device, nbytes: int) -> Iterator[None]:
     """ComfyUI's layers poll for a cancel, and an exception would abort the capture. The next block polls again."""
+    import comfy.model_management as manager
+
     note_build()
-    no_cancel = mock.patch("comfy.model_management.throw_exception_if_processing_interrupted", lambda: None)
+    no_cancel = swapped(manager, "throw_exception_if_processing_interrupted", lambda: None)
     with memory.capturing(device, nbytes), no_cancel:
         yield
 

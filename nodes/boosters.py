@@ -70,8 +70,7 @@ class OneDiffOnlineQuantizationBooster:
         conv_compute_density_threshold: int,
         linear_compute_density_threshold: int,
     ) -> tuple[Quantization]:
-        percentages = quantized_conv_percentage, quantized_linear_percentage
-        return (Quantization(*percentages, conv_compute_density_threshold, linear_compute_density_threshold),)
+        return (Quantization(quantized_linear_percentage, linear_compute_density_threshold),)
 
 
 class OneDiffModelBooster:

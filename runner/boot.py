@@ -11,8 +11,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from logging.handlers import BufferingHandler
 from pathlib import Path
-from unittest.mock import patch
 
+from ..graph.swap import swapped
 from .errors import RunnerError
 from .locate import has_gpu
 
@@ -33,7 +33,7 @@ def boot(folder: Path, scratch: Path, flags: Sequence[str]) -> list[str]:
     sys.path.insert(0, str(folder))
     # ComfyUI's logger would take over stdout and stderr, and the built-in `exit` would close stdin.
     logger = importlib.import_module("app.logger")
-    with held_log() as warnings, patch.object(sys, "argv", argv), patch.object(logger, "setup_logger"):
+    with held_log() as warnings, swapped(sys, "argv", argv), swapped(logger, "setup_logger", lambda *_, **__: None):
         try:
             runpy.run_path(main, {"exit": sys.exit}, "__main__")
         except SystemExit as stop:
@@ -64,6 +64,6 @@ def held_log() -> Iterator[list[str]]:
     buffer.setLevel(logging.WARNING)
     shown = root.handlers if root.isEnabledFor(logging.INFO) else []
     warnings: list[str] = []
-    with patch.object(root, "handlers", [*shown, buffer]):
+    with swapped(root, "handlers", [*shown, buffer]):
         yield warnings
     warnings += [record.getMessage() for record in buffer.buffer]

@@ -6,13 +6,13 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
-from unittest.mock import patch
 
 import comfy.model_management
 import comfy.samplers
 import torch
 from protocol import BinaryEventTypes
 
+from ..graph.swap import swapped
 from ..host.timing import Instant
 
 
@@ -31,8 +31,8 @@ class Observer:
         # Every sampling passes through the guider, also inside a node such as a detailer, which returns no latent.
         guider = comfy.samplers.CFGGuider
         with (
-            patch.object(server, "send_sync", self._receive),
-            patch.object(guider, "sample", self._watched(guider.sample)),
+            swapped(server, "send_sync", self._receive),
+            swapped(guider, "sample", self._watched(guider.sample)),
         ):
             yield
         self._enter("")

@@ -43,7 +43,7 @@ def clean_engines(monkeypatch):
     cache.entries.clear()
     accelerator._deployments.clear()
     for engine in backends.ENGINES.values():
-        engine.limit_memory(0)
+        engine.release_memory()
         engine.limit_memory(math.inf)
 
 

@@ -7,10 +7,12 @@ from typing import Any
 import torch
 
 from ...engines.base import Runner
-from ...graph.fallback import Fallback
+from ...graph.fallback import Fallback, Reason
 from ...graph.interpret import Interpreter
 from ...graph.program import Piece
 from ...graph.tree import flatten
+
+NOT_FINITE = Reason("torch's own result is not finite, so the engine's cannot be checked")
 
 # Ten or more times the rounding noise of a ten-layer transformer, and well below the effect of a wrong operation.
 _TOLERANCE = {torch.float16: 2e-2, torch.bfloat16: 8e-2}

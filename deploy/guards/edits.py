@@ -23,7 +23,7 @@ class WeightTables:
         self._views = [table.values() for table in tables]
         self._weights = list(chain.from_iterable(self._views))
 
-    def hold(self) -> bool:
+    def holds(self) -> bool:
         return all(map(is_, chain.from_iterable(self._views), self._weights))
 
 

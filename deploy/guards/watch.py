@@ -36,7 +36,7 @@ class _Alike:
         self._ignored = _getter([name for name in names if name in ignored])
         self._saved = list(map(self._values, states))
 
-    def hold(self) -> bool:
+    def holds(self) -> bool:
         """Raises `KeyError` if a name is gone."""
         states = self._states
         if not all(map(eq, map(self._values, states), self._saved)):
@@ -62,7 +62,7 @@ class Watch:
     def holds(self) -> bool:
         items: Any = self._contents.now()
         try:
-            if self._items != items or not all(map(_Alike.hold, self._groups)):
+            if self._items != items or not all(map(_Alike.holds, self._groups)):
                 return False
         except (KeyError, RuntimeError, ValueError):  # `==` gives no single answer for a replaced tensor or array.
             return False

@@ -31,6 +31,7 @@ class Budget:
         self._workspaces: weakref.WeakValueDictionary[torch.device, Workspace] = weakref.WeakValueDictionary()
         self._devices: set[torch.device] = set()
         self._limit = self._limit_for_copies = math.inf
+        self._was_released = False
 
     @property
     def admits_captures(self) -> bool:
@@ -39,21 +40,32 @@ class Budget:
     def held(self) -> int:
         return sum(owner.nbytes for owner in (*self._copies, *self._workspaces.values()))  # type: ignore[attr-defined]
 
+    def release(self) -> None:
+        self._limit = self._limit_for_copies = 0
+        self._start_afresh()
+        self._was_released = True
+        self._trim()
+
     def limit(self, nbytes: float, copies: float) -> None:
-        """When a limit of zero is lifted, what it denied is tried again, since there is nothing to lose."""
-        was_or_is_zero = min(self._limit, nbytes) <= 0
         self._limit, self._limit_for_copies = nbytes, min(nbytes, copies)
         worn = any(workspace.captures >= _CAPTURES_PER_WORKSPACE for workspace in self._workspaces.values())
-        if (held := self.held()) > nbytes or was_or_is_zero or worn:
-            for holder in list(self.holders):
-                holder.release()
-            for derived in self._copies:
-                derived.clear()
-            self._workspaces.clear()
-            self.denied, self.largest_unkept = False, 0
-            if held > nbytes:  # Dynamic VRAM asks the driver what is free, and torch's cache would count as used.
-                torch.cuda.empty_cache()
-        # Dropping a model also frees graphs, without a call to this class.
+        if self.held() > nbytes or self._was_released or worn:
+            self._start_afresh()
+        self._trim()
+
+    def _start_afresh(self) -> None:
+        was_over = self.held() > self._limit
+        for holder in list(self.holders):
+            holder.release()
+        for derived in self._copies:
+            derived.clear()
+        self._workspaces.clear()
+        self.denied, self.largest_unkept, self._was_released = False, 0, False
+        if was_over:  # Dynamic VRAM asks the driver what is free, and torch's cache would count as used.
+            torch.cuda.empty_cache()
+
+    def _trim(self) -> None:
+        """Dropping a model also frees graphs, without a call to this class."""
         for device in self._devices.difference(self._workspaces):
             self._devices.remove(device)
             trim(device)

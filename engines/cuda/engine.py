@@ -18,7 +18,7 @@ from .dispatch import Function
 from .eager import SharedPlans
 from .kernels import KERNELS
 from .live import LiveExecutable
-from .passes import fp8, fuse, tidy
+from .passes import fp8, fuse, tidy, writes
 from .plan import full_graph_plan, piece_plan
 from .runner import CudaExecutable, CudaRunner, by_hand
 from .support import require_kernels
@@ -76,6 +76,7 @@ class CudaEngine(Engine):
         fuse(graph)
         if self._selection and fp8.quantize(graph, self._selection):
             remarks.append("fp8 products (lossy)")
+        writes.chain_writes(graph)
         if not self._capturing:
             remarks.append("kernels are launched one by one because CUDA graphs are switched off by a flag of ComfyUI")
         executable = LiveExecutable if calls(graph, "call_layer") and self._capturing else CudaExecutable
@@ -111,6 +112,9 @@ class CudaEngine(Engine):
 
     def limit_memory(self, nbytes: float, copies: float = math.inf) -> None:
         budget.limit(nbytes, copies)
+
+    def release_memory(self) -> None:
+        budget.release()
 
 
 def _for_any_strides(graph: fx.Graph) -> fx.Graph:

@@ -5,31 +5,31 @@ import sys
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor
 
 from ...graph.lru import LRU
+from ...graph.swap import swapped
 from ..base import Operation
 
 _DELAY_CYCLES = 200_000_000
 
-_verdicts: LRU[list[bool]] = LRU(16, list)
+_verdicts: LRU[bool | None] = LRU(16, lambda: None)
 
 
 def adopt(kind: Hashable, operation: Operation, inputs: Sequence[Tensor]) -> Operation | None:
     if not inputs[0].is_cuda:
         return operation
-    if not (verdict := _verdicts[kind]):
-        verdict.append(can_be_captured(operation, inputs, torch.cuda.Stream(inputs[0].device)))
+    if _verdicts[kind] is None:
+        _verdicts[kind] = can_be_captured(operation, inputs, torch.cuda.Stream(inputs[0].device))
 
     @functools.wraps(operation)
     def adopted(*tensors: Tensor) -> list[Tensor]:
         with launching_by_address() if torch.cuda.is_current_stream_capturing() else nullcontext():
             return operation(*tensors)
 
-    return adopted if verdict[0] else None
+    return adopted if _verdicts[kind] else None
 
 
 def can_be_captured(operation: Operation, inputs: Sequence[Tensor], stream: torch.cuda.Stream) -> bool:
@@ -72,4 +72,4 @@ def launching_by_address() -> AbstractContextManager[Any]:
     def by_address(*args: Any, **kwargs: Any) -> Any:
         return launch(*[arg.data_ptr() if isinstance(arg, Tensor) else arg for arg in args], **kwargs)
 
-    return mock.patch.object(launcher, "__call__", by_address)
+    return swapped(launcher, "__call__", by_address)

@@ -31,7 +31,7 @@ class _Evicted(Exception):
 class LiveExecutable(CudaExecutable):
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
-        self.verdicts: LRU[list[bool]] = LRU(_MAX_KINDS, list)
+        self.verdicts: LRU[bool | None] = LRU(_MAX_KINDS, lambda: None)
         """For each kind of layers, whether the piece can be captured with them."""
         self.rehearsed: LRU[set[Hashable]] = LRU(MAX_SIZES, set)
         """For each size, the kinds."""
@@ -43,11 +43,11 @@ class LiveExecutable(CudaExecutable):
 class LiveRunner(CudaRunner):
     _executable: LiveExecutable
     _placement: Placement | None = None
-    """That which the captures read."""
+    """The layers' addresses when the captures were made."""
     _rehearsals, _has_images = 0, False
 
     def __call__(self, activations: Sequence[Any], weights: Sequence[Tensor]) -> list[Tensor]:
-        with self._derived.hold_layers() as placement:
+        with self._derived.pin_layers() as placement:
             if placement and placement != self._placement:
                 if self._placement:  # Starting by hand again keeps weights that move on every call from being captured.
                     self.release()
@@ -79,15 +79,15 @@ class LiveRunner(CudaRunner):
         assert self._placement
         kind, rehearsed = self._placement.kind, self._executable.rehearsed[size]
         verdict = self._executable.verdicts[kind]
-        if verdict and (kind in rehearsed or not verdict[0]):
-            return verdict[0]
+        if verdict is not None and (kind in rehearsed or not verdict):
+            return verdict
         _rehearsals += 1
         self._drop_earlier_captures()
         if verdict:
             foreign.run_on(stream, lambda: program(tensors, ()))
-        found = bool(verdict) or foreign.can_be_captured(lambda *inputs: program(inputs, ()), tensors, stream)
+        found = verdict or foreign.can_be_captured(lambda *inputs: program(inputs, ()), tensors, stream)
         self._require_layers()  # A layer that had to fetch its weights says nothing about its kind.
-        verdict[:] = [found]
+        self._executable.verdicts[kind] = found
         rehearsed.add(kind)
         return found
 
@@ -99,6 +99,6 @@ class LiveRunner(CudaRunner):
             yield
 
     def _require_layers(self) -> None:
-        with self._derived.hold_layers() as placement:
+        with self._derived.pin_layers() as placement:
             if placement != self._placement:
                 raise _Evicted

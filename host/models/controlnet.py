@@ -12,6 +12,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ...deploy import full_graph
+from ...deploy.call import Call
 from ...deploy.memo import Memo
 from ...deploy.proxy import Deployment, proxy_of
 from ...deploy.subclass import subclass
@@ -114,7 +115,7 @@ class Forward:
         return full_graph.run(deployment, call) if call else forward(deployment.proxy(root))
 
 
-class ControlNetCall(full_graph.ModelCall):
+class ControlNetCall(Call):
     def __init__(self, root: nn.Module, forward: Callable[[nn.Module], Any], inputs: tuple[Any, ...]) -> None:
         super().__init__(root, inputs, {})
         self._forward = forward

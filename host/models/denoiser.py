@@ -17,7 +17,8 @@ from ...deploy.compiled import COMPILED, is_compiled, is_under_compile
 from ...deploy.proxy import Deployment
 from ...graph.fallback import Fallback, Reason
 from .. import memory, timing
-from ..accelerator import NO_DEEP_CACHE, Accelerator, missing_hook, or_stock
+from ..accelerator import NO_DEEP_CACHE, Accelerator, or_stock
+from ..needs import require
 from ..patches.between_blocks import stock_layout_for_untrusted
 from ..patches.model_call import DenoiserCall
 from ..settings import Settings
@@ -37,7 +38,7 @@ _NEVER_CALLED = Reason(
 
 @or_stock("UNet")
 def accelerate(model: Any, settings: Settings) -> Any:
-    from comfy.patcher_extension import CallbacksMP, WrappersMP
+    from comfy.patcher_extension import CallbacksMP, WrapperExecutor, WrappersMP
 
     network = getattr(model, "model", model)  # Some packs send objects of their own through a MODEL socket.
     # The shared model keeps the object patches of the last clone that ran, which need not be this one's.
@@ -46,6 +47,9 @@ def accelerate(model: Any, settings: Settings) -> Any:
         raise Fallback(COMPILED)
     if (family := next((each for each in _families() if each.recognises(root)), None)) is None:
         raise Fallback(f"{type(network).__name__} is not among the models that onediff-comfy speeds up")
+    require(model, "add_wrapper_with_key remove_wrappers_with_key add_callback_with_key remove_callbacks_with_key")
+    require(WrappersMP, "DIFFUSION_MODEL APPLY_MODEL SAMPLER_SAMPLE PREDICT_NOISE")
+    require(WrapperExecutor, "new_class_executor execute")
     dtype = model.get_model_object("manual_cast_dtype") or model.model_dtype()
     accelerator = Accelerator(family, settings, model.load_device, dtype)
     deep_cache = settings.boosters.deep_cache if family.has_skips else None
@@ -130,12 +134,9 @@ class Wrapper:
     def __call__(self, executor: Any, *args: Any, **kwargs: Any) -> Any:
         if self._conflict or is_under_compile():
             return executor(*args, **kwargs)
-        try:  # Wrappers that were added after ours must still run, and they must run outside it.
-            innermost = partial(self._forward, executor.class_obj, executor.original)
-            rest = executor.new_class_executor(innermost, executor.class_obj, executor.wrappers, executor.idx + 1)
-        except (AttributeError, TypeError) as error:
-            self._accelerator.fall_back(missing_hook(error))
-            return executor(*args, **kwargs)
+        # Wrappers that were added after ours must still run, and they must run outside it.
+        innermost = partial(self._forward, executor.class_obj, executor.original)
+        rest = executor.new_class_executor(innermost, executor.class_obj, executor.wrappers, executor.idx + 1)
         return rest.execute(*args, **kwargs)
 
     def apply_model(self, executor: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -146,7 +147,7 @@ class Wrapper:
             root,
             None,
             x,
-            partial(Deployment.call_untrusted, root=root, function=stock),
+            partial(Deployment.call_redirected, root=root, function=stock),
             stock,
             version=weight_version(self._model()),
             dynamic=self._dynamic,

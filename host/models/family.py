@@ -22,8 +22,8 @@ class Family:
     """How the arithmetic of the named method is spread over the network's layers."""
     arguments: tuple[str, ...] = ()
     """The names of the forward's positional arguments."""
-    transformers: tuple[type, ...] = ()
-    """The blocks and layers that take `transformer_options`."""
+    takes_fp8: bool = False
+    """Whether it has matrix multiplications that the fp8 booster can take."""
     helpers: Callable[[], list[Any]] = list
     """The functions to which the forward hands its layers, looked up anew because packs swap them."""
     is_part: Callable[[nn.Module], bool] = lambda module: False
@@ -33,7 +33,7 @@ class Family:
     labels: frozenset[str] = frozenset()
     """Attributes that only number the blocks, and would keep equal blocks from sharing a recording."""
     call: Callable[[nn.Module, tuple[Any, ...], dict[str, Any]], Call] = Call
-    """Describes a call of one of its other blocks."""
+    """Describes a call of a block that takes no `transformer_options`."""
     has_skips: bool = False
     """Whether it is a UNet with skip connections, whose deep blocks DeepCache can leave out."""
 

@@ -4,6 +4,7 @@ from torch import nn
 
 from ...deploy.proxy import Kind
 from ...deploy.report import Work
+from ..needs import require
 from .family import ControlFamily, Family
 from .work import by_layer
 
@@ -14,6 +15,8 @@ _EMBEDDINGS = ("emb_layers", "attn2.to_k", "attn2.to_v")
 
 
 def unet() -> Family:
+    require("comfy.controlnet", "ControlLoraOps")
+    require("comfy.ldm.modules.attention", "CrossAttention FeedForward SpatialTransformer")
     from comfy.controlnet import ControlLoraOps
     from comfy.ldm.modules.attention import CrossAttention, FeedForward, SpatialTransformer
     from comfy.ldm.modules.diffusionmodules import openaimodel as sd
@@ -39,7 +42,7 @@ def unet() -> Family:
         classify=classify,
         work=work,
         arguments=("x", "timesteps", "context", "y", "control", "transformer_options"),
-        transformers=(SpatialTransformer, CrossAttention),
+        takes_fp8=True,
         helpers=lambda: [getattr(sd, name, None) for name in ("forward_timestep_embed", "apply_control")],
         is_part=is_part,
         has_skips=True,
@@ -47,6 +50,7 @@ def unet() -> Family:
 
 
 def controlnet() -> ControlFamily:
+    require("comfy.controlnet", "ControlLora T2IAdapter")
     from comfy.cldm.cldm import ControlNet
     from comfy.controlnet import ControlLora, T2IAdapter
 
@@ -57,7 +61,7 @@ def controlnet() -> ControlFamily:
         classify=parts.classify,
         work=parts.work,
         arguments=("x", "hint", "timesteps", "context", "y"),
-        transformers=parts.transformers,
+        takes_fp8=True,
         helpers=parts.helpers,
         is_part=parts.is_part,
         hint_block=_HINT,

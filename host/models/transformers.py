@@ -1,13 +1,11 @@
 """The family records of the diffusion transformers. Their products are live layers, and the rest is fused."""
 
-from functools import partial
 from typing import Any
 
 from torch import nn
 
 from ...deploy.proxy import Kind
 from ...deploy.report import Work
-from ..patches.token_call import TokenCall
 from .family import Family
 from .work import by_layer
 
@@ -26,7 +24,7 @@ def families() -> list[Family]:
     from comfy.ldm.qwen_image import model as qwen
 
     return [
-        _family((Flux, Chroma), (flux.DoubleStreamBlock, flux.SingleStreamBlock), overwrites=("img", "txt", "x")),
+        _family((Flux, Chroma), (flux.DoubleStreamBlock, flux.SingleStreamBlock)),
         _family(lumina.NextDiT, lumina.JointTransformerBlock, labels=_unread(lumina.JointTransformerBlock, "layer_id")),
         _family(qwen.QwenImageTransformer2DModel, qwen.QwenImageTransformerBlock),
         _family(predict2.MiniTrainDIT, predict2.Block),
@@ -34,15 +32,13 @@ def families() -> list[Family]:
     ]
 
 
-def _family(networks: Any, blocks: Any, overwrites: tuple[str, ...] = (), **rest: Any) -> Family:
-    """`overwrites` names the arguments that the blocks write to."""
+def _family(networks: Any, blocks: Any, **rest: Any) -> Family:
     return Family(
         "UNet",
         recognises=lambda network: isinstance(network, networks),
         classify=lambda path, module: Kind.BLOCK if isinstance(module, blocks) else Kind.OTHER,
         work=_work,
         is_live=lambda module: hasattr(module, "in_features"),
-        call=partial(TokenCall, overwrites=overwrites),
         **rest,
     )
 

@@ -1,6 +1,6 @@
 """What becomes of a call of one of ComfyUI's attention functions.
 
-- One that is written in torch is exact, and becomes our own attention operation.
+- One that is written in torch is exact, and becomes our own attention operation. With a mask, it stays as it is.
 - One that calls a library which the user chose (xformers, FlashAttention, SageAttention) stays as it is, as one
   operation of the graph. So does an override that only picks such a function.
 - Any other is a graph break.
@@ -8,7 +8,7 @@
 They are told by their code, because `functools.wraps` gives a replacement the name of the function that it replaces.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -28,11 +28,6 @@ _OPTIONS = {"attn_precision", "transformer_options", "_inside_attn_wrapper"}
 _LARGEST_BATCH = 2**15
 
 
-def is_plain(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    """Whether the arguments are q, k, v and the number of heads, with no mask or other layout."""
-    return len(args) == 4 and kwargs.keys() <= _OPTIONS and args[1].shape[0] == args[0].shape[0] <= _LARGEST_BATCH
-
-
 def in_our_own_terms(args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor | None:
     """The result of an exact function, or None if it is passed a mask or anything else that ours does not take."""
     named = dict(zip(("q", "k", "v", "heads", "mask"), args, strict=False), **kwargs)
@@ -40,9 +35,11 @@ def in_our_own_terms(args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor | No
     if len(args) > 5 or given - {"skip_reshape"} != {"q", "k", "v", "heads"}:
         return None
     q, k, v = named["q"], named["k"], named["v"]
+    if q.shape[0] > _LARGEST_BATCH:
+        return None
     if "skip_reshape" in given:
         return attention_of_heads(q, k, v) if k.shape[:2] == q.shape[:2] and v.shape == k.shape else None
-    v = v.flatten(2)  # SD3 leaves its heads apart.
+    v = v.flatten(2) if v.ndim > 3 else v  # SD3 leaves its heads apart.
     return attention(q, k, v, named["heads"]) if k.shape[::2] == q.shape[::2] and v.shape == k.shape else None
 
 
@@ -75,15 +72,6 @@ def check_own_choice(modules: Iterable[nn.Module]) -> Reason | None:
 def unwrapped(function: Any) -> Any:
     """Without the decorator through which ComfyUI offers each call to an override."""
     return getattr(function, "__wrapped__", function) if _name(function) == "wrapper" else function
-
-
-def as_operation(function: Callable[..., Tensor], heads: int, kwargs: dict[str, Any]) -> Callable[..., list[Tensor]]:
-    options = {name: value for name, value in kwargs.items() if name != "transformer_options"}
-
-    def chosen_attention(q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
-        return [function(q, k, v, heads, **options)]
-
-    return chosen_attention
 
 
 def _name(function: Any) -> str | None:

@@ -1,16 +1,17 @@
-"""A call of a ComfyUI transformer, whose options carry patches.
+"""A call of a block that takes `transformer_options`, which carry patches.
 
 While it is recorded, the block sees stubs in place of the patches. A converted patch runs under the recorder; any
 other is a graph break, and is always called with the live options plus what the block would have added to them.
 """
 
-from collections.abc import Hashable
+import inspect
+from collections.abc import Callable, Hashable
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from ...deploy.call import OnBreak
 from ...deploy.guards.tripwire import allowing
@@ -18,12 +19,11 @@ from ...deploy.report import Report
 from ...engines.base import Engine
 from ...graph.bindings import Bindings
 from ...graph.recorder import Recorder
-from ...graph.tree import Constant
-from ...register_comfy.attention import attention as exact_attention
-from ...register_comfy.patches import assign, function_of
+from ...graph.tree import PLAIN, Constant, fill, flatten
+from ...register_comfy.patches import function_of
 from . import attention
 from .attention import OVERRIDE
-from .options import WatchedCall, WatchedOptions
+from .options import CallWithOptions, Effects, WatchedOptions
 from .slots import SLOTS, Site, inputs_of, name_of, patches_for, slots_with, trust
 
 _ATTENTION = "attention"
@@ -36,26 +36,28 @@ class Options:
     copy: int | None
     """Which of the block's `extra_options` copies it is; None for `transformer_options` itself."""
     added: dict[str, Any]
+    has_patches: bool = True
+    """A UNet leaves the tables of patches out of its copies."""
 
 
-@dataclass
-class Outcome:
-    result: Any
-    written: dict[str, Any]
-    """What the block wrote into `transformer_options`."""
-    exports: list[tuple[Site, dict[str, Any]]]
-    converted: list[str]
+@cache
+def _takes_options(forward: Callable[..., Any]) -> bool:
+    return "transformer_options" in inspect.signature(forward).parameters
 
 
-class TransformerCall(WatchedCall):
+def is_given_options(module: nn.Module, kwargs: dict[str, Any]) -> bool:
+    return "transformer_options" in kwargs or _takes_options(module.__class__.forward)
+
+
+class BlockCall(CallWithOptions):
     def __init__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], engine: Engine) -> None:
         kwargs, self.engine = dict(kwargs), engine
-        self.options: dict[str, Any] = kwargs.pop("transformer_options", {})
+        self.options = kwargs.pop("transformer_options", {})
         if args and isinstance(args[-1], dict):
             args, self.options = args[:-1], args[-1]
         self.patches = patches_for(self.options)
         super().__init__(module, args, kwargs, inputs_of(self.patches.values()))
-        self.asked: set[str] = set()
+        self.asked = {}
         self._copies: dict[int, dict[str, Any]] = {}
         self._opaque: dict[Hashable, Any] = {}
         self.override = self.options.get(OVERRIDE)
@@ -63,10 +65,8 @@ class TransformerCall(WatchedCall):
         override = self.override if self.picks_attention else self.override is not None
         self.key = (self.key, tuple([(site, patch.key) for site, patch in self.patches.items()]), override)
 
-    def run(self, on_break: OnBreak, recorder: Recorder | None) -> Outcome:
-        outcome = _Run(self, on_break, recorder).outcome()
-        self.check_what_was_read(recorder)
-        return outcome
+    def run(self, on_break: OnBreak, recorder: Recorder | None) -> Effects:
+        return _Run(self, on_break, recorder).effects()
 
     def resume(self, on_break: OnBreak, answered: int) -> Any:
         return _Resumed(self, on_break, answered).result()
@@ -90,38 +90,36 @@ class TransformerCall(WatchedCall):
             self.options.update(value.added)
             return self.options
         if value.copy not in self._copies:  # Patches in one layer share one dict, and some leave notes in it.
-            self._copies[value.copy] = {k: v for k, v in self.options.items() if k not in SLOTS} | value.added
+            self._copies[value.copy] = {
+                k: v for k, v in self.options.items() if value.has_patches or k not in SLOTS
+            } | value.added
         return self._copies[value.copy]
 
-    def describe(self, outcome: Outcome, report: Report) -> None:
-        report.converted.update(outcome.converted)
+    def describe(self, outcome: Effects, report: Report) -> None:
+        super().describe(outcome, report)
         for function in self._opaque.values():
             report.ran_as_python(name_of(function), trust().owner(function))
-
-    def finish(self, outcome: Outcome) -> Any:
-        self.options.update(outcome.written)
-        for site, values in outcome.exports:
-            assign(self.patches[site].function, values)
-        return outcome.result
 
 
 class _Run:
     """One pass through the block's own code."""
 
-    def __init__(self, call: TransformerCall, on_break: OnBreak, recorder: Recorder | None) -> None:
+    def __init__(self, call: BlockCall, on_break: OnBreak, recorder: Recorder | None) -> None:
         self._call, self._on_break, self._recorder = call, on_break, recorder
         self._copies: list[dict[str, Any]] = []
+        self._options = call.options
         self._exports: list[tuple[Site, dict[str, Any]]] = []
         self._converted: list[str] = []
         self._bindings = recorder.bindings if recorder else Bindings()
         self._is_exact = cache(partial(attention.is_exact, bindings=self._bindings))
 
-    def outcome(self) -> Outcome:
-        call = self._call
-        options = WatchedOptions(self._stubs() | {"block": call.options.get("block")}, call.options, call.asked)
+    def effects(self) -> Effects:
+        call, shown = self._call, self._stubs()
+        shown |= {"block": call.options["block"]} if "block" in call.options else {}
+        self._options = options = WatchedOptions(shown, {*shown, "block"}, call)
         try:
             result = call.module(*call.args, **call.kwargs, transformer_options=options)
-            return Outcome(result, _added(options), self._exports, self._converted)
+            return Effects(result, options.written, self._exports, self._converted)
         finally:
             options.clear()  # A pack may keep the dict, and the stubs would keep the block alive.
 
@@ -136,18 +134,18 @@ class _Run:
     def _mark(self, value: Any) -> Any:
         if not _is_options(value):
             return value
-        if isinstance(value, WatchedOptions) or value is self._call.options:
+        if value is self._options:
             return Options(None, _added(value))
         if not self._copies or self._copies[-1] is not value:
             self._copies.append(value)
-        return Options(len(self._copies), _added(value))
+        return Options(len(self._copies), _added(value), dict.__contains__(value, "patches"))
 
     def _convert(self, site: Site, *args: Any) -> Any:
         call, patch = self._call, self._call.patches[site]
         converter = patch.converter
         assert converter is not None
         read = {name: call.options[name] for name in converter.reads + patch.prepared.reads if name in call.options}
-        args = tuple(WatchedOptions(read | _added(a), call.options, call.asked) if _is_options(a) else a for a in args)
+        args = tuple(WatchedOptions(shown := read | _added(a), shown, call) if _is_options(a) else a for a in args)
         before, codes = (
             converter.exported(patch.function),
             (function_of(patch.function).__code__, *patch.prepared.codes),
@@ -170,30 +168,34 @@ class _Run:
 
     def _attend(self, function: Any, *args: Any, **kwargs: Any) -> Any:
         inner, result = attention.unwrapped(function), None
-        if attention.calls_a_library(inner, self._bindings):
+        if is_exact := self._is_exact(inner):
+            result = attention.in_our_own_terms(args, kwargs)
+        if result is None and (is_exact or attention.calls_a_library(inner, self._bindings)):
             result = self._chosen(inner, (), args, kwargs)
-        elif attention.is_plain(args, kwargs) and self._is_exact(inner):
-            result = exact_attention(*args)
         return self._break(_ATTENTION, Constant(function), *args, **kwargs) if result is None else result
 
     def _chosen(self, function: Any, first: tuple[Any, ...], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """The result of the user's own attention as one operation, or None if the engine cannot hold that."""
-        if not attention.is_plain(args, kwargs):
-            return None
-        recorder, operation = self._recorder, attention.as_operation(partial(function, *first), args[3], kwargs)
+        named = {name: _fixed(value) for name, value in kwargs.items() if name != "transformer_options"}
+        recorder, (outline, tensors) = self._recorder, flatten(([*map(_fixed, args)], named))
+
+        def chosen_attention(*tensors: Tensor) -> list[Tensor]:
+            args, kwargs = fill(outline, tensors)
+            return [function(*first, *args, **kwargs)]
+
         with recorder.paused() if recorder else nullcontext(), allowing():
-            adopted = self._call.engine.adopt(function, operation, args[:3])
+            adopted = self._call.engine.adopt(function, chosen_attention, tensors)
         if adopted is None:
             return None
         self._converted.append(name_of(function))
         with allowing():
-            return (recorder.call_as_one_operation(adopted, *args[:3]) if recorder else adopted(*args[:3]))[0]
+            return (recorder.call_as_one_operation(adopted, *tensors) if recorder else adopted(*tensors))[0]
 
 
 class _Resumed(_Run):
     """A pass on the live options. They hold stubs only until the patches that have run already are answered."""
 
-    def __init__(self, call: TransformerCall, on_break: OnBreak, answered: int) -> None:
+    def __init__(self, call: BlockCall, on_break: OnBreak, answered: int) -> None:
         super().__init__(call, on_break, None)
         self._unanswered = answered
         self._live = {name: call.options[name] for name in (*SLOTS, OVERRIDE) if name in call.options}
@@ -223,8 +225,13 @@ class _Resumed(_Run):
         return super()._convert(site, *args) if self._unanswered > 0 else self._break(site, *args)
 
 
+def _fixed(value: Any) -> Any:
+    """The number of heads may be a symbolic size, which this turns into a condition."""
+    return int(value) if type(value) not in PLAIN and isinstance(value, int) else value
+
+
 def _is_options(value: Any) -> bool:
-    return isinstance(value, dict) and OVERRIDE in value
+    return isinstance(value, dict) and dict.__contains__(value, OVERRIDE)
 
 
 def _added(options: dict[str, Any]) -> dict[str, Any]:

@@ -1,63 +1,44 @@
-"""The `transformer_options` that a block or a whole UNet sees while it is recorded."""
+"""The `transformer_options` that recorded code sees, and what a call of a block or of a model does with them."""
 
+from collections.abc import Collection, Hashable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from ...deploy.call import Call
 from ...deploy.guards.tripwire import StandIn
-from ...graph.fallback import Reason
-from ...graph.recorder import Recorder
+from ...deploy.report import Report
+from ...graph.fallback import Fallback
+from ...graph.tree import Constant, flatten
+from ...register_comfy.patches import assign
+from .attention import OVERRIDE
+from .slots import Patch, Site
+
+_ABSENT = Constant("absent")
 
 
 class WatchedOptions(dict[str, Any], StandIn):
-    """Holds only what the recording's key covers. Looking up anything else works, but is noted in `asked`."""
+    """It notes what is `written` to it, and which other values were looked up, unless the call's key covers them."""
 
-    def __init__(self, covered: dict[str, Any], live: dict[str, Any], asked: set[str]) -> None:
-        super().__init__(covered)
-        self._live, self._asked = live, asked
+    def __init__(self, shown: Mapping[str, Any], covered: Collection[str], call: "CallWithOptions") -> None:
+        """A name that is not among those `shown` is looked up in the call's live options."""
+        super().__init__(shown)
+        self._covered, self._call = covered, call
+        self.written: dict[str, Any] = {}
 
-    def __missing__(self, name: str) -> Any:
-        self._asked.add(name)
-        return self._live[name]
+    def __getitem__(self, name: str) -> Any:
+        if name in self.written or name in self._covered:
+            return super().__getitem__(name)
+        self._call.asked.setdefault(name, self._call.options.get(name, _ABSENT))
+        return self._call.options[name]
 
-    def __contains__(self, name: object) -> bool:
-        try:
-            self[name]  # type: ignore[index]
-        except KeyError:
-            return False
-        return True
+    def __contains__(self, name: Any) -> bool:
+        return self.get(name, _ABSENT) is not _ABSENT
 
     def get(self, name: str, default: Any = None) -> Any:
         try:
             return self[name]
         except KeyError:
             return default
-
-
-class WatchedCall(Call):
-    """A call whose block is shown `WatchedOptions`. Its recording holds while what the block `asked` for is absent."""
-
-    options: dict[str, Any]
-    asked: set[str]
-
-    def assumptions(self) -> frozenset[str]:
-        """The options that the block looked up and did not find."""
-        return frozenset(self.asked)
-
-    def meets(self, assumptions: Any) -> bool:
-        return not any(name in self.options for name in assumptions)
-
-    def check_what_was_read(self, recorder: Recorder | None) -> None:
-        if recorder and (found := self.asked & self.options.keys()):
-            recorder.fall_back(Reason(f"the block reads the option {', '.join(sorted(found))}"))
-
-
-class NotedOptions(dict[str, Any]):
-    """A full copy that notes what is `written` to it, and in `asked` what is looked up without having been."""
-
-    def __init__(self, live: dict[str, Any], asked: set[str]) -> None:
-        super().__init__(live)
-        self.written: dict[str, Any] = {}
-        self._asked = asked
 
     def __setitem__(self, name: str, value: Any) -> None:
         self.written[name] = value
@@ -67,15 +48,58 @@ class NotedOptions(dict[str, Any]):
         self.written.update(values)
         super().update(values)
 
-    def __contains__(self, name: Any) -> bool:
-        if name not in self.written:
-            self._asked.add(name)
-        return super().__contains__(name)
+    def copy(self) -> "WatchedOptions":
+        copy = WatchedOptions(dict(self.items()), self._covered, self._call)
+        copy.written = self.written.copy()
+        return copy
 
-    def __getitem__(self, name: str) -> Any:
-        if name not in self:
-            raise KeyError(name)
-        return super().__getitem__(name)
 
-    def get(self, name: str, default: Any = None) -> Any:
-        return super().__getitem__(name) if name in self else default
+@dataclass
+class Effects:
+    """A call's result, with what else the recorded code has left behind."""
+
+    result: Any
+    written: dict[str, Any]
+    """The options that it wrote."""
+    exports: list[tuple[Site, dict[str, Any]]]
+    """The variables that its converted patches assigned."""
+    converted: list[str]
+
+
+class CallWithOptions(Call):
+    """Its recording holds for as long as the options that it `asked` for have the values that they had."""
+
+    options: dict[str, Any]
+    patches: dict[Site, Patch]
+    asked: dict[str, Any]
+
+    def assumptions(self) -> Hashable:
+        return tuple(self.asked), _frozen(self.asked)
+
+    def meets(self, assumptions: Any) -> bool:
+        try:
+            return bool(_frozen({name: self.options.get(name, _ABSENT) for name in assumptions[0]}) == assumptions[1])
+        except Fallback:
+            return False
+
+    def describe(self, outcome: Effects, report: Report) -> None:
+        report.converted.update(outcome.converted)
+
+    def finish(self, outcome: Effects) -> Any:
+        self.options.update(outcome.written)
+        for site, values in outcome.exports:
+            assign(self.patches[site].function, values)
+        return outcome.result
+
+
+def _frozen(options: dict[str, Any]) -> Hashable:
+    frozen = []
+    for name, value in options.items():
+        try:
+            outline, tensors = flatten(Constant(value) if name == OVERRIDE else value)
+        except Fallback:
+            outline, tensors = None, [value]
+        if tensors:
+            raise Fallback(f"the block reads the option {name}")
+        frozen.append(outline)
+    return tuple(frozen)

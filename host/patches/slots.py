@@ -25,7 +25,7 @@ BETWEEN_BLOCKS = frozenset(
         "forward_timestep_embed_patch",
     ]
 )
-"""The UNet calls these itself. Any other slot, known today or not, is taken to be a transformer's."""
+"""The UNet calls these itself. Any other slot, known today or not, may be a block's."""
 
 SLOTS = ("patches", "patches_replace")
 
@@ -71,8 +71,11 @@ def patches_for(options: dict[str, Any]) -> dict[Site, Patch]:
 
 
 def slots_with(stubs: dict[Site, Callable[..., Any]], block: Any) -> dict[str, Any]:
-    """The inverse of `patches_for`: options that hold `stubs` where the patches were."""
-    options: dict[str, Any] = {"patches": {}, "patches_replace": {}}
+    """The inverse of `patches_for`: options that hold `stubs` where the patches were.
+
+    Replacements go by the `block`, so a model that does not name its blocks is left to ask for the real table.
+    """
+    options: dict[str, Any] = {"patches": {}} | ({"patches_replace": {}} if block else {})
     for (kind, slot, place), stub in stubs.items():
         if kind == "patches":
             options[kind].setdefault(slot, []).append(stub)

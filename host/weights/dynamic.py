@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from ...deploy.guards.weights import PLAIN_TENSORS
 from ...deploy.source import Slot, WeightSource
 from ...graph.fallback import Fallback, Reason
+from ..needs import require
 
 LOADER_STATE = frozenset(
     """_v _v_block _v_signature _v_weight _v_bias _prefetch _pins _pin_state seed_key weight_lowvram_function
@@ -51,15 +52,16 @@ class DynamicLayers(WeightSource):
     def acquire(self, root: nn.Module, x: Tensor, version: Hashable) -> AbstractContextManager[None]:
         """A live layer is called twice while its block is checked, and the second call would see rounded weights."""
         if version != self._looked_at:
+            _require_dynamic_vram()
             self._looked_at = version
             if any(map(_is_about_to_round, root.modules())):
                 raise Fallback(MERGES)
         return nullcontext()
 
-    def hold(self, layer: Any, stack: ExitStack) -> list[Any] | None:
+    def pin(self, layer: Any, stack: ExitStack) -> list[Any] | None:
         """It pins the layer's pages as the layer itself does, so ComfyUI evicts and streams as it would without us."""
         if "_v" not in vars(layer):
-            return super().hold(layer, stack)
+            return super().pin(layer, stack)
         from comfy_aimdo import model_vbar
 
         if layer._v_signature is None or (signature := model_vbar.vbar_fault(layer._v)) is None:
@@ -105,6 +107,7 @@ class DynamicWeights(DynamicLayers):
         from comfy_aimdo import model_vbar
 
         if version is None or version != self._listed:
+            _require_dynamic_vram()
             self._list_layers(root, x.device)
             self._listed = version
         if not self._layers:  # A pack has put a network of its own in the place of the one that ComfyUI loads.
@@ -140,7 +143,7 @@ class DynamicWeights(DynamicLayers):
         if not self._layers:
             if all(weight.device == device for weight in root.parameters()):
                 return
-            raise AttributeError("no layer has a range `_v` of a virtual buffer")
+            raise Fallback("this ComfyUI keeps its weights elsewhere than onediff-comfy expects", "update both")
         ranges = [layer._v for layer in self._layers]
         start, end = min(address for _, address, _ in ranges), max(address + size for _, address, size in ranges)
         if (span := (ranges[0][0], start, end - start)) != self._span:
@@ -162,6 +165,13 @@ class DynamicWeights(DynamicLayers):
             comfy.ops.uncast_bias_weight(layer, *comfy.ops.cast_bias_weight(layer, x, offloadable=True))
             if layer._v_signature is None or layer._v_weight is None:
                 raise Fallback(STREAMS)
+
+
+def _require_dynamic_vram() -> None:
+    import comfy_aimdo
+
+    require(comfy_aimdo.model_vbar, "vbar_fault vbar_unpin vbar_signature_compare")
+    require("comfy.ops", "cast_bias_weight uncast_bias_weight")
 
 
 def _is_about_to_round(layer: Any) -> bool:

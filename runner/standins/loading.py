@@ -3,13 +3,13 @@
 import functools
 from contextlib import nullcontext
 from typing import Any
-from unittest.mock import patch
 
 import comfy.sd
 import comfy.supported_models
 from comfy.ldm.wan import vae as wan
 from comfy.supported_models_base import BASE
 
+from ...graph.swap import swapped
 from .catalogue import FAMILIES, WAN_VAE_WIDTHS, Architecture
 from .transformers import TRANSFORMERS, TransformerArchitecture
 
@@ -44,7 +44,7 @@ def enable() -> None:
         if sd and sd.pop(MARK, None) is not None:
             kwargs["config"] = {"params": vae_config("tiny")}
         is_narrow_wan = sd and sd.pop(mark_of("wan_vae", "tiny"), None) is not None
-        with patch.object(wan, "WanVAE", _narrow(wan.WanVAE)) if is_narrow_wan else nullcontext():
+        with swapped(wan, "WanVAE", _narrow(wan.WanVAE)) if is_narrow_wan else nullcontext():
             stock(self, sd, *args, **kwargs)
 
     comfy.sd.VAE.__init__ = init

@@ -7,7 +7,6 @@ import zlib
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
-from unittest.mock import patch
 
 import comfy.model_management
 import torch
@@ -18,6 +17,7 @@ from comfy.ldm.models.autoencoder import AutoencoderKL
 from comfy.ldm.modules.diffusionmodules.openaimodel import UNetModel
 from comfy.ldm.wan.vae import WanVAE
 
+from ...graph.swap import swapped
 from .catalogue import Lora, Quantised, StandIn, Upscaler, WanVae
 from .loading import MARK, mark_of, model_class, transformer_class, vae_config
 
@@ -137,7 +137,7 @@ def _model_shapes(stand_in: StandIn) -> Shapes:
 def _eager_layers() -> AbstractContextManager[object]:
     """Under dynamic VRAM a layer has no weight until a file is loaded into it."""
     memory = getattr(comfy, "memory_management", None)
-    return patch.object(memory, "aimdo_enabled", False) if memory else nullcontext()
+    return swapped(memory, "aimdo_enabled", False) if memory else nullcontext()
 
 
 def _draw(name: str, shape: tuple[int, ...], generator: torch.Generator) -> torch.Tensor:

@@ -11,8 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from onediff_comfy.deploy import backends
-from onediff_comfy.deploy import block as cycle
+from onediff_comfy.deploy import backends, binding
 from onediff_comfy.deploy.guards.trust import Trust
 from onediff_comfy.engines.base import Executable
 from support.blocks import CLOSE, DEVICE, DTYPE, deployed, distance, draw, ready
@@ -256,18 +255,6 @@ def keeps_its_input(m, x):
     return m.conv(x) if previous is None else m.conv(x) + previous
 
 
-def writes_through_a_view(m, x):
-    h = m.conv(x)
-    h[:, :8].mul_(3)
-    return h
-
-
-def assigns_to_a_slice(m, x):
-    h = m.conv(x)
-    h[:, :8] = 0
-    return h
-
-
 OUTSIDE = torch.ones(1, device=DEVICE, dtype=DTYPE)
 
 UNREPEATABLE = {
@@ -285,8 +272,6 @@ UNREPEATABLE = {
     "a kept tensor": (keeps_its_input, "changes its own state"),
     "a write to the input": (lambda m, x: m.conv(x.mul_(2)), "writes in place"),
     "a write to a weight": (lambda m, x: x + m.conv.bias.add_(1)[:, None, None], "writes in place"),
-    "a write through a view": (writes_through_a_view, "through a view"),
-    "a slice assignment": (assigns_to_a_slice, "__setitem__"),
     "out=": (lambda m, x: torch.add(m.conv(x), 1, out=x), "add"),
     "a view of the input as the result": (lambda m, x: x[:, :8], "share memory"),
 }
@@ -390,7 +375,7 @@ def test_an_offloaded_block_builds_no_guard_and_resumes_when_its_weights_return(
     block, x = deployed(ready(Block()), engine), image()
     block.module.spare = nn.Parameter(torch.empty(1, device="meta"), requires_grad=False)
     with monkeypatch.context() as unguarded:
-        unguarded.setattr(cycle, "Guard", None)
+        unguarded.setattr(binding, "Guard", None)
         assert torch.equal(block(x), block.module(x))
     assert block.report.replays == 0 and "weights are not all on" in block.report.line()
     block.module.spare = nn.Parameter(draw(1), requires_grad=False)

@@ -129,7 +129,7 @@ def test_booster_widgets_reach_the_speed_up_in_order(comfyui, old, workflow):
     result = comfyui.run(workflow)
     assert result.output("boosters") == Boosters(
         DeepCache(interval=2, layer_id=1, block_id=0, start_step=10, end_step=900),
-        Quantization(conv_percentage=10, linear_percentage=20, conv_density=30, linear_density=40),
+        Quantization(linear_percentage=20, linear_density=40),
     )
     assert result.statuses["boosters"].startswith("Asks for DeepCache and quantisation (lossy).")
     assert "Quantization is not applied" in result.statuses["model"] or has_gpu()

@@ -85,6 +85,7 @@ def test_no_engine_gives_stock_and_the_reasons(rig, refuse, logged):
 def test_auto_never_takes_oneflow_on_a_gpu(monkeypatch, refuse):
     for engine in backends.ENGINES.values():
         monkeypatch.setattr(engine, "why_unavailable", lambda *_: None)
+        monkeypatch.setattr(engine, "require", lambda *_: None)
     gpu, cpu = torch.device("cuda"), torch.device("cpu")
     assert backends.choose("auto", gpu, torch.float16).name == "cuda"
     assert backends.choose("auto", cpu, torch.float32).name == "oneflow"

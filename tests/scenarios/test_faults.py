@@ -10,6 +10,7 @@ from onediff_comfy.engines.base import Executable
 from onediff_comfy.engines.cuda import fused
 from onediff_comfy.engines.cuda.engine import CudaEngine
 from onediff_comfy.graph.edit import calls
+from onediff_comfy.host import memory
 from onediff_comfy.runner.errors import Interrupted
 from support.rig import CALLS, vae_dtype
 from support.third_party import foreign, note
@@ -213,6 +214,13 @@ def test_a_comfyui_without_a_hook_gives_stock_and_says_so(rig, monkeypatch, hook
     stock = [report for report in run.reports if report.engine == "stock"]
     assert {report.model for report in stock} == models
     assert all("this ComfyUI lacks" in report.line() for report in stock)
+
+
+@pytest.mark.parametrize("function", ["declare", "allow"], ids=["at the node", "in a call"])
+def test_a_mistake_of_ours_gives_stock_and_is_not_blamed_on_comfyui(rig, monkeypatch, function):
+    monkeypatch.setattr(memory, function, lambda: None)
+    (run,) = rig.follows(PLAIN, in_graphs=False)
+    assert "onediff-comfy failed with TypeError" in run.unet.line() and "ComfyUI lacks" not in run.unet.line()
 
 
 def test_a_unet_that_no_longer_calls_its_wrappers(rig, monkeypatch):

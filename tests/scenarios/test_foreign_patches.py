@@ -71,7 +71,7 @@ def test_a_patch_with_ever_new_shapes_builds_nothing_more(rig):
 def test_an_engine_that_builds_per_size_stops_at_ever_new_shapes_and_harms_no_other(rig, engine_in_use, monkeypatch):
     monkeypatch.setattr(engine_in_use, "any_size", False)
     (run,) = rig.follows(picture(FAST, ever_longer_keys, steps=7), baseline=picture(steps=7), in_graphs=False)
-    assert "middle_block.1" in run.unet.fallbacks["a patch keeps changing the shapes that it returns"]
+    assert any("keeps changing the shapes" in why and "middle_block.1" in at for why, at in run.unet.fallbacks.items())
     assert run.unet.in_graphs > run.unet.blocks / 2
     rig.follows(picture(FAST, foreign("changes_shapes")))
 

@@ -28,7 +28,7 @@ def flux(*chain, **rest):
 @pytest.fixture
 def events(monkeypatch):
     """Counts captures and their replays, and lists the placement of each block's call."""
-    counts, held = Counter(), LiveLayers.held
+    counts, held = Counter(), LiveLayers.pinned
     counts.placements = []
     for name in ("capture_begin", "replay"):
 
@@ -44,7 +44,7 @@ def events(monkeypatch):
             counts.placements.append(placement)
             yield placement
 
-    monkeypatch.setattr(LiveLayers, "held", listed)
+    monkeypatch.setattr(LiveLayers, "pinned", listed)
     return counts
 
 

@@ -55,7 +55,7 @@ def test_the_budget_leaves_the_headroom_that_the_user_asked_for(rig, engine_in_u
     monkeypatch.setattr(manager, "get_free_memory", lambda device: 8 << 30)
     for gibibytes in (0, 1.5):
         monkeypatch.setattr(args, "vram_headroom", gibibytes, raising=False)
-        rooms.append(memory.allow(engine_in_use, "UNet", torch.nn.Module(), device, 0))
+        rooms.append(memory.allow(engine_in_use, "UNet", torch.nn.Module(), device, 0).nbytes)
     assert rooms[0] - rooms[1] == 1536 * MB
 
 
@@ -148,8 +148,8 @@ def test_a_small_picture_without_room_for_graphs_is_left_to_stock(rig, monkeypat
 
 @pytest.mark.gpu
 def test_only_a_latent_that_keeps_the_gpu_busy_does_without_graphs():
-    assert memory.is_slower_than_stock(torch.empty(1, 4, 32, 32, device="cuda"), room=1)
-    assert not memory.is_slower_than_stock(torch.empty(16, 4, 128, 128, device="cuda"), room=1)
+    assert memory.needs_graphs(torch.empty(1, 4, 32, 32, device="cuda"))
+    assert not memory.needs_graphs(torch.empty(16, 4, 128, 128, device="cuda"))
 
 
 def test_without_room_for_copies_the_picture_still_follows_a_lora(rig, monkeypatch):

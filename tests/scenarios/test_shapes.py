@@ -49,7 +49,7 @@ def test_after_two_sizes_no_size_batch_or_prompt_runs_stock_code(rig, monkeypatc
 
     def counted(method):
         def call(block, *args):
-            eager.extend([block.name] if type(block) is DeployableBlock else [])
+            eager.append(block.name)
             return method(block, *args)
 
         return call

@@ -238,8 +238,8 @@ MEDDLING = {
         (_function_of_products, 0),
         (_attribute, 4),
         (_attention, 0),
-        (_wrapped_attention, 0),
-        (_override, 0),
+        (_wrapped_attention, 4),
+        (_override, 4),
         (_forward_of_the_model, 4),
     ]
 }
@@ -279,19 +279,37 @@ def with_attention_patch(model):
     return clone
 
 
-def test_a_patch_inside_the_blocks_leaves_them_to_stock_and_says_so(rig):
-    (run,) = rig.follows(drawn_by("flux", FAST, with_attention_patch), in_graphs=False)
-    assert "the patch negated from test_transformers.py runs inside each block" in run.unet.fallbacks
-    assert not run.unet.replays
+def test_a_patch_that_no_block_calls_costs_nothing(rig):
+    (run,) = rig.follows(drawn_by("z_image", FAST, with_attention_patch))
+    assert not (run.calls or run.unet.opaque)
 
 
-def test_a_patch_inside_the_blocks_takes_effect(rig):
+def test_a_patch_inside_the_blocks_is_a_graph_break(rig):
     from comfy.ldm.flux.layers import DoubleStreamBlock
 
     if "attn1_output_patch" not in inspect.getsource(DoubleStreamBlock):
         pytest.skip(f"Flux's blocks call no patch in ComfyUI {rig.comfyui.version}")
-    (run,) = rig.follows(drawn_by("flux", FAST, with_attention_patch), baseline=drawn_by("flux"), in_graphs=False)
-    assert run.calls
+    patched = [drawn_by("flux", IN_FP32, FAST, with_attention_patch, size=size) for size in ((64, 64), (96, 64))]
+    first, other = rig.follows(*patched, baseline=drawn_by("flux", IN_FP32))
+    assert first.calls and first.unet.opaque == {"negated"} and not other.recordings
+
+
+def test_nag_on_flux_is_a_graph_break(rig):
+    rig.require("NAGuidance")
+    nag = drawn_by("flux2", IN_FP32, FAST, patch("NAGuidance"), cfg=1.0)
+    (run,) = rig.follows(nag, baseline=drawn_by("flux2", IN_FP32, cfg=1.0))
+    assert run.unet.opaque
+
+
+@pytest.mark.parametrize("family", ["flux2", "z_image"])
+def test_a_reference_whose_tokens_are_modulated_apart(rig, family):
+    """The blocks write into slices."""
+    if rig.comfyui.version == "0.3.75":
+        pytest.skip("it has no such references")
+    reference = prompt_for(family, reference=4, method="index_timestep_zero")
+    rig.follows(
+        drawn_by(family, IN_FP32, FAST, positive=reference, cfg=1.0), baseline=drawn_by(family, IN_FP32, cfg=1.0)
+    )
 
 
 @pytest.mark.parametrize("calls", [2, 20], ids=["in a check", "in a replay"])

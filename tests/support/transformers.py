@@ -21,7 +21,9 @@ def prompt_for(family, words="a house", masked=0, reference=0, method="index"):
         extras["attention_mask"] = (torch.arange(len(words)) < len(words) - masked).long()[None]
     if reference:
         frames = [1] * (family == "qwen_image")
-        extras["reference_latents"] = [30 * draw("reference", 1, 16, *frames, reference, reference)]
+        extras["reference_latents"] = [
+            30 * draw("reference", 1, 128 if family == "flux2" else 16, *frames, reference, reference)
+        ]
         extras["reference_latents_method"] = method
     return conditioning(TRANSFORMERS[family]["tiny"], len(words), zlib.crc32(words.encode()), **extras)
 

@@ -89,7 +89,7 @@ def test_copies_are_given_up_before_graphs(engine):
     engine.limit_memory(1)
     assert_right(block, inputs)
     assert captures() == 0 and engine.held_memory() < 100
-    engine.limit_memory(0)
+    engine.release_memory()
     engine.limit_memory(4 << 30)
     assert_right(block, inputs)
     assert engine.held_memory() > 10_000 and not engine.was_denied_memory

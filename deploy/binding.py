@@ -1,0 +1,131 @@
+"""One module, bound to what its replays were made for: its code, its weights and the layers that a program calls."""
+
+import logging
+import weakref
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..engines.derived import DerivedWeights
+from ..graph.fallback import Fallback, Reason, first_line, is_out_of_memory
+from ..graph.recorder import Recorder
+from ..register_comfy.pure_ops import is_pure
+from .context import Context
+from .guards.guard import Guard, check_circumstances
+from .guards.weights import Weights
+from .live import LiveLayers
+from .recording import Recording, Replay
+
+log = logging.getLogger("onediff_comfy")
+
+OUT_OF_MEMORY = Reason("the engine ran out of memory")
+_KEEPS_STATE = Reason("the block changes its own state when it is called")
+
+
+class Binding:
+    guard: Guard
+    weights: Weights
+    """These two are set once `bind` has returned."""
+
+    def __init__(self, module: nn.Module, context: Context, *, is_inner: bool = False, is_model: bool = False) -> None:
+        """Untrusted code calls an inner block. A whole model has no copies but those of its blocks."""
+        self.module, self._context, self._is_inner, self._is_model = module, context, is_inner, is_model
+        self.live, self.derived = LiveLayers({}, context), DerivedWeights()
+        self.replays: weakref.WeakKeyDictionary[Recording, Replay] = weakref.WeakKeyDictionary()
+        self.keeps_state = self._has_guard = self._has_weights = False
+
+    def bind(self, inputs: list[Tensor]) -> list[Any]:
+        """The weights for a call on `inputs`, and after them the live layers. Raises `Fallback`."""
+        context = self._context
+        if self.keeps_state:
+            raise Fallback(_KEEPS_STATE)
+        if not inputs:
+            raise Fallback("its inputs are not plain tensors")
+        if self._has_guard and not self.guard.holds():
+            self._has_guard = self._has_weights = False
+            del self.guard
+        if (tensors := self.current_weights()) is None:
+            self.forget()
+            device = inputs[0].device
+            self.live = LiveLayers(dict(self.module.named_modules(remove_duplicate=False)), context, device)
+            self.derived.pin_layers, self._has_weights, modules = self.live.pinned, False, self.live.others
+            # Hooks often keep tensors on the block, so a guard would hold them and be rebuilt on every call.
+            if not self._has_guard and (reason := context.policy.trust.check_hooks(modules.values())):
+                raise Fallback(reason)
+            self.weights = Weights(modules, context.source, context.version, device, context.policy.weight_dicts)
+            self.guard = self.guard if self._has_guard else Guard(modules, self.live.by_path, context.policy)
+            self._has_guard = self._has_weights = True
+            tensors = self.current_weights() or []
+        if reason := self.guard.reason or self.live.check() or check_circumstances(inputs, tensors, self.weights):
+            raise Fallback(reason)
+        return [*tensors, *self.live.by_path.values()]
+
+    def holds(self) -> bool:
+        """Whether the module's attributes and the addresses of its weights are what `bind` found."""
+        return self._has_guard and self.guard.holds() and self.current_weights() is not None
+
+    def current_weights(self) -> list[Tensor] | None:
+        """None if they have moved. After a load, it also rewrites what is derived from them."""
+        if not self._has_weights or (tensors := self.weights.now(self._context.version)) is None:
+            return None
+        if self.derived.version != (load := self.load):
+            self.derived.follow(load, zip(self.weights.names, tensors, strict=True))
+            if not self._is_model:
+                self._context.copies.add(self, self._context.version)
+        return tensors
+
+    @property
+    def load(self) -> Hashable:
+        """It changes when the host is found to have loaded the weights anew. None if the host gives no version."""
+        version = self._context.version
+        return (version, self.weights.loads) if version is not None and self._has_weights else None
+
+    def rewrite_copies(self) -> None:
+        if (tensors := self.current_weights()) is None:
+            self.forget()
+        else:
+            self.derived.rewrite(zip(self.weights.names, tensors, strict=True))
+
+    def forget(self) -> None:
+        self._context.resets += bool(self.replays)
+        self.replays.clear()
+        self.derived.clear()
+
+    def recorder(self, inputs: list[Tensor], sizes: Sequence[torch.Size] | None, *, may_restart: bool) -> Recorder:
+        weights, untrusted = [*self.weights.in_use(), *self.live.by_path.items()], self._context.policy.trust
+        return Recorder(inputs, weights, is_pure, untrusted.owner_of_code, sizes, may_restart=may_restart)
+
+    def check_state(self, recorder: Recorder) -> None:
+        """After a recorded call. The verdict is permanent, because a later call may write equal values unnoticed."""
+        if not self.holds():
+            self.keeps_state = True
+            recorder.fall_back(_KEEPS_STATE)
+
+    def replay_of(self, recording: Recording) -> Replay:
+        if recording not in self.replays:
+            derived = self.derived
+            # A check of the copies after each bit of untrusted code would cost more than they save.
+            if (recording.has_breaks or self._is_inner) and not self._context.engine.lossy:
+                derived = DerivedWeights()
+                derived.pin_layers = self.live.pinned
+            replay = self.replays[recording] = Replay(recording, derived)
+            if recording.has_breaks:
+                replay.watches = self.guard.attributes.watches(
+                    replay.program, [*self.weights.names, *self.live.by_path]
+                )
+        return self.replays[recording]
+
+    def reason_for(self, fault: Exception) -> Reason:
+        """For an exception from the engine. A cancel is raised again."""
+        if isinstance(fault, self._context.policy.cancellations):
+            raise fault
+        if isinstance(fault, Fallback):
+            return fault.reason
+        if is_out_of_memory(fault):
+            self.forget()
+            self._context.engine.release_memory()
+            return OUT_OF_MEMORY
+        log.debug("The engine failed in a %s", type(self.module).__name__, exc_info=fault)
+        return Reason(f"the engine failed with {type(fault).__name__}: {first_line(fault)}")

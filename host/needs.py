@@ -1,0 +1,18 @@
+"""Checks for what we rely on in ComfyUI, where we rely on it. Any other error is then our own."""
+
+import pkgutil
+from contextlib import suppress
+from typing import Any
+
+from ..graph.fallback import Fallback
+
+
+def require(owner: Any, names: str) -> Any:
+    """Gives `owner`, which may be a module's name. Raises `Fallback` unless it has all the `names`."""
+    subject = owner if isinstance(owner, str) else getattr(owner, "__name__", type(owner).__name__)
+    if isinstance(owner, str):
+        with suppress(ImportError, AttributeError):
+            owner = pkgutil.resolve_name(owner)
+    if missing := [name for name in names.split() if not hasattr(owner, name)]:
+        raise Fallback(f"this ComfyUI lacks {subject}.{missing[0]}, which onediff-comfy relies on", "update both")
+    return owner
