@@ -1,0 +1,8 @@
+"""Seeded models in memory, for every family that ComfyUI supports. `nodes` needs a running ComfyUI; these do not."""
+
+from .denoisers import DENOISERS, NOT_BUILT
+from .entries import Denoiser, Vae
+from .prompts import decoding, encoding, sampling
+from .vaes import VAES, VAES_NOT_BUILT
+
+__all__ = ["DENOISERS", "NOT_BUILT", "VAES", "VAES_NOT_BUILT", "Denoiser", "Vae", "decoding", "encoding", "sampling"]

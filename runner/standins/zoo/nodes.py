@@ -1,0 +1,67 @@
+"""The nodes that bring the zoo into a prompt. Import this after ComfyUI has started."""
+
+from typing import Any
+
+from . import building, inputs
+from .denoisers import DENOISERS
+from .entries import sized
+from .vaes import VAES
+
+_SHAPE = ("INT", {"default": 0, "min": 0, "max": 1})
+
+
+def _inputs(names: list[str], **more: Any) -> dict[str, Any]:
+    return {"required": {"name": (names,), "size": (["tiny", "full"],), **more}}
+
+
+class _ZooNode:
+    CATEGORY, FUNCTION = "_for_testing", "make"
+
+
+class ZooModel(_ZooNode):
+    RETURN_TYPES = ("MODEL",)
+
+    @classmethod
+    def INPUT_TYPES(cls) -> dict[str, Any]:
+        return _inputs([*DENOISERS]) | {"optional": {"form": (["", "int8"],)}}
+
+    def make(self, name: str, size: str, form: str = "") -> tuple[Any]:
+        return (building.load_model(name, size, form),)
+
+
+class ZooPrompt(_ZooNode):
+    """`shape` is that of the latent, which conditioning such as VACE's frames has to match."""
+
+    RETURN_TYPES = ("CONDITIONING",)
+
+    @classmethod
+    def INPUT_TYPES(cls) -> dict[str, Any]:
+        return _inputs([*DENOISERS], seed=("INT", {"min": 0, "max": 2**63 - 1})) | {"optional": {"shape": _SHAPE}}
+
+    def make(self, name: str, size: str, seed: int, shape: int = 0) -> tuple[Any]:
+        return (inputs.conditioning(sized(DENOISERS, name, size), shape, seed),)
+
+
+class ZooLatent(_ZooNode):
+    RETURN_TYPES = ("LATENT",)
+
+    @classmethod
+    def INPUT_TYPES(cls) -> dict[str, Any]:
+        return _inputs([*DENOISERS, *VAES], shape=_SHAPE)
+
+    def make(self, name: str, size: str, shape: int) -> tuple[Any]:
+        return (inputs.latent(sized(VAES, name, size) if name in VAES else sized(DENOISERS, name, size), shape),)
+
+
+class ZooVae(_ZooNode):
+    RETURN_TYPES = ("VAE",)
+
+    @classmethod
+    def INPUT_TYPES(cls) -> dict[str, Any]:
+        return _inputs([*VAES])
+
+    def make(self, name: str, size: str) -> tuple[Any]:
+        return (building.load_vae(name, size),)
+
+
+NODES: dict[str, type] = {node.__name__: node for node in (ZooModel, ZooPrompt, ZooLatent, ZooVae)}

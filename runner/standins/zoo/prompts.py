@@ -1,0 +1,38 @@
+"""Prompts in API format that run an entry of the zoo. The node `base` takes its model or VAE from `loader`."""
+
+from typing import Any
+
+from ...result import Prompt
+
+
+def sampling(name: str, size: str, shape: int, *, form: str = "", steps: int = 2, seed: int = 1) -> Prompt:
+    sampler = _node(
+        "KSampler", model=["loader", 0], positive=["positive", 0], negative=["negative", 0], latent_image=["latent", 0],
+        seed=seed, steps=steps, cfg=1.0 if size == "full" else 3.0, sampler_name="euler", scheduler="simple",
+        denoise=1.0,
+    )  # fmt: skip
+    return _around(sampler, name, size, shape) | {
+        "loader": _node("ZooModel", name=name, size=size, form=form),
+        "positive": _node("ZooPrompt", name=name, size=size, seed=2 * seed, shape=shape),
+        "negative": _node("ZooPrompt", name=name, size=size, seed=2 * seed + 1, shape=shape),
+    }
+
+
+def decoding(name: str, size: str, shape: int) -> Prompt:
+    decoder = _node("VAEDecode", vae=["loader", 0], samples=["latent", 0])
+    return _around(decoder, name, size, shape) | {"loader": _node("ZooVae", name=name, size=size)}
+
+
+def encoding(name: str, size: str, shape: int) -> Prompt:
+    """It encodes what the node `decoded` made with the same VAE."""
+    prompt = decoding(name, size, shape)
+    return prompt | {"decoded": prompt["base"], "base": _node("VAEEncode", vae=["loader", 0], pixels=["decoded", 0])}
+
+
+def _around(base: dict[str, Any], name: str, size: str, shape: int) -> Prompt:
+    latent = _node("ZooLatent", name=name, size=size, shape=shape)
+    return {"latent": latent, "base": base, "end": _node("Discard", value=["base", 0])}
+
+
+def _node(class_type: str, **inputs: Any) -> dict[str, Any]:
+    return {"class_type": class_type, "inputs": inputs}

@@ -1,0 +1,150 @@
+"""The kinds of VAE in `comfy.sd`. ComfyUI itself sets each one's ratios and memory estimates."""
+
+from typing import Any
+
+from .entries import Overrides, Shape, Vae
+
+
+def _marks(*keys: str) -> dict[str, Shape]:
+    return dict.fromkeys(keys, (1,))
+
+
+def _images(channels: int) -> tuple[Shape, Shape]:
+    return (1, channels, 4, 4), (1, channels, 4, 6)
+
+
+def _videos(channels: int, side: int = 4) -> tuple[Shape, Shape]:
+    return (1, channels, 2, side, side), (1, channels, 3, side, side * 3 // 2)
+
+
+def _sounds(*channels: int) -> tuple[Shape, Shape]:
+    return (1, *channels, 4), (1, *channels, 6)
+
+
+def _both(module: str, **arguments: Any) -> Overrides:
+    return {f"{module}.Encoder": arguments, f"{module}.Decoder": arguments}
+
+
+def _kl(channels: int, *, quantises: bool = True, levels: int = 4) -> dict[str, Shape]:
+    marks: dict[str, Shape] = {"decoder.conv_in.weight": (128, channels, 3, 3)}
+    if quantises:
+        marks["post_quant_conv.weight"] = (channels, channels, 1, 1)
+    return marks | (_marks("decoder.up.3.upsample.conv.weight") if levels == 4 else {})
+
+
+def _ltx(width: int, encoder_layers: tuple[int, ...], decoder_layers: int) -> dict[str, Any]:
+    """The layout of LTX-2's video VAE."""
+    downs = ("compress_space_res", "compress_time_res", "compress_all_res", "compress_all_res")
+    encoder: list[Any] = [["res_x", {"num_layers": encoder_layers[0]}]]
+    for down, layers in zip(downs, encoder_layers[1:], strict=True):
+        encoder += [[down, {"multiplier": 2}], ["res_x", {"num_layers": layers}]]
+    level, up = ["res_x", {"num_layers": decoder_layers}], ["compress_all", {"residual": True, "multiplier": 2}]
+    return {"vae": {
+        "dims": 3, "latent_channels": 128, "patch_size": 4, "norm_layer": "pixel_norm", "latent_log_var": "uniform",
+        "encoder_blocks": encoder, "decoder_blocks": [level, up] * 3 + [level], "encoder_base_channels": width,
+        "decoder_base_channels": width,
+    }}  # fmt: skip
+
+
+_KL = _both("ldm.modules.diffusionmodules.model", ch=32, num_res_blocks=1)
+_REFINER = _both("ldm.hunyuan_video.vae_refiner", block_out_channels=[32, 32, 64, 64, 64], num_res_blocks=1)
+_WAN = "decoder.middle.0.residual.0.gamma"
+_WAN_22 = _marks(_WAN, "decoder.upsamples.0.upsamples.0.residual.2.weight")
+_LTX = _marks("decoder.up_blocks.0.res_blocks.0.conv1.conv.weight")
+_MOCHI = {"base_channels": 32, "channel_multipliers": [1, 1, 2, 2], "num_res_blocks": [1] * 5}
+
+VAES: dict[str, Vae] = {
+    "sd_vae": Vae(_kl(4), _images(4), _KL),
+    "sd_x4_vae": Vae(_kl(4, levels=3), _images(4), _KL),
+    "flux_vae": Vae(_kl(16, quantises=False), _images(16), _KL),
+    "flux2_vae": Vae(_kl(32) | _marks("bn.running_mean"), _images(128), _KL),
+    "svd_vae": Vae(_marks("decoder.mid.block_1.mix_factor"), ((2, 4, 4, 4), (3, 4, 4, 6)), _KL),
+    "taesd": Vae({"taesd_decoder.1.weight": (64, 4, 3, 3)}, _images(4)),
+    "taehv": Vae(_marks("decoder.22.bias") | {"decoder.1.weight": (256, 16, 3, 3)}, _videos(16)),
+    "stage_a": Vae(
+        _marks("vquantizer.codebook.weight"), _images(4),
+        {"ldm.cascade.stage_a.StageA": {"bottleneck_blocks": 2, "c_hidden": 64, "codebook_size": 64}},
+    ),
+    "pixel_space": Vae(_marks("pixel_space_vae"), _images(3)),
+    "mage_vae": Vae(
+        _marks("student.dconv_encoder.proj_out.weight"), _images(128),
+        {"ldm.mage_flow.vae.DConvEncoder": {"hidden_size": 64, "num_blocks": 2, "head_size": 64},
+         "ldm.mage_flow.vae.DConvDenoiser": {"hidden_size": 64, "num_blocks": 4, "num_cond_blocks": 2}},
+    ),
+    "wan21_vae": Vae(
+        _marks(_WAN) | {"decoder.head.0.gamma": (16,), "encoder.conv1.weight": (16, 3), "decoder.head.2.weight": (3,)},
+        _videos(16),
+    ),
+    "wan22_vae": Vae(
+        _WAN_22, _videos(48), {"ldm.wan.vae2_2.WanVAE": {"dim": 16, "dec_dim": 16}},
+        full=Vae(_WAN_22, ((1, 48, 5, 44, 80), (1, 48, 3, 30, 52))),
+    ),
+    "ltx_vae": Vae(
+        _LTX, _videos(128, 2), config=_ltx(16, (1,) * 5, 2),
+        full=Vae(_LTX, ((1, 128, 4, 22, 40), (1, 128, 3, 16, 24)), config=_ltx(128, (4, 6, 6, 2, 2), 5)),
+    ),
+    "ltx_diffusion_vae": Vae(
+        _marks("decoder.conv_in_x_t.weight") | {"decoder.conv_in.weight": (256, 128)}, _videos(128, 2),
+        config={"vae": {
+            "encoder": {"base_channels": 16, "blocks": _ltx(16, (1,) * 5, 1)["vae"]["encoder_blocks"]},
+            "decoder": {"head_dim": 16, "stage_channels": [128, 64, 32, 32, 16], "stage_depths": [1, 1, 1, 1, 2],
+                        "stage_kernels": [[3, 3, 3]] * 5, "stage5_kernel": [3, 3, 3], "t_emb_dim": 32},
+        }},
+    ),
+    "hunyuan_video_vae": Vae(
+        {"decoder.conv_in.conv.weight": (128, 16), "post_quant_conv.weight": (16, 16)}, _videos(16), _KL
+    ),
+    "hunyuan_video15_vae": Vae({"decoder.conv_in.conv.weight": (64, 32)}, _videos(32, 2), _REFINER),
+    "hunyuan_image_vae": Vae(
+        {"decoder.conv_in.weight": (64, 64, 3, 3)}, _images(64),
+        _both("ldm.hunyuan_video.vae", block_out_channels=[32, 32, 64, 64, 128, 128], num_res_blocks=1),
+    ),
+    "hunyuan_refiner_vae": Vae(
+        {"decoder.conv_in.weight": (64, 32, 3, 3, 3)}, ((1, 32, 1, 4, 4), (1, 32, 1, 4, 6)), _REFINER
+    ),
+    "cosmos_vae": Vae(
+        _marks("decoder.unpatcher3d.wavelets"), _videos(16),
+        {"ldm.cosmos.vae.CausalContinuousVideoTokenizer": {"channels": 16, "num_res_blocks": 1}},
+    ),
+    "mochi_vae": Vae(
+        _marks("decoder.blocks.2.blocks.3.stack.5.weight"), _videos(12), _both("ldm.genmo.vae.model", **_MOCHI)
+    ),
+    "cogvideo_vae": Vae(
+        _marks("decoder.mid_block.resnets.0.norm1.norm_layer.weight")
+        | {"decoder.conv_in.conv.weight": (64, 16), "encoder.conv_out.conv.weight": (32,)},
+        ((1, 16, 1, 4, 4), (1, 16, 3, 4, 6)),
+        {"ldm.cogvideo.vae.AutoencoderKLCogVideoX": {"block_out_channels": (32, 32, 64, 64), "layers_per_block": 1}},
+    ),
+    "seedvr2_vae": Vae(
+        _marks("decoder.up_blocks.2.upsamplers.0.upscale_conv.weight"), _videos(16),
+        {f"ldm.seedvr.vae.{half}3D": {"block_out_channels": (32, 32, 64, 64), "layers_per_block": 1}
+         for half in ("Encoder", "Decoder")},
+    ),
+    "minimax_h3_vae": Vae(
+        _marks("decoder.transformer_blocks.0.scale1", "encoder.down.5.block.0.conv1.weight"),
+        ((1, 24, 2, 2, 2), (1, 24, 7, 2, 3)),
+        {"ldm.minimax.vae.MiniMaxH3VideoVAE": {"ch": 32, "ch_mult": (1, 1, 1, 2, 2, 2), "num_res_blocks": 1},
+         "ldm.minimax.vae.ViT3DDecoder": {"num_layers": 2, "heads": 2, "dim_head": 32}},
+    ),
+    "minimax_h3_audio_vae": Vae(
+        _marks("pre_block.attn.zero_k_bias"), _sounds(32, 2),
+        {"ldm.minimax.audio_vae.MiniMaxH3AudioVAE": {"encoder_dim": 8, "latent_dim": 256, "decoder_dim": 256}},
+    ),
+    "stable_audio_vae": Vae(
+        _marks("decoder.layers.1.layers.0.beta"), _sounds(64),
+        {"ldm.audio.autoencoder.AudioOobleckVAE": {"channels": 8}},
+    ),
+    "stable_audio3_vae": Vae(
+        _marks("decoder.layers.3.transformers.0.pre_norm.alpha"), _sounds(256),
+        {"ldm.audio.vae_sa3.SA3AudioVAE": {"channels": 32, "transformer_depths": 2}},
+    ),
+}  # fmt: skip
+
+VAES_NOT_BUILT: dict[str, str] = {
+    "Stable Cascade's stage C coder": "its encoder is torchvision's EfficientNet, which has one size",
+    "MiniMax Music 3": "its widths are fixed in the code",
+    "MMAudio": "its widths are fixed in the code",
+    "ACE-Step": "it needs torchaudio's mel transform and a vocoder of its own",
+    "LTX audio": "it needs torchaudio's mel transform and a vocoder of its own",
+    "Hunyuan3D, Trellis 2, TripoSplat": "they decode to shapes, through nodes of their own",
+}
