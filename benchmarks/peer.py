@@ -12,8 +12,7 @@ import comfy.ops
 import torch
 from comfy.ldm.modules.attention import SpatialTransformer
 from comfy.ldm.modules.diffusionmodules.openaimodel import Downsample, ResBlock, Upsample
-from comfy.patcher_extension import WrappersMP
-from extra_nodes import ModelNode
+from extra_nodes import as_node
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend
 from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
@@ -80,38 +79,25 @@ class Graphed:
         return outputs
 
 
-class PeerModel(ModelNode):
-    def apply(self, model: Any) -> tuple[Any]:
-        graphed = Graphed()
+@as_node
+def peer_model(model: Any) -> Any:
+    def wrapper(executor: Any, *args: Any, **_: Any) -> Tensor:
+        options = args[-1]
+        maps = [cells(sag)["attn_scores"] for sag in options.get("patches_replace", {}).get("attn1", {}).values()]
+        output, scores = graphed(lambda given: (executor(*given, options), [c.cell_contents for c in maps]), args[:-1])
+        for cell, value in zip(maps, scores, strict=True):
+            cell.cell_contents = value
+        return output.contiguous()
 
-        def wrapper(executor: Any, *args: Any) -> Tensor:
-            options = args[-1]
-            maps = [cells(sag)["attn_scores"] for sag in options.get("patches_replace", {}).get("attn1", {}).values()]
-            output, scores = graphed(
-                lambda given: (executor(*given, options), [c.cell_contents for c in maps]), args[:-1]
-            )
-            for cell, value in zip(maps, scores, strict=True):
-                cell.cell_contents = value
-            return output.contiguous()
-
-        model = model.clone()
-        _compile_blocks(model.model.diffusion_model)
-        model.add_wrapper(WrappersMP.DIFFUSION_MODEL, lambda executor, *args, **_: wrapper(executor, *args))
-        return (model,)
+    model, graphed = model.clone(), Graphed()
+    _compile_blocks(model.model.diffusion_model)
+    model.add_wrapper("diffusion_model", wrapper)
+    return model
 
 
-class PeerControlNet:
-    RETURN_TYPES, FUNCTION = ("CONTROL_NET",), "apply"
-
-    @classmethod
-    def INPUT_TYPES(cls) -> dict[str, Any]:
-        return {"required": {"control_net": ("CONTROL_NET",)}}
-
-    def apply(self, control_net: Any) -> tuple[Any]:
-        network, graphed = control_net.control_model, Graphed()
-        _compile_blocks(network)
-        network.forward = lambda **inputs: graphed(lambda given: type(network).forward(network, **given), inputs)
-        return (control_net,)
-
-
-NODES = {node.__name__: node for node in (PeerModel, PeerControlNet)}
+@as_node
+def peer_control_net(control_net: Any) -> Any:
+    network, graphed = control_net.control_model, Graphed()
+    _compile_blocks(network)
+    network.forward = lambda **inputs: graphed(lambda given: type(network).forward(network, **given), inputs)
+    return control_net

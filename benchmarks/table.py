@@ -1,50 +1,72 @@
-"""The speed benchmark's results as Markdown."""
+"""A benchmark's results as Markdown, or as a chart: python benchmarks/table.py benchmark.json > chart.svg"""
 
-from collections.abc import Callable, Iterable
+import json
+import sys
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
-from workloads import WORKS
+_MEASUREMENTS = {
+    "ms": "A step, or a node without steps, ms",
+    "spread_ms": "Its standard deviation, ms",
+    "slow_ms": "A step on a slowed host, ms",
+    "first_s": "The first run, s",
+    "warm_s": "A warm run, s",
+    "node_ms": "The whole timed node, ms",
+    "decode_ms": "VAE Decode, ms",
+    "error": "Error against fp32",
+    "distance": "Distance from the first row's result",
+    "peak_gib": "Peak of torch's memory and the graphs' in a warm run, GiB",
+    "card_gib": "Peak VRAM, GiB",
+    "repeats": "The first run and the first warm one equal the last",
+}
+_TIMES = ("ms", "slow_ms", "first_s", "warm_s", "node_ms", "decode_ms")
 
-ROWS = {"stock": "Stock", "peer": "Strongest peer", "ours": "Ours"}
+
+def markdown(results: dict[str, Any]) -> Iterator[str]:
+    """A time is followed by how many times as fast it is as the first row's with the same VRAM."""
+    machine, sides = results["machine"], results["sides"]
+    yield "; ".join(f"{name}: {_shown(value)}" for name, value in machine.items() if value)
+    for key, title in _MEASUREMENTS.items():
+        columns = {
+            side: {name: each[key] for name, each in works.items() if each.get(key)} for side, works in sides.items()
+        }
+        names = list(dict.fromkeys(name for column in columns.values() for name in column))
+        for column in columns.values() if key == "first_s" else ():
+            column |= {"all": sum(column.values())} if len(column) == len(names) > 1 else {}
+        if key == "ms" and "TFLOP/s" in machine:
+            columns["floor"] = {name: flops / machine["TFLOP/s"] / 1e9 for name, flops in results["flops"].items()}
+        yield from ["", f"| {title} | {' | '.join(columns)} |", "|---" * (len(columns) + 1) + "|"] if names else ()
+        for name in dict.fromkeys(name for column in columns.values() for name in column):
+            yield f"| {name} | {' | '.join(_cell(columns, side, name, key in _TIMES) for side in columns)} |"
 
 
-def markdown(results: dict[str, Any]) -> str:
-    rows, machine = results["rows"], results["machine"]
-    names = [name for name in WORKS if name in rows.get("ours", ())]
-
-    def cells(name: str, show: Callable[[dict[str, Any]], str], among: Iterable[str] = ROWS) -> list[str]:
-        return [show(rows[row][name]) if name in rows.get(row, ()) else "" for row in among]
-
-    def step(name: str) -> list[str]:
-        ours, flops = rows["ours"][name]["step_ms"], results["flops"].get(name)
-        times = cells(name, lambda entry: f"{entry['step_ms']:.1f} ± {entry['spread_ms'] / 2:.1f}")
-        ratios = cells(name, lambda entry: f"{entry['step_ms'] / ours:.2f}", ("stock", "peer"))
-        return [*times, *ratios, f"{flops / machine['tflops'] / 1e9:.1f}" if flops else ""]
-
-    def section(title: str, show: Callable[[dict[str, Any]], str], among: dict[str, str] = ROWS) -> str:
-        return _table([title, *among.values()], {name: cells(name, show, among) for name in names})
-
-    steps = ["Step, ms", *ROWS.values(), "Stock / ours", "Peer / ours", "Floor"]
-    waits = ROWS | {"restarted": "Ours, restarted"}
-    return "\n\n".join(
-        [
-            ", ".join(f"{key} {value:.0f}" if key == "tflops" else f"{key} {value}" for key, value in machine.items()),
-            _table(steps, {name: step(name) for name in names if not WORKS[name].booster or name == "fp8"}),
-            section("Step on a slowed host, ms", _on_a_slow_host),
-            section("Whole sampler, s", lambda entry: f"{entry['sampler_s']:.2f}"),
-            section("VAE decode, ms", lambda entry: f"{entry['decode_ms']:.0f}"),
-            section("Error against fp32", lambda entry: f"{entry['error']:.2e}" if "error" in entry else ""),
-            section("Peak VRAM (warm), GiB", lambda entry: f"{entry['peak_gib']:.2f} ({entry['warm_peak_gib']:.2f})"),
-            section("First image (warm), s", lambda entry: f"{entry['first_s']:.1f} ({entry['warm_s']:.1f})", waits),
-            section("Warm runs equal (first too)", lambda entry: f"{entry['repeatable']} ({entry['first_repeats']})"),
-        ]
+def _cell(columns: dict[str, dict[str, Any]], side: str, name: str, is_time: bool) -> str:
+    first = next(other for other in columns if other.partition(",")[2] == side.partition(",")[2] or side == "floor")
+    value, baseline = columns[side].get(name), columns[first].get(name)
+    return (
+        ""
+        if value is None
+        else _shown(value) + (f" ({baseline / value:.2f})" if is_time and baseline and side != first else "")
     )
 
 
-def _on_a_slow_host(entry: dict[str, Any]) -> str:
-    return f"{entry['slow_step_ms']:.1f} at {entry['slow_host_speed']:.0%}" if "slow_step_ms" in entry else ""
+def _shown(value: Any) -> str:
+    return f"{value:.4g}" if isinstance(value, float) else str(value)
 
 
-def _table(header: list[str], lines: dict[str, list[str]]) -> str:
-    body = [[WORKS[name].title, *cells] for name, cells in lines.items() if any(cells)]
-    return "\n".join("| " + " | ".join(line) + " |" for line in [header, ["---"] * len(header), *body])
+def chart(results: dict[str, Any]) -> str:
+    bars = sorted((name, side, each["ms"]) for side, works in results["sides"].items() for name, each in works.items())
+    parts, scale = [], 420 / max(ms for *_, ms in bars)
+    for line, (name, side, ms) in enumerate(bars, 1):
+        colour = "#1a7f37" if side == "ours" else "#9aa0a6"
+        parts.append(f'<text x="192" y="{22 * line}" text-anchor="end">{name}, {side}</text>')
+        parts.append(f'<rect x="200" y="{22 * line - 13}" width="{ms * scale:.0f}" height="16" fill="{colour}"/>')
+        parts.append(f'<text x="{206 + ms * scale:.0f}" y="{22 * line}">{ms:.0f} ms</text>')
+    size = f'width="690" height="{22 * len(bars) + 12}"'
+    head = f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="13">'
+    return "\n".join([head, f'<rect {size} fill="white"/>', *parts, "</svg>"])
+
+
+if __name__ == "__main__":
+    print(chart(json.loads(Path(sys.argv[1]).read_text())))

@@ -4,10 +4,11 @@ The UNet is google/ddpm-cifar10-32, through onediff's `compile`. The VAE is stab
 """
 
 import argparse
+import runpy
 from pathlib import Path
 from typing import Any
 
-import worker
+runpy.run_path(str(Path(__file__).parents[1] / "__main__.py"))["import_clone"]()
 
 _STRIP, _ZOOM = 12, 2
 
@@ -43,9 +44,9 @@ def round_trips(file: str, photo: Path) -> dict[str, Any]:
     from PIL import Image
     from safetensors.torch import load_file
 
-    from onediff_comfy.host import status
     from onediff_comfy.host.models import vae as hook
     from onediff_comfy.host.settings import Settings
+    from onediff_comfy.host.status import tracking
 
     pixels, rows = torch.from_numpy(numpy.array(Image.open(photo).convert("RGB")))[None] / 255, {}
     for row, dtype in (("fp32", torch.float32), ("stock", torch.bfloat16), ("ours", torch.bfloat16)):
@@ -54,7 +55,7 @@ def round_trips(file: str, photo: Path) -> dict[str, Any]:
         torch.manual_seed(0)  # The encoder draws noise.
         with torch.inference_mode():
             rows[row] = vae.decode(vae.encode(pixels)).float().cpu()
-    reports = status.take_reports()
+    reports = tracking.take_reports()
     assert reports and all(report.replays and not report.reasons for report in reports), [r.line() for r in reports]
     return rows
 
@@ -74,8 +75,9 @@ def main() -> None:
     parser.add_argument("--vae", help="its safetensors file, if it is not to be downloaded")
     parser.add_argument("--strip", type=Path, default=Path("trained.png"), help="fp32 above, then stock, then ours")
     options = parser.parse_args()
-    worker.start("ours", "full", [], {})
+    from onediff_comfy.runner.headless import Headless
 
+    Headless()
     import torch
     from huggingface_hub import hf_hub_download
 

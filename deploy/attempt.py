@@ -7,7 +7,9 @@ from torch import Tensor
 
 from ..graph.fallback import Fallback
 from ..graph.recorder import Recorder
+from .binding import Binding
 from .call import Call, OnBreak
+from .copies import Copies
 from .journal import Journal
 
 _TOO_LARGE_TO_COPY = 256 << 20
@@ -18,8 +20,9 @@ Outcome = tuple[Any, dict[int, Tensor]]
 
 
 class Attempt:
-    def __init__(self, call: Call, weights: list[Any], journal: Journal) -> None:
-        self.call, self.weights, self.journal = call, weights, journal
+    def __init__(self, call: Call, binding: Binding, copies: Copies) -> None:
+        self.call, self.weights = call, binding.bind(call.tensors)
+        self.journal, self._live = Journal(call, binding.live, binding.guard, copies), binding.live
         self.inputs: list[Any] = [*call.tensors, *call.sizes]
         """The engine always gets these as they were passed, so that it rounds the same way on every call."""
         self.is_small = sum(tensor.nbytes for tensor in call.tensors) < _TOO_LARGE_TO_COPY
@@ -32,9 +35,16 @@ class Attempt:
             call.args = tuple([by_id.get(id(value), value) for value in args])
             call.kwargs = {name: by_id.get(id(value), value) for name, value in kwargs.items()}
         try:
-            return call.run(on_break, recorder), copies
+            with self._live.intercepted(on_break, recorder):
+                return call.run(on_break, recorder), copies
         finally:
             call.args, call.kwargs = args, kwargs
+
+    def resume(self) -> Any:
+        """The result of the block's own code, after an attempt that was given up at or after a graph break."""
+        on_break = self.journal.reader()
+        with self._live.intercepted(on_break, None):
+            return self.call.resume(on_break)
 
     def require_separate(self, written: Collection[int]) -> None:
         """A write into a copy would not show in another input on the same memory."""

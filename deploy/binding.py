@@ -26,41 +26,48 @@ _KEEPS_STATE = Reason("the block changes its own state when it is called")
 
 class Binding:
     guard: Guard
+    live: LiveLayers
     weights: Weights
-    """These two are set once `bind` has returned."""
+    """These are set once `bind` has returned."""
 
     def __init__(self, module: nn.Module, context: Context, *, is_inner: bool = False, is_model: bool = False) -> None:
         """Untrusted code calls an inner block. A whole model has no copies but those of its blocks."""
         self.module, self._context, self._is_inner, self._is_model = module, context, is_inner, is_model
-        self.live, self.derived = LiveLayers({}, context), DerivedWeights()
+        self.derived = DerivedWeights()
         self.replays: weakref.WeakKeyDictionary[Recording, Replay] = weakref.WeakKeyDictionary()
         self.keeps_state = self._has_guard = self._has_weights = False
 
     def bind(self, inputs: list[Tensor]) -> list[Any]:
-        """The weights for a call on `inputs`, and after them the live layers. Raises `Fallback`."""
+        """The weights for a call on `inputs`, and after them the layers that a program calls. Raises `Fallback`."""
         context = self._context
         if self.keeps_state:
             raise Fallback(_KEEPS_STATE)
         if not inputs:
             raise Fallback("its inputs are not plain tensors")
-        if self._has_guard and not self.guard.holds():
+        if self._has_guard and not (self.guard.holds() and self.live.are_current()):
             self._has_guard = self._has_weights = False
             del self.guard
         if (tensors := self.current_weights()) is None:
             self.forget()
             device = inputs[0].device
-            self.live = LiveLayers(dict(self.module.named_modules(remove_duplicate=False)), context, device)
-            self.derived.pin_layers, self._has_weights, modules = self.live.pinned, False, self.live.others
+            live = LiveLayers(self.module, context, device)
+            self._has_guard = self._has_guard and live.structure is self.live.structure
+            self.live, self.derived.pin_layers, self._has_weights, modules = live, live.pinned, False, live.others
             # Hooks often keep tensors on the block, so a guard would hold them and be rebuilt on every call.
             if not self._has_guard and (reason := context.policy.trust.check_hooks(modules.values())):
                 raise Fallback(reason)
             self.weights = Weights(modules, context.source, context.version, device, context.policy.weight_dicts)
-            self.guard = self.guard if self._has_guard else Guard(modules, self.live.by_path, context.policy)
+            self.guard = self.guard if self._has_guard else Guard(modules, context.policy, live.called.values())
             self._has_guard = self._has_weights = True
             tensors = self.current_weights() or []
-        if reason := self.guard.reason or self.live.check() or check_circumstances(inputs, tensors, self.weights):
+        if reason := self.guard.reason or check_circumstances(inputs, tensors, self.weights):
             raise Fallback(reason)
-        return [*tensors, *self.live.by_path.values()]
+        return [*tensors, *self.live.called.values()]
+
+    @property
+    def structure(self) -> Hashable:
+        """Equal for the blocks that can share a recording."""
+        return self.guard.structure, self.weights.structure, self.live.structure
 
     def holds(self) -> bool:
         """Whether the module's attributes and the addresses of its weights are what `bind` found."""
@@ -94,7 +101,7 @@ class Binding:
         self.derived.clear()
 
     def recorder(self, inputs: list[Tensor], sizes: Sequence[torch.Size] | None, *, may_restart: bool) -> Recorder:
-        weights, untrusted = [*self.weights.in_use(), *self.live.by_path.items()], self._context.policy.trust
+        weights, untrusted = [*self.weights.in_use(), *self.live.called.items()], self._context.policy.trust
         return Recorder(inputs, weights, is_pure, untrusted.owner_of_code, sizes, may_restart=may_restart)
 
     def check_state(self, recorder: Recorder) -> None:
@@ -112,9 +119,7 @@ class Binding:
                 derived.pin_layers = self.live.pinned
             replay = self.replays[recording] = Replay(recording, derived)
             if recording.has_breaks:
-                replay.watches = self.guard.attributes.watches(
-                    replay.program, [*self.weights.names, *self.live.by_path]
-                )
+                replay.watches = self.guard.attributes.watches(replay.program, [*self.weights.names, *self.live.called])
         return self.replays[recording]
 
     def reason_for(self, fault: Exception) -> Reason:

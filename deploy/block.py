@@ -30,11 +30,13 @@ from .call import Call
 from .context import Context
 from .guards.check import NOT_FINITE, check, check_on_noise, is_finite
 from .guards.tripwire import Tripped, without_untrusted_code
-from .journal import EDITS_THE_BLOCK, Journal, PatchFailed
+from .journal import EDITS_THE_BLOCK, PatchFailed
 from .layers import Layers
 from .layout import stock_arguments
 from .recording import Recording
 from .report import Report
+
+NO_GAIN = Reason("nothing in the block can be fused, and a graph would save no launches")
 
 
 class DeployableBlock:
@@ -43,6 +45,8 @@ class DeployableBlock:
         self.module, self.context, self.name = module, context, name
         self.binding = Binding(module, context, is_inner=inner)
         self._channels_last = context.policy.channels_last and not inner
+        self._is_in_a_chain = not inner
+        """Whether it is worth replaying for its neighbours' sake: they share a layout, and often one graph."""
         self._layers = inner_blocks(context)
 
     @property
@@ -66,25 +70,24 @@ class DeployableBlock:
     def _run(self, call: Call) -> Any:
         """Raises `Fallback` only if no untrusted code has run."""
         self.context.policy.poll()
-        weights = self.binding.bind(call.tensors)
-        attempt = Attempt(call, weights, Journal(call, self.binding.guard, self.context.copies))
+        attempt = Attempt(call, self.binding, self.context.copies)
         try:
             try:
                 return attempt.finish(self._outcome(attempt))
             except Fallback as fallback:
-                if not attempt.journal.answered:
+                if not attempt.journal.has_answers:
                     raise
                 self.report.fall_back(fallback.reason, self.name)
             if self._channels_last:
                 call.use_stock_layout()
             with self.context.copies.in_doubt():
-                return call.resume(attempt.journal.reader(), attempt.journal.answered)
+                return attempt.resume()
         except PatchFailed as failure:
             raise failure.error from failure.error.__cause__
 
     def _entries(self, call: Call) -> Iterator[tuple[CacheEntry, bool]]:
         """The entry for any size, and for a block that branches on its sizes too often, the one for this size."""
-        key = (self.context.engine, self.binding.guard.structure, self.binding.weights.structure, call.key)
+        key = (self.context.engine, self.binding.structure, call.key)
         if self.context.engine.any_size and self.context.policy.any_size:
             yield cache.entries[key], True
         yield cache.entries[key, call.shapes], False
@@ -160,6 +163,8 @@ class DeployableBlock:
         try:
             program, compile = recorder.program(), self.context.engine.compile
             recording = Recording(program, compile, call.assumptions(), recorder.bindings, tuple(eager[1]))
+            if not (recording.gains or (self._is_in_a_chain and not self.binding.live.by_path)):
+                raise Fallback(NO_GAIN)
             if not is_finite(eager):
                 raise Fallback(NOT_FINITE)
             outcome = self._replay(attempt, recording, eager)
@@ -179,7 +184,7 @@ class DeployableBlock:
         run = partial(attempt.run, written, partial(recorder.graph_break, run=attempt.journal.reader()), recorder)
         call.use_sizes(recorder.sizes)
         try:
-            with self.context.engine.eager_mode(), self.binding.live.recorded_by(recorder):
+            with self.context.engine.eager_mode():
                 return recorder, without_untrusted_code(policy.trust, partial(recorder.watch, run))
         except WritesToInput as write:
             if write.position in written:
@@ -218,6 +223,7 @@ class DeployableBlock:
         attempt.call.describe(outcome[0], self.report)
         self.report.replays += 1
         self.report.replayed.add(self.name)
+        self.binding.live.describe(self.name, self.report)
         self.report.notes.update(context.engine.take_notes())
         return outcome
 

@@ -76,12 +76,15 @@ class Call:
         """
         return self.module(*self.args, **self.kwargs)
 
-    def resume(self, on_break: OnBreak, answered: int) -> Any:
+    def resume(self, on_break: OnBreak) -> Any:
         """Gives the result of the block's own code on the real arguments, after an attempt that was given up.
 
-        The opaque code at the first `answered` graph breaks has run already, and `on_break` gives its results.
+        The opaque code at the first graph breaks has run already, and `on_break` gives its results.
         """
         return self.finish(self.run(on_break, None))
+
+    def on_last_answer(self) -> None:
+        """`on_break` has given the last of those results."""
 
     def invoke(self, site: Hashable, arguments: Any) -> Any:
         """Calls the opaque code at a graph break."""

@@ -36,10 +36,14 @@ class Policy:
     """Whether the blocks' code may be shown symbolic sizes. It must not keep them beyond the call."""
     loader_state: frozenset[str] = frozenset()
     """The attributes in which a loader keeps its own records on the modules. They do not change a result."""
-    is_live: Callable[[nn.Module], bool] = lambda module: False
-    """Whether a module inside a block is a live layer, which `live.py` describes."""
+    calls_layers: bool = False
+    """Whether a layer that cannot be read is called, as `live.py` describes. Otherwise its block falls back."""
+    is_quantized: Callable[[nn.Module], bool] = lambda layer: False
+    """Whether a layer computes in a way of its own, although its weights are plain tensors."""
+    goes_round_layers: Callable[[nn.Module], bool] = lambda module: False
+    """Whether a module may read its layers' weights without calling them. It is then read or called as one layer."""
     functions_of: Callable[[nn.Module], Iterable[Callable[..., Any]]] = lambda layer: ()
-    """What a live layer calls on a loader's behalf, such as the patches of its weights."""
+    """What a layer calls on a loader's behalf, such as the patches of its weights."""
     weight_dicts: tuple[str, ...] = ()
     """The attributes in which a module may keep a dict of further weights."""
 

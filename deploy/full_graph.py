@@ -113,6 +113,8 @@ class FullGraphs:
             self._binding.forget()
             self._binding, self._attributes = Binding(_detached(call.module), self._context, is_model=True), attributes
         weights = self._binding.bind(call.tensors)
+        if self._binding.live.by_path:
+            raise Fallback("some of its layers are called, and only their blocks know when that can be captured")
         if self._drop_what_is_stale():
             if was_in_use:
                 raise Fallback(_CHANGED)  # A model that changes in mid-run may do so at every step.

@@ -17,6 +17,7 @@ from .guards.edits import WeightTables
 from .guards.guard import Guard
 from .guards.tripwire import allowing
 from .guards.watch import Watch
+from .live import LayerSite, LiveLayers
 
 EDITS_THE_BLOCK = Untrusted("a patch changes the block while it runs")
 
@@ -29,8 +30,8 @@ class PatchFailed(BaseException):
 
 
 class Journal:
-    def __init__(self, call: Call, guard: Guard, copies: Copies) -> None:
-        self._call, self._guard, self._copies = call, guard, copies
+    def __init__(self, call: Call, live: LiveLayers, guard: Guard, copies: Copies) -> None:
+        self._call, self._live, self._guard, self._copies = call, live, guard, copies
         self._entries: list[tuple[Any, dict[int, Tensor]]] = []
         """Each patch's result, and the values that it left in the inputs which it was given, by their positions."""
         self._first_values: dict[int, Tensor] = {}
@@ -39,9 +40,8 @@ class Journal:
         self.block_was_edited = False
 
     @property
-    def answered(self) -> int:
-        """How many patches have run."""
-        return len(self._entries)
+    def has_answers(self) -> bool:
+        return bool(self._entries)
 
     def reader(self, watches: Sequence[Watch] | None = None) -> OnBreak:
         """Answers one attempt's graph breaks: from the journal as far as it goes, and then by calling the patches.
@@ -68,6 +68,8 @@ class Journal:
                 inputs[position].copy_(values)
             if redo and not earlier:  # An edit that mattered before this break would have ended the replay there.
                 redo()
+            if not earlier:
+                self._call.on_last_answer()
             return result
 
         return on_break
@@ -79,7 +81,7 @@ class Journal:
             self.block_was_edited = True
             raise Fallback(EDITS_THE_BLOCK)
 
-    def _invoke(self, site: Hashable, arguments: Any) -> Any:
+    def _invoke(self, site: Any, arguments: Any) -> Any:
         inputs = self._call.tensors
         if not self._entries:
             self._weights = self._guard.attributes.weights()
@@ -90,7 +92,7 @@ class Journal:
                 self._first_values[position] = inputs[position].clone()
         try:
             with allowing(), self._copies.in_doubt():
-                result = self._call.invoke(site, arguments)
+                result = (self._live if isinstance(site, LayerSite) else self._call).invoke(site, arguments)
         except Exception as error:
             raise PatchFailed(error) from None
         self._entries.append((result, {position: inputs[position].clone() for position in exposed}))

@@ -6,12 +6,13 @@ each layer gets the attribute through which torch redirects `layer(...)` to a co
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
 from torch import nn
 
+from ..graph.swap import swapped
 from .compiled import COMPILED, is_compiled, is_under_compile
 from .context import Context
 
@@ -26,19 +27,14 @@ class Layers:
 
     @contextmanager
     def replaying_under(self, module: nn.Module, prefix: str) -> Iterator[None]:
-        redirected = []
-        for path, layer in self._outermost(module, prefix):
-            if vars(layer).get(REDIRECT) is None:
-                if path not in self._deployed or self._deployed[path].module is not layer:
-                    self._deployed[path] = self._deploy(layer, self._context, path)
-                vars(layer)[REDIRECT] = redirect(layer, partial(_call, self._deployed[path]))
-                redirected.append(layer)
-        try:
+        with ExitStack() as stack:
+            for path, layer in self._outermost(module, prefix):
+                if vars(layer).get(REDIRECT) is None:
+                    if path not in self._deployed or self._deployed[path].module is not layer:
+                        self._deployed[path] = self._deploy(layer, self._context, path)
+                    stack.enter_context(redirected(layer, partial(_call, self._deployed[path])))
             with self._context.copies.in_doubt():
                 yield
-        finally:
-            for layer in redirected:
-                del vars(layer)[REDIRECT]
 
     def _outermost(self, module: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]]:
         for name, child in module._modules.items():
@@ -51,9 +47,9 @@ class Layers:
                     yield from self._outermost(child, f"{prefix}{name}.")
 
 
-def redirect(layer: nn.Module, function: Callable[..., Any]) -> Callable[..., Any]:
-    """The value for the layer's `REDIRECT`. Other threads, and torch.compile, still get the layer's own code."""
-    return partial(_in_one_thread, threading.get_ident(), layer, function)
+def redirected(layer: nn.Module, function: Callable[..., Any]) -> AbstractContextManager[None]:
+    """Inside this, `layer(...)` calls `function`. Other threads, and torch.compile, still get the layer's own code."""
+    return swapped(layer, REDIRECT, partial(_in_one_thread, threading.get_ident(), layer, function))
 
 
 def _in_one_thread(thread: int, layer: Any, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

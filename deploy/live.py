@@ -1,89 +1,174 @@
-"""Live layers: a program calls them as they are, and never reads their weights.
+"""Decides for each layer of a block whether a program reads its weights or calls it. One that it calls is *live*.
 
-So their weights may be quantised, streamed or patched on each call, and the engine still fuses what lies between them.
-While they only read weights that stay in place, it may capture them too. A check calls them once more than stock
-would, so their code has to be trusted.
+- A layer is read if its weights are plain tensors on the device, and only its class's trusted code would run.
+- Any other trusted layer is one operation of the program, so its weights may be quantised, streamed or patched on each
+  call. While it only reads weights that stay in place, the engine may capture it.
+- A layer with untrusted code, in its class, a hook or a weight function, is a graph break.
 """
 
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from functools import partial
+from contextlib import ExitStack, contextmanager, nullcontext
+from enum import IntEnum
+from functools import cache, partial
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ..engines.derived import Placement
-from ..graph.fallback import Reason, Untrusted
+from ..graph.fallback import Fallback, Reason, Untrusted
 from ..graph.recorder import Recorder
+from ..graph.sizes import Size
 from ..graph.tape import call_layer
+from ..graph.tree import PLAIN, Constant, flatten
+from .call import OnBreak
 from .context import Context
 from .guards.guard import Guard
+from .guards.structure import intern
 from .guards.trust import Trust, added_code
 from .guards.weights import PLAIN_TENSORS
-from .layers import REDIRECT, redirect
+from .layers import redirected
+from .layout import stock_arguments
+from .report import Report
+
+
+class Way(IntEnum):
+    READ = 0
+    CALLED = 1
+    CALLED_BY_HAND = 2
+    """Trusted code was added to it. That may keep state, so it is never captured."""
+    FOREIGN = 3
+    """Its class is untrusted. Like any layer, it is taken neither to keep nor to edit its input."""
+    HOOKED = 4
+    """Untrusted code was added to it, which may do both."""
+
+
+class LayerSite(NamedTuple):
+    """The graph break at which a layer is called."""
+
+    path: str
 
 
 class LiveLayers:
-    def __init__(self, modules: dict[str, nn.Module], context: Context, device: torch.device | None = None) -> None:
-        """`modules` are a block and its descendants, by path. The block computes on `device`."""
-        policy, self._source, self._device = context.policy, context.source, device
-        self.by_path = {
-            path: module for path, module in modules.items() if not module._modules and policy.is_live(module)
-        }
-        self.others = {path: module for path, module in modules.items() if path not in self.by_path}
-        self._policy, self._are_plain = policy, False
+    def __init__(self, block: nn.Module, context: Context, device: torch.device | None = None) -> None:
+        self._context, self._device, self._version = context, device, context.version
+        self.others: dict[str, nn.Module] = {}
+        """The block and those of its descendants that are read, by path."""
+        self.by_path: dict[str, nn.Module] = {}
+        self.ways: dict[str, Way] = {}
+        self._is_foreign: Any = cache(lambda kind: context.policy.trust.check_classes(kind.__mro__) is not None)
+        self._sort("", block)
+        self.called = {path: layer for path, layer in self.by_path.items() if self.ways[path] < Way.FOREIGN}
+        self._parts = [part for layer in self.by_path.values() for part in layer.modules()]
+        self._added = list(map(self._way_of_added_code, self._parts))
         self._guard: Guard | None = None
+        # A called layer's widths decide which kernels follow it. A graph break's result is checked on each call.
+        shapes = [weight.shape for layer in self.called.values() for weight in layer.parameters()]
+        self.structure = intern((*self.ways.items(), *shapes))
 
-    def check(self) -> Reason | None:
-        """Why they must not be called from a program just now. The guard covers their classes."""
-        self._are_plain = True
-        for layer in self.by_path.values():
-            for function in filter(None, [*added_code(layer, "forward", REDIRECT), *self._policy.functions_of(layer)]):
-                self._are_plain = False
-                if reason := self._policy.trust.check_function(function, f"a {type(layer).__name__}"):
-                    return reason
-        return None
+    def _sort(self, path: str, module: nn.Module) -> None:
+        policy = self._context.policy
+        is_layer = path and policy.calls_layers and (not module._modules or policy.goes_round_layers(module))
+        if is_layer and (way := self._way(module)):
+            self.by_path[path], self.ways[path] = module, way
+            return
+        self.others[path] = module
+        for name, child in module._modules.items():
+            if child is not None:
+                self._sort(f"{path}.{name}".lstrip("."), child)
+
+    def _way(self, layer: nn.Module) -> Way:
+        policy, source, ways = self._context.policy, self._context.source, []
+        for part in layer.modules():
+            own = {name: each for name, each in (part._parameters | part._buffers).items() if each is not None}
+            weights = [source.in_use((part, name), each) for name, each in own.items()]
+            kinds = [type(each) for each in (part, *own.values()) if type(each) not in PLAIN_TENSORS]
+            ways += [
+                self._way_of_added_code(part),
+                Way.FOREIGN if any(map(self._is_foreign, kinds)) else Way.READ,
+                Way(policy.is_quantized(part) or not all(map(self._is_at_hand, weights))),
+            ]
+        return max(ways)
+
+    def _way_of_added_code(self, layer: nn.Module) -> Way:
+        policy = self._context.policy
+        if not (added := [*added_code(layer), *policy.functions_of(layer)]):
+            return Way.READ
+        return Way.HOOKED if any(map(policy.trust.owner, added)) else Way.CALLED_BY_HAND
+
+    def _is_at_hand(self, weight: Tensor) -> bool:
+        return type(weight) in PLAIN_TENSORS and weight.device == self._device
+
+    def are_current(self) -> bool:
+        """The guard covers the layers that are read. A live one may become readable with each load."""
+        if self._version != self._context.version:
+            self._version = self._context.version
+            if list(map(self._way, self.by_path.values())) != list(self.ways.values()):
+                return False
+        return list(map(self._way_of_added_code, self._parts)) == self._added
 
     @contextmanager
     def pinned(self) -> Iterator[Placement | None]:
-        """After `check`. Added code may keep state even if it is trusted, so it must run on every call."""
         with ExitStack() as stack:
-            yield self._placement(stack) if self._are_plain else None
+            yield None if Way.CALLED_BY_HAND in self.ways.values() else self._placement(stack)
 
     def _placement(self, stack: ExitStack) -> Placement | None:
+        layers = {f"{at}.{name}": part for at, layer in self.called.items() for name, part in layer.named_modules()}
         tensors: list[Tensor] = []
-        for layer in self.by_path.values():
-            if (read := self._source.pin(layer, stack)) is None:
+        for layer in layers.values():
+            if (read := self._context.source.pin(layer, stack)) is None:
                 return None
-            tensors += [part for tensor in read if tensor is not None for part in _parts(tensor)]
-        if any(type(tensor) not in PLAIN_TENSORS or tensor.device != self._device for tensor in tensors):
+            tensors += [part for tensor in read if tensor is not None for part in _plain_parts(tensor)]
+        if not all(map(self._is_at_hand, tensors)):
             return None
         if not (self._guard and self._guard.holds()):
-            self._guard = Guard(self.by_path, {}, self._policy)
+            self._guard = Guard(layers, self._context.policy)
         kind = self._guard.structure, tuple([(tensor.dtype, tensor.shape, tensor.stride()) for tensor in tensors])
         return Placement(kind, (self._guard, *map(Tensor.data_ptr, tensors)))
 
     @contextmanager
-    def recorded_by(self, recorder: Recorder) -> Iterator[None]:
-        """Inside this, a call of one of the layers is written down as one operation."""
-        states = {layer: vars(layer) for layer in self.by_path.values()}
-        before = {layer: state.get(REDIRECT) for layer, state in states.items()}
-        for layer, state in states.items():
-            state[REDIRECT] = redirect(layer, partial(_record, recorder, _Callers(recorder, self._policy.trust), layer))
-        try:
+    def intercepted(self, on_break: OnBreak, recorder: Recorder | None) -> Iterator[None]:
+        """Around the block's own code."""
+        with ExitStack() as stack:
+            for path, layer in self.by_path.items():
+                if path not in self.called:
+                    stack.enter_context(redirected(layer, partial(self._break, on_break, recorder, path)))
+                elif recorder:
+                    stack.enter_context(redirected(layer, partial(self._record, recorder, layer)))
             yield
-        finally:
-            for layer, state in states.items():
-                del state[REDIRECT]
-                if before[layer]:
-                    state[REDIRECT] = before[layer]
+
+    def describe(self, block: str, report: Report) -> None:
+        if self.by_path and block not in report.called:
+            report.called[block] = list(self.by_path)
+            for path in self.by_path.keys() - self.called.keys():
+                layer, policy = self.by_path[path], self._context.policy
+                code = [*added_code(layer), *policy.functions_of(layer), type(layer).forward]
+                report.ran_as_python(type(layer).__name__, next(filter(None, map(policy.trust.owner, code)), None))
+
+    def _break(self, on_break: OnBreak, recorder: Recorder | None, path: str, /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            flatten((args, kwargs))
+        except Fallback:  # It may be passed a stand-in, so the tripwire has to stop it.
+            return self.by_path[path]._call_impl(*args, **kwargs)
+        with recorder.lending() if recorder and self.ways[path] is Way.FOREIGN else nullcontext():
+            return on_break(LayerSite(path), (args, kwargs))
+
+    def invoke(self, site: LayerSite, arguments: Any) -> Any:
+        args, kwargs = stock_arguments(*arguments)
+        return self.by_path[site.path]._call_impl(*args, **kwargs)
+
+    def _record(self, recorder: Recorder, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if not all(isinstance(each, Tensor) or type(each) in (*PLAIN, Size) for each in (*args, *kwargs.values())):
+            recorder.fall_back(Reason(f"a {type(layer).__name__} is passed more than tensors and numbers"))
+            return layer._call_impl(*args, **kwargs)
+        (form, tensors), callers = flatten((args, kwargs), int), _Callers(recorder, self._context.policy.trust)
+        return recorder.call_as_one_operation(call_layer, layer, Constant(form), *tensors, mode=callers)[0]
 
 
-def _parts(tensor: Any) -> list[Tensor]:
+def _plain_parts(tensor: Any) -> list[Tensor]:
     """A quantised tensor is made of plain ones."""
     if type(tensor) in PLAIN_TENSORS or not hasattr(tensor, "__tensor_flatten__"):
         return [tensor]
@@ -107,10 +192,3 @@ class _Callers(TorchFunctionMode):
                     self._recorder.fall_back(Untrusted(f"code from {owner} runs inside the block"))
             frame = frame.f_back
         return function(*args, **(kwargs or {}))
-
-
-def _record(recorder: Recorder, callers: _Callers, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if len(args) == 1 and isinstance(args[0], Tensor) and not kwargs:
-        return recorder.call_as_one_operation(call_layer, layer, args[0], mode=callers)[0]
-    recorder.fall_back(Reason(f"a {type(layer).__name__} is passed more than one tensor"))
-    return layer._call_impl(*args, **kwargs)

@@ -16,6 +16,7 @@ from ..graph.spec import Spec
 from ..graph.tree import fill, flatten
 from .call import OnBreak
 from .guards.watch import Watch
+from .guards.weights import PLAIN_TENSORS
 
 RunPiece = Callable[[Piece, Runner, list[Any], list[torch.Tensor]], list[torch.Tensor]]
 
@@ -37,6 +38,7 @@ class Recording:
         self.program, self.assumptions, self.bindings, self.written = program, assumptions, bindings, written
         self.has_breaks = any(isinstance(step, Break) for step in program.steps)
         self.executables = [compile(step.graph) for step in program.steps if isinstance(step, Piece)]
+        self.gains = any(executable.gains for executable in self.executables)
         self.checks = 0
         """At how many sizes it has agreed with eager."""
         self.tried: set[Hashable] = set()
@@ -90,7 +92,7 @@ def _tensors_from(step: Break, result: Any, any_size: bool) -> list[torch.Tensor
         raise Diverged from None
     form: Any = free_shape if any_size else tuple
     found, wanted = ([(form(each.shape), each.dtype, each.device) for each in group] for group in (tensors, step.specs))
-    if returned != step.returned or found != wanted:
+    if returned != step.returned or found != wanted or any(type(each) not in PLAIN_TENSORS for each in tensors):
         raise Diverged
     return tensors
 

@@ -38,6 +38,8 @@ class Report:
     """The blocks that ran on stock code, by reason."""
     replayed: set[str] = field(default_factory=set)
     """The paths of the modules that ran in graphs."""
+    called: dict[str, list[str]] = field(default_factory=dict)
+    """For each of those, the layers inside it that ran their own code."""
     device: str = ""
     calls: int = 0
     """Calls of the model. Only the ComfyUI nodes fill in this field and the ones below."""
@@ -71,6 +73,7 @@ class Report:
         self.opaque_packs |= other.opaque_packs
         self.notes |= other.notes
         self.replayed |= other.replayed
+        self.called |= other.called
         self.calls += other.calls
         self.stock_calls += other.stock_calls
         self.graphs_are_off |= other.graphs_are_off
@@ -95,14 +98,15 @@ class Report:
 
     @property
     def work_in_graphs(self) -> float | None:
-        """The share of the layers' arithmetic, from 0 to 1, or None if it is not known.
+        """The share of the layers' arithmetic, from 0 to 1, or None if it is not known."""
+        return self._share_of_work(dict.fromkeys(self.replayed, True))
 
-        A layer counts if the innermost reported module around it ran in graphs and never fell back.
-        """
+    def _share_of_work(self, counted: dict[str, bool]) -> float | None:
+        """A layer counts if the innermost reported module around it does, and never fell back."""
         layers = [layer for work in self.work.values() for layer in work]
         if not self.replays or not (total := sum(amount for _, amount in layers)):
             return None if self.replays else 0.0
-        verdicts = dict.fromkeys(self.replayed, True) | dict.fromkeys(set().union(*self.reasons.values()), False)
+        verdicts = counted | dict.fromkeys(set().union(*self.reasons.values()), False)
         in_graphs = 0.0
         for path, amount in layers:
             while path and path not in verdicts:
@@ -122,6 +126,10 @@ class Report:
     def share(self) -> str:
         """It rounds down, and never says 100% after a fallback."""
         percent = min(math.floor(100 * (self.work_in_graphs or 0)), 99 if self.reasons else 100)
+        called = [f"{block}.{layer}" for block, layers in self.called.items() for layer in layers]
+        if own := math.ceil(100 * (self._share_of_work(dict.fromkeys(called, True)) or 0)):
+            fused = f"{percent}% of the work in fused blocks{', without CUDA graphs' * self.graphs_are_off}"
+            return f"{fused}, but {min(own, percent)}% in layers that run as they are"
         if self.graphs_are_off:
             return f"{percent}% of the work replayed {self.manner}"
         return f"{percent}% of the work {self.manner if self.is_slower_than_stock else 'sped up'}"

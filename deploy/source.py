@@ -13,6 +13,9 @@ Slot = tuple[nn.Module, str]
 class WeightSource:
     """This one gives the modules' own tensors. A host subclasses it for a loader that keeps the weights elsewhere."""
 
+    saves_host_time = False
+    """Whether stock's layers would each fetch their weights, which a replay is spared."""
+
     def acquire(self, root: nn.Module, x: Tensor, version: Hashable) -> AbstractContextManager[None]:
         """Holds the weights of `root` in place for one call on `x`. `version` is the host's number for this load."""
         return nullcontext()

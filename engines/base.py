@@ -45,6 +45,9 @@ TOO_LARGE = Reason("its tensors are so large that the GPU never waits for the ho
 class Executable(ABC):
     """A compiled graph, shared by all blocks of one structure."""
 
+    gains = True
+    """Whether it fuses anything, or saves launches at the recorded size."""
+
     @abstractmethod
     def bind(self, derived: DerivedWeights) -> Runner:
         """A runner for one block. It is dropped as soon as one of that block's weights moves."""

@@ -25,7 +25,7 @@ from .program import Break, Program
 from .sizes import Dim, Expression, Formula, Size, dims, free_shape
 from .spec import Spec
 from .tape import Op, Section, Storage, Value, divide
-from .tree import PLAIN, concrete, fill, flatten, outline
+from .tree import PLAIN, Constant, concrete, fill, flatten, outline, tensors_in
 from .writes import Views, WritesToInput, with_part
 
 
@@ -60,7 +60,7 @@ class Recorder(TorchFunctionMode):
         self._views = Views(self._numbers, lambda op: self._sections[-1].ops.append(op))
         self._guarded = {_address(tensor): at for at, tensor in enumerate(inputs) if may_restart and tensor.numel()}
         self._reason: Reason | None = None
-        self._paused = False
+        self._paused = self._is_lending = False
         self._patch: str | None = None
         self._patch_owners: set[str | None] = set()
         self._entry: FrameType | None = None
@@ -112,10 +112,28 @@ class Recorder(TorchFunctionMode):
             # A later call of the patch may return new tensors where this one returned its arguments.
             tensors = [tensor.detach() for tensor in tensors]
             values = [self._track_outside(tensor) for tensor in tensors]
+            if self._is_lending:
+                self._require_new(tensors, tensors_in(arguments))
+                for value in values:
+                    value.storage.is_owned = True
             specs, numbers = tuple(value.spec for value in values), tuple(value.number for value in values)
             self._sections[-1].graph_break = Break(site, handed, returned, specs, numbers)
             self._sections.append(Section())
             return fill(returned, tensors)
+
+    @contextmanager
+    def lending(self) -> Iterator[None]:
+        """Around a graph break that only reads its arguments, and whose results are new tensors."""
+        self._is_lending = True
+        try:
+            yield
+        finally:
+            self._is_lending = False
+
+    def _require_new(self, outputs: Sequence[Any], inputs: Sequence[Any]) -> None:
+        taken = {_address(each) for each in inputs if isinstance(each, torch.Tensor) and each.numel()}
+        if not all(isinstance(each, torch.Tensor) and _address(each) not in taken for each in outputs):
+            self.fall_back(Reason("a layer returns something other than a new tensor"))
 
     def call_as_one_operation(
         self, function: Callable[..., list[torch.Tensor]], *inputs: Any, mode: TorchFunctionMode | None = None
@@ -128,20 +146,20 @@ class Recorder(TorchFunctionMode):
         with self.paused():
             with mode or nullcontext():
                 outputs = function(*inputs)
+            self._require_new(outputs, inputs if mode else ())
             self.include(function, inputs, outputs)
         return outputs
 
-    def include(
-        self, function: Callable[..., Any], inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]
-    ) -> None:
+    def include(self, function: Callable[..., Any], inputs: Sequence[Any], outputs: Sequence[torch.Tensor]) -> None:
         """Writes down a call that ran unwatched, and for which the caller vouches. Its outputs are new tensors."""
         try:
-            reads = [self._value(tensor) for tensor in inputs]
+            args = [each if type(each) is Constant else self._value(each) for each in inputs]
         except Fallback as fallback:
             self.fall_back(fallback.reason)
         else:
+            reads = [each for each in args if isinstance(each, Value)]
             made = [self._track(tensor, Storage(True)) for tensor in outputs]
-            self._sections[-1].ops.append(Op(function, tuple(reads), {}, reads, made, None))
+            self._sections[-1].ops.append(Op(function, tuple(args), {}, reads, made, None))
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -334,7 +352,8 @@ class Recorder(TorchFunctionMode):
             value = self._value(tensor)
             if value.weight:
                 raise Fallback(f"the block hands out its weight {value.weight[1]}")
-            value.storage.is_owned = False
+            value.storage.is_owned &= self._is_lending
+            self._sections[-1].lent += [value.number] * self._is_lending
             self._sections[-1].handed_on.append(value.number)
             return value.number
 

@@ -12,6 +12,7 @@ from .fallback import Fallback
 from .program import Break, Piece, Program
 from .sizes import Dim, Expression, Formula, dims
 from .spec import Spec
+from .tree import Constant, fill
 
 
 @dataclass(eq=False)
@@ -58,6 +59,8 @@ class Section:
     """A formula is a condition on the sizes."""
     handed_on: list[int] = field(default_factory=list)
     """The tensors that the next graph break, or the block's caller, receives or takes a size from."""
+    lent: list[int] = field(default_factory=list)
+    """Those of them that the graph break only reads."""
     graph_break: Break | None = None
 
 
@@ -65,7 +68,7 @@ def divide(sections: list[Section], result: Hashable, *, any_size: bool) -> Prog
     steps: list[Formula | Piece | Break] = []
     needed: set[int] = set()
     specs: dict[int, Spec] = {}
-    handed_on = {number for section in sections for number in section.handed_on}
+    handed_on = {number for section in sections for number in section.handed_on if number not in section.lent}
     for section in reversed(sections):
         if section.graph_break:
             steps.append(section.graph_break)
@@ -94,13 +97,25 @@ def _overlap(first: Value, second: Value) -> bool:
     if (first.storage, first.writes) != (second.storage, second.writes):
         return False
     parts = dict(_views_behind(first))
-    return all(parts.get(op, part) == part for op, part in _views_behind(second))
+    return all(parts.get(split, part) == part for split, part in _views_behind(second))
 
 
-def _views_behind(value: Value) -> Iterator[tuple[Op, int | None]]:
+def _views_behind(value: Value) -> Iterator[tuple[Hashable, int | None]]:
+    """Each split, and the part that was taken. `x[:, :n]` and `x[:, n:]` are the parts of one."""
     while value.view:
-        yield value.view
-        value = value.view[0].reads[0]
+        op, part = value.view
+        value = op.reads[0]
+        index = op.args[1] if op.function is torch.Tensor.__getitem__ else None
+        *before, last = index if index and type(index) is tuple else [index]
+        cut = last if type(last) is slice else slice(None)
+        if (
+            cut.step is None
+            and (cut.start is None) != (cut.stop is None)
+            and all(each == slice(None) for each in before)
+        ):
+            yield (value, len(before), cut.stop if cut.start is None else cut.start), cut.start is None
+        else:
+            yield op, part
 
 
 def _reads(expression: Expression, made: dict[int, Value]) -> bool:
@@ -112,8 +127,10 @@ def compute_size(function: Callable[..., Any], *operands: Any) -> Any:
     return function(*operands)
 
 
-def call_layer(layer: Any, x: torch.Tensor) -> list[torch.Tensor]:
-    return [layer._call_impl(x)]
+def call_layer(layer: Any, form: Constant, *tensors: torch.Tensor) -> list[torch.Tensor]:
+    """`form` is the outline of its arguments."""
+    args, kwargs = fill(form.value, tensors)
+    return [layer._call_impl(*args, **kwargs)]
 
 
 class _PieceBuilder:

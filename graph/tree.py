@@ -1,6 +1,7 @@
 """Splitting nested arguments into tensors and a hashable outline of everything else."""
 
 import dataclasses
+import operator
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ from .sizes import Expression, Size, evaluate
 
 PLAIN = frozenset({type(None), type(...), bool, int, float, str, bytes, torch.dtype, torch.device, torch.memory_format})
 _SEQUENCES = (tuple, list, torch.Size)
+_EXPRESSION = operator.attrgetter("expression")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,9 +22,7 @@ class Constant:
     value: Hashable
 
 
-def outline(
-    value: Any, number: Callable[[torch.Tensor], int], size: Callable[[Size], Expression] = lambda s: s.expression
-) -> Hashable:
+def outline(value: Any, number: Callable[[torch.Tensor], int], size: Callable[[Size], Expression]) -> Hashable:
     """`value` with each tensor replaced by its number. Equal outlines mean equal types too: 1 is not 1.0."""
     kind: Any = type(value)
     if kind in PLAIN or kind is Constant:
@@ -42,10 +42,10 @@ def outline(
     raise Fallback(f"a {kind.__name__} is passed in or out, and a graph cannot follow it")
 
 
-def flatten(value: Any) -> tuple[Hashable, list[torch.Tensor]]:
+def flatten(value: Any, size: Callable[[Size], Any] = _EXPRESSION) -> tuple[Hashable, list[torch.Tensor]]:
     """The outline and its tensors. A tensor that appears twice gets one number."""
     seen: dict[int, tuple[int, torch.Tensor]] = {}
-    shape = outline(value, lambda tensor: seen.setdefault(id(tensor), (len(seen), tensor))[0])
+    shape = outline(value, lambda tensor: seen.setdefault(id(tensor), (len(seen), tensor))[0], size)
     return shape, [tensor for _, tensor in seen.values()]
 
 

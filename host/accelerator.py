@@ -21,7 +21,7 @@ from ..deploy.source import WeightSource
 from ..deploy.turns import turn
 from ..engines.base import Engine
 from ..graph.fallback import Fallback, Reason, first_line
-from . import memory, status, timing
+from . import memory
 from .models.family import Family
 from .needs import require
 from .patches import attention
@@ -29,7 +29,9 @@ from .patches.block_call import BlockCall, is_given_options
 from .patches.slots import trust
 from .settings import Settings
 from .stack import in_one_chunk
-from .weights.dynamic import LOADER_STATE, MERGES, STREAMS, DynamicLayers, DynamicWeights, weight_functions
+from .status import timing, tracking
+from .weights import layers
+from .weights.dynamic import LOADER_STATE, MERGES, STREAMS, DynamicLayers, DynamicWeights
 from .weights.version import current_run
 
 log = logging.getLogger("onediff_comfy")
@@ -57,7 +59,7 @@ def or_stock(model: str) -> Callable[[Accelerate], Accelerate]:
     def decorate(accelerate: Accelerate) -> Accelerate:
         @functools.wraps(accelerate)
         def guarded(stock: Any, settings: Settings) -> Any:
-            status.offer(settings.node_id, model)
+            tracking.offer(settings.node_id, model)
             try:
                 return accelerate(stock, settings)
             except Fallback as fallback:
@@ -68,8 +70,8 @@ def or_stock(model: str) -> Callable[[Accelerate], Accelerate]:
                 report.notes.add(NO_DEEP_CACHE)
             if settings.boosters.quantization:
                 report.notes.add("Quantization is not applied")
-            status.track(settings.node_id, report)
-            status.log_report(settings.node_id, report)
+            tracking.track(settings.node_id, report)
+            tracking.log_report(settings.node_id, report)
             return stock
 
         return guarded
@@ -89,25 +91,27 @@ class Accelerator:
         require("comfy_execution.utils", "get_executing_context current_executing_context")
         require(manager, "current_loaded_models LoadedModel extra_reserved_memory InterruptProcessingException")
         self.family, self.settings, self.device = family, settings, torch.device(device)
-        self.engine = _engine(family, settings, self.device, dtype)
+        self.engine, self._dtype = _engine(family, settings, self.device, dtype), dtype
         self._policy = Policy(
             trust(),
             functools.partial(_block_call, family, self.engine),
             manager.throw_exception_if_processing_interrupted,
             (manager.InterruptProcessingException,),
             self._on_build,
-            channels_last=not family.is_live,
+            channels_last=True,
             is_layer=family.is_layer,
             check_modules=attention.check_own_choice,
             any_size=True,
             loader_state=LOADER_STATE | family.labels,
-            is_live=family.is_live or Policy.is_live,
-            functions_of=weight_functions,
+            calls_layers=self.engine.live_layers,
+            is_quantized=layers.is_quantized,
+            goes_round_layers=layers.goes_round_layers,
+            functions_of=layers.weight_functions,
         )
         self._report: Report | None = None
         self._run = current_run()
         self._news: Hashable = None
-        self._too_slow: Reason | None = None
+        self._allowance = memory.NOTHING
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Accelerator":
         return self
@@ -124,7 +128,7 @@ class Accelerator:
             self._report.graphs_are_off = self.engine.graphs_are_off
             self._report.notes.update(_unapplied_boosters(self.family, self.settings, self.engine))
             self._run, self._news = current_run(), None
-            status.track(self.settings.node_id, self._report)
+            tracking.track(self.settings.node_id, self._report)
         return self._report
 
     @in_one_chunk
@@ -155,16 +159,13 @@ class Accelerator:
             try:
                 stack.enter_context(turn(x.device))
                 if not self.has_run or self._run is None:  # Outside ComfyUI's executor, every call is a run's first.
-                    allowance = memory.allow(self.engine, self.family.name, root, x.device, activations())
-                    self._too_slow = self._why_slower_than_stock(x, allowance, dynamic) if needs_graphs else None
-                if self._too_slow:
-                    raise Fallback(self._too_slow)
+                    self._allowance = memory.allow(self.engine, self.family.name, root, x.device, activations())
                 if reason := untrusted or (method and self._check_code(root, method)):
                     self.report.fall_back(reason)
                     deployed = functools.partial(Deployment.call_redirected, root=root, function=stock)
-                deployment = self._deployment(root, dynamic)
-                deployment.context.version = version
-                self._acquire(stack, deployment.context.source, root, x, version)
+                deployment = self._acquire(stack, root, x.new_empty(0, dtype=self._dtype), version, dynamic)
+                if needs_graphs and not deployment.context.source.saves_host_time:
+                    self._require_graphs(x)
             except Fallback as fallback:
                 self.fall_back(fallback.reason)
             except _SLIPS as error:
@@ -173,7 +174,7 @@ class Accelerator:
                 _running.add(running)
                 stack.callback(_running.remove, running)
                 report = deployment.context.report
-                stack.callback(status.set_building, self.settings.node_id, False)
+                stack.callback(tracking.set_building, self.settings.node_id, False)
                 with timing.model_call(report), deployment.context.copies.one_call():
                     result = deployed(deployment)
                 report.calls += 1
@@ -185,38 +186,39 @@ class Accelerator:
                 return result
         return stock()
 
-    def _why_slower_than_stock(self, x: torch.Tensor, allowance: memory.Allowance, dynamic: bool) -> Reason | None:
-        if dynamic and not self.family.is_live:
-            return STREAMS if allowance.streams else None
-        if not allowance.graphs and memory.needs_graphs(x):
-            return _NO_ROOM
-        is_flagged = self.family.is_live and self.engine.graphs_are_off
-        return _NO_GRAPHS if is_flagged and memory.needs_graphs(x) else None
+    def _require_graphs(self, x: torch.Tensor) -> None:
+        if memory.needs_graphs(x) and (self.engine.graphs_are_off or not self._allowance.graphs):
+            raise Fallback(_NO_GRAPHS if self._allowance.graphs else _NO_ROOM)
 
     def _check_code(self, root: nn.Module, method: Any) -> Reason | None:
         subject, trust = f"the {self.family.name}'s forward", self._policy.trust
         reasons = [trust.check_function(helper, subject) for helper in self.family.helpers()]
         return next(filter(None, [trust.check_method(root, method, subject), *reasons]), None)
 
-    def _deployment(self, root: nn.Module, dynamic: bool) -> Deployment:
-        deployments, key = _deployments.setdefault(root, {}), (self.engine, dynamic)
+    def _acquire(
+        self, stack: ExitStack, root: nn.Module, x: torch.Tensor, version: Hashable, paged: bool
+    ) -> Deployment:
+        """Weights that stream cost more than our graphs gain, so the engine's memory goes first."""
+        kind = (DynamicLayers if self._allowance.streams else DynamicWeights) if paged else WeightSource
+        deployments, key = _deployments.setdefault(root, {}), (self.engine, kind)
         if key not in deployments:
-            source = (DynamicLayers if self.family.is_live else DynamicWeights)() if dynamic else WeightSource()
-            context = Context(self.engine, self._policy, self.report, source=source)
+            context = Context(self.engine, self._policy, self.report, source=kind())
             deployments[key] = Deployment(context, self.family.classify)
         context = deployments[key].context
-        context.policy, context.report = self._policy, self.report
-        return deployments[key]
-
-    def _acquire(self, stack: ExitStack, source: Any, root: nn.Module, x: torch.Tensor, version: Hashable) -> None:
-        """Weights that stream cost more than our graphs gain, so the engine's memory goes first."""
+        context.policy, context.report, context.version = self._policy, self.report, version
         try:
-            stack.enter_context(source.acquire(root, x, version))
+            stack.enter_context(context.source.acquire(root, x, version))
         except Fallback as fallback:
-            if fallback.reason is not STREAMS or not memory.give_way(self.engine):
+            if fallback.reason is not STREAMS or not isinstance(context.source, DynamicWeights):
                 raise
-            source.allow_more_pages()
-            stack.enter_context(source.acquire(root, x, version))
+            if memory.give_way(self.engine):
+                context.source.allow_more_pages()
+            else:
+                self._allowance = memory.NOTHING
+            return self._acquire(stack, root, x, version, paged)
+        if kind is DynamicLayers:
+            self.report.notes.add(STREAMS.cause)
+        return deployments[key]
 
     def fall_back(self, reason: Reason) -> None:
         """Reports a call of the model that runs wholly on stock code."""
@@ -234,21 +236,21 @@ class Accelerator:
 
     def _on_build(self, report: Report) -> None:
         timing.note_build()
-        status.set_building(self.settings.node_id, True)
+        tracking.set_building(self.settings.node_id, True)
 
     def _log_news(self, report: Report) -> None:
         news = tuple(map(len, (report.replayed, report.reasons, report.notes, report.converted, report.opaque)))
         if news != self._news:
             self._news = news
-            status.log_report(self.settings.node_id, report)
+            tracking.log_report(self.settings.node_id, report)
 
 
 def _engine(family: Family, settings: Settings, device: torch.device, dtype: torch.dtype) -> Engine:
     from comfy.cli_args import args
 
     engine = choose(settings.engine, device, dtype)
-    if family.is_live and not engine.live_layers:
-        raise Fallback(f"the {engine.name} engine does not run transformer models")
+    if engine.name not in family.engines:
+        raise Fallback(f"the {engine.name} engine runs only Stable Diffusion's own models")
     memory.declare(engine, device)
     graphs = not any(getattr(args, flag, False) for flag in ("disable_cuda_graphs", "disable_comfy_compiler"))
     engine.prepare(timing.capturing if graphs else None)

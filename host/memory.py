@@ -43,6 +43,9 @@ class Allowance(NamedTuple):
     """Whether the model's weights do not fit beside its activations, so that pinning them would leave those no room."""
 
 
+NOTHING = Allowance(0, 0, graphs=False, streams=True)
+
+
 class _DynamicModel(NamedTuple):
     module: nn.Module
     buffer: Any

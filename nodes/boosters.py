@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from ..host import status
 from ..host.settings import Boosters, DeepCache, Quantization
+from ..host.status import tracking
 from .schema import CATEGORY, IGNORED, NODE_ID, integer, socket
 
 LOSSY = "Lossy: it changes the picture, and its effect on real pictures has not been measured."
@@ -100,7 +100,7 @@ class OneDiffModelBooster:
         named = {"DeepCache": deepcache_booster, "quantisation": quantization_booster}
         lossy = " and ".join(name for name, booster in named.items() if booster)
         asked = f"Asks for {lossy} (lossy). The speed-up node says what was applied."
-        status.say(node_id, asked if lossy else "No lossy booster: the picture is kept.")
+        tracking.say(node_id, asked if lossy else "No lossy booster: the picture is kept.")
         return (Boosters(deep_cache=deepcache_booster, quantization=quantization_booster),)
 
 

@@ -1,6 +1,6 @@
 """Every node, under the id that workflows know it by."""
 
-from ..host import routes
+from ..host.page import routes
 from . import boosters, compat, diagnostics, loaders, speedup
 
 NODE_CLASS_MAPPINGS = speedup.NODES | loaders.NODES | boosters.NODES | diagnostics.NODES | compat.NODES

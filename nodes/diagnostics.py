@@ -8,7 +8,7 @@ import comfy.lora
 import nodes as stock
 import torch
 
-from ..host import status
+from ..host.status import tracking
 from .schema import CATEGORY, NODE_ID, choice, socket, text
 from .similarity import ssim
 
@@ -59,17 +59,17 @@ class ShowImageDiff:
             _check_sizes(images1, images2)
             threshold = _threshold(ssim_threshold)
         except ValueError:
-            status.show_output(node_id, preview(torch.tensor(_RED).expand(1, 64, 64, 3))["ui"])
+            tracking.show_output(node_id, preview(torch.tensor(_RED).expand(1, 64, 64, 3))["ui"])
             raise
         score = float(torch.tensor([ssim(*pair) for pair in zip(images1, images2, strict=True)]).min())
         difference = (images1.cpu().float() - images2.cpu().float()).abs()
         line = f"SSIM {score:.4f}, largest difference {255 * difference.max():.1f} of 255."
         if raise_if_diff not in ("enable", "disable"):
             line += " These widgets come from an old onediff: set them again to fail on a difference."
-        status.say(node_id, line)
+        tracking.say(node_id, line)
         shown = dict(preview(difference[..., :3]))
         if raise_if_diff == "enable" and not score >= threshold:
-            status.show_output(node_id, shown["ui"])
+            tracking.show_output(node_id, shown["ui"])
             raise ValueError(f"The pictures differ: {line} The threshold is {threshold:g}.")
         return shown
 
@@ -112,7 +112,7 @@ class CompareModel:
         return {"required": required, "hidden": NODE_ID}
 
     def compare(self, torch_model: Any, oneflow_model: Any, check: str, node_id: str | None = None) -> tuple[()]:
-        status.say(node_id, _compare(torch_model, oneflow_model) if check == "enable" else "Not compared.")
+        tracking.say(node_id, _compare(torch_model, oneflow_model) if check == "enable" else "Not compared.")
         return ()
 
 

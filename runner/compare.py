@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from itertools import zip_longest
 from typing import TYPE_CHECKING, Any
 
-from ..host import prompts
+from ..host.page import prompts
 from .errors import RunnerError
 from .headless import Headless
 from .result import Prompt

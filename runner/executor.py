@@ -12,8 +12,8 @@ import comfy.model_management
 import execution
 import folder_paths
 
-from ..host.prompts import hiding_added
-from ..host.status import take_reports, texts
+from ..host.page.prompts import hiding_added
+from ..host.status.tracking import take_reports, texts
 from . import diagnosis
 from .boot import held_log
 from .errors import Interrupted

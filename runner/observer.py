@@ -13,7 +13,7 @@ import torch
 from protocol import BinaryEventTypes
 
 from ..graph.swap import swapped
-from ..host.timing import Instant
+from ..host.status.timing import Instant
 
 
 class Observer:

@@ -1,5 +1,6 @@
 """Notices any change to a block's attributes, children, hooks and classes since it was recorded."""
 
+from collections.abc import Collection
 from functools import cached_property
 
 import torch
@@ -16,13 +17,13 @@ from .weights import PLAIN_TENSORS, Weights, elsewhere
 
 
 class Guard:
-    def __init__(self, modules: dict[str, nn.Module], live: dict[str, nn.Module], policy: Policy) -> None:
-        """`modules` are the block and its descendants by path, apart from the `live` layers."""
-        self._by_path, self._ignored, self._modules = modules, policy.loader_state, [*modules.values(), *live.values()]
+    def __init__(self, modules: dict[str, nn.Module], policy: Policy, called: Collection[nn.Module] = ()) -> None:
+        """`modules` are a block and the descendants that it reads, by path. Of the `called`, the classes count."""
+        self._by_path, self._ignored, self._modules = modules, policy.loader_state, [*modules.values(), *called]
         self._classes = list(map(type, self._modules))
         describer = Describer(policy.loader_state)
         described = [(path, describer.module(module)) for path, module in modules.items()]
-        self.structure = intern((*described, *[(path, describer.kind(type(layer))) for path, layer in live.items()]))
+        self.structure = intern((*described, *[describer.kind(type(layer)) for layer in called]))
         states = list(map(vars, modules.values()))
         tables = [state[name] for state in states for name in ("_modules", *HOOKS)]
         self._watch = Watch(states, [*describer.containers, *tables], policy.loader_state)

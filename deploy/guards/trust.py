@@ -84,26 +84,26 @@ class Trust:
     def check_classes(self, classes: Iterable[type]) -> Reason | None:
         for kind in classes:
             # transformers adds a helper to nn.Module. The recorder still falls back if such code runs.
-            for member in vars(kind).values() if kind is not nn.Module else ():
-                if isinstance(member, FunctionType) and (reason := self.check_function(member, kind.__name__)):
+            for name, member in vars(kind).items() if kind is not nn.Module else ():
+                function = getattr(member, "__func__", member) if name == "__torch_function__" else member
+                if isinstance(function, FunctionType) and (reason := self.check_function(function, kind.__name__)):
                     return reason
         return None
 
     def check_hooks(self, modules: Iterable[nn.Module], attribute: str = "forward") -> Reason | None:
         """Whether calling each module runs only its class's `forward`. `attribute` is where an override would be."""
         for module in modules:
-            state = vars(module)
-            if any(state[hooks] for hooks in HOOKS) or not _is_restored(state.get(attribute), module):
-                added = added_code(module, attribute)
+            if added := added_code(module, attribute):
                 source = next((f" from {owner}" for owner in map(self.owner, filter(callable, added)) if owner), "")
                 return Untrusted(f"a {type(module).__name__} has a torch hook or a replaced forward{source}")
         return None
 
 
-def added_code(module: nn.Module, *attributes: str) -> list[Any]:
-    """What the instance holds under `attributes`, where None stands for nothing, and then its torch hooks."""
+def added_code(module: nn.Module, attribute: str = "forward") -> list[Any]:
+    """The instance's own forward, and its torch hooks."""
     state = vars(module)
-    return [*map(state.get, attributes), *(hook for hooks in HOOKS for hook in state[hooks].values())]
+    forward = [] if _is_restored(state.get(attribute), module) else [state[attribute]]
+    return [*forward, *state["_forward_hooks"].values(), *state["_forward_pre_hooks"].values()]
 
 
 def _has_code(value: Any) -> bool:

@@ -26,7 +26,7 @@ class Capture:
     def __init__(
         self, inputs: Sequence[Tensor], outputs: Sequence[Spec], workspace: Workspace, *, has_images: bool
     ) -> None:
-        """With `has_images`, a tensor with four axes is taken for an image."""
+        """A buffer is channels last if its tensor is, or with `has_images` if it has four axes."""
         self.workspace, self._graph = workspace, torch.cuda.CUDAGraph()
         buffers = workspace.buffers([*map(Spec.of, inputs), *outputs], has_images)
         self._inputs, self._outputs = buffers[: len(inputs)], buffers[len(inputs) :]

@@ -5,7 +5,7 @@ int8. So each size is rehearsed on the captures' stream first, and every capture
 """
 
 from collections.abc import Hashable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from torch import Tensor
 from ...graph.lru import LRU
 from ..derived import DerivedWeights, Placement
 from . import foreign
+from .budget import budget
 from .capture import Capture, Program
 from .runner import MAX_SIZES, SHORT_OF_VRAM, CudaExecutable, CudaRunner
 
@@ -44,10 +45,10 @@ class LiveRunner(CudaRunner):
     _executable: LiveExecutable
     _placement: Placement | None = None
     """The layers' addresses when the captures were made."""
-    _rehearsals, _has_images = 0, False
+    _rehearsals = 0
 
     def __call__(self, activations: Sequence[Any], weights: Sequence[Tensor]) -> list[Tensor]:
-        with self._derived.pin_layers() as placement:
+        with self._derived.pin_layers() if budget.admits_captures else nullcontext() as placement:
             if placement and placement != self._placement:
                 if self._placement:  # Starting by hand again keeps weights that move on every call from being captured.
                     self.release()

@@ -30,6 +30,8 @@ class Plan:
     growth: float
     """Estimated bytes of temporaries for each of those bytes."""
     is_full_graph: bool = False
+    pays: bool = True
+    """Whether a capture is worth making at the recorded size."""
 
     def temporaries(self, edges: int) -> int:
         return int(self.growth * edges) + CUBLAS_SCRATCH
@@ -38,8 +40,8 @@ class Plan:
 def piece_plan(graph: fx.Graph, capturing: Capturing | None) -> Plan:
     work = [node for node in graph.nodes if node.op == "call_function" and not is_call(node, *_NO_LAUNCH)]
     launches = len(work) + 2 * sum(is_call(node, "norm_groups") for node in work)
-    most_edges = launches * _BYTES_WORTH_A_LAUNCH if launches >= _FEWEST_LAUNCHES else -1
-    return Plan(capturing, most_edges, 4 * _largest(work) / _edges(graph))
+    edges, most_edges = _edges(graph), launches * _BYTES_WORTH_A_LAUNCH if launches >= _FEWEST_LAUNCHES else -1
+    return Plan(capturing, most_edges, 4 * _largest(work) / edges, pays=bool(capturing) and edges <= most_edges)
 
 
 def full_graph_plan(graph: fx.Graph, capturing: Capturing | None) -> Plan:

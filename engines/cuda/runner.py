@@ -27,12 +27,16 @@ from .capture import Capture, Program
 from .constants import lift
 from .dispatch import Function, resolve
 from .eager import attention_backends
-from .fused import add_bias, modulate
+from .fused import add_bias, convolve, modulate
+from .kernels import KERNELS
 from .plan import Plan
 from .switches import switches
 
 MAX_SIZES = 24
 SHORT_OF_VRAM = "some kernels are launched one by one because VRAM is short"
+
+_TAKE_IMAGES = ("convolve", "pointwise", "upsample_convolve", "norm_groups", "norm_channels")
+_FUSIONS = KERNELS.keys() - {add_bias, convolve}
 
 _by_hand = ContextVar("by_hand", default=False)
 
@@ -59,6 +63,8 @@ class CudaExecutable(Executable):
         """Each call adds `remarks`, and any of its own, to the engine's `notes`."""
         self.plan, self.notes, self.remarks = plan, notes, remarks
         self.attends = bool(calls(graph, "attention", "scaled_dot_product_attention"))
+        self.has_images = plan.is_full_graph or bool(calls(graph, *_TAKE_IMAGES))
+        self.gains = plan.pays or any(node.target in _FUSIONS for node in graph.nodes)
         self.constants = lift(graph)
         self.interpreter = Interpreter(graph, lambda node: resolve(node, kernels, notes))
         self.outputs = [spec(node) for node in self.interpreter.outputs]
@@ -78,7 +84,6 @@ class _AtSize:
 class CudaRunner:
     _may_use_graphs = True
     """Whether the present call may make or replay a capture."""
-    _has_images = True
 
     def __init__(self, executable: CudaExecutable, derived: DerivedWeights) -> None:
         self._executable, self._derived = executable, derived
@@ -150,7 +155,7 @@ class CudaRunner:
             if not plan.is_full_graph:
                 self._notes.add(SHORT_OF_VRAM)
             return None
-        capture = Capture(tensors, state.outputs, admitted[0], has_images=self._has_images)
+        capture = Capture(tensors, state.outputs, admitted[0], has_images=self._executable.has_images)
         outputs = capture.by_hand(run, tensors)
         try:
             if self._record(capture, run, size, tensors, plan.capturing(self._device, admitted[1])):

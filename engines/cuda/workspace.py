@@ -40,7 +40,7 @@ class Workspace:
                 if key not in self._buffers:
                     self._buffers[key] = torch.empty(key[0], dtype=torch.uint8, device=self.device)
                 flat = self._buffers[key][: spec.nbytes].view(spec.dtype)
-                if has_images and (len(spec.shape) == 4 or (len(spec.shape) == 5 and spec.stride[1] == 1)):
+                if (has_images and len(spec.shape) == 4) or (len(spec.shape) in (4, 5) and spec.stride[1] == 1):
                     batch, channels, *sides = spec.shape
                     tensors.append(flat.view(batch, *sides, channels).movedim(-1, 1))
                 else:

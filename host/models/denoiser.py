@@ -16,13 +16,14 @@ from ...deploy import full_graph
 from ...deploy.compiled import COMPILED, is_compiled, is_under_compile
 from ...deploy.proxy import Deployment
 from ...graph.fallback import Fallback, Reason
-from .. import memory, timing
+from .. import memory
 from ..accelerator import NO_DEEP_CACHE, Accelerator, or_stock
 from ..needs import require
 from ..patches.between_blocks import stock_layout_for_untrusted
 from ..patches.model_call import DenoiserCall
 from ..settings import Settings
 from ..stack import in_one_chunk
+from ..status import timing
 from ..weights import pinning
 from ..weights.dynamic import is_dynamic
 from ..weights.version import weight_version
@@ -58,8 +59,8 @@ def accelerate(model: Any, settings: Settings) -> Any:
 
     clone = model.clone()
     for kind, function in (
-        (WrappersMP.DIFFUSION_MODEL, None if family.is_live else wrapper),
-        (WrappersMP.APPLY_MODEL, wrapper.apply_model if family.is_live else None),
+        (WrappersMP.DIFFUSION_MODEL, wrapper if family.arguments else None),
+        (WrappersMP.APPLY_MODEL, None if family.arguments else wrapper.apply_model),
         (WrappersMP.SAMPLER_SAMPLE, wrapper.sample),
         (WrappersMP.PREDICT_NOISE, cache.step if cache else None),
     ):

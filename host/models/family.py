@@ -28,8 +28,8 @@ class Family:
     """The functions to which the forward hands its layers, looked up anew because packs swap them."""
     is_part: Callable[[nn.Module], bool] = lambda module: False
     """Whether a module inside a block is worth a graph of its own."""
-    is_live: Callable[[nn.Module], bool] | None = None
-    """For a diffusion transformer, whether a module inside a block is a live layer."""
+    engines: tuple[str, ...] = ("cuda", "oneflow")
+    """Those that can run it."""
     labels: frozenset[str] = frozenset()
     """Attributes that only number the blocks, and would keep equal blocks from sharing a recording."""
     call: Callable[[nn.Module, tuple[Any, ...], dict[str, Any]], Call] = Call

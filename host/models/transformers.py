@@ -1,4 +1,4 @@
-"""The family records of the diffusion transformers. Their products are live layers, and the rest is fused."""
+"""The family records of the diffusion transformers. Their blocks are redirected."""
 
 from typing import Any
 
@@ -38,7 +38,7 @@ def _family(networks: Any, blocks: Any, **rest: Any) -> Family:
         recognises=lambda network: isinstance(network, networks),
         classify=lambda path, module: Kind.BLOCK if isinstance(module, blocks) else Kind.OTHER,
         work=_work,
-        is_live=lambda module: hasattr(module, "in_features"),
+        engines=("cuda",),
         **rest,
     )
 

@@ -50,6 +50,8 @@ def is_given_options(module: nn.Module, kwargs: dict[str, Any]) -> bool:
 
 
 class BlockCall(CallWithOptions):
+    _resumed: "_Resumed | None" = None
+
     def __init__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], engine: Engine) -> None:
         kwargs, self.engine = dict(kwargs), engine
         self.options = kwargs.pop("transformer_options", {})
@@ -68,8 +70,13 @@ class BlockCall(CallWithOptions):
     def run(self, on_break: OnBreak, recorder: Recorder | None) -> Effects:
         return _Run(self, on_break, recorder).effects()
 
-    def resume(self, on_break: OnBreak, answered: int) -> Any:
-        return _Resumed(self, on_break, answered).result()
+    def resume(self, on_break: OnBreak) -> Any:
+        self._resumed = _Resumed(self, on_break)
+        return self._resumed.result()
+
+    def on_last_answer(self) -> None:
+        if self._resumed:
+            self._resumed.remove_stubs()
 
     def invoke(self, site: Any, arguments: Any) -> Any:
         args = [self._live(value) for value in arguments[0]]
@@ -195,9 +202,9 @@ class _Run:
 class _Resumed(_Run):
     """A pass on the live options. They hold stubs only until the patches that have run already are answered."""
 
-    def __init__(self, call: BlockCall, on_break: OnBreak, answered: int) -> None:
+    def __init__(self, call: BlockCall, on_break: OnBreak) -> None:
         super().__init__(call, on_break, None)
-        self._unanswered = answered
+        self._has_stubs = True
         self._live = {name: call.options[name] for name in (*SLOTS, OVERRIDE) if name in call.options}
 
     def result(self) -> Any:
@@ -206,23 +213,18 @@ class _Resumed(_Run):
         try:
             return call.module(*call.args, **call.kwargs, transformer_options=call.options)
         finally:
-            self._remove_stubs()
+            self.remove_stubs()
+            call._resumed = None
 
-    def _remove_stubs(self) -> None:
+    def remove_stubs(self) -> None:
+        self._has_stubs = False
         for name in {*SLOTS, OVERRIDE} - self._live.keys():
             self._call.options.pop(name, None)
         self._call.options.update(self._live)
 
-    def _break(self, site: Hashable, /, *args: Any, **kwargs: Any) -> Any:
-        result = super()._break(site, *args, **kwargs)
-        self._unanswered -= 1
-        if not self._unanswered:
-            self._remove_stubs()
-        return result
-
     def _convert(self, site: Site, *args: Any) -> Any:
         """The layer under way may have taken its stubs before they were removed."""
-        return super()._convert(site, *args) if self._unanswered > 0 else self._break(site, *args)
+        return super()._convert(site, *args) if self._has_stubs else self._break(site, *args)
 
 
 def _fixed(value: Any) -> Any:

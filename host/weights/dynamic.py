@@ -17,6 +17,7 @@ from ...deploy.guards.weights import PLAIN_TENSORS
 from ...deploy.source import Slot, WeightSource
 from ...graph.fallback import Fallback, Reason
 from ..needs import require
+from .layers import is_quantized
 
 LOADER_STATE = frozenset(
     """_v _v_block _v_signature _v_weight _v_bias _prefetch _pins _pin_state seed_key weight_lowvram_function
@@ -27,6 +28,7 @@ STREAMS = Reason("its weights do not fit in VRAM, so ComfyUI streams them", "fre
 MERGES = Reason("the first call after a LoRA is merged into 8-bit weights runs as stock, which rounds them after it")
 
 _LARGEST_COPIED = 64 << 10
+_NOT_AT_HAND = torch.empty(0, device="meta")
 _SIGNATURE = itemgetter("_v_signature")
 
 held_in_place: dict[Any, int] = {}
@@ -37,13 +39,8 @@ def is_dynamic(patcher: Any) -> bool:
     return hasattr(patcher, "is_dynamic") and patcher.is_dynamic()
 
 
-def weight_functions(layer: nn.Module) -> list[Any]:
-    """What ComfyUI applies to a layer's weights on each call."""
-    return [*getattr(layer, "weight_function", ()), *getattr(layer, "bias_function", ())]
-
-
 class DynamicLayers(WeightSource):
-    """For a model with live layers, which upload their weights themselves. The blocks read only small weights."""
+    """For a model that does not fit. Its layers are called, and upload their weights themselves."""
 
     def __init__(self) -> None:
         self._copies: dict[Slot, Tensor] = {}
@@ -57,6 +54,9 @@ class DynamicLayers(WeightSource):
             if any(map(_is_about_to_round, root.modules())):
                 raise Fallback(MERGES)
         return nullcontext()
+
+    def in_use(self, slot: Slot, own: Tensor) -> Tensor:
+        return _NOT_AT_HAND if slot[1] in ("weight", "bias") and "_v" in vars(slot[0]) else own
 
     def pin(self, layer: Any, stack: ExitStack) -> list[Any] | None:
         """It pins the layer's pages as the layer itself does, so ComfyUI evicts and streams as it would without us."""
@@ -89,7 +89,7 @@ class DynamicLayers(WeightSource):
 
 
 class DynamicWeights(DynamicLayers):
-    """For a model whose graphs read all its weights."""
+    """For a model that fits. Its plain weights are uploaded and pinned together, and graphs read them."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -99,7 +99,7 @@ class DynamicWeights(DynamicLayers):
         """The range of the virtual buffer that holds them all."""
         self._listed: Hashable = None
         self._signature: Any = None
-        self._left_a_merge_to_stock = False
+        self._left_a_merge_to_stock = self._will_round = False
 
     @contextmanager
     def acquire(self, root: nn.Module, x: Tensor, version: Hashable) -> Iterator[None]:
@@ -107,10 +107,11 @@ class DynamicWeights(DynamicLayers):
         from comfy_aimdo import model_vbar
 
         if version is None or version != self._listed:
-            _require_dynamic_vram()
-            self._list_layers(root, x.device)
+            self._list_layers(root)
             self._listed = version
-        if not self._layers:  # A pack has put a network of its own in the place of the one that ComfyUI loads.
+            if self._will_round:
+                raise Fallback(MERGES)
+        if not self._layers:  # They are all quantised, or a pack has put a network of its own in the model's place.
             yield
             return
         buffer, start, size = span = self._span
@@ -135,15 +136,17 @@ class DynamicWeights(DynamicLayers):
 
     def in_use(self, slot: Slot, own: Tensor) -> Tensor:
         module, name = slot
-        return getattr(module, f"_v_{name}") if name in ("weight", "bias") and _is_in_buffer(module) else own
+        is_uploaded = name in ("weight", "bias") and _is_read(module)
+        return getattr(module, f"_v_{name}") if is_uploaded else super().in_use(slot, own)
 
-    def _list_layers(self, root: nn.Module, device: torch.device) -> None:
-        self._layers = [module for module in root.modules() if _is_in_buffer(module)]
-        self._states = list(map(vars, self._layers))
+    def _list_layers(self, root: nn.Module) -> None:
+        _require_dynamic_vram()
+        paged = [module for module in root.modules() if "_v" in vars(module)]
+        self._layers = list(filter(_is_read, paged))
+        self._states, self.saves_host_time = list(map(vars, self._layers)), len(self._layers) == len(paged)
+        self._will_round = any(_is_about_to_round(layer) for layer in paged if not _is_read(layer))
         if not self._layers:
-            if all(weight.device == device for weight in root.parameters()):
-                return
-            raise Fallback("this ComfyUI keeps its weights elsewhere than onediff-comfy expects", "update both")
+            return
         ranges = [layer._v for layer in self._layers]
         start, end = min(address for _, address, _ in ranges), max(address + size for _, address, size in ranges)
         if (span := (ranges[0][0], start, end - start)) != self._span:
@@ -189,6 +192,7 @@ def _is_about_to_round(layer: Any) -> bool:
     return not model_vbar.vbar_signature_compare(signature, layer._v_signature)
 
 
-def _is_in_buffer(module: Any) -> bool:
-    """A layer with a weight function computes with that function's result, so it is left to ComfyUI."""
-    return "_v" in vars(module) and not (module.weight_function or module.bias_function)
+def _is_read(layer: Any) -> bool:
+    """Whether it computes with just what ComfyUI has uploaded for it."""
+    is_plain = "_v" in vars(layer) and type(layer._parameters.get("weight")) in PLAIN_TENSORS
+    return is_plain and not (layer.weight_function or layer.bias_function or is_quantized(layer))

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from ...host import status
+from ...host.status import tracking
 from ..schema import CATEGORY, IGNORED, NODE_ID, Input
 
 Inputs = Mapping[str, Input]
@@ -49,7 +49,7 @@ class _Node:
         }
         if self.ROW.run:
             return self.ROW.run(node_id=node_id, **used)
-        status.say(node_id, self.ROW.description)
+        tracking.say(node_id, self.ROW.description)
         by_type = {declared[name][0]: value for name, value in used.items()}
         return tuple(by_type.get(kind) for kind in self.ROW.returns)
 

@@ -20,9 +20,11 @@ class Queue:
     """A second pass of 12 steps at 1.5 times the size."""
     crops: tuple[Size, ...] = ()
     """As in a detailer, each is encoded, sampled for 10 steps and decoded."""
-    patch: str | None = None
-    """The type of a model node with no widgets."""
+    patch: tuple[str, dict[str, Any]] | None = None
+    """The type of a model node, and its widgets."""
     sag_and_controlnet: bool = False
+    batch: int = 1
+    sampler: tuple[str, str] = ("dpmpp_2m", "karras")
 
 
 @dataclass(frozen=True)
@@ -51,7 +53,7 @@ DAY = [
     replace(_LORA, title="A detailer", crops=((768, 1024), (1024, 888), (696, 1024))),
     replace(_LORA, title="A detailer, other crops", crops=((1024, 744), (936, 1024), (1024, 808))),
     *_and_again(replace(_SQUARE, steps=4, cfg=1.0), "4 steps at cfg 1"),
-    *_and_again(replace(_SQUARE, patch="ImagePrompt"), "A patch like IPAdapter's"),
+    *_and_again(replace(_SQUARE, patch=("ImagePrompt", {})), "A patch like IPAdapter's"),
     *_and_again(replace(_SQUARE, sag_and_controlnet=True), "SAG + ControlNet"),
 ]
 
@@ -78,7 +80,12 @@ def prompt(queue: Queue, files: Files, seed: int, *, ours: bool, shrink: int = 1
         return {"width": width, "height": height}
 
     def sample(name: str, latent: Any, steps: int, denoise: float) -> list[Any]:
-        settings = {"sampler_name": "dpmpp_2m", "scheduler": "karras", "cfg": queue.cfg, "denoise": denoise}
+        settings = {
+            "sampler_name": queue.sampler[0],
+            "scheduler": queue.sampler[1],
+            "cfg": queue.cfg,
+            "denoise": denoise,
+        }
         steps = max(2, steps // shrink)
         return add(name, "KSampler", model=model, **conds, latent_image=latent, seed=seed, steps=steps, **settings)
 
@@ -95,7 +102,7 @@ def prompt(queue: Queue, files: Files, seed: int, *, ours: bool, shrink: int = 1
     if queue.lora:
         model = add("lora", "LoraLoaderModelOnly", model=model, lora_name=files.lora, strength_model=queue.lora)
     if queue.patch:
-        model = add("patch", queue.patch, model=model)
+        model = add("patch", queue.patch[0], model=model, **queue.patch[1])
     if queue.sag_and_controlnet:
         model = add("sag", "SelfAttentionGuidance", model=model, scale=0.5, blur_sigma=2.0)
         net = add("net", "ControlNetLoader", control_net_name=files.controlnet)
@@ -104,7 +111,9 @@ def prompt(queue: Queue, files: Files, seed: int, *, ours: bool, shrink: int = 1
         add("control", "ControlNetApplyAdvanced", **conds, control_net=net, image=hint, strength=0.8, **ranges)
         conds = {"positive": ["control", 0], "negative": ["control", 1]}
 
-    samples = sample("base", add("latent", "EmptyLatentImage", batch_size=1, **sides(queue.size)), queue.steps, 1.0)
+    samples = sample(
+        "base", add("latent", "EmptyLatentImage", batch_size=queue.batch, **sides(queue.size)), queue.steps, 1.0
+    )
     scaling = {"upscale_method": "nearest-exact", "crop": "disabled"}
     if queue.hires:
         larger = add("larger", "LatentUpscale", samples=samples, **scaling, **sides(queue.size, 1.5))

@@ -4,7 +4,7 @@ import argparse
 import logging
 from typing import Any
 
-from ...host.prompts import has_nodes, with_speedups
+from ...host.page.prompts import has_nodes, with_speedups
 from ..compare import Comparison, compare
 from ..errors import RunnerError, UnknownNode
 from ..headless import Headless, read

@@ -6,8 +6,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from onediff_comfy.deploy.report import Report
 from onediff_comfy.graph.fallback import Reason
-from onediff_comfy.host import timing, wording
 from onediff_comfy.host.models import sd_unet, sd_vae
+from onediff_comfy.host.status import timing, wording
 from onediff_comfy.runner.locate import PACK
 from support.engines import make_cuda_runnable
 from support.rig import Rig

@@ -7,7 +7,7 @@ import shutil
 import pytest
 from PIL import Image
 
-from onediff_comfy.host import measurement, prompts
+from onediff_comfy.host.page import measurement, prompts
 from onediff_comfy.runner.cli import main, run
 from onediff_comfy.runner.locate import PACK, has_gpu
 from support.engines import make_cuda_runnable

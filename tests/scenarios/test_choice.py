@@ -8,7 +8,7 @@ import torch
 from onediff_comfy.deploy import backends
 from onediff_comfy.engines.cuda import runner
 from onediff_comfy.graph.fallback import Fallback
-from onediff_comfy.host import wording
+from onediff_comfy.host.status import wording
 from onediff_comfy.runner.errors import NodeError
 from support.rig import vae_dtype
 from support.workflows import FAST, checkpoint, control, fast_net, lora, node, patch, picture, sag, stock_net

@@ -111,16 +111,16 @@ def test_weights_that_are_evicted_in_mid_run_are_uploaded_again(rig):
     assert run.unet.joined == 2
 
 
-def test_weights_that_no_longer_fit_stream_through_stock_code(rig):
+def test_weights_that_no_longer_fit_stream_through_their_own_layers(rig):
     (run,) = rig.follows(picture(FAST, lora("conv"), lambda m: evicting(m, True)), baseline=PLAIN, in_graphs=False)
-    assert run.unet.replays == run.unet.blocks and "so ComfyUI streams them" in run.unet.line()
+    assert run.unet.called and "so ComfyUI streams them" in run.unet.line()
     rig.follows(picture(FAST, lora("a")), baseline=PLAIN)
 
 
 def test_a_model_that_starts_to_stream_leaves_the_others_sped_up(rig):
     crowded = picture(FAST, lora("conv"), lambda model: evicting(model, True), controls=[control()])
     (run,) = rig.follows(crowded, baseline=picture(controls=[control()]), in_graphs=False)
-    assert (run.unet.stock_calls, run.controlnet.stock_calls) == (2, 0)
+    assert run.unet.called and "streams them" in run.unet.line() and not run.controlnet.called
     rig.follows(picture(FAST, controls=[control()]))
 
 
@@ -142,7 +142,7 @@ def test_the_unet_keeps_our_kernels_beside_a_controlnet_that_does_not_fit(rig, e
     with monkeypatch.context() as short:
         short.setattr(memory, "_dynamic_models", with_a_huge_controlnet)
         (run,) = rig.follows(controlled("conv"), baseline=controlled("a"), in_graphs=False)
-    assert not run.controlnet.replays and "so ComfyUI streams them" in run.controlnet.line()
+    assert run.controlnet.called and "so ComfyUI streams them" in run.controlnet.line()
     assert run.unet.in_graphs == run.unet.blocks > 0 and not run.unet.joined
     assert "without CUDA graphs" in run.unet.line() and "VRAM is short" in run.unet.line()
     assert engine_in_use.held_memory() < 1 << 14  # Tables of addresses.
@@ -164,7 +164,7 @@ def test_a_run_whose_unet_does_not_fit_pins_no_model(rig, engine_in_use, monkeyp
         short.setattr(DynamicWeights, "acquire", refuse)
         (run,) = rig.follows(controlled("conv"), baseline=controlled("a"), in_graphs=False)
     assert all("so ComfyUI streams them" in report.line() for report in (run.unet, run.controlnet))
-    assert engine_in_use.held_memory() == 0
+    assert engine_in_use.held_memory() < 1 << 14  # Tables of addresses.
     rig.follows(controlled("a"), baseline=controlled("conv"))
 
 

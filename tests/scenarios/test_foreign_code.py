@@ -123,7 +123,7 @@ CHANGES = {
     inner_forward: {"middle_block.1"},
     block_forward: {"middle_block.0"},
     class_forward: {"output_blocks.1.2", "output_blocks.3.2"},
-    torch_class_forward: None,
+    torch_class_forward: set(),
     attention_function: None,
     unet_forward: None,
     layer_caller: None,
@@ -165,7 +165,7 @@ def test_changed_code_takes_effect_and_is_forgotten_when_it_goes(rig, change):
     [
         (inner_forward, "middle_block.1.transformer_blocks.0.attn1"),
         (block_forward, "middle_block.0.in_layers"),
-        (torch_class_forward, "input_blocks.3.1.transformer_blocks.0.ff"),
+        (attention_function, "input_blocks.3.1.transformer_blocks.0.ff"),
         (unet_forward, "middle_block.1"),
         (layer_caller, "middle_block.0"),
     ],

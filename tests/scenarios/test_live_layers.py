@@ -1,4 +1,4 @@
-"""A transformer's products stay ComfyUI's own. They are captured only while their weights stay in place."""
+"""A layer that cannot be read is called. It is captured only while it is trusted and its weights stay in place."""
 
 from collections import Counter
 from contextlib import contextmanager
@@ -10,11 +10,13 @@ import torch
 from onediff_comfy.deploy.live import LiveLayers
 from onediff_comfy.engines.cuda.live import LiveRunner
 from onediff_comfy.host import memory
+from onediff_comfy.host.weights import dynamic as dynamic_weights
+from onediff_comfy.host.weights import layers
 from support.full_card import leave_no_room
-from support.rig import has_dynamic_vram
+from support.rig import CALLS, has_dynamic_vram
 from support.third_party import resident
-from support.transformers import drawn_by, lora, transformer
-from support.workflows import FAST, custom_node
+from support.transformers import IN_FP32, drawn_by, lora, transformer
+from support.workflows import FAST, custom_node, picture
 
 ON_GPU = torch.cuda.is_available()
 BLOCKS, STEPS = 4, 4
@@ -27,7 +29,9 @@ def flux(*chain, **rest):
 
 @pytest.fixture
 def events(monkeypatch):
-    """Counts captures and their replays, and lists the placement of each block's call."""
+    """Takes every linear layer for a quantised one, counts captures and replays, and lists each call's placement."""
+    for module in (layers, dynamic_weights):
+        monkeypatch.setattr(module, "is_quantized", lambda layer: hasattr(layer, "in_features"))
     counts, held = Counter(), LiveLayers.pinned
     counts.placements = []
     for name in ("capture_begin", "replay"):
@@ -39,8 +43,8 @@ def events(monkeypatch):
         monkeypatch.setattr(torch.cuda.CUDAGraph, name, counted)
 
     @contextmanager
-    def listed(layers):
-        with held(layers) as placement:
+    def listed(live):
+        with held(live) as placement:
             counts.placements.append(placement)
             yield placement
 
@@ -158,3 +162,40 @@ def test_with_graphs_switched_off_no_layer_is_held_for_a_capture(rig, events, mo
     _, run = rig.follows(flux(), flux(LORA))
     assert run.unet.replays and "CUDA graphs are switched off" in run.unet.line()
     assert not events.placements and not events["capture_begin"]
+
+
+@custom_node
+def with_own_layers(file, kinds):
+    """As GGUF's loader does, it builds the model from layers of its own."""
+    import comfy.ops
+    import comfy.sd
+    import folder_paths
+
+    def own(stock):
+        def forward(self, x):
+            CALLS.append((stock.__name__, type(x.shape[1])))
+            return 0.9 * stock.forward(self, x)
+
+        return type(stock.__name__, (stock,), {"forward": forward})
+
+    members = {kind: own(getattr(comfy.ops.manual_cast, kind)) for kind in kinds.split()}
+    options = {"custom_operations": type("Operations", (comfy.ops.manual_cast,), members)}
+    path = folder_paths.get_full_path("diffusion_models", file) or folder_paths.get_full_path("checkpoints", file)
+    return comfy.sd.load_diffusion_model(path, model_options=options)
+
+
+@pytest.mark.parametrize("family", ["flux", "z_image", "qwen_image", "cosmos", "sd3"])
+@pytest.mark.parametrize("kinds", ["Linear", "Linear LayerNorm"])
+def test_another_packs_layers_run_once_a_call_and_the_rest_is_fused(rig, compiled, family, kinds):
+    model = with_own_layers(rig.comfyui.stand_in(f"tiny_{family}.safetensors").name, kinds)
+    workflows = [drawn_by(family, IN_FP32, FAST, model=model, size=size) for size in ((64, 64), (96, 64), (64, 96))]
+    first, _, last = rig.follows(*workflows, baseline=drawn_by(family, IN_FP32))
+    assert first.calls and "Linear" in first.unet.opaque and first.unet.opaque_packs == {"test_live_layers.py"}
+    assert compiled["attention"] and compiled["modulate"] and not (compiled["linear"] or last.recordings)
+    assert "in layers that run as they are" in first.unet.share()
+
+
+def test_a_unet_of_another_packs_layers(rig, compiled):
+    model = with_own_layers(rig.comfyui.stand_in("tiny_sdxl.safetensors").name, "Linear")
+    (run,) = rig.follows(picture(FAST, model=model), baseline=picture(), in_graphs=False)
+    assert compiled["norm_groups"] and compiled["geglu"] and run.unet.work_in_graphs > 0.9 and not run.unet.joined

@@ -37,12 +37,12 @@ def test_a_new_prompt_lora_size_or_batch_records_nothing(rig, family):
 
 
 @every_family
-def test_every_modulated_norm_is_fused_and_no_product_is_read(rig, compiled, family):
+def test_every_modulated_norm_is_fused(rig, compiled, family):
     workflow = drawn_by(family, FAST)
     first, again = rig.follows(workflow, dtype=torch.bfloat16 if ON_GPU else None)[0], rig.ours(workflow)
     assert torch.equal(first.value, again.value)
-    assert compiled["modulate"] and compiled["call_layer"] and compiled["attention"]
-    assert not (compiled["layer_norm"] or compiled["linear"] or compiled["clone"] or compiled["repeat"])
+    assert compiled["modulate"] and compiled["linear"] and compiled["attention"]
+    assert not (compiled["layer_norm"] or compiled["call_layer"] or compiled["clone"] or compiled["repeat"])
     assert not compiled["chosen_attention"] and (family != "sd3" or not compiled["rms_norm"])
     if family in ("flux", "flux2", "chroma", "qwen_image"):
         assert compiled["join_heads"] and not (compiled["rms_norm"] or compiled["cat"] or compiled["addcmul"])
@@ -231,10 +231,10 @@ def _forward_of_the_model(root, options):
 MEDDLING = {
     change.__name__: (change, blocks)
     for change, blocks in [
-        (_hooked_product, 3),
-        (_replaced_product, 3),
-        (_weight_function, 3),
-        (_class_of_products, 0),
+        (_hooked_product, 4),
+        (_replaced_product, 4),
+        (_weight_function, 4),
+        (_class_of_products, 4),
         (_function_of_products, 0),
         (_attribute, 4),
         (_attention, 0),

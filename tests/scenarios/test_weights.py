@@ -177,11 +177,11 @@ def packed_during_runs(model):
     return during_runs(model, change)
 
 
-def test_a_tensor_subclass_costs_its_block_alone(rig):
+def test_a_layer_with_a_tensor_subclass_runs_as_python(rig):
     plain = picture(resident, FAST)
-    _, run, after = rig.follows(plain, picture(resident, FAST, packed_during_runs), plain, in_graphs=False)
-    assert run.unet.fallbacks == {"its weights are Packed objects, not plain tensors": {"middle_block.1"}}
-    after.assert_all_in_graphs(rig.engine)
+    _, run, after = rig.follows(plain, picture(resident, FAST, packed_during_runs), plain)
+    assert run.unet.called == {"middle_block.1": ["transformer_blocks.0.attn1.to_v"]} and not after.unet.called
+    assert run.unet.opaque == {"Linear"} and "sped up" not in run.unet.share()
 
 
 @custom_node
@@ -196,8 +196,8 @@ def test_a_weight_function_runs_on_every_call(rig):
     def workflow(factor):
         return picture(resident, FAST, lambda model: weight_function(model, factor), model=unet_file())
 
-    for run in rig.follows(workflow(3), workflow(-3), baseline=PLAIN, in_graphs=False):
-        assert list(run.unet.fallbacks.values()) == [{"middle_block.0", "middle_block.0.out_layers"}]
+    for run in rig.follows(workflow(3), workflow(-3), baseline=PLAIN):
+        assert run.unet.called == {"middle_block.0": ["out_layers.3"]} and not run.unet.joined
 
 
 @pytest.mark.parametrize("order", ["before", "after"])
@@ -205,6 +205,5 @@ def test_a_bypass_lora_is_not_skipped(rig, order):
     rig.require("LoraLoaderBypassModelOnly")
     bypass = patch("LoraLoaderBypassModelOnly", lora_name="a.safetensors")
     chain = (bypass, FAST) if order == "before" else (FAST, bypass)
-    _, run, after = rig.follows(PLAIN, picture(*chain), PLAIN, in_graphs=False)
-    assert run.unet.fallbacks
-    after.assert_all_in_graphs(rig.engine)
+    _, run, after = rig.follows(PLAIN, picture(*chain), PLAIN)
+    assert run.unet.called and not (run.unet.joined or after.unet.called)

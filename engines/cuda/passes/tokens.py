@@ -1,5 +1,6 @@
 """Fusions in transformer layers."""
 
+import math
 import operator
 from collections import defaultdict
 from typing import Any
@@ -10,6 +11,9 @@ from ....graph.edit import arguments, calls, insert, is_call, is_private, is_wei
 from ....graph.spec import spec
 from .. import constants, fused
 from .patterns import same_shape, same_type, terms
+
+_LARGEST_MERGED = 3 << 20
+"""Values in one weight. A larger product fills the GPU by itself."""
 
 
 def fuse_layer_norms(graph: fx.Graph) -> None:
@@ -56,7 +60,7 @@ def merge_projections(graph: fx.Graph) -> None:
     for node in calls(graph, "linear"):
         x, weight, bias = arguments(node, "input", "weight", bias=None)
         if bias is None and is_weight(weight) and len(spec(weight).shape) == 2 and same_type(node, x, weight):
-            groups[x].append((node, weight))
+            groups[x] += [(node, weight)] * (math.prod(spec(weight).shape) <= _LARGEST_MERGED)
     for members in groups.values():
         if len(members) < 2:
             continue

@@ -4,10 +4,11 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..graph.lru import LRU
-from . import last_run, measurement, status
+from ...graph.lru import LRU
+from ..status import tracking
+from ..status.wording import Line
+from . import last_run, measurement
 from .last_run import Run
-from .wording import Line
 
 _MOST_WAITING = 4096
 
@@ -51,7 +52,7 @@ class Board:
         return {
             "run": workflow.run,
             "running": bool(current),
-            "building": [node_id for node_id, prompt_id in status.building.copy().items() if prompt_id in current],
+            "building": [node_id for node_id, prompt_id in tracking.building.copy().items() if prompt_id in current],
             "measuring": len(left),
             "measured": [line._asdict() for line in workflow.measured],
         }

@@ -8,7 +8,8 @@ from typing import Any
 
 from aiohttp import web
 
-from . import measurement, status
+from ..status import tracking
+from . import measurement
 from .board import Board
 from .prompts import Outputs, Prompt, has_nodes, hiding_added, with_speedups
 
@@ -20,7 +21,7 @@ _request: ContextVar[web.Request] = ContextVar("request")
 
 def install(ours: Collection[str]) -> None:
     """`ours` are the pack's node types."""
-    if server := status.prompt_server():
+    if server := tracking.prompt_server():
         Routes(server, ours).install()
 
 

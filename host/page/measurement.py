@@ -5,11 +5,11 @@ import uuid
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from ..deploy.report import Report
-from . import wording
+from ...deploy.report import Report
+from ..status import wording
+from ..status.wording import Line
 from .last_run import Run
 from .prompts import SPEEDUPS, Outputs, Prompt, ancestry, links, type_of, without_nodes
-from .wording import Line
 
 _PICTURES = ("LATENT", "IMAGE", "MASK")
 _NOISE = 1.05

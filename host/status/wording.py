@@ -4,10 +4,10 @@ import re
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from ..deploy.report import SLOWER_ON_CPU, Report
-from ..graph.fallback import Reason, Untrusted
+from ...deploy.report import SLOWER_ON_CPU, Report
+from ...graph.fallback import Reason, Untrusted
 
-_PACK = Path(__file__).resolve().parents[1]
+_PACK = Path(__file__).resolve().parents[2]
 _FRAME = re.compile(r'\s*File "(.+?)", line \d+')
 _UNUSED = {
     "UNet": "No sampler called it. A later node, such as an XY plot, may have put another in its place.",

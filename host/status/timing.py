@@ -7,9 +7,9 @@ from contextlib import contextmanager
 
 import torch
 
-from ..deploy.report import Report
-from ..graph.swap import swapped
-from . import memory
+from ...deploy.report import Report
+from ...graph.swap import swapped
+from .. import memory
 
 _builds = 0
 """How often any model has recorded a block or captured a graph."""

@@ -8,9 +8,9 @@ import time
 from collections import deque
 from typing import Any
 
-from ..deploy.report import Report
-from ..graph.lru import LRU
-from .prompts import Prompt, ancestry
+from ...deploy.report import Report
+from ...graph.lru import LRU
+from ..page.prompts import Prompt, ancestry
 
 log = logging.getLogger("onediff_comfy")
 

@@ -4,11 +4,11 @@ from collections import Counter
 from collections.abc import Collection
 from typing import Any
 
-from ..deploy.report import Report
-from . import status, wording
+from ...deploy.report import Report
+from ..status import tracking, wording
+from ..status.tracking import Entry, Offer
+from ..status.wording import Line
 from .prompts import Prompt, is_added, title
-from .status import Entry, Offer
-from .wording import Line
 
 
 class Run:
@@ -25,10 +25,10 @@ class Run:
 
     def entries(self) -> list[Entry]:
         """Those of the nodes that finished. A cached node has those of the execution that ComfyUI reused."""
-        record, stop = list(status.entries), self.error or self.cancel
+        record, stop = list(tracking.entries), self.error or self.cancel
         own = [e for e in record if e.prompt_id == self.id and not (stop and e.executing == stop["node_id"])]
         earlier = [e for e in record if e.executing in self.cached and e.time < self.started + 1e-3]
-        signatures = {node: status.signature(self.prompt, node) for node in {e.executing for e in earlier}}
+        signatures = {node: tracking.signature(self.prompt, node) for node in {e.executing for e in earlier}}
         earlier = [e for e in earlier if e.signature == signatures[e.executing]]
         latest = {e.executing: e.prompt_id for e in earlier}
         return [e for e in earlier if e.prompt_id == latest[e.executing]] + own
@@ -43,7 +43,7 @@ class Run:
 
 def describe(run: Run, ours: Collection[str]) -> dict[str, Any] | None:
     """None if the run is older than our record."""
-    if len(status.entries) == status.entries.maxlen and status.entries[0].time > run.started:
+    if len(tracking.entries) == tracking.entries.maxlen and tracking.entries[0].time > run.started:
         return None
     entries = run.entries()
     shown = {e.node_id for e in entries} | {key for key, node in run.prompt.items() if node["class_type"] in ours}

@@ -1,0 +1,128 @@
+"""Times ComfyUI prompts for stock, for us and for our peers, and prints a table for each measurement.
+
+Each side is a ComfyUI of its own with empty kernel caches, as on a machine that has never run the pack. They load and
+compile side by side, and then take turns at each work, so that a drifting host slows all alike.
+"""
+
+import argparse
+import json
+import multiprocessing
+import os
+import runpy
+import tempfile
+import time
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+_CLONE = "ONEDIFF_COMFY_BENCHMARKED"
+runpy.run_path(str(Path(os.environ.get(_CLONE, Path(__file__).parents[1]), "__main__.py")))["import_clone"]()
+
+import table  # noqa: E402
+import worker  # noqa: E402
+from suites import SUITES, WORKS  # noqa: E402
+
+ROWS = {
+    "stock": [],
+    "ours": [],
+    "restarted": [],  # Ours again, on the kernel caches that it left.
+    "other": [],  # Ours from another checkout.
+    "peer": ["--disable-cuda-malloc", "--highvram"],
+    "compiled": [],
+    "fp32": ["--force-fp32", "--fp32-vae"],  # It is not timed. It gives the errors and the floor.
+}
+_CACHES = ("CUDA_CACHE_PATH", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")
+
+
+class Side:
+    """One process, and the bytes that it has taken from the card since it booted."""
+
+    def __init__(self, row: str, free: float, works: list[str], options: argparse.Namespace, scratch: Path) -> None:
+        self.row, self.free, self.works, self.held = row, free, works, 0
+        self.name = f"{row}, {free:g} GiB" if free else row
+        caches = {name: str(scratch / row.replace("restarted", "ours") / works[0] / name) for name in _CACHES}
+        caches |= {"TORCHINDUCTOR_COMPILE_THREADS": "4"} | ({_CLONE: options.other} if row == "other" else {})
+        self.pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+        with patch.dict(os.environ, caches, TQDM_DISABLE="1"):
+            self.ready = self.pool.submit(worker.start, row, ROWS[row], works, options, scratch)
+
+    def take_turn(self, name: str) -> dict[str, Any]:
+        self.pool.submit(int).result()  # Its garbage collection is over.
+        with _only_free(int(self.free * 2**30) - self.held) if self.free and _free() else nullcontext():
+            empty = lowest = _free()
+            future = self.pool.submit(worker.measure, name)
+            while not future.done():
+                time.sleep(0.01)
+                lowest = min(lowest, _free())
+            peak, self.held = self.held + empty - lowest, self.held + empty - _free()
+        self.pool.submit(worker.tidy, name)
+        return future.result() | {"card_gib": peak / 2**30}
+
+
+def _free() -> int:
+    import torch
+
+    return torch.cuda.mem_get_info()[0] if torch.cuda.is_available() else 0
+
+
+@contextmanager
+def _only_free(nbytes: int) -> Iterator[None]:
+    """Imitates a small card: this process holds the rest."""
+    import torch
+
+    ballast = torch.empty(_free() - nbytes, dtype=torch.uint8, device="cuda")
+    try:
+        yield
+    finally:
+        del ballast
+        torch.cuda.empty_cache()
+
+
+def run(names: list[str], options: argparse.Namespace, scratch: Path) -> dict[str, Any]:
+    sides = [
+        Side(row, free, works, options, scratch)
+        for row in options.rows
+        for free in ([0] if row == "fp32" else options.free)
+        for works in ([[name] for name in names] if row in worker.COMPILING else [names])
+    ]
+    prepared = {side: side.ready.result() for side in sides}
+    flops = next((prepared.pop(side) for side in sides if side.row == "fp32"), {})
+    machines = [side.pool.submit(worker.machine).result() for side in prepared]
+    results: dict[str, Any] = {"machine": machines[0], "flops": flops, "sides": {side.name: {} for side in prepared}}
+    for name in names:
+        for side in (side for side in prepared if name in side.works):
+            try:
+                entry = results["sides"][side.name][name] = side.take_turn(name) | prepared[side]
+                print(f"{side.name}, {name}: {entry['first_s']:.2f} s, {entry['ms']:.1f} ms", flush=True)
+            except Exception as error:
+                print(f"{side.name}, {name} failed: {error!r} {error.__cause__}", flush=True)
+            if name == side.works[-1]:
+                side.pool.shutdown()
+        options.json.write_text(json.dumps(results, indent=1))
+    return results
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("works", nargs="+", choices=[*SUITES, *WORKS], help="suites or single works")
+    parser.add_argument("--rows", nargs="+", choices=ROWS, default=["stock", "ours"], help="the first is the baseline")
+    parser.add_argument("--other", help="the checkout for the row `other`")
+    parser.add_argument("--flags", default="", help="ComfyUI's own flags, as --flags='--highvram'")
+    parser.add_argument("--free", nargs="+", type=float, default=[0], help="GiB of VRAM; 0 is the whole card")
+    parser.add_argument("--slice", type=int, default=0, help="keep to this many multiprocessors, as on an RTX card")
+    parser.add_argument("--depth", type=float, default=1, help="the share of a transformer's blocks to keep")
+    parser.add_argument("--slow-host", action="store_true", help="also time each step at half the CPU's speed")
+    parser.add_argument("--profile", action="store_true", help="add the kernels' times and the GPU's waits to the JSON")
+    parser.add_argument("--size", choices=("full", "tiny"), default="full", help="tiny only tries the script out")
+    parser.add_argument("--json", type=Path, default=Path("benchmark.json"))
+    options = parser.parse_args()
+    names = [name for given in options.works for name in SUITES.get(given, [given])]
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+        print(*table.markdown(run(names, options, Path(scratch))), sep="\n")
+
+
+if __name__ == "__main__":
+    main()

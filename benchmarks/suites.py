@@ -1,0 +1,139 @@
+"""What the benchmarks run, as data. A work is one ComfyUI prompt, whose timed node has the id `base`."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from onediff_comfy.runner.bench import queues
+from onediff_comfy.runner.bench.queues import Files, Queue
+from onediff_comfy.runner.result import Prompt
+
+LORA = "seeded_lora.safetensors"
+
+
+@dataclass(frozen=True)
+class Work:
+    title: str
+    prompt: Callable[[str, int], Prompt]
+    """With our nodes, for a size of stand-ins and a seed."""
+    is_warmed: bool = True
+    """Whether two warm runs follow the first. A queue of the day runs once, after the queues before it."""
+    is_alone: bool = False
+    """Whether all other models are unloaded first."""
+
+
+def node(kind: str, /, **inputs: Any) -> dict[str, Any]:
+    return {"class_type": kind, "inputs": inputs}
+
+
+def _stable_diffusion(queue: Queue, model: str, booster: Any, size: str, seed: int) -> Prompt:
+    files = Files(f"{size}_{model}.safetensors", f"{size}_controlnet.safetensors", LORA, "edges.png")
+    nodes = queues.prompt(queue, files, seed, ours=True, shrink=8 if size == "tiny" else 1)
+    if booster:
+        nodes |= {"booster": booster[1], "boosters": node("OneDiffModelBooster", **{booster[0]: ["booster", 0]})}
+        nodes["unet"]["inputs"]["custom_booster"] = ["boosters", 0]
+    return nodes
+
+
+def _step(title: str, model: str = "sdxl", booster: Any = None, **changes: Any) -> Work:
+    queue = replace(Queue(title, (1024, 1024), 12, 7.0, sampler=("euler", "normal")), **changes)
+    return Work(title, partial(_stable_diffusion, queue, model, booster))
+
+
+def _sped_up(nodes: Prompt, kind: str, socket: str) -> Prompt:
+    nodes["base"]["inputs"][socket] = ["ours", 0]
+    return nodes | {"ours": node(kind, **{socket: ["loader", 0]}), "end": node("Discard", value=["base", 0])}
+
+
+def _transformer(family: str, form: str, tokens: int, cfg: float, size: str, seed: int) -> Prompt:
+    side, sides = 1024 if size == "full" else 64, ("positive", "negative")
+    nodes = {
+        name: node("SeededPrompt", family=family, size=size, tokens=tokens, seed=len(name) + i)
+        for i, name in enumerate(sides)
+    }
+    nodes["latent_image"] = node("EmptySD3LatentImage", width=side, height=side, batch_size=1)
+    settings = {"seed": seed, "steps": 6, "cfg": cfg, "sampler_name": "euler", "scheduler": "simple", "denoise": 1}
+    nodes["base"] = node("KSampler", **{name: [name, 0] for name in nodes}, **settings)
+    nodes["loader"] = node("UNETLoader", unet_name=f"{size}_{family}{form}.safetensors", weight_dtype="default")
+    return _sped_up(nodes, "ModelSpeedup", "model")
+
+
+def _wan_vae(frames: int, height: int, width: int, size: str, seed: int) -> Prompt:
+    sides = {"height": height, "width": width} if size == "full" else {"height": 4, "width": 4}
+    nodes = {"loader": node("VAELoader", vae_name=f"{size}_wan_vae.safetensors")}
+    nodes |= {"latent": node("SeededVideo", frames=frames, **sides), "base": node("VAEDecode", samples=["latent", 0])}
+    return _sped_up(nodes, "VaeSpeedup", "vae")
+
+
+def _diffusers(size: str, seed: int) -> Prompt:
+    nodes = {
+        "loader": node("DiffusersPipeline", size=size),
+        "base": node("DiffusersCall", steps=30 if size == "full" else 3),
+    }
+    return _sped_up(nodes, "DeployPipeline", "pipeline")
+
+
+_DEEP_CACHE = "deepcache_booster", node(
+    "OneFlowDeepcacheBooster", cache_interval=3, cache_layer_id=0, cache_block_id=1, start_step=0, end_step=1000
+)  # fmt: skip
+_FP8 = "quantization_booster", node(
+    "OneDiffOnlineQuantizationBooster", quantized_conv_percentage=100, quantized_linear_percentage=100,
+    conv_compute_density_threshold=100, linear_compute_density_threshold=300,
+)  # fmt: skip
+_TOKENS_AND_CFG = {"flux": (512, 1), "z_image": (64, 1), "qwen_image": (64, 1), "cosmos": (512, 4), "sd3": (154, 4)}
+
+SUITES: dict[str, dict[str, Work]] = {
+    "day": {
+        f"day{number}": Work(queue.title, partial(_stable_diffusion, queue, "sdxl", None), is_warmed=False)
+        for number, queue in enumerate(queues.DAY)
+    },
+    "steps": {
+        "plain": _step("Plain SDXL"),
+        "headline": _step("SAG + ControlNet", sag_and_controlnet=True),
+        "pag": _step("PAG", patch=("PerturbedAttentionGuidance", {"scale": 3.0})),
+        "freeu": _step("FreeU", patch=("FreeU_V2", {"b1": 1.3, "b2": 1.4, "s1": 0.9, "s2": 0.2})),
+        "opaque": _step("A Python patch in 70 layers", patch=("ImagePrompt", {})),
+        "portrait": _step("832x1216", size=(832, 1216)),
+        "batch4": _step("Batch 4", batch=4, steps=6),
+        "large": _step("2048x2048", size=(2048, 2048), steps=5),
+        "lora": _step("LoRA", lora=1.0),
+        "checkpoint": _step("Second checkpoint", "sdxl_b"),
+        "sd15": _step("SD 1.5 at 512", "sd15", size=(512, 512)),
+    },
+    "boosters": {
+        "plain30": _step("Plain SDXL, 30 steps", steps=30),
+        "deepcache": _step("DeepCache 3, 30 steps, lossy", booster=_DEEP_CACHE, steps=30),
+        "fp8": _step("fp8, lossy", booster=_FP8),
+    },
+    "transformers": {
+        family + form: Work(family + form, partial(_transformer, family, form, *settings), is_alone=True)
+        for family, settings in _TOKENS_AND_CFG.items()
+        for form in ("", "_int8", "_fp8")
+    },
+    "vaes": {
+        "wan_picture": Work("Wan VAE, 1024x1024", partial(_wan_vae, 1, 128, 128), is_alone=True),
+        "wan_video": Work("Wan VAE, 17 frames of 832x480", partial(_wan_vae, 5, 60, 104), is_alone=True),
+    },
+    "pipelines": {"diffusers": Work("Diffusers' SDXL ControlNet img2img", _diffusers, is_alone=True)},
+}
+WORKS = {name: work for suite in SUITES.values() for name, work in suite.items()}
+
+_MODEL = {"stock": None, "fp32": None, "peer": "PeerModel", "compiled": "TorchCompileModel"}
+_OURS = {"ModelSpeedup": "model", "ControlnetSpeedup": "control_net", "VaeSpeedup": "vae", "DeployPipeline": "pipeline"}
+
+
+def for_row(nodes: Prompt, row: str) -> Prompt:
+    """Puts the row's own nodes, or none, in the place of ours."""
+    for key, each in list(nodes.items()) if row in _MODEL else ():
+        if socket := _OURS.get(each["class_type"]):
+            kind = (
+                _MODEL[row]
+                if socket == "model"
+                else "PeerControlNet"
+                if (row, socket) == ("peer", "control_net")
+                else None
+            )
+            source, widgets = each["inputs"][socket], {"backend": "inductor"} if row == "compiled" else {}
+            nodes[key] = node(kind, **{socket: source}, **widgets) if kind else node("Unchanged", value=source)
+    return nodes

@@ -1,0 +1,1 @@
+"""What serves the page and the switch."""
