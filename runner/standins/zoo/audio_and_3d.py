@@ -52,7 +52,8 @@ AUDIO_AND_3D: dict[str, Denoiser] = {
     # These two fix their number of tokens, so the second latent is a larger batch.
     "TripoSplat": Denoiser(
         {"q_token_length": 32, "model_channels": 64, "cond_channels": 32, "num_blocks": 2, "num_head_channels": 32},
-        ([(1, 32, 16), (1, 1, 5)], [(2, 32, 16), (2, 1, 5)]), conditioning={"reference_latents": [noise(1, 128, 2, 4)]},
+        ([(1, 32, 16), (1, 1, 5)], [(2, 32, 16), (2, 1, 5)]),
+        conditioning={"reference_latents": [noise(1, 128, 2, 4)]},
     ),
     "Trellis2": Denoiser(
         {"resolution": 64, "model_channels": 64, "cond_channels": 32, "num_blocks": 2, "num_heads": 2,

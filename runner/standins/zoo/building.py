@@ -39,14 +39,26 @@ _NEWER_PARAMS: dict[str, object] = {
 """Some versions of ComfyUI demand these fields, and the others refuse them."""
 
 _IN_A_BLOCK = re.compile(r"(blocks|layers|refiner)\.\d+\.")
-_NEAR_ONE = re.compile(r"(running_var|_std|std-of-means|vae_scale|alpha|weight_g|original0|norms\.\d+\.scale)$")
-_FIXED_FILTER = re.compile(r"(wavelets|_arange|\.filter)$")
+_NEAR_ONE = re.compile(r"(running_var|_std|std-of-means|vae_scale|alpha|norms\.\d+\.scale)$")
+_WEIGHT_NORM = re.compile(r"(weight_g|weight\.original0)$")
+_FIXED_FILTER = re.compile(r"(wavelets|_arange|\.filter|\.kernel|\.window|\.fb)$")
+
+
+def is_available(name: str) -> bool:
+    """Whether this version of ComfyUI has the network of an entry in either table."""
+    if name in DENOISERS:
+        return hasattr(comfy.supported_models, name)
+    try:
+        return all(map(_find, VAES[name].overrides))
+    except ModuleNotFoundError:
+        return False
 
 
 def load_model(name: str, size: str, form: str = "", **options: Any) -> Any:
     """`options` go to the stock loader, which ComfyUI calls again to leave dynamic VRAM."""
+    _require(name)
     entry = sized(DENOISERS, name, size)
-    network = meta_network(name, size)
+    network = _empty_network(name, entry, "cpu" if size == "tiny" else "meta")
     quantised = _linear_layers(network, form) if form else []
     weights = _weights(name, size, network.state_dict() | _outer(entry), {f"{layer}.weight" for layer in quantised})
     described = json.dumps({"layers": {layer: {"format": _FORMATS["int8"][0]} for layer in quantised}})
@@ -63,16 +75,8 @@ def load_model(name: str, size: str, form: str = "", **options: Any) -> Any:
     return patcher
 
 
-def meta_network(name: str, size: str) -> torch.nn.Module:
-    """The network without its weights, in the dtypes of a bf16 file."""
-    entry = sized(DENOISERS, name, size)
-    config = _model_config(name, entry)
-    config.set_inference_dtype(torch.bfloat16, None)
-    with _overridden(entry.overrides), _eager_layers():
-        return config.get_model(_outer(entry), device="meta").diffusion_model
-
-
 def load_vae(name: str, size: str) -> Any:
+    _require(name)
     entry = sized(VAES, name, size)
     marks = {key: torch.zeros(shape) for key, shape in entry.marks.items()}
     metadata = {"config": json.dumps(entry.config)} if entry.config else None
@@ -81,15 +85,26 @@ def load_vae(name: str, size: str) -> Any:
         with _eager_layers(), swapped(torch.nn.Module, "load_state_dict", lambda *args, **kwargs: ([], [])):
             empty = comfy.sd.VAE(dict(marks), device=torch.device("cpu"), dtype=torch.float32, metadata=metadata)
         dtype = comfy.model_management.vae_dtype(comfy.model_management.vae_device(), empty.working_dtypes)
-        weights = _weights(name, size, empty.first_stage_model.state_dict(), set())
+        weights = _weights(name, size, marks | empty.first_stage_model.state_dict(), set(), entry.gain)
         weights = {key: each.to(dtype) if each.is_floating_point() else each for key, each in weights.items()}
-        return comfy.sd.VAE(marks | weights, metadata=metadata)
+        return comfy.sd.VAE(weights, metadata=metadata)
+
+
+def _require(name: str) -> None:
+    if not is_available(name):
+        raise ValueError(f"this version of ComfyUI has no {name}")
+
+
+def _empty_network(name: str, entry: Denoiser, device: str) -> torch.nn.Module:
+    """The network with unset weights, in the dtypes of a bf16 file. Some networks cannot be built on `meta`."""
+    config = _model_config(name, entry)
+    config.set_inference_dtype(torch.bfloat16, None)
+    with _overridden(entry.overrides), _eager_layers():
+        return config.get_model(_outer(entry), device=device).diffusion_model
 
 
 def _model_config(name: str, entry: Denoiser) -> Any:
-    family = getattr(comfy.supported_models, name, None)
-    if family is None:
-        raise ValueError(f"this version of ComfyUI has no {name}")
+    family = getattr(comfy.supported_models, name)
     settings = family.unet_config | entry.unet_config
     if params := _PARAMS.get(settings.get("image_model")):
         fields = inspect.signature(_find(params)).parameters
@@ -114,7 +129,7 @@ def _linear_layers(network: torch.nn.Module, form: str) -> list[str]:
     ]
 
 
-def _weights(name: str, size: str, blanks: StateDict, quantised: set[str]) -> StateDict:
+def _weights(name: str, size: str, blanks: StateDict, quantised: set[str], gain: float = 1) -> StateDict:
     # A tiny model is drawn on the CPU, to be the same on every machine.
     generator = torch.Generator("cpu" if size == "tiny" else comfy.model_management.get_torch_device())
     _, narrow, largest = _FORMATS["int8"]
@@ -124,12 +139,14 @@ def _weights(name: str, size: str, blanks: StateDict, quantised: set[str]) -> St
         if key in quantised:
             scale = _CLIPPED_AT * blank.shape[1] ** -0.5 / largest
             weights[f"{key}_scale"] = torch.tensor(scale)
-            weights[key] = _weight(key, blank, generator).div_(scale).round_().clamp_(-largest, largest).to(narrow).cpu()
-        elif _FIXED_FILTER.search(key) or not blank.is_floating_point():
-            weights[key] = torch.zeros_like(blank, device="cpu") if blank.is_meta else blank
+            steps = _weight(key, blank, generator).div_(scale).round_()
+            weights[key] = steps.clamp_(-largest, largest).to(narrow).cpu()
+        elif _FIXED_FILTER.search(key) or not blank.is_floating_point() or not blank.numel():
+            weights[key] = blank
         else:
             # Rounding to bf16 gives a model the same values in whichever dtype it is loaded.
-            weights[key] = _weight(key, blank, generator).bfloat16().cpu().to(blank.dtype)
+            weight = _weight(key, blank, generator).mul_(gain if blank.ndim > 1 else 1)
+            weights[key] = weight.bfloat16().cpu().to(blank.dtype)
     return weights
 
 
@@ -138,6 +155,8 @@ def _weight(key: str, blank: torch.Tensor, generator: torch.Generator) -> torch.
         return torch.logspace(0, -4, len(blank))
     if _NEAR_ONE.search(key):
         return 1 + 0.1 * torch.randn(blank.shape, generator=generator, device=generator.device)
+    if _WEIGHT_NORM.search(key):  # Audio VAEs have no normalisation, so a gain of one would grow with each block.
+        return 0.5 + 0.05 * torch.randn(blank.shape, generator=generator, device=generator.device)
     return _draw(key, tuple(blank.shape), generator)
 
 

@@ -67,6 +67,8 @@ class Denoiser:
     """The conditioning's other entries. Each `Seeded`, alone or in a list, becomes a tensor."""
     keeps_first_frame: bool = False
     """The latent has a noise mask, as in image to video, which gives each frame its own timestep."""
+    starts_empty: bool = False
+    """The latent is zeros, because the family's latent format would change the shape of any other."""
     outer_weights: dict[str, Shape] = field(default_factory=dict)
     """Weights that a checkpoint holds beside the network's."""
     overrides: Overrides = field(default_factory=dict)
@@ -87,7 +89,8 @@ class Vae:
     overrides: Overrides = field(default_factory=dict)
     config: dict[str, Any] | None = None
     """The config in the file's metadata."""
-    encodes: bool = True
+    gain: float = 1
+    """It scales the kernels of a network without normalisation, whose output would fade or saturate."""
     full: "Vae | None" = None
 
 

@@ -31,7 +31,8 @@ KANDINSKY: dict[str, Any] = {
     "axes_dims": _AXES,
 }  # fmt: skip
 
-_PIXART = Denoiser({"hidden_size": 64, "depth": 2, "num_heads": 2, "caption_channels": 32}, images(4))
+# PixArt divides by zero on a latent of 32 or smaller.
+_PIXART = Denoiser({"hidden_size": 64, "depth": 2, "num_heads": 2, "caption_channels": 32}, images(4, 5))
 # The second half of the blocks takes skip connections from the first.
 _HUNYUAN_DIT = Denoiser(
     {"hidden_size": 64, "depth": 4, "num_heads": 2, "text_states_dim": 32, "text_states_dim_t5": 128,
@@ -101,11 +102,11 @@ IMAGE: dict[str, Denoiser] = {
     "HunyuanDiT1": _HUNYUAN_DIT.but(size_cond=True, use_style_cond=True),
     "HunyuanImage21": Denoiser(
         HUNYUAN | {"in_channels": 64, "out_channels": 64, "patch_size": [1, 1], "axes_dim": [16, 16], "byt5": True},
-        images(64), conditioning=UNPADDED | BYT5,
+        images(64), conditioning=BYT5,
     ),
     "HunyuanImage21Refiner": Denoiser(
         HUNYUAN | {"in_channels": 128, "out_channels": 64, "patch_size": [1, 1, 1], "meanflow": True},
-        stills(64), conditioning=UNPADDED | {"concat_latent_image": noise(1, 64, 1, H, W)},
+        stills(64), conditioning={"concat_latent_image": noise(1, 32, 1, H, W)}, starts_empty=True,
     ),
     "HiDream": Denoiser(
         _HEADS | {"num_single_layers": 2, "patch_size": 2, "in_channels": 16, "out_channels": 16, "text_emb_dim": 32,

@@ -16,6 +16,8 @@ def latent(entry: Denoiser | Vae, shape: int) -> dict[str, Any]:
         from comfy.nested_tensor import NestedTensor  # Older versions of ComfyUI lack it.
 
         return {"samples": NestedTensor([torch.randn(each, generator=generator) for each in sizes])}
+    if isinstance(entry, Denoiser) and entry.starts_empty:
+        return {"samples": torch.zeros(sizes)}
     result = {"samples": torch.randn(sizes, generator=generator)}
     if isinstance(entry, Denoiser) and entry.keeps_first_frame:
         result["noise_mask"] = torch.ones(1, 1, *sizes[2:])

@@ -51,7 +51,6 @@ _REFINER = _both("ldm.hunyuan_video.vae_refiner", block_out_channels=[32, 32, 64
 _WAN = "decoder.middle.0.residual.0.gamma"
 _WAN_22 = _marks(_WAN, "decoder.upsamples.0.upsamples.0.residual.2.weight")
 _LTX = _marks("decoder.up_blocks.0.res_blocks.0.conv1.conv.weight")
-_MOCHI = {"base_channels": 32, "channel_multipliers": [1, 1, 2, 2], "num_res_blocks": [1] * 5}
 
 VAES: dict[str, Vae] = {
     "sd_vae": Vae(_kl(4), _images(4), _KL),
@@ -59,7 +58,7 @@ VAES: dict[str, Vae] = {
     "flux_vae": Vae(_kl(16, quantises=False), _images(16), _KL),
     "flux2_vae": Vae(_kl(32) | _marks("bn.running_mean"), _images(128), _KL),
     "svd_vae": Vae(_marks("decoder.mid.block_1.mix_factor"), ((2, 4, 4, 4), (3, 4, 4, 6)), _KL),
-    "taesd": Vae({"taesd_decoder.1.weight": (64, 4, 3, 3)}, _images(4)),
+    "taesd": Vae({"taesd_decoder.1.weight": (64, 4, 3, 3)}, _images(4), gain=1.2),
     "taehv": Vae(_marks("decoder.22.bias") | {"decoder.1.weight": (256, 16, 3, 3)}, _videos(16)),
     "stage_a": Vae(
         _marks("vquantizer.codebook.weight"), _images(4),
@@ -67,7 +66,7 @@ VAES: dict[str, Vae] = {
     ),
     "pixel_space": Vae(_marks("pixel_space_vae"), _images(3)),
     "mage_vae": Vae(
-        _marks("student.dconv_encoder.proj_out.weight"), _images(128),
+        {"student.dconv_encoder.proj_out.weight": (256, 64, 1, 1)}, _images(128),
         {"ldm.mage_flow.vae.DConvEncoder": {"hidden_size": 64, "num_blocks": 2, "head_size": 64},
          "ldm.mage_flow.vae.DConvDenoiser": {"hidden_size": 64, "num_blocks": 4, "num_cond_blocks": 2}},
     ),
@@ -85,11 +84,11 @@ VAES: dict[str, Vae] = {
     ),
     "ltx_diffusion_vae": Vae(
         _marks("decoder.conv_in_x_t.weight") | {"decoder.conv_in.weight": (256, 128)}, _videos(128, 2),
-        config={"vae": {
+        {"ldm.lightricks.vae.na_diffusion_decoder.CausalDiffusionVAE": {"config": {
             "encoder": {"base_channels": 16, "blocks": _ltx(16, (1,) * 5, 1)["vae"]["encoder_blocks"]},
             "decoder": {"head_dim": 16, "stage_channels": [128, 64, 32, 32, 16], "stage_depths": [1, 1, 1, 1, 2],
                         "stage_kernels": [[3, 3, 3]] * 5, "stage5_kernel": [3, 3, 3], "t_emb_dim": 32},
-        }},
+        }}},
     ),
     "hunyuan_video_vae": Vae(
         {"decoder.conv_in.conv.weight": (128, 16), "post_quant_conv.weight": (16, 16)}, _videos(16), _KL
@@ -107,7 +106,8 @@ VAES: dict[str, Vae] = {
         {"ldm.cosmos.vae.CausalContinuousVideoTokenizer": {"channels": 16, "num_res_blocks": 1}},
     ),
     "mochi_vae": Vae(
-        _marks("decoder.blocks.2.blocks.3.stack.5.weight"), _videos(12), _both("ldm.genmo.vae.model", **_MOCHI)
+        _marks("decoder.blocks.2.blocks.3.stack.5.weight"), _videos(12),
+        _both("ldm.genmo.vae.model", base_channels=32, channel_multipliers=[1, 2, 3, 4], num_res_blocks=[1] * 5),
     ),
     "cogvideo_vae": Vae(
         _marks("decoder.mid_block.resnets.0.norm1.norm_layer.weight")
@@ -129,6 +129,7 @@ VAES: dict[str, Vae] = {
     "minimax_h3_audio_vae": Vae(
         _marks("pre_block.attn.zero_k_bias"), _sounds(32, 2),
         {"ldm.minimax.audio_vae.MiniMaxH3AudioVAE": {"encoder_dim": 8, "latent_dim": 256, "decoder_dim": 256}},
+        gain=0.6,
     ),
     "stable_audio_vae": Vae(
         _marks("decoder.layers.1.layers.0.beta"), _sounds(64),
@@ -138,13 +139,29 @@ VAES: dict[str, Vae] = {
         _marks("decoder.layers.3.transformers.0.pre_norm.alpha"), _sounds(256),
         {"ldm.audio.vae_sa3.SA3AudioVAE": {"channels": 32, "transformer_depths": 2}},
     ),
+    "ace_vae": Vae(
+        _marks("vocoder.backbone.channel_layers.0.0.bias"), _sounds(8, 16),
+        {"ldm.ace.vae.autoencoder_dc.AutoencoderDC": {
+            "encoder_block_out_channels": (32, 32, 64, 64), "decoder_block_out_channels": (32, 32, 64, 64),
+            "encoder_layers_per_block": (1, 1, 1, 1), "decoder_layers_per_block": (1, 1, 1, 1)},
+         "ldm.ace.vae.music_vocoder.ADaMoSHiFiGANV1": {
+            "depths": [1, 1, 1, 1], "dims": [32, 32, 32, 32], "num_mels": 32, "upsample_initial_channel": 256}},
+        gain=1.8,
+    ),
+    "ltx_audio_vae": Vae(
+        _marks("vocoder.resblocks.0.convs1.0.weight"), ((1, 8, 9, 16), (1, 8, 18, 16)),
+        {"ldm.lightricks.vocoders.vocoder.Vocoder": {"config": {"upsample_initial_channel": 256}}},
+        config={"vocoder": {}, "audio_vae": {"model": {"params": {"ddconfig": {
+            "ch": 16, "ch_mult": [1, 2, 4], "num_res_blocks": 1, "z_channels": 8, "in_channels": 2, "out_ch": 2,
+            "resolution": 256, "attn_resolutions": [], "norm_type": "pixel", "causality_axis": "height",
+            "mid_block_add_attention": False,
+        }}}}},
+    ),
 }  # fmt: skip
 
 VAES_NOT_BUILT: dict[str, str] = {
     "Stable Cascade's stage C coder": "its encoder is torchvision's EfficientNet, which has one size",
     "MiniMax Music 3": "its widths are fixed in the code",
     "MMAudio": "its widths are fixed in the code",
-    "ACE-Step": "it needs torchaudio's mel transform and a vocoder of its own",
-    "LTX audio": "it needs torchaudio's mel transform and a vocoder of its own",
-    "Hunyuan3D, Trellis 2, TripoSplat": "they decode to shapes, through nodes of their own",
+    "Hunyuan3D, Trellis 2 and TripoSplat": "they decode to shapes, through nodes of their own",
 }

@@ -17,9 +17,8 @@ _WAN_14B = Denoiser(
     {"dim": 5120, "ffn_dim": 13824, "num_heads": 40, "num_layers": 5, "in_dim": 16},
     ((1, 16, 21, 60, 104), (1, 16, 9, 60, 104)), (1, 512, 4096),
 )  # fmt: skip
-_SCAIL = _WAN.but(
-    _REFERENCE | {"clip_vision_output": _VISION, "pose_video_latent": noise(1, 16, T, *_HALF)}, in_dim=20
-)
+_ANIMATE = _WAN.but(_START_AND_VISION | {"pose_video_latent": noise(1, 16, Axis(-3, plus=-1), H, W)}, in_dim=36)
+_SCAIL = _WAN.but(_REFERENCE | {"clip_vision_output": _VISION, "pose_video_latent": noise(1, 16, T, *_HALF)}, in_dim=20)
 
 _LTX = {"num_layers": 2, "num_attention_heads": 2, "attention_head_dim": 32, "cross_attention_dim": 64,
         "caption_channels": 32}  # fmt: skip
@@ -29,12 +28,12 @@ _LTX2_PROMPT = {"unprocessed_ltxav_embeds": True, "frame_rate": 24.0}
 
 _HUNYUAN_VIDEO = Denoiser(
     HUNYUAN | {"in_channels": 16, "out_channels": 16, "patch_size": [1, 2, 2], "vec_in_dim": 32},
-    videos(16), conditioning=POOLED | UNPADDED,
+    videos(16), conditioning=POOLED,
 )  # fmt: skip
 _HUNYUAN_VIDEO_15 = Denoiser(
     HUNYUAN | {"in_channels": 65, "out_channels": 32, "patch_size": [1, 1, 1], "vision_in_dim": 32, "byt5": True,
                "use_cond_type_embedding": True, "guidance_embed": False, "depth_single_blocks": 0},
-    videos(32), conditioning=UNPADDED | BYT5,
+    videos(32), conditioning=BYT5,
 )  # fmt: skip
 
 _COSMOS = Denoiser(
@@ -73,13 +72,9 @@ VIDEO: dict[str, Denoiser] = {
         _WAN.but(_REFERENCE | {"audio_embed": noise(1, T, 8, 5, 32)}),
         overrides={"ldm.wan.model.AudioProjModel": {"channels": 32, "intermediate_dim": 32}},
     ),
-    # One face adapter follows every fifth block.
-    "WAN22_Animate": _WAN.but(
-        _START_AND_VISION | {"pose_video_latent": noise(1, 16, Axis(-3, plus=-1), H, W)}, in_dim=36, num_layers=5
-    ),
-    "WAN_Animate2": _WAN.but(
-        _START_AND_VISION | {"pose_video_latent": noise(1, 16, Axis(-3, plus=-1), H, W)}, in_dim=36
-    ),
+    # There is a face adapter for every five blocks. The face encoder has one size, of 35M parameters.
+    "WAN22_Animate": _ANIMATE.but({"face_video_pixels": noise(1, 3, 1, 512, 512)}, num_layers=5),
+    "WAN_Animate2": _ANIMATE,
     "WAN21_SCAIL": _SCAIL,
     "WAN21_SCAIL2": _SCAIL.but(
         {"driving_mask_28ch": noise(1, T, 28, *_HALF), "ref_mask_28ch": noise(1, Axis(-3, plus=1), 28, H, W)}
@@ -115,8 +110,9 @@ VIDEO: dict[str, Denoiser] = {
     "HunyuanVideo15_SR_Distilled": _HUNYUAN_VIDEO_15.but(
         {"concat_latent_image": noise(1, 66, T, H, W)}, in_channels=98, meanflow=True
     ),
+    # Its blocks insist on the real width of the feed-forward layer.
     "GenmoMochi": Denoiser(
-        {"depth": 3, "num_heads": 2, "hidden_size_x": 64, "hidden_size_y": 32, "mlp_ratio_x": 24.0, "in_channels": 12,
+        {"depth": 3, "num_heads": 2, "hidden_size_x": 64, "hidden_size_y": 32, "mlp_ratio_x": 192.0, "in_channels": 12,
          "learn_sigma": False, "qk_norm": True, "qkv_bias": False, "out_bias": True, "posenc_preserve_area": True,
          "timestep_scale": 1000.0, "use_t5": True, "t5_feat_dim": 32, "t5_token_length": TOKENS},
         videos(12), conditioning=UNPADDED,
