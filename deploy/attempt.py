@@ -1,15 +1,16 @@
 """What the steps of one call of a block share. The block's code may run several times, and must leave no trace."""
 
 from collections.abc import Collection
+from contextlib import nullcontext
 from typing import Any
 
 from torch import Tensor
 
-from ..graph.fallback import Fallback
+from ..graph.fallback import Fallback, Reason
 from ..graph.recorder import Recorder
 from .binding import Binding
 from .call import Call, OnBreak
-from .copies import Copies
+from .context import Context
 from .journal import Journal
 
 _TOO_LARGE_TO_COPY = 256 << 20
@@ -20,9 +21,10 @@ Outcome = tuple[Any, dict[int, Tensor]]
 
 
 class Attempt:
-    def __init__(self, call: Call, binding: Binding, copies: Copies) -> None:
+    def __init__(self, call: Call, binding: Binding, context: Context) -> None:
         self.call, self.weights = call, binding.bind(call.tensors)
-        self.journal, self._live = Journal(call, binding.live, binding.guard, copies), binding.live
+        self.journal, self._live = Journal(call, binding.live, binding.guard, context.copies), binding.live
+        self._may_restart = context.policy.any_size
         self.inputs: list[Any] = [*call.tensors, *call.sizes]
         """The engine always gets these as they were passed, so that it rounds the same way on every call."""
         self.is_small = sum(tensor.nbytes for tensor in call.tensors) < _TOO_LARGE_TO_COPY
@@ -30,15 +32,13 @@ class Attempt:
     def run(self, written: Collection[int], on_break: OnBreak, recorder: Recorder | None) -> Outcome:
         """Runs the block's own code, on copies of the inputs that it is known to write to."""
         call, copies = self.call, {position: self.call.tensors[position].clone() for position in written}
-        by_id, args, kwargs = {id(call.tensors[at]): copy for at, copy in copies.items()}, call.args, call.kwargs
-        if copies:
-            call.args = tuple([by_id.get(id(value), value) for value in args])
-            call.kwargs = {name: by_id.get(id(value), value) for name, value in kwargs.items()}
-        try:
-            with self._live.intercepted(on_break, recorder):
-                return call.run(on_break, recorder), copies
-        finally:
-            call.args, call.kwargs = args, kwargs
+        tensors = [copies.get(position, tensor) for position, tensor in enumerate(call.tensors)]
+        arguments = call.on_copies(tensors, (recorder and recorder.sizes) or call.sizes)
+        with arguments if self._may_restart else nullcontext(), self._live.intercepted(on_break, recorder):
+            before, result = recorder and call.fingerprint(), call.run(on_break, recorder)
+            if recorder and call.fingerprint() != before:
+                recorder.fall_back(Reason("the block edits a list or a dict that it is passed"))
+        return result, copies
 
     def resume(self) -> Any:
         """The result of the block's own code, after an attempt that was given up at or after a graph break."""

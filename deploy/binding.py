@@ -40,7 +40,7 @@ class Binding:
     def bind(self, inputs: list[Tensor]) -> list[Any]:
         """The weights for a call on `inputs`, and after them the layers that a program calls. Raises `Fallback`."""
         context = self._context
-        if self.keeps_state:
+        if self.keeps_state or (self._is_inner and type(self.module) in context.stateful):
             raise Fallback(_KEEPS_STATE)
         if not inputs:
             raise Fallback("its inputs are not plain tensors")
@@ -108,6 +108,7 @@ class Binding:
         """After a recorded call. The verdict is permanent, because a later call may write equal values unnoticed."""
         if not self.holds():
             self.keeps_state = True
+            self._context.stateful.update([type(self.module)] * self._is_inner)
             recorder.fall_back(_KEEPS_STATE)
 
     def replay_of(self, recording: Recording) -> Replay:

@@ -21,7 +21,7 @@ from ..graph.fallback import Fallback, Reason, Untrusted, is_out_of_memory
 from ..graph.program import Piece
 from ..graph.recorder import Recorder
 from ..graph.sizes import Diverged
-from ..graph.writes import WritesToInput
+from ..graph.stops import Stopped, WritesToInput
 from . import cache
 from .attempt import Attempt, Outcome
 from .binding import OUT_OF_MEMORY, Binding
@@ -29,7 +29,7 @@ from .cache import CacheEntry
 from .call import Call
 from .context import Context
 from .guards.check import NOT_FINITE, check, check_on_noise, is_finite
-from .guards.tripwire import Tripped, without_untrusted_code
+from .guards.tripwire import allowing, without_untrusted_code
 from .journal import EDITS_THE_BLOCK, PatchFailed
 from .layers import Layers
 from .layout import stock_arguments
@@ -37,6 +37,10 @@ from .recording import Recording
 from .report import Report
 
 NO_GAIN = Reason("nothing in the block can be fused, and a graph would save no launches")
+_PASSING = (OUT_OF_MEMORY, NOT_FINITE)
+"""The next call tries again after these."""
+_MOST_RECORDINGS = 128
+"""For one structure in one run."""
 
 
 class DeployableBlock:
@@ -47,7 +51,7 @@ class DeployableBlock:
         self._channels_last = context.policy.channels_last and not inner
         self._is_in_a_chain = not inner
         """Whether it is worth replaying for its neighbours' sake: they share a layout, and often one graph."""
-        self._layers = inner_blocks(context)
+        self._layers = inner_blocks(context, with_parts=True)
 
     @property
     def report(self) -> Report:
@@ -63,14 +67,18 @@ class DeployableBlock:
             self.report.fall_back(reason := fallback.reason, self.name)
         if self._channels_last:
             args, kwargs = stock_arguments(args, kwargs)
-        is_untrusted, copies = isinstance(reason, Untrusted), self.context.copies
-        with self._layers.replaying_under(self.module, self.name + ".") if is_untrusted else copies.in_doubt():
+        tries_parts = isinstance(reason, Untrusted) or not (self._is_in_a_chain or reason in (NO_GAIN, *_PASSING))
+        with (
+            self._layers.replaying_under(self.module, self.name + ".")
+            if tries_parts
+            else self.context.copies.in_doubt()
+        ):
             return self.module(*args, **kwargs)
 
     def _run(self, call: Call) -> Any:
         """Raises `Fallback` only if no untrusted code has run."""
         self.context.policy.poll()
-        attempt = Attempt(call, self.binding, self.context.copies)
+        attempt = Attempt(call, self.binding, self.context)
         try:
             try:
                 return attempt.finish(self._outcome(attempt))
@@ -89,7 +97,9 @@ class DeployableBlock:
         """The entry for any size, and for a block that branches on its sizes too often, the one for this size."""
         key = (self.context.engine, self.binding.structure, call.key)
         if self.context.engine.any_size and self.context.policy.any_size:
-            yield cache.entries[key], True
+            yield (shared := cache.entries[key]), True
+            if not any(call.meets(recording.assumptions) for recording in shared.recordings):
+                yield cache.entries[key, self.name], True  # It may read its own number in the options.
         yield cache.entries[key, call.shapes], False
 
     def _outcome(self, attempt: Attempt) -> Outcome:
@@ -97,7 +107,7 @@ class DeployableBlock:
         for entry, any_size in self._entries(attempt.call):
             try:
                 outcome = self._outcome_from(attempt, entry, any_size)
-            except Tripped as trip:
+            except Stopped as trip:
                 entry.fail(trip.reason, trip.bindings, self.context.version)
                 raise Fallback(trip.reason) from None
             except Diverged:
@@ -120,13 +130,19 @@ class DeployableBlock:
                 try:
                     with contextlib.suppress(Diverged):
                         return self._replay_or_fall_back(attempt, entry, recording)
-                except Tripped:
+                except Stopped:
                     entry.recordings.remove(recording)
                     raise
         if reason := entry.reason(self.context.version):
             raise Fallback(reason)
+        if self.binding.structure in self.context.gainless:
+            raise Fallback(NO_GAIN)
         if not entry.make_room():
             raise Diverged
+        if self.context.version is not None:
+            self.context.recorded[self.binding.structure] += 1
+            if self.context.recorded[self.binding.structure] > _MOST_RECORDINGS:
+                raise Fallback("the block is passed another number on nearly every call")
         return self._record(attempt, entry, any_size)
 
     def _replay_or_fall_back(self, attempt: Attempt, entry: CacheEntry, recording: Recording) -> Outcome:
@@ -156,14 +172,11 @@ class DeployableBlock:
         call, (recorder, eager) = attempt.call, self._watch(attempt, any_size)
         if attempt.journal.block_was_edited:
             recorder.fall_back(EDITS_THE_BLOCK)
-        else:
-            self.binding.check_state(recorder)
-        if not call.has_same_arguments():
-            recorder.fall_back(Reason("the block edits a list or a dict that it is passed"))
         try:
             program, compile = recorder.program(), self.context.engine.compile
             recording = Recording(program, compile, call.assumptions(), recorder.bindings, tuple(eager[1]))
-            if not (recording.gains or (self._is_in_a_chain and not self.binding.live.by_path)):
+            if not self._pays(recording):
+                self.context.gainless.add(self.binding.structure)
                 raise Fallback(NO_GAIN)
             if not is_finite(eager):
                 raise Fallback(NOT_FINITE)
@@ -176,22 +189,37 @@ class DeployableBlock:
         self.context.policy.on_build(self.report)
         return outcome
 
+    def _pays(self, recording: Recording) -> bool:
+        if self._is_in_a_chain and not self.binding.live.by_path:
+            return True
+        is_repeated = self.context.policy.is_repeated
+        return any(each.fuses or (each.saves_launches and is_repeated) for each in recording.executables)
+
     def _watch(self, attempt: Attempt, any_size: bool, written: tuple[int, ...] = ()) -> tuple[Recorder, Outcome]:
         """Records one eager call. If that is about to write to an input, it starts again on a copy of that."""
         call, policy = attempt.call, self.context.policy
         self._lay_out(attempt)
         recorder = self.binding.recorder(call.tensors, call.sizes if any_size else None, may_restart=policy.any_size)
-        run = partial(attempt.run, written, partial(recorder.graph_break, run=attempt.journal.reader()), recorder)
-        call.use_sizes(recorder.sizes)
+        attributes = self.binding.guard.attributes
+        weights = attributes.weights()
+
+        def run() -> Outcome:
+            outcome = attempt.run(written, partial(recorder.graph_break, run=attempt.journal.reader()), recorder)
+            if not attempt.journal.block_was_edited:
+                with recorder.paused(), allowing():
+                    self.binding.check_state(recorder)
+            return outcome
+
         try:
             with self.context.engine.eager_mode():
                 return recorder, without_untrusted_code(policy.trust, partial(recorder.watch, run))
         except WritesToInput as write:
             if write.position in written:
-                raise Fallback("the block writes in place to a tensor inside one of its arguments") from None
+                raise Fallback("the block writes in place to a tensor that a patch has brought") from None
             written = (*written, write.position)
         finally:
-            call.use_sizes(call.sizes)
+            if policy.any_size and not attempt.journal.block_was_edited:
+                attributes.undo_own_edits(weights)  # Even an equal value may be a symbolic size.
         attempt.require_separate(written)
         return self._watch(attempt, any_size, written)
 
@@ -237,10 +265,10 @@ class DeployableBlock:
             attempt.call.use_stock_layout()
 
     def _fail(self, entry: CacheEntry, reason: Reason, bindings: Bindings) -> None:
-        if reason not in (OUT_OF_MEMORY, NOT_FINITE):  # The next call tries again after these.
+        if reason not in _PASSING:
             entry.fail(reason, bindings, self.context.version)
         self.report.fall_back(reason, self.name)
 
 
-def inner_blocks(context: Context) -> Layers:
-    return Layers(context, partial(DeployableBlock, inner=True))
+def inner_blocks(context: Context, *, with_parts: bool) -> Layers:
+    return Layers(context, partial(DeployableBlock, inner=True), with_parts=with_parts)

@@ -1,7 +1,7 @@
 """One call of a block, as the deployable module sees it."""
 
-from collections.abc import Callable, Hashable, Sequence
-from operator import is_
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ from torch import nn
 from ..graph.fallback import Fallback
 from ..graph.recorder import Recorder
 from ..graph.sizes import free_shape
-from ..graph.tree import Constant, flatten
+from ..graph.tree import fill, flatten
 from .layout import stock_arguments
 from .report import Report
 
@@ -25,34 +25,35 @@ class Call:
     ) -> None:
         """`others` are inputs that are not arguments. Raises `Fallback` for arguments that no key can describe."""
         self.module, self.args, self.kwargs, self._others = module, args, kwargs, others
-        self.sizes = [value for value in (*args, *kwargs.values()) if type(value) is torch.Size]
-        self._outline, self.tensors = self._flatten()
+        self._outline, self.tensors, integers = self._flatten()
+        self.sizes = [torch.Size(integers)] if integers else []
+        """The integer arguments, which a recording for any size takes as one more input."""
         forms = tuple([(free_shape(t.shape), t.dtype, t.device) for t in self.tensors])
         self.key: Hashable = type(self).__qualname__, self._outline, forms
         """All that a recording may depend on, apart from `shapes`. The class decides the form of the outcome."""
         self.shapes = (*[tensor.shape for tensor in self.tensors], *self.sizes)
 
-    def use_sizes(self, sizes: Sequence[torch.Size]) -> None:
-        """Replaces the `torch.Size` arguments."""
-        self.args, self.kwargs = self._with_sizes(sizes)
+    def _flatten(self) -> tuple[Hashable, list[torch.Tensor], list[int]]:
+        integers: list[int] = []
+        return *flatten((self.args, self.kwargs, self._others), integers=integers), integers
 
-    def _flatten(self) -> tuple[Hashable, list[torch.Tensor]]:
-        return flatten((self._with_sizes([Constant(len(size)) for size in self.sizes]), self._others))
-
-    def _with_sizes(self, sizes: Sequence[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        if not sizes:
-            return self.args, self.kwargs
-        left = list(sizes)
-        args = tuple([left.pop(0) if type(value) is torch.Size else value for value in self.args])
-        return args, {name: left.pop(0) if type(v) is torch.Size else v for name, v in self.kwargs.items()}
-
-    def has_same_arguments(self) -> bool:
-        """False if the block has edited a list or a dict that it was passed."""
+    @contextmanager
+    def on_copies(self, tensors: Sequence[torch.Tensor], sizes: Sequence[torch.Size]) -> Iterator[None]:
+        """Inside this, the arguments are new lists, dicts and objects round these tensors and sizes."""
+        real = self.args, self.kwargs
+        self.args, self.kwargs, _ = fill(self._outline, [*tensors, *sizes])
         try:
-            outline, tensors = self._flatten()
+            yield
+        finally:
+            self.args, self.kwargs = real
+
+    def fingerprint(self) -> Hashable:
+        """It changes if the block edits a list, a dict or an object that it is passed."""
+        try:
+            form, tensors, integers = self._flatten()
         except Fallback:
-            return False
-        return outline == self._outline and all(map(is_, tensors, self.tensors))
+            return None
+        return form, *map(id, tensors), *map(id, integers)
 
     def assumptions(self) -> Hashable:
         """What the recorded code turned out to depend on beyond the key."""
@@ -67,7 +68,7 @@ class Call:
 
     def use_stock_layout(self) -> None:
         self.args, self.kwargs = stock_arguments(self.args, self.kwargs)
-        self._outline, self.tensors = self._flatten()
+        self._outline, self.tensors, _ = self._flatten()
 
     def run(self, on_break: OnBreak, recorder: Recorder | None) -> Any:
         """Runs the block's own code and gives the outcome: its result, with whatever else it left behind.

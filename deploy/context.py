@@ -1,5 +1,6 @@
 """What the blocks of one model share."""
 
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
@@ -28,14 +29,17 @@ class Policy:
     on_build: Callable[[Report], None] = lambda report: None
     channels_last: bool = False
     """Whether the code between blocks accepts channels-last tensors."""
-    is_layer: Callable[[str, nn.Module], bool] = lambda path, module: False
-    """Whether a module is worth a graph of its own when untrusted code calls it."""
+    is_block: Callable[[str, nn.Module], bool] = lambda path, module: False
+    is_part: Callable[[nn.Module], bool] = lambda module: False
+    """Whether a module inside a block is worth a graph of its own when that block falls back."""
     check_modules: Callable[[Iterable[nn.Module]], Reason | None] = lambda modules: None
     """Why a block with these modules must not be recorded. It may look at their attributes alone."""
     any_size: bool = False
-    """Whether the blocks' code may be shown symbolic sizes. It must not keep them beyond the call."""
+    """Whether the blocks' code may be shown symbolic sizes. It must be able to start again."""
     loader_state: frozenset[str] = frozenset()
     """The attributes in which a loader keeps its own records on the modules. They do not change a result."""
+    is_repeated: bool = True
+    """Whether a run calls each block so often that a capture pays by itself."""
     calls_layers: bool = False
     """Whether a layer that cannot be read is called, as `live.py` describes. Otherwise its block falls back."""
     is_quantized: Callable[[nn.Module], bool] = lambda layer: False
@@ -57,6 +61,12 @@ class Context:
     """Changes with each run and each load of the weights. Without one, no copy of a weight is kept."""
     source: WeightSource = field(default_factory=WeightSource)
     copies: Copies = field(default_factory=Copies)
+    stateful: set[type] = field(default_factory=set)
+    """The classes of redirected blocks that were seen to change their own state."""
+    recorded: Counter[Hashable] = field(default_factory=Counter)
+    """How often each structure has been recorded for the present version."""
+    gainless: set[Hashable] = field(default_factory=set)
+    """The structures whose recording did not pay."""
     resets: int = 0
     """How often a block has dropped its replays, which a full graph calls."""
     on_replay: Callable[..., None] | None = None

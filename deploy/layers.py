@@ -20,9 +20,9 @@ REDIRECT = "_compiled_call_impl"
 
 
 class Layers:
-    def __init__(self, context: Context, deploy: Callable[[nn.Module, Context, str], Any]) -> None:
+    def __init__(self, context: Context, deploy: Callable[[nn.Module, Context, str], Any], *, with_parts: bool) -> None:
         """`deploy` makes the deployable module for a layer. It must give results in stock's layout."""
-        self._context, self._deploy = context, deploy
+        self._context, self._deploy, self._with_parts = context, deploy, with_parts
         self._deployed: dict[str, Any] = {}
 
     @contextmanager
@@ -30,6 +30,7 @@ class Layers:
         with ExitStack() as stack:
             for path, layer in self._outermost(module, prefix):
                 if vars(layer).get(REDIRECT) is None:
+                    self._context.report.found.add(path)
                     if path not in self._deployed or self._deployed[path].module is not layer:
                         self._deployed[path] = self._deploy(layer, self._context, path)
                     stack.enter_context(redirected(layer, partial(_call, self._deployed[path])))
@@ -41,7 +42,8 @@ class Layers:
             if is_compiled(child):
                 self._context.report.fall_back(COMPILED, prefix + name)
             elif child is not None and child._modules:  # A single operation gains nothing from a graph.
-                if self._context.policy.is_layer(prefix + name, child):
+                policy = self._context.policy
+                if policy.is_block(prefix + name, child) or (self._with_parts and policy.is_part(child)):
                     yield prefix + name, child
                 else:
                     yield from self._outermost(child, f"{prefix}{name}.")

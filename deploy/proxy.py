@@ -57,7 +57,7 @@ class Deployment:
     def __init__(self, context: Context, classify: Classify) -> None:
         self.context, self._classify = context, classify
         self._blocks: dict[str, DeployableBlock] = {}
-        self._layers = inner_blocks(context)
+        self._layers = inner_blocks(context, with_parts=False)
 
     def call_redirected(self, root: nn.Module, function: Callable[[], Any]) -> Any:
         """Calls code that runs the model itself, and not a proxy. The blocks that it calls replay."""

@@ -38,7 +38,6 @@ class Recording:
         self.program, self.assumptions, self.bindings, self.written = program, assumptions, bindings, written
         self.has_breaks = any(isinstance(step, Break) for step in program.steps)
         self.executables = [compile(step.graph) for step in program.steps if isinstance(step, Piece)]
-        self.gains = any(executable.gains for executable in self.executables)
         self.checks = 0
         """At how many sizes it has agreed with eager."""
         self.tried: set[Hashable] = set()

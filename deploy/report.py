@@ -38,9 +38,13 @@ class Report:
     """The blocks that ran on stock code, by reason."""
     replayed: set[str] = field(default_factory=set)
     """The paths of the modules that ran in graphs."""
+    found: set[str] = field(default_factory=set, repr=False)
+    """The paths of the redirected blocks. Those that the model never calls are no part of its work."""
     called: dict[str, list[str]] = field(default_factory=dict)
     """For each of those, the layers inside it that ran their own code."""
     device: str = ""
+    title: str | None = None
+    """What the user is told the model is, if not `model`."""
     calls: int = 0
     """Calls of the model. Only the ComfyUI nodes fill in this field and the ones below."""
     stock_calls: int = 0
@@ -74,6 +78,7 @@ class Report:
         self.notes |= other.notes
         self.replayed |= other.replayed
         self.called |= other.called
+        self.found |= other.found
         self.calls += other.calls
         self.stock_calls += other.stock_calls
         self.graphs_are_off |= other.graphs_are_off
@@ -103,15 +108,17 @@ class Report:
 
     def _share_of_work(self, counted: dict[str, bool]) -> float | None:
         """A layer counts if the innermost reported module around it does, and never fell back."""
-        layers = [layer for work in self.work.values() for layer in work]
-        if not self.replays or not (total := sum(amount for _, amount in layers)):
-            return None if self.replays else 0.0
-        verdicts = counted | dict.fromkeys(set().union(*self.reasons.values()), False)
-        in_graphs = 0.0
-        for path, amount in layers:
+        fallen = set().union(*self.reasons.values())
+        verdicts = dict.fromkeys(self.found - self.replayed) | dict.fromkeys(self.replayed, False) | counted
+        verdicts |= dict.fromkeys(fallen, False)
+        in_graphs = total = 0.0
+        for path, amount in (layer for work in self.work.values() for layer in work):
             while path and path not in verdicts:
                 path = path.rpartition(".")[0]
-            in_graphs += amount * verdicts.get(path, False)
+            if (verdict := verdicts.get(path, False)) is not None:
+                in_graphs, total = in_graphs + amount * verdict, total + amount
+        if not (self.replays and total):
+            return None if self.replays else 0.0
         return in_graphs / total * (1 - self.stock_calls / max(self.calls, 1))
 
     @property
@@ -140,7 +147,9 @@ class Report:
 
     def line(self) -> str:
         if self.engine == "stock":
-            return f"{self.model} runs as stock because " + "; ".join([*self.fallbacks, *sorted(self.notes)])
+            return f"{self.title or self.model} runs as stock because " + "; ".join(
+                [*self.fallbacks, *sorted(self.notes)]
+            )
         parts = [f"{self.in_graphs}/{self.blocks} blocks {self.manner}, {self.recordings} built"] if self.blocks else []
         if self.work:
             parts.insert(0, ", ".join([self.share(), *self.times()]))
@@ -152,7 +161,7 @@ class Report:
         if self.is_slower_than_stock:
             parts.append(SLOWER_ON_CPU)
         parts += [f"stock because {reason}" for reason in self.fallbacks]
-        return f"{self.model} on {self.engine}: " + "; ".join(parts)
+        return f"{self.title or self.model} on {self.engine}: " + "; ".join(parts)
 
     def as_dict(self) -> dict[str, Any]:
         return {

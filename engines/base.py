@@ -45,8 +45,8 @@ TOO_LARGE = Reason("its tensors are so large that the GPU never waits for the ho
 class Executable(ABC):
     """A compiled graph, shared by all blocks of one structure."""
 
-    gains = True
-    """Whether it fuses anything, or saves launches at the recorded size."""
+    fuses = saves_launches = True
+    """The second is about a capture at the recorded size."""
 
     @abstractmethod
     def bind(self, derived: DerivedWeights) -> Runner:

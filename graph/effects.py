@@ -22,10 +22,10 @@ def name_of(function: Any) -> str:
     return function.__self__.__name__ if name in ("__get__", "__set__") else name
 
 
-def changes_nothing(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> bool:
+def changes_nothing(function: Any, kwargs: dict[str, Any]) -> bool:
     if function is F.dropout:
         return not kwargs["training"] or kwargs["p"] == 0
-    return name_of(function) in _METADATA and result is not None
+    return name_of(function) in _METADATA and getattr(function, "__name__", "") != "__set__"
 
 
 def out_of_place(function: Any, kwargs: dict[str, Any]) -> tuple[Callable[..., Any], dict[str, Any]] | None:
@@ -36,7 +36,16 @@ def out_of_place(function: Any, kwargs: dict[str, Any]) -> tuple[Callable[..., A
     if name.endswith("_") and not name.endswith("__") and function is getattr(torch.Tensor, name, None):
         pure: Any = getattr(torch.Tensor, name[:-1], function)
         return pure, kwargs
+    library, _, _ = getattr(function, "_qualified_op_name", "").partition("::")
+    if library and name.endswith("_"):
+        return getattr(getattr(torch.ops, library), name[:-1], function), kwargs
     return None
+
+
+def count_of_targets(function: Any) -> int:
+    """How many of its first arguments a call that has an `out_of_place` form writes to."""
+    arguments = function.default._schema.arguments if hasattr(function, "_qualified_op_name") else ()
+    return sum(bool(each.alias_info and each.alias_info.is_write) for each in arguments) or 1
 
 
 def as_assignment(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any] | None:
@@ -69,7 +78,9 @@ def is_unrepeatable(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
 
 
 # These accept a tensor with no dimensions where a number is expected, and read it on the host.
-_TAKE_NUMBERS = frozenset("arange full zeros ones view reshape expand repeat narrow split chunk interpolate".split())
+_TAKE_NUMBERS = frozenset(
+    "arange linspace full zeros ones view reshape expand repeat narrow split chunk interpolate".split()
+)
 
 
 def _leaves(items: Any) -> list[Any]:

@@ -1,8 +1,8 @@
 """Watches one ordinary eager call and writes down its tensor operations.
 
-The recorder never changes the call, and stops it only where its owner allows a fresh start. When it meets something
-that a replay would get wrong, it notes why, stops watching and lets the call finish, so that stateful code still runs
-exactly once.
+The recorder never changes the call. When it meets something that a replay would get wrong, it notes why. If its owner
+can start afresh, it stops the call there, before that operation runs. Otherwise it lets the call finish unwatched, so
+that stateful code still runs exactly once.
 """
 
 import itertools
@@ -24,9 +24,10 @@ from .fallback import Fallback, Reason, Untrusted
 from .program import Break, Program
 from .sizes import Dim, Expression, Formula, Size, dims, free_shape
 from .spec import Spec
-from .tape import Op, Section, Storage, Value, divide
+from .stops import Stopped, WritesToInput
+from .tape import Op, Section, Storage, Value, divide, overlap
 from .tree import PLAIN, Constant, concrete, fill, flatten, outline, tensors_in
-from .writes import Views, WritesToInput, with_part
+from .writes import Views, with_part
 
 
 class Recorder(TorchFunctionMode):
@@ -52,7 +53,7 @@ class Recorder(TorchFunctionMode):
         self._conditions: set[Formula] = set()
         self._shapes: dict[int, torch.Size] = {}
         """The symbolic shape of each tensor that comes from outside the pieces."""
-        self._is_pure, self._untrusted = is_pure, untrusted
+        self._is_pure, self._untrusted, self._may_restart = is_pure, untrusted, may_restart
         self._device = inputs[0].device
         self._numbers = itertools.count()
         self._values: dict[int, tuple[weakref.ref[torch.Tensor], Value]] = {}
@@ -80,12 +81,10 @@ class Recorder(TorchFunctionMode):
         try:
             with self:
                 result = function()
+            with self._noting_fallbacks():
+                self._outline = self._hand_on(result)
         finally:
             self._entry = None
-        try:
-            self._outline = self._hand_on(result)
-        except Fallback as fallback:
-            self.fall_back(fallback.reason)
         return concrete(result)
 
     def program(self) -> Program:
@@ -96,15 +95,25 @@ class Recorder(TorchFunctionMode):
 
     def fall_back(self, reason: Reason) -> None:
         self._reason = self._reason or reason
+        if self._may_restart and self._entry:
+            raise Stopped(self._reason, self.bindings)
+
+    @contextmanager
+    def _noting_fallbacks(self) -> Iterator[None]:
+        try:
+            yield
+        except Fallback as fallback:
+            self.fall_back(Reason(f"{fallback} (in the patch {self._patch})") if self._patch else fallback.reason)
 
     def graph_break(self, site: Hashable, arguments: Any, run: Callable[[Hashable, Any], Any]) -> Any:
         """Ends the current piece and calls `run` unwatched, as every replay will."""
         with self.paused():
+            with self._noting_fallbacks():
+                handed = self._hand_on(arguments)
             result = run(site, concrete(arguments))
             if self._reason:
                 return result
             try:
-                handed = self._hand_on(arguments)
                 returned, tensors = flatten(result)
             except Fallback as fallback:
                 self.fall_back(fallback.reason)
@@ -139,10 +148,8 @@ class Recorder(TorchFunctionMode):
         self, function: Callable[..., list[torch.Tensor]], *inputs: Any, mode: TorchFunctionMode | None = None
     ) -> Any:
         """Calls `function` unwatched, or under `mode`, and writes the call down. The caller vouches for it."""
-        try:
+        with self._noting_fallbacks():
             self._check_callers()
-        except Fallback as fallback:
-            self.fall_back(fallback.reason)
         with self.paused():
             with mode or nullcontext():
                 outputs = function(*inputs)
@@ -185,19 +192,35 @@ class Recorder(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        writes = effects.out_of_place(function, kwargs) or effects.as_assignment(function, args, kwargs)
-        if writes and not (self._paused or self._reason) and _address(args[0]) in self._guarded:
-            raise WritesToInput(self._guarded[_address(args[0])])
+        if not (self._paused or self._reason):
+            with self._noting_fallbacks():
+                self._check_callers()
+                self._require_repeatable(function, args, kwargs)
         result = function(*concrete(args), **concrete(kwargs)) if self._any_size else function(*args, **kwargs)
         if not (self._paused or self._reason):
-            try:
-                self._check_callers()
-                if effects.changes_nothing(function, args, kwargs, result):
+            with self._noting_fallbacks():
+                if effects.changes_nothing(function, kwargs):
                     return self._with_sizes(effects.name_of(function), args, kwargs, result)
                 self._write_down(function, args, kwargs, result)
-            except Fallback as fallback:
-                self.fall_back(Reason(f"{fallback} (in the patch {self._patch})") if self._patch else fallback.reason)
         return result
+
+    def _require_repeatable(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if effects.changes_nothing(function, kwargs):
+            return
+        name, pure, targets = effects.name_of(function), function, args[:1]
+        if assignment := effects.as_assignment(function, args, kwargs):
+            pure, args = torch.Tensor.__getitem__, (args[0], assignment[0])
+        elif forms := effects.out_of_place(function, kwargs):
+            pure, targets = forms[0], args[: effects.count_of_targets(function)]
+        else:
+            targets = ()
+        if not self._is_pure(pure) or effects.is_unrepeatable(pure, args, kwargs):
+            raise Fallback(f"the operation {name} cannot be replayed")
+        for target in targets:
+            if _address(target) in self._guarded:
+                raise WritesToInput(self._guarded[_address(target)])
+            if not self._value(target).storage.is_owned:
+                raise Fallback(f"the operation {name} writes in place to a tensor that the graph does not own")
 
     def _check_callers(self) -> None:
         frame: FrameType | None = sys._getframe(2)
@@ -255,9 +278,7 @@ class Recorder(TorchFunctionMode):
         if assignment:  # The view is taken and judged as any other, and the values follow it as one more argument.
             function, args, result = torch.Tensor.__getitem__, (args[0], *assignment), args[0]
         elif pure:
-            function, kwargs = pure
-        if not self._is_pure(function) or effects.is_unrepeatable(function, args, kwargs):
-            raise Fallback(f"the operation {name} cannot be replayed")
+            count, (function, kwargs) = effects.count_of_targets(function), pure
 
         sources: list[torch.Tensor] = []
         reads: list[Value] = []
@@ -281,6 +302,8 @@ class Recorder(TorchFunctionMode):
             whole, index, values = arguments[0]
             function, arguments = with_part, ((whole, values, function, None, index), {})
             made = self._overwrite(name, result, sources[:1], reads)
+        elif pure and result is None:
+            made = self._replace(sources[:count], reads[:count])
         elif pure:
             made = self._overwrite(name, result, sources, reads)
         elif isinstance(result, torch.Tensor):
@@ -319,14 +342,21 @@ class Recorder(TorchFunctionMode):
     def _overwrite(self, name: str, tensor: torch.Tensor, sources: list[torch.Tensor], reads: list[Value]) -> Value:
         """An in-place call is recorded out of place."""
         storage = reads[0].storage
-        if not storage.is_owned or any(source.dtype != tensor.dtype for source in sources):
-            raise Fallback(f"the operation {name} writes in place to a tensor that the graph does not own")
+        if any(source.dtype != tensor.dtype for source in sources):
+            raise Fallback(f"the operation {name} writes in place, and mixes types")
         if storage.size_decides_sharing:
             for shape in self._shapes.values():
                 self._fix(shape)
         value = self._views.written(reads[0])
         self._values[id(tensor)] = (weakref.ref(tensor), value)
         return value
+
+    def _replace(self, tensors: list[torch.Tensor], olds: list[Value]) -> Value | list[Value]:
+        """A library has written to these. They become new tensors, and what shares their memory is read no more."""
+        for old in olds:
+            old.storage.outdated.append(old)
+        made = [self._track(tensor, Storage(True)) for tensor in tensors]
+        return made if len(made) > 1 else made[0]
 
     def _track_outside(self, tensor: torch.Tensor) -> Value:
         value = self._track(tensor, Storage(False))
@@ -344,6 +374,8 @@ class Recorder(TorchFunctionMode):
         reference, value = self._values.get(id(tensor), (None, None))
         if reference is None or value is None or reference() is not tensor:
             raise Fallback("the block uses a tensor that is neither an input nor a weight")
+        if any(old.writes != value.writes or overlap(old, value) for old in value.storage.outdated):
+            raise Fallback("the block reads a view of a tensor that a library has written to")
         self._values[id(tensor)] = (reference, value := self._views.current(value))
         return value
 

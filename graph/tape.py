@@ -24,6 +24,8 @@ class Storage:
     writes: int = 0
     newest: "Value | None" = None
     """What the last write left, in a view or in the whole."""
+    outdated: "list[Value]" = field(default_factory=list)
+    """The views that were overwritten without a new value for the whole."""
     size_decides_sharing: bool = False
     """Whether it went through an operation that copies at some sizes and gives a view at others."""
 
@@ -92,7 +94,7 @@ def _results(op: Op) -> list[Value]:
     return op.result if isinstance(op.result, list) else [op.result]
 
 
-def _overlap(first: Value, second: Value) -> bool:
+def overlap(first: Value, second: Value) -> bool:
     """Views that go back to different parts of one split do not. Nor do values from before and after a write."""
     if (first.storage, first.writes) != (second.storage, second.writes):
         return False
@@ -143,7 +145,7 @@ class _PieceBuilder:
         calls = [op for op in ops if isinstance(op, Op)]
         reads = list(dict.fromkeys(value for op in calls for value in op.reads if value.number not in self._made))
         seen_outside = [value for value in outputs if value.number in handed_on]
-        if any(_overlap(value, other) for value in seen_outside for other in (*outputs, *reads) if other is not value):
+        if any(overlap(value, other) for value in seen_outside for other in (*outputs, *reads) if other is not value):
             raise Fallback("the block hands out views that share memory, which a replay would separate")
 
         activations = [value for value in reads if not value.weight]

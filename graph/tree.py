@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from .fallback import Fallback
-from .sizes import Expression, Size, evaluate
+from .sizes import Dim, Expression, Size, evaluate
 
 PLAIN = frozenset({type(None), type(...), bool, int, float, str, bytes, torch.dtype, torch.device, torch.memory_format})
 _SEQUENCES = (tuple, list, torch.Size)
@@ -22,30 +22,55 @@ class Constant:
     value: Hashable
 
 
-def outline(value: Any, number: Callable[[torch.Tensor], int], size: Callable[[Size], Expression]) -> Hashable:
-    """`value` with each tensor replaced by its number. Equal outlines mean equal types too: 1 is not 1.0."""
+def outline(
+    value: Any,
+    number: Callable[[torch.Tensor], int],
+    size: Callable[[Size], Expression],
+    integers: list[int] | None = None,
+) -> Hashable:
+    """`value` with each tensor replaced by its number. Equal outlines mean equal types too: 1 is not 1.0.
+
+    A block's arguments are given `integers`, which takes those that may follow the picture's size. `fill` finds them
+    in its last value. Arguments may also be objects that only hold values.
+    """
     kind: Any = type(value)
+    if kind is int and integers is not None and 1 < value < 2**31:
+        return _taken_out(value, integers)
     if kind in PLAIN or kind is Constant:
         return kind, value
     if isinstance(value, torch.Tensor):
         return torch.Tensor, number(value)
+    if kind is torch.Size and integers is not None:
+        return kind, tuple([_taken_out(item, integers) for item in value])
     if kind in _SEQUENCES:
-        return kind, tuple([outline(item, number, size) for item in value])
-    if kind is dict:
-        return kind, tuple([(name, outline(item, number, size)) for name, item in value.items()])
+        return kind, tuple([outline(item, number, size, integers) for item in value])
     if kind is Size:
         return kind, size(value)
-    if dataclasses.is_dataclass(kind):
-        fields = [field.name for field in dataclasses.fields(kind)]
-        made: Any = kind, tuple([(name, outline(getattr(value, name), number, size)) for name in fields])
-        return made
-    raise Fallback(f"a {kind.__name__} is passed in or out, and a graph cannot follow it")
+    if (fields := value if kind is dict else _fields(value, takes_objects=integers is not None)) is None:
+        raise Fallback(f"a {kind.__name__} is passed in or out, and a graph cannot follow it")
+    return kind, tuple([(name, outline(item, number, size, integers)) for name, item in fields.items()])
 
 
-def flatten(value: Any, size: Callable[[Size], Any] = _EXPRESSION) -> tuple[Hashable, list[torch.Tensor]]:
+def _taken_out(value: int, integers: list[int]) -> Hashable:
+    integers.append(value)
+    return Size, Dim(-1, len(integers) - 1)
+
+
+def _fields(value: Any, *, takes_objects: bool) -> dict[str, Any] | None:
+    """An object with `__slots__` can hold nothing else, and is seldom more than its values."""
+    if dataclasses.is_dataclass(type(value)):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if takes_objects and type(value).__bases__ == (object,) and not hasattr(value, "__dict__"):
+        return {name: getattr(value, name) for name in getattr(value, "__slots__", ()) if hasattr(value, name)} or None
+    return None
+
+
+def flatten(
+    value: Any, size: Callable[[Size], Any] = _EXPRESSION, integers: list[int] | None = None
+) -> tuple[Hashable, list[torch.Tensor]]:
     """The outline and its tensors. A tensor that appears twice gets one number."""
     seen: dict[int, tuple[int, torch.Tensor]] = {}
-    shape = outline(value, lambda tensor: seen.setdefault(id(tensor), (len(seen), tensor))[0], size)
+    shape = outline(value, lambda tensor: seen.setdefault(id(tensor), (len(seen), tensor))[0], size, integers)
     return shape, [tensor for _, tensor in seen.values()]
 
 
@@ -68,7 +93,12 @@ def fill(shape: Any, values: Sequence[Any] | dict[int, Any]) -> Any:
     if kind is Size:
         return evaluate(content, values)
     fields = {name: fill(item, values) for name, item in content}
-    return fields if kind is dict else kind(**fields)
+    if kind is dict:
+        return fields
+    made = object.__new__(kind)
+    for name, item in fields.items():
+        object.__setattr__(made, name, item)
+    return made
 
 
 def concrete(value: Any) -> Any:

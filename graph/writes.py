@@ -18,13 +18,6 @@ _KEEP_THE_ORDER = frozenset("view view_as reshape flatten unflatten squeeze unsq
 _TAKE_A_PART = frozenset("__getitem__ narrow chunk split unbind transpose permute movedim t".split())
 
 
-class WritesToInput(BaseException):
-    """Stops a recorded call before it writes to the input at this position. It passes the handlers for errors."""
-
-    def __init__(self, position: int) -> None:
-        self.position = position
-
-
 def with_part(
     whole: Tensor, values: Any, take: Callable[..., Any], part: int | None, *args: Any, **kwargs: Any
 ) -> Tensor:

@@ -21,11 +21,11 @@ from ..deploy.source import WeightSource
 from ..deploy.turns import turn
 from ..engines.base import Engine
 from ..graph.fallback import Fallback, Reason, first_line
-from . import memory
+from . import allocations, memory
 from .models.family import Family
 from .needs import require
 from .patches import attention
-from .patches.block_call import BlockCall, is_given_options
+from .patches.block_call import block_call
 from .patches.slots import trust
 from .settings import Settings
 from .stack import in_one_chunk
@@ -44,7 +44,10 @@ _SLIPS = (ImportError, AttributeError, KeyError, TypeError)
 NO_DEEP_CACHE = "DeepCache is not applied"
 _NO_FP8 = "Quantization is not applied: fp8 needs the cuda engine and an RTX 40 series card or newer"
 _NO_GRAPHS = Reason("a flag of ComfyUI switches CUDA graphs off, and at this size nothing is gained without them")
-_NO_BLOCKS = Reason("none of its blocks was called", "look for a node that compiles or replaces them")
+_NO_BLOCKS = Reason("none of its blocks was called as a module", "look for a node that compiles or replaces them")
+_OUTSIDE = Reason("some of its layers lie outside its lists of blocks")
+_MOST = 0.9
+"""A smaller share of the work in graphs needs a reason."""
 _NO_ROOM = Reason("VRAM is too short for graphs, and at this size nothing is gained without them", "free some VRAM")
 
 # Nodes run again whenever something before them changes, so what is built is kept with the model, not the node.
@@ -53,7 +56,7 @@ _running: set[tuple[int, int]] = set()
 """The thread and the network's table of children, for each call under way. A call from inside it needs no hook."""
 
 
-def or_stock(model: str) -> Callable[[Accelerate], Accelerate]:
+def or_stock(model: str, title: str | None = None) -> Callable[[Accelerate], Accelerate]:
     """Passes the stock model through on a fallback. The decorated function must change only its own clones."""
 
     def decorate(accelerate: Accelerate) -> Accelerate:
@@ -63,9 +66,9 @@ def or_stock(model: str) -> Callable[[Accelerate], Accelerate]:
             try:
                 return accelerate(stock, settings)
             except Fallback as fallback:
-                report = Report(model, "stock", reasons={fallback.reason: set()})
+                report = Report(model, "stock", reasons={fallback.reason: set()}, title=title)
             except _SLIPS as error:
-                report = Report(model, "stock", reasons={_our_fault(error): set()})
+                report = Report(model, "stock", reasons={_our_fault(error): set()}, title=title)
             if settings.boosters.deep_cache:
                 report.notes.add(NO_DEEP_CACHE)
             if settings.boosters.quantization:
@@ -91,7 +94,7 @@ class Accelerator:
         require("comfy_execution.utils", "get_executing_context current_executing_context")
         require(manager, "current_loaded_models LoadedModel extra_reserved_memory InterruptProcessingException")
         self.family, self.settings, self.device = family, settings, torch.device(device)
-        self.engine, self._dtype = _engine(family, settings, self.device, dtype), dtype
+        self.engine, self.dtype = _engine(family, settings, self.device, dtype), dtype
         self._policy = Policy(
             trust(),
             functools.partial(_block_call, family, self.engine),
@@ -99,9 +102,11 @@ class Accelerator:
             (manager.InterruptProcessingException,),
             self._on_build,
             channels_last=True,
-            is_layer=family.is_layer,
+            is_block=family.is_block,
+            is_part=family.is_part,
             check_modules=attention.check_own_choice,
             any_size=True,
+            is_repeated=family.name in ("UNet", "ControlNet"),
             loader_state=LOADER_STATE | family.labels,
             calls_layers=self.engine.live_layers,
             is_quantized=layers.is_quantized,
@@ -124,7 +129,7 @@ class Accelerator:
     @property
     def report(self) -> Report:
         if self._report is None or not self.has_run:
-            self._report = Report(self.family.name, self.engine.name, device=self.device.type)
+            self._report = Report(self.family.name, self.engine.name, device=self.device.type, title=self.family.title)
             self._report.graphs_are_off = self.engine.graphs_are_off
             self._report.notes.update(_unapplied_boosters(self.family, self.settings, self.engine))
             self._run, self._news = current_run(), None
@@ -135,23 +140,22 @@ class Accelerator:
     def call(
         self,
         root: nn.Module,
-        method: Any,
         x: torch.Tensor,
-        deployed: Callable[[Deployment], Any],
         stock: Callable[[], Any],
         *,
         version: Hashable,
         dynamic: bool,
         activations: Callable[[], float],
-        needs_graphs: bool,
+        needs_graphs: bool = False,
+        on_proxy: tuple[Any, Callable[[Deployment], Any]] | None = None,
         untrusted: Reason | None = None,
         name: str = "forward",
     ) -> Any:
-        """Runs one call of `root`'s `method` of that `name` on the input `x`, through `deployed` or through `stock`.
+        """Runs `stock`, which calls `root`'s method of that `name` on the input `x`, with its blocks redirected.
 
+        `on_proxy` is that method, and a function that runs it on a proxy instead, unless it turns out `untrusted`.
         `dynamic` says that dynamic VRAM holds the weights. `activations` estimates the bytes that the call needs free.
-        With `needs_graphs`, a lack of room for them can be a fallback. If `method` is `untrusted`, or found to be,
-        `stock` runs it, and the blocks that it calls replay. Without a `method`, `deployed` may run any code.
+        With `needs_graphs`, a lack of room for them can be a fallback.
         """
         if is_under_compile() or (running := (threading.get_ident(), id(root._modules))) in _running:
             return stock()
@@ -160,12 +164,13 @@ class Accelerator:
                 stack.enter_context(turn(x.device))
                 if not self.has_run or self._run is None:  # Outside ComfyUI's executor, every call is a run's first.
                     self._allowance = memory.allow(self.engine, self.family.name, root, x.device, activations())
-                if reason := untrusted or (method and self._check_code(root, method)):
+                if on_proxy and (reason := untrusted or self._check_code(root, on_proxy[0])):
                     self.report.fall_back(reason)
-                    deployed = functools.partial(Deployment.call_redirected, root=root, function=stock)
-                deployment = self._acquire(stack, root, x.new_empty(0, dtype=self._dtype), version, dynamic)
+                    on_proxy = None
+                deployment = self._acquire(stack, root, x.new_empty(0, dtype=self.dtype), version, dynamic)
                 if needs_graphs and not deployment.context.source.saves_host_time:
                     self._require_graphs(x)
+                stack.enter_context(allocations.unrecorded())
             except Fallback as fallback:
                 self.fall_back(fallback.reason)
             except _SLIPS as error:
@@ -176,12 +181,16 @@ class Accelerator:
                 report = deployment.context.report
                 stack.callback(tracking.set_building, self.settings.node_id, False)
                 with timing.model_call(report), deployment.context.copies.one_call():
-                    result = deployed(deployment)
+                    result = on_proxy[1](deployment) if on_proxy else deployment.call_redirected(root, stock)
                 report.calls += 1
-                if not (report.replays or report.reasons):
+                if report.replays or report.reasons.keys() - {_NO_BLOCKS}:
+                    report.reasons.pop(_NO_BLOCKS, None)  # A patch's network may be idle in the first steps.
+                else:
                     report.fall_back(_NO_BLOCKS)
                 if name not in report.work:  # The GPU is busy with the call in the meantime.
                     report.work[name] = self.family.work(root, name)
+                    if not (report.reasons or report.stock_calls) and (report.work_in_graphs or 1) < _MOST:
+                        report.fall_back(_OUTSIDE)
                 self._log_news(report)
                 return result
         return stock()
@@ -205,6 +214,10 @@ class Accelerator:
             context = Context(self.engine, self._policy, self.report, source=kind())
             deployments[key] = Deployment(context, self.family.classify)
         context = deployments[key].context
+        if context.version != version:
+            context.recorded.clear()
+            if self._policy.is_repeated:  # Whether a capture pays depends on the size.
+                context.gainless.clear()
         context.policy, context.report, context.version = self._policy, self.report, version
         try:
             stack.enter_context(context.source.acquire(root, x, version))
@@ -269,6 +282,4 @@ def _unapplied_boosters(family: Family, settings: Settings, engine: Engine) -> l
 def _block_call(
     family: Family, engine: Engine, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Call:
-    if is_given_options(module, kwargs):
-        return BlockCall(module, args, kwargs, engine)
-    return family.call(module, args, kwargs)
+    return block_call(module, args, kwargs, engine) or family.call(module, args, kwargs)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ..host.models import controlnet, denoiser, vae
+from ..host.models import controlnet, denoiser, upscaler, vae
 from ..host.settings import Boosters, Settings
 from .schema import BOOSTER, CATEGORY, ENGINE, IGNORED, NODE_ID, SEARCH_ALIASES, out_of_sight, socket, toggle
 
@@ -17,7 +17,7 @@ def settings(
 
 class ModelSpeedup:
     TITLE = "Model Speedup"
-    DESCRIPTION = "Makes the UNet faster. The picture stays the same, with LoRAs and patches on either side."
+    DESCRIPTION = "Makes a diffusion model faster. The picture stays the same, with LoRAs and patches on either side."
     CATEGORY = CATEGORY
     SEARCH_ALIASES = SEARCH_ALIASES
     RETURN_TYPES = ("MODEL",)
@@ -27,7 +27,7 @@ class ModelSpeedup:
     @classmethod
     def INPUT_TYPES(cls) -> dict[str, Any]:
         return {
-            "required": {"model": socket("MODEL", "SDXL or another Stable Diffusion UNet.")},
+            "required": {"model": socket("MODEL", "SDXL, Flux, Wan or any other diffusion model.")},
             "optional": {"custom_booster": BOOSTER, "inplace": INPLACE, "engine": ENGINE},
             "hidden": NODE_ID,
         }
@@ -69,7 +69,7 @@ class VaeSpeedup:
     @classmethod
     def INPUT_TYPES(cls) -> dict[str, Any]:
         return {
-            "required": {"vae": socket("VAE", "A Stable Diffusion VAE.")},
+            "required": {"vae": socket("VAE", "A VAE for pictures or video.")},
             "optional": {"custom_booster": BOOSTER, "inplace": INPLACE, "engine": ENGINE},
             "hidden": NODE_ID,
         }
@@ -78,4 +78,27 @@ class VaeSpeedup:
         return (vae.accelerate(inputs.pop("vae"), settings(**inputs)),)
 
 
-NODES: dict[str, type] = {node.__name__: node for node in (ModelSpeedup, ControlnetSpeedup, VaeSpeedup)}
+class UpscaleModelSpeedup:
+    TITLE = "Upscale Model Speedup"
+    DESCRIPTION = "Makes an upscale model, such as an ESRGAN, faster. The picture stays the same."
+    CATEGORY = CATEGORY
+    SEARCH_ALIASES = SEARCH_ALIASES
+    RETURN_TYPES = ("UPSCALE_MODEL",)
+    OUTPUT_TOOLTIPS = ("The same upscale model, faster.",)
+    FUNCTION = "speed_up"
+
+    @classmethod
+    def INPUT_TYPES(cls) -> dict[str, Any]:
+        return {
+            "required": {"upscale_model": socket("UPSCALE_MODEL", "From Load Upscale Model.")},
+            "optional": {"engine": ENGINE},
+            "hidden": NODE_ID,
+        }
+
+    def speed_up(self, upscale_model: Any, **inputs: Any) -> tuple[Any]:
+        return (upscaler.accelerate(upscale_model, settings(**inputs)),)
+
+
+NODES: dict[str, type] = {
+    node.__name__: node for node in (ModelSpeedup, ControlnetSpeedup, VaeSpeedup, UpscaleModelSpeedup)
+}

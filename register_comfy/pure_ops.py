@@ -16,6 +16,7 @@ from .sources import vouch_for
 
 _NAMES = """
     add sub mul div true_divide neg pow abs exp log sqrt rsqrt square reciprocal sin cos tanh erf clamp clip lerp
+    floor ceil sign outer norm linspace __invert__ __and__ __or__ prelu avg_pool3d conv_transpose3d empty_like new_empty
     minimum maximum where masked_fill eq ne lt le gt ge tril triu addcmul nan_to_num
     __add__ __radd__ __sub__ __rsub__ __mul__ __rmul__ __truediv__ __rtruediv__ __rdiv__ __neg__ __pow__ __rpow__
     __matmul__ __getitem__ __eq__ __ne__ __lt__ __le__ __gt__ __ge__

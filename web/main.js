@@ -6,7 +6,7 @@ import { element } from "./elements.js";
 import { addStatus, drawStatuses } from "./node_status.js";
 import { SETTING, addPanel, checkbox, drawPanel } from "./panel.js";
 
-const MAIN_NODES = ["ModelSpeedup", "ControlnetSpeedup", "VaeSpeedup"];
+const MAIN_NODES = ["ModelSpeedup", "ControlnetSpeedup", "VaeSpeedup", "UpscaleModelSpeedup"];
 const SEARCH_WORDS = "OneDiff, faster, accelerate: ";
 const ROW_GAP = 4;
 

@@ -30,8 +30,10 @@ class WeightTables:
 class Attributes:
     """A block's attributes, children and hooks, as they were when its guard was made."""
 
-    def __init__(self, modules: dict[str, nn.Module], ignored: Collection[str]) -> None:
+    def __init__(self, modules: dict[str, nn.Module], ignored: Collection[str], containers: list[Any]) -> None:
+        """`containers` are the lists, sets and dicts inside those attributes."""
         self._modules, self._ignored = modules, ignored
+        self._containers = [(each, each.copy()) for each in containers if isinstance(each, (list, set, dict))]
         self._saved = self._copies([table for module in modules.values() for table in (vars(module), *_tables(module))])
         self._weights = [table for m in modules.values() for table in (m._parameters, m._buffers) if table]
 
@@ -64,6 +66,13 @@ class Attributes:
         changed = self._copies([table for table, _ in saved])
         self._restore(saved)
         return lambda: self._restore(changed)
+
+    def undo_own_edits(self, weights: WeightTables) -> None:
+        """Takes back what the block's own code has changed, inside its attributes too."""
+        self.undo(weights)
+        for container, copy in self._containers:
+            container.clear()
+            (container.extend if isinstance(container, list) else container.update)(copy)
 
     def _copies(self, tables: list[dict[Any, Any]]) -> Saved:
         return [(table, {k: v for k, v in table.items() if k not in self._ignored}) for table in tables]

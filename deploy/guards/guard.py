@@ -24,6 +24,7 @@ class Guard:
         describer = Describer(policy.loader_state)
         described = [(path, describer.module(module)) for path, module in modules.items()]
         self.structure = intern((*described, *[describer.kind(type(layer)) for layer in called]))
+        self._containers = describer.containers
         states = list(map(vars, modules.values()))
         tables = [state[name] for state in states for name in ("_modules", *HOOKS)]
         self._watch = Watch(states, [*describer.containers, *tables], policy.loader_state)
@@ -32,7 +33,7 @@ class Guard:
     @cached_property
     def attributes(self) -> Attributes:
         """It must first be asked for while the guard holds."""
-        return Attributes(self._by_path, self._ignored)
+        return Attributes(self._by_path, self._ignored, self._containers)
 
     def holds(self) -> bool:
         return self._watch.holds() and list(map(type, self._modules)) == self._classes
@@ -47,6 +48,8 @@ def check_circumstances(inputs: list[torch.Tensor], tensors: list[torch.Tensor],
         return elsewhere(device)
     if torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks:
         return Reason("a global torch hook is set")
+    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        return Reason("it is called inside somebody else's CUDA graph")
     if torch.is_autocast_enabled(device.type):
         return Reason("autocast is on")
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (*inputs, *tensors)):

@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Collection, Hashable, Mapping
+from enum import Enum
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -12,7 +13,7 @@ from ...graph.tree import PLAIN
 
 _BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"} | {"forward"}
 _DEPTH = 12
-_OPAQUE = (type, FunctionType, ModuleType, nn.Module)
+_OPAQUE = (type, FunctionType, ModuleType, nn.Module, Enum)
 
 
 class Structure:

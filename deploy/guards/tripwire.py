@@ -19,6 +19,7 @@ import torch
 from ...graph.bindings import Bindings
 from ...graph.fallback import Untrusted
 from ...graph.sizes import Size
+from ...graph.stops import Stopped
 from .trust import Trust
 
 _ASIDES = ("importlib", "logging", "warnings")
@@ -29,16 +30,6 @@ _allowed: ContextVar[Collection[str | None] | None] = ContextVar("allowed", defa
 
 class StandIn:
     """Marks an object that a block is given in the place of a real argument."""
-
-
-class Tripped(BaseException):
-    """It passes the handlers that are meant for errors."""
-
-    def __init__(self, reason: Untrusted, frame: FrameType) -> None:
-        self.reason, self.bindings = reason, Bindings()
-        """They hold for as long as the callers still name that code."""
-        for caller in _above(frame):
-            self.bindings.add_code(caller.f_code, caller.f_globals)
 
 
 @contextmanager
@@ -52,9 +43,9 @@ def allowing(owners: Collection[str | None] | None = None) -> Iterator[None]:
 
 
 def without_untrusted_code(trust: Trust, function: Callable[[], Any]) -> Any:
-    """Calls `function`, or raises `Tripped`."""
+    """Calls `function`, or raises `Stopped`."""
     harmless: set[str] = set()
-    trips: list[Tripped] = []
+    trips: list[Stopped] = []
 
     def on_call(frame: FrameType) -> bool:
         """Gives whether that code may always run."""
@@ -66,7 +57,9 @@ def without_untrusted_code(trust: Trust, function: Callable[[], Any]) -> Any:
         allowed = _allowed.get()
         owner = None if allowed is None or trips else _owner(trust, frame)
         if owner and owner not in (allowed or ()) and not _is_aside(frame):
-            trips.append(Tripped(Untrusted(f"code from {owner} runs inside the block"), frame))
+            trips.append(Stopped(Untrusted(f"code from {owner} runs inside the block"), Bindings()))
+            for caller in _above(frame):
+                trips[0].bindings.add_code(caller.f_code, caller.f_globals)
             raise trips[0]
         return False
 

@@ -62,10 +62,16 @@ def pointwise(x: Tensor, weight: Tensor) -> Tensor:
 
 
 def add_bias(
-    x: Tensor, bias: Tensor, residual: Tensor | None, residual_bias: Tensor | None, out: Tensor | None = None
+    x: Tensor,
+    bias: Tensor,
+    residual: Tensor | None,
+    residual_bias: Tensor | None,
+    slope: float = 1.0,
+    out: Tensor | None = None,
 ) -> Tensor:
-    """`out` is a channels-last tensor that may be used for the result."""
-    return _biased(x, bias) if residual is None else _biased(x, bias) + _biased(residual, residual_bias)
+    """Negative sums are multiplied by `slope`. `out` is a channels-last tensor that may be used for the result."""
+    total = _biased(x, bias) if residual is None else _biased(x, bias) + _biased(residual, residual_bias)
+    return total if slope == 1 else F.leaky_relu(total, slope) if slope else F.relu(total)
 
 
 def _biased(x: Tensor, bias: Tensor | None) -> Tensor:

@@ -36,7 +36,6 @@ MAX_SIZES = 24
 SHORT_OF_VRAM = "some kernels are launched one by one because VRAM is short"
 
 _TAKE_IMAGES = ("convolve", "pointwise", "upsample_convolve", "norm_groups", "norm_channels")
-_FUSIONS = KERNELS.keys() - {add_bias, convolve}
 
 _by_hand = ContextVar("by_hand", default=False)
 
@@ -64,7 +63,7 @@ class CudaExecutable(Executable):
         self.plan, self.notes, self.remarks = plan, notes, remarks
         self.attends = bool(calls(graph, "attention", "scaled_dot_product_attention"))
         self.has_images = plan.is_full_graph or bool(calls(graph, *_TAKE_IMAGES))
-        self.gains = plan.pays or any(node.target in _FUSIONS for node in graph.nodes)
+        self.fuses, self.saves_launches = any(map(_is_a_fusion, graph.nodes)), plan.pays
         self.constants = lift(graph)
         self.interpreter = Interpreter(graph, lambda node: resolve(node, kernels, notes))
         self.outputs = [spec(node) for node in self.interpreter.outputs]
@@ -182,6 +181,12 @@ class CudaRunner:
         call = partial(_call_into, dict(zip(interpreter.outputs, into, strict=True))) if into else None
         with by_hand(), attention_backends(self._device) if self._executable.attends else nullcontext():
             return interpreter([*tensors, *sizes, *weights, *constants], call)
+
+
+def _is_a_fusion(node: fx.Node) -> bool:
+    if node.target is add_bias:
+        return node.args[2] is not None or len(node.args) > 4
+    return node.target in KERNELS and node.target is not convolve
 
 
 def _call_into(buffers: dict[fx.Node, Tensor], step: Step, args: Any, kwargs: Any) -> Any:

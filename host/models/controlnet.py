@@ -17,13 +17,14 @@ from ...deploy.memo import Memo
 from ...deploy.proxy import Deployment, proxy_of
 from ...deploy.subclass import subclass
 from ...graph.fallback import Fallback
+from ...graph.tree import tensors_in
 from .. import memory
 from ..accelerator import Accelerator, or_stock
 from ..patches.slots import trust
 from ..settings import Settings
 from ..weights.dynamic import is_dynamic
 from ..weights.version import weight_version
-from . import sd_unet
+from . import discover, sd_unet
 from .family import ControlFamily
 from .hooked import hooked
 
@@ -40,12 +41,15 @@ def accelerate(control_net: Any, settings: Settings) -> Any:
         return _hooked_control_lora(control_net, Forward(accelerator, family, dynamic=False))
     if isinstance(control_net, family.runs_once):
         raise Fallback("a T2I adapter runs once per picture, so there is nothing to gain")
-    if not family.recognises(getattr(control_net, "control_model", None)):
-        raise Fallback("it is not a ControlNet for one of Stable Diffusion's UNets")
-    dtype = control_net.manual_cast_dtype or control_net.control_model.dtype
-    accelerator = Accelerator(family, settings, control_net.load_device, dtype)
-    clone, forward = control_net.copy(), Forward(accelerator, family, is_dynamic(control_net.control_model_wrapped))
-    clone.control_model = hooked(control_net.control_model, ["__call__"], forward)
+    if not isinstance(root := getattr(control_net, "control_model", None), nn.Module):
+        raise Fallback("it is not one of ComfyUI's own kinds of ControlNet")
+    record = family if family.recognises(root) else None
+    dtype: Any = control_net.manual_cast_dtype or root.dtype
+    accelerator = Accelerator(
+        record or discover.family_of(root, "ControlNet"), settings, control_net.load_device, dtype
+    )
+    clone, forward = control_net.copy(), Forward(accelerator, record, is_dynamic(control_net.control_model_wrapped))
+    clone.control_model = hooked(root, ["__call__"], forward)
     return clone
 
 
@@ -67,22 +71,22 @@ def _hooked_control_lora(source: Any, forward: "Forward") -> Any:
 
 
 class Forward:
-    def __init__(self, accelerator: Accelerator, family: ControlFamily, dynamic: bool) -> None:
+    def __init__(self, accelerator: Accelerator, family: ControlFamily | None, dynamic: bool) -> None:
         self._accelerator, self._family, self._dynamic = accelerator, family, dynamic
 
     def __call__(self, root: nn.Module, name: str, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         stock = partial(call, *args, **kwargs)
+        family = self._family
         try:
-            arguments = self._family.bind(args, kwargs)
+            arguments = family.bind(args, kwargs) if family else {"x": tensors_in((args, kwargs))[0]}
         except Fallback as fallback:
             self._accelerator.fall_back(fallback.reason)
             return stock()
         return self._accelerator.call(
             root,
-            root.forward,
             arguments["x"],
-            partial(self._deployed, root, arguments),
             stock,
+            on_proxy=(root.forward, partial(self._deployed, family, root, arguments)) if family else None,
             version=weight_version(root),
             dynamic=self._dynamic,
             activations=partial(memory.sampling_activations, arguments["x"], self._dynamic),
@@ -90,13 +94,13 @@ class Forward:
             untrusted=trust().check_hooks([root]) or trust().check_function(call, "the ControlNet"),
         )
 
-    def _deployed(self, root: nn.Module, arguments: dict[str, Any], deployment: Deployment) -> Any:
+    def _deployed(
+        self, family: ControlFamily, root: nn.Module, arguments: dict[str, Any], deployment: Deployment
+    ) -> Any:
         """The hint is embedded first, so that a full graph takes the kept embedding as one more input."""
-        name, hint = self._family.hint_block, arguments["hint"]
+        name, hint = family.hint_block, arguments["hint"]
         block = deployment.block(name, root.get_submodule(name))
-        embed = (
-            partial(_hints.setdefault(deployment, Memo()), block) if self._family.ignores_step(block.module) else None
-        )
+        embed = partial(_hints.setdefault(deployment, Memo()), block) if family.ignores_step(block.module) else None
         single = embed and isinstance(hint, Tensor) and hint.ndim == 4 and "control_type" not in arguments
         embedded = embed(hint, None) if embed and single else None
 

@@ -1,12 +1,13 @@
 """The hook into the denoiser.
 
-For a UNet it is a DIFFUSION_MODEL wrapper that makes itself the innermost one. For a transformer it is an APPLY_MODEL
-wrapper, under which the model runs as it is and only its blocks are redirected.
+An APPLY_MODEL wrapper redirects the blocks of the network, and of any network that a patch has brought. Stable
+Diffusion's UNet runs on a proxy instead, from a DIFFUSION_MODEL wrapper that makes itself the innermost one.
 """
 
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import nullcontext, suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -21,23 +22,22 @@ from ..accelerator import NO_DEEP_CACHE, Accelerator, or_stock
 from ..needs import require
 from ..patches.between_blocks import stock_layout_for_untrusted
 from ..patches.model_call import DenoiserCall
-from ..settings import Settings
+from ..settings import Boosters, Settings
 from ..stack import in_one_chunk
 from ..status import timing
 from ..weights import pinning
 from ..weights.dynamic import is_dynamic
 from ..weights.version import weight_version
-from . import sd_unet, transformers
+from . import discover, sd_unet
 from .deepcache import FeatureCache
-from .family import Family
 
 _KEY = "onediff_comfy"
 _NEVER_CALLED = Reason(
-    "the sampler never called the UNet's own forward", "look for a node that compiles or replaces it"
+    "the sampler never called the model's own forward", "look for a node that compiles or replaces it"
 )
 
 
-@or_stock("UNet")
+@or_stock("UNet", "Model")
 def accelerate(model: Any, settings: Settings) -> Any:
     from comfy.patcher_extension import CallbacksMP, WrapperExecutor, WrappersMP
 
@@ -46,8 +46,9 @@ def accelerate(model: Any, settings: Settings) -> Any:
     root: Any = model.get_model_object("diffusion_model") if hasattr(network, "diffusion_model") else None
     if is_compiled(root):
         raise Fallback(COMPILED)
-    if (family := next((each for each in _families() if each.recognises(root)), None)) is None:
-        raise Fallback(f"{type(network).__name__} is not among the models that onediff-comfy speeds up")
+    if not isinstance(root, nn.Module):
+        raise Fallback(f"{type(network).__name__} is not one of ComfyUI's own kinds of model")
+    family = unet if (unet := sd_unet.unet()).recognises(root) else discover.family_of(root, "UNet", "Model")
     require(model, "add_wrapper_with_key remove_wrappers_with_key add_callback_with_key remove_callbacks_with_key")
     require(WrappersMP, "DIFFUSION_MODEL APPLY_MODEL SAMPLER_SAMPLE PREDICT_NOISE")
     require(WrapperExecutor, "new_class_executor execute")
@@ -60,7 +61,7 @@ def accelerate(model: Any, settings: Settings) -> Any:
     clone = model.clone()
     for kind, function in (
         (WrappersMP.DIFFUSION_MODEL, wrapper if family.arguments else None),
-        (WrappersMP.APPLY_MODEL, None if family.arguments else wrapper.apply_model),
+        (WrappersMP.APPLY_MODEL, wrapper.apply_model),
         (WrappersMP.SAMPLER_SAMPLE, wrapper.sample),
         (WrappersMP.PREDICT_NOISE, cache.step if cache else None),
     ):
@@ -73,11 +74,6 @@ def accelerate(model: Any, settings: Settings) -> Any:
     return clone
 
 
-def _families() -> Iterator[Family]:
-    yield sd_unet.unet()
-    yield from transformers.families()
-
-
 class Wrapper:
     def __init__(self, accelerator: Accelerator, cache: FeatureCache | None = None) -> None:
         self._accelerator, self._cache = accelerator, cache
@@ -85,7 +81,10 @@ class Wrapper:
         self.lossy = cache is not None or accelerator.engine.lossy
         self._model: Callable[[], nn.Module | None] = lambda: None
         self._conflict: Reason | None = None
-        self._dynamic = False
+        self._dynamic = self._is_second = False
+        self._patchers: list[weakref.ref[Any]] = []
+        """Those of the networks that patches have brought, such as Z-Image's ControlNet."""
+        self._others: weakref.WeakKeyDictionary[nn.Module, Accelerator | str] = weakref.WeakKeyDictionary()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Wrapper":
         return self
@@ -105,6 +104,7 @@ class Wrapper:
             self._conflict = Reason("the model is split over several GPUs", "use either the split or this node")
         if self._conflict:
             self._accelerator.fall_back(self._conflict)
+        self._patchers = list(map(weakref.ref, dict.fromkeys(patcher.model_patches_models())))
 
     @in_one_chunk
     def sample(
@@ -133,7 +133,7 @@ class Wrapper:
             self._cache.clear()
 
     def __call__(self, executor: Any, *args: Any, **kwargs: Any) -> Any:
-        if self._conflict or is_under_compile():
+        if self._conflict or self._is_second or is_under_compile():
             return executor(*args, **kwargs)
         # Wrappers that were added after ours must still run, and they must run outside it.
         innermost = partial(self._forward, executor.class_obj, executor.original)
@@ -141,20 +141,39 @@ class Wrapper:
         return rest.execute(*args, **kwargs)
 
     def apply_model(self, executor: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
-        root, stock = executor.class_obj.diffusion_model, partial(executor, x, *args, **kwargs)
+        model, run = executor.class_obj, partial(executor, x, *args, **kwargs)
         if self._conflict:
-            return stock()
-        return self._accelerator.call(
-            root,
-            None,
-            x,
-            partial(Deployment.call_redirected, root=root, function=stock),
-            stock,
-            version=weight_version(self._model()),
-            dynamic=self._dynamic,
-            activations=partial(executor.class_obj.memory_required, x.shape),
-            needs_graphs=True,
-        )
+            return run()
+        networks = [
+            (self._other(each.model, "ControlNet"), each.model, each) for weak in self._patchers if (each := weak())
+        ]
+        # DualModelGuider calls a second model with the wrappers of the first.
+        self._is_second, root = self._model() not in (None, model), model.diffusion_model
+        if self._is_second or not self._accelerator.family.arguments:
+            own = self._other(root, "UNet", "Second model") if self._is_second else self._accelerator
+            networks.append((own, root, model.current_patcher))
+        for accelerator, network, patcher in networks:
+            if accelerator:
+                loaded: Any = {"version": weight_version(patcher and patcher.model), "dynamic": is_dynamic(patcher)}
+                room = partial(model.memory_required, x.shape)
+                run = partial(accelerator.call, network, x, run, **loaded, activations=room, needs_graphs=True)
+        return run()
+
+    def _other(self, network: nn.Module, name: str, title: str | None = None) -> Accelerator | None:
+        """Each further network has a line of its own in the status."""
+        own = self._accelerator
+        if network not in self._others:
+            try:
+                settings = replace(own.settings, boosters=Boosters())
+                self._others[network] = Accelerator(
+                    discover.family_of(network, name, title), settings, own.device, own.dtype
+                )
+            except Fallback as fallback:
+                self._others[network] = f"a further network runs as stock: {fallback}"
+        if isinstance(other := self._others[network], str):
+            own.report.fall_back(Reason(other))
+            return None
+        return other
 
     def _forward(self, root: nn.Module, original: Any, *args: Any, **kwargs: Any) -> Tensor:
         try:
@@ -162,13 +181,16 @@ class Wrapper:
         except Fallback as fallback:
             self._accelerator.fall_back(fallback.reason)
             return original(*args, **kwargs)
+
+        def on_proxy(deployment: Deployment) -> Tensor:
+            """Samplers draw noise like the result and the draws follow its strides, so it is made contiguous."""
+            return self._deployed(deployment, root, original.__func__, arguments).contiguous()
+
         return self._accelerator.call(
             root,
-            original,
             arguments["x"],
-            # Samplers draw noise like the result and the draws follow its strides, so it is made contiguous.
-            lambda deployment: self._deployed(deployment, root, original.__func__, arguments).contiguous(),
             partial(original, *args, **kwargs),
+            on_proxy=(original, on_proxy),
             version=weight_version(self._model()),
             dynamic=self._dynamic,
             activations=partial(memory.sampling_activations, arguments["x"], self._dynamic),

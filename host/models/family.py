@@ -15,13 +15,15 @@ from ...graph.fallback import Fallback
 @dataclass(frozen=True)
 class Family:
     name: str
-    """What the status line calls the model."""
+    """The kind of model, as a report's JSON has it."""
     recognises: Callable[[Any], bool]
     classify: Classify
     work: Callable[[Any, str], Work]
     """How the arithmetic of the named method is spread over the network's layers."""
+    title: str | None = None
+    """What the status calls it, if not `name`."""
     arguments: tuple[str, ...] = ()
-    """The names of the forward's positional arguments."""
+    """The names of the forward's positional arguments, if that may run on a proxy."""
     takes_fp8: bool = False
     """Whether it has matrix multiplications that the fp8 booster can take."""
     helpers: Callable[[], list[Any]] = list
@@ -37,8 +39,8 @@ class Family:
     has_skips: bool = False
     """Whether it is a UNet with skip connections, whose deep blocks DeepCache can leave out."""
 
-    def is_layer(self, path: str, module: nn.Module) -> bool:
-        return self.classify(path, module) is Kind.BLOCK or self.is_part(module)
+    def is_block(self, path: str, module: nn.Module) -> bool:
+        return self.classify(path, module) is Kind.BLOCK
 
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         """A call's arguments by name."""

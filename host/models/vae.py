@@ -10,12 +10,13 @@ from typing import Any
 from torch import Tensor
 
 from ...deploy.layout import stock_layout
+from ...deploy.proxy import Deployment
 from ...graph.fallback import Fallback
 from ..accelerator import Accelerator, or_stock
 from ..settings import Settings
 from ..weights.dynamic import is_dynamic
 from ..weights.version import weight_version
-from . import sd_vae, wan_vae
+from . import discover, sd_vae, wan_vae
 from .hooked import hooked
 
 
@@ -24,20 +25,23 @@ def accelerate(vae: Any, settings: Settings) -> Any:
     root = getattr(vae, "first_stage_model", None)
     if root is None:
         raise Fallback("it is not one of ComfyUI's own VAEs, or the checkpoint has none")
-    if (family := next((each for each in (sd_vae.vae(), wan_vae.vae()) if each.recognises(root)), None)) is None:
-        raise Fallback(f"{type(root).__name__} is not Stable Diffusion's kind of VAE, nor Wan 2.1's")
+    record = next((each for each in (sd_vae.vae(), wan_vae.vae()) if each.recognises(root)), None)
     if sd_vae.is_fused_by_comfyui(root, vae.device, vae.vae_dtype):
         raise Fallback("ComfyUI already runs this VAE on fused kernels of its own")
-    accelerator = Accelerator(family, settings, vae.device, vae.vae_dtype)
+    accelerator = Accelerator(record or discover.family_of(root, "VAE"), settings, vae.device, vae.vae_dtype)
     estimates = {"decode": vae.memory_used_decode, "encode": vae.memory_used_encode}
+    estimates = {name: estimate for name, estimate in estimates.items() if hasattr(root, name)}
     clone = copy.copy(vae)
-    clone.first_stage_model = hooked(root, estimates, partial(_run, accelerator, is_dynamic(vae.patcher), estimates))
+    clone.first_stage_model = hooked(
+        root, estimates, partial(_run, accelerator, is_dynamic(vae.patcher), bool(record), estimates)
+    )
     return clone
 
 
 def _run(
     accelerator: Accelerator,
     dynamic: bool,
+    has_record: bool,
     estimates: dict[str, Any],
     root: Any,
     name: str,
@@ -47,15 +51,16 @@ def _run(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
+    def on_proxy(deployment: Deployment) -> Any:
+        return stock_layout(method.__func__(deployment.proxy(root), x, *args, **kwargs))
+
     return accelerator.call(
         root,
-        method,
         x,
-        lambda deployment: stock_layout(method.__func__(deployment.proxy(root), x, *args, **kwargs)),
         partial(method, x, *args, **kwargs),
+        on_proxy=(method, on_proxy) if has_record else None,
         version=weight_version(root),
         dynamic=dynamic,
         activations=lambda: len(x) * estimates[name](x.shape, x.dtype),
-        needs_graphs=False,
         name=name,
     )

@@ -1,4 +1,4 @@
-"""The family record of Wan 2.1's VAE, which Qwen-Image and Anima use too."""
+"""The family record of Wan's VAEs, which Qwen-Image and Anima use too. Their blocks edit a list of earlier frames."""
 
 from typing import Any
 
@@ -11,21 +11,27 @@ from ...graph.recorder import Recorder
 from .family import Family
 from .work import by_layer
 
+_RESAMPLERS = (".resample", ".avg_shortcut")
+
 
 def vae() -> Family:
     from comfy.ldm.modules.diffusionmodules.model import pytorch_attention
     from comfy.ldm.wan import vae as wan
+    from comfy.ldm.wan import vae2_2 as newer
+
+    residual_blocks, coders = (wan.ResidualBlock, newer.ResidualBlock), (wan.Decoder3d, newer.Decoder3d)
+    containers = (*coders, wan.Encoder3d, newer.Encoder3d, wan.Resample, newer.Resample, nn.Sequential, nn.SiLU)
 
     def classify(path: str, module: nn.Module) -> Kind:
         if isinstance(module, wan.AttentionBlock):  # The other attention functions size their chunks by free memory.
             return Kind.BLOCK if module.optimized_attention is pytorch_attention else Kind.OTHER
-        if isinstance(module, (wan.ResidualBlock, wan.CausalConv3d, wan.RMS_norm)) or path.endswith(".resample"):
+        if isinstance(module, (*residual_blocks, wan.CausalConv3d, wan.RMS_norm)) or path.endswith(_RESAMPLERS):
             return Kind.BLOCK
-        contains = isinstance(module, (wan.Encoder3d, wan.Decoder3d, wan.Resample, nn.Sequential, nn.SiLU))
+        contains = isinstance(module, (*containers, newer.Up_ResidualBlock, newer.Down_ResidualBlock))
         return Kind.CONTAINER if contains else Kind.OTHER
 
     def call(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
-        if isinstance(module, (wan.ResidualBlock, wan.AttentionBlock)) and len(args) == 3 and args[1] is not None:
+        if isinstance(module, (*residual_blocks, wan.AttentionBlock)) and len(args) == 3 and args[1] is not None:
             slots = sum(isinstance(layer, wan.CausalConv3d) for layer in getattr(module, "residual", ()))
             return CachingCall(module, args, kwargs, slots)
         return Call(module, args, kwargs)
@@ -34,7 +40,9 @@ def vae() -> Family:
         parts = ["decoder"] if method == "decode" else ["encoder"]
         return by_layer(network, parts, {nn.Upsample: 4, nn.ZeroPad2d: 1 / 4})
 
-    return Family("VAE", lambda network: isinstance(network, wan.WanVAE), classify, work, call=call)
+    return Family(
+        "VAE", lambda network: isinstance(getattr(network, "decoder", None), coders), classify, work, call=call
+    )
 
 
 class CachingCall(Call):

@@ -80,7 +80,7 @@ def _reports(run: Run, entries: list[Entry]) -> dict[str, Report]:
     reports: dict[str, Report] = {}
     for entry in entries:
         if isinstance(report := entry.content, Report):
-            subject = report.model
+            subject = report.title or report.model
             if entry.executing != entry.node_id and (caller := callers.get(entry.executing)):
                 subject += f" in {caller}" + (f" #{entry.executing}" if repeats[caller] > 1 else "")
                 subject += "" if entry.prompt_id == run.id else " (cached from an earlier run)"

@@ -7,10 +7,21 @@ Prompt = dict[str, dict[str, Any]]
 Outputs = Mapping[str, Sequence[Any]]
 """The output types of each node type."""
 
-SPEEDUPS = {"MODEL": "ModelSpeedup", "CONTROL_NET": "ControlnetSpeedup", "VAE": "VaeSpeedup"}
+SPEEDUPS = {
+    "MODEL": "ModelSpeedup",
+    "CONTROL_NET": "ControlnetSpeedup",
+    "VAE": "VaeSpeedup",
+    "UPSCALE_MODEL": "UpscaleModelSpeedup",
+}
 
 _ADDED = ".onediff"
-_INPUTS = {"MODEL": "model", "CONTROL_NET": "control_net", "VAE": "vae", "LATENT": "samples"}
+_INPUTS = {
+    "MODEL": "model",
+    "CONTROL_NET": "control_net",
+    "VAE": "vae",
+    "UPSCALE_MODEL": "upscale_model",
+    "LATENT": "samples",
+}
 """The input that one of our nodes hands on, by its type."""
 _STOCK_LOADERS = {"ckpt_name": "CheckpointLoaderSimple", "control_net_name": "ControlNetLoader"}
 

@@ -24,7 +24,7 @@ OVERRIDE = "optimized_attention_override"
 
 _IN_TORCH = {f"attention_{kind}" for kind in ("basic", "sub_quad", "split", "pytorch")}
 _LIBRARIES = {f"attention{kind}" for kind in ("_xformers", "_flash", "_sage", "3_sage", "_comfy_kitchen_int8")}
-_OPTIONS = {"attn_precision", "transformer_options", "_inside_attn_wrapper"}
+_OPTIONS = {"attn_precision", "transformer_options", "_inside_attn_wrapper", "low_precision_attention"}
 _LARGEST_BATCH = 2**15
 
 

@@ -26,7 +26,7 @@ from .attention import OVERRIDE
 from .options import CallWithOptions, Effects, WatchedOptions
 from .slots import SLOTS, Site, inputs_of, name_of, patches_for, slots_with, trust
 
-_ATTENTION = "attention"
+_ATTENTION, _OPTIONS = "attention", "transformer_options"
 
 
 @dataclass
@@ -41,25 +41,29 @@ class Options:
 
 
 @cache
-def _takes_options(forward: Callable[..., Any]) -> bool:
-    return "transformer_options" in inspect.signature(forward).parameters
+def _parameters(forward: Callable[..., Any]) -> list[str]:
+    return list(inspect.signature(forward).parameters)[1:]
 
 
-def is_given_options(module: nn.Module, kwargs: dict[str, Any]) -> bool:
-    return "transformer_options" in kwargs or _takes_options(module.__class__.forward)
+def block_call(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], engine: Engine) -> "BlockCall | None":
+    """None for a block that takes no options."""
+    names = _parameters(module.__class__.forward)
+    at = names.index(_OPTIONS) if _OPTIONS in names else len(args)
+    kwargs = dict(zip(names[at:], args[at:], strict=False), **kwargs)
+    options = kwargs.pop(_OPTIONS, {} if _OPTIONS in names else None)
+    return BlockCall(module, args[:at], kwargs, options, engine) if isinstance(options, dict) else None
 
 
 class BlockCall(CallWithOptions):
     _resumed: "_Resumed | None" = None
 
-    def __init__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], engine: Engine) -> None:
-        kwargs, self.engine = dict(kwargs), engine
-        self.options = kwargs.pop("transformer_options", {})
-        if args and isinstance(args[-1], dict):
-            args, self.options = args[:-1], args[-1]
+    def __init__(
+        self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], options: dict[str, Any], engine: Engine
+    ) -> None:
+        self.options, self.engine = options, engine
         self.patches = patches_for(self.options)
         super().__init__(module, args, kwargs, inputs_of(self.patches.values()))
-        self.asked = {}
+        self.asked, self.present = {}, {}
         self._copies: dict[int, dict[str, Any]] = {}
         self._opaque: dict[Hashable, Any] = {}
         self.override = self.options.get(OVERRIDE)
@@ -92,7 +96,7 @@ class BlockCall(CallWithOptions):
         if isinstance(value, Constant):
             return value.value
         if not isinstance(value, Options):
-            return value
+            return {name: self._live(item) for name, item in value.items()} if type(value) is dict else value
         if value.copy is None:
             self.options.update(value.added)
             return self.options
@@ -140,7 +144,7 @@ class _Run:
 
     def _mark(self, value: Any) -> Any:
         if not _is_options(value):
-            return value
+            return {name: self._mark(item) for name, item in value.items()} if type(value) is dict else value
         if value is self._options:
             return Options(None, _added(value))
         if not self._copies or self._copies[-1] is not value:

@@ -18,7 +18,7 @@ class DenoiserCall(CallWithOptions):
     def __init__(self, root: nn.Module, forward: Callable[..., Any], arguments: dict[str, Any], engine: Engine) -> None:
         """Raises `Fallback` if the call needs Python between its launches."""
         arguments, self._engine, self._forward = dict(arguments), engine, forward
-        self.options, self.asked = arguments.pop("transformer_options", {}), {}
+        self.options, self.asked, self.present = arguments.pop("transformer_options", {}), {}, {}
         self.patches = _converted_patches(self.options)
         if OVERRIDE in self.options and not only_picks(self.options[OVERRIDE]):
             raise Fallback("attention is overridden")

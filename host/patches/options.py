@@ -32,7 +32,9 @@ class WatchedOptions(dict[str, Any], StandIn):
         return self._call.options[name]
 
     def __contains__(self, name: Any) -> bool:
-        return self.get(name, _ABSENT) is not _ABSENT
+        if name in self.written or name in self._covered:
+            return super().__contains__(name)
+        return self._call.present.setdefault(name, name in self._call.options)
 
     def get(self, name: str, default: Any = None) -> Any:
         try:
@@ -72,11 +74,15 @@ class CallWithOptions(Call):
     options: dict[str, Any]
     patches: dict[Site, Patch]
     asked: dict[str, Any]
+    present: dict[str, bool]
+    """For the options of which it only asked whether they are there."""
 
     def assumptions(self) -> Hashable:
-        return tuple(self.asked), _frozen(self.asked)
+        return tuple(self.asked), _frozen(self.asked), tuple(self.present.items())
 
     def meets(self, assumptions: Any) -> bool:
+        if any((name in self.options) != is_there for name, is_there in assumptions[2]):
+            return False
         try:
             return bool(_frozen({name: self.options.get(name, _ABSENT) for name in assumptions[0]}) == assumptions[1])
         except Fallback:

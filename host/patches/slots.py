@@ -45,12 +45,12 @@ class Patch(NamedTuple):
 
 @functools.cache
 def trust() -> Trust:
-    """ComfyUI's own code is trusted, and no other pack's."""
+    """ComfyUI's own code and its libraries for models are trusted, and no other pack's."""
     import comfy.ops  # It imports comfy-kitchen and comfy-aimdo, in the versions that have them.
     import einops
 
     own = Path(comfy.ops.__file__).parent
-    found = einops, sys.modules.get("comfy_kitchen"), sys.modules.get("comfy_aimdo.model_vbar")
+    found = einops, *map(sys.modules.get, ("comfy_kitchen", "comfy_aimdo.model_vbar", "spandrel"))
     libraries = [Path(str(library.__file__)).parent for library in found if library]
     return Trust(own, own.with_name("comfy_extras"), *libraries)
 

@@ -12,6 +12,7 @@ _FRAME = re.compile(r'\s*File "(.+?)", line \d+')
 _UNUSED = {
     "UNet": "No sampler called it. A later node, such as an XY plot, may have put another in its place.",
     "ControlNet": "Its strength may be 0, or a later node may have put another in its place.",
+    "Upscaler": "Nothing was upscaled with it.",
     "VAE": "Nothing was encoded or decoded with it.",
 }
 
@@ -55,7 +56,7 @@ def details(report: Report, subject: str) -> list[str]:
 
 
 def unused(model: str) -> Line:
-    return Line(f"{model}: not used in the last run. {_UNUSED[model]}", "warning")
+    return Line(f"{'Model' if model == 'UNet' else model}: not used in the last run. {_UNUSED[model]}", "warning")
 
 
 def failure(error: dict[str, Any], where: str | None) -> Line:

@@ -73,7 +73,7 @@ def _network_shapes(network: torch.nn.Module) -> Shapes:
 def _upscaler_shapes(upscaler: Upscaler) -> Shapes:
     from spandrel.architectures.ESRGAN import ESRGAN  # ComfyUI runs without this package.
 
-    filters, blocks = (8, 1) if upscaler.size == "tiny" else (64, 23)
+    filters, blocks = (8, 2) if upscaler.size == "tiny" else (64, 23)
     with torch.device("meta"):
         network = ESRGAN(num_filters=filters, num_blocks=blocks, scale=upscaler.scale)
     return _network_shapes(network)

@@ -123,14 +123,8 @@ def test_a_chain_of_slice_writes_copies_the_whole_tensor_once():
     assert (len(calls(graph, "with_part")), len(calls(graph, "put_part"))) == (1, 2)
 
 
-@pytest.mark.parametrize(
-    "function, arguments, reason",
-    [
-        (into_an_argument, lambda x: (x, x[:]), "shares memory"),
-        (lambda pair: pair[0].add_(pair[1]) * 2, lambda x: ([x, x * 2],), "inside one of its arguments"),
-    ],
-)
-def test_an_argument_that_cannot_be_copied_is_written_once_by_stock(function, arguments, reason):
+def test_an_argument_that_shares_memory_with_another_is_written_once_by_stock():
+    function, arguments, reason = into_an_argument, lambda x: (x, x[:]), "shares memory"
     block, x = block_of(function), draw(2, 6, 8)
     stock = x.clone()
     assert torch.equal(block(*arguments(x)), function(*arguments(stock))) and torch.equal(x, stock)

@@ -9,6 +9,7 @@ DEEP_CACHE = "cache_interval cache_layer_id cache_block_id start_step end_step"
 # Inputs in onediff's order, then outputs.
 INTERFACE = {
     "ModelSpeedup": "model custom_booster inplace engine > MODEL",
+    "UpscaleModelSpeedup": "upscale_model engine > UPSCALE_MODEL",
     "VaeSpeedup": "vae custom_booster inplace engine > VAE",
     "ControlnetSpeedup": "control_net inplace custom_booster engine > CONTROL_NET",
     "OneDiffCheckpointLoaderSimple": "ckpt_name vae_speedup custom_booster engine > MODEL CLIP VAE",

@@ -13,7 +13,12 @@ CALLS = []
 """Test patches note each of their calls here."""
 
 _ROUNDING = {torch.float32: 1e-4, torch.float16: 2e-2, torch.bfloat16: 8e-2}
-_MODELS = {"ModelSpeedup": "UNet", "ControlnetSpeedup": "ControlNet", "VaeSpeedup": "VAE"}
+_MODELS = {
+    "ModelSpeedup": "UNet",
+    "ControlnetSpeedup": "ControlNet",
+    "VaeSpeedup": "VAE",
+    "UpscaleModelSpeedup": "Upscaler",
+}
 
 _stock_runs = {}
 _schemas = {}
@@ -151,7 +156,7 @@ class Rig:
 
     def _run(self, prompt, output):
         for node in prompt.values():
-            if node["class_type"].startswith(("VAEDecode", "VAEEncode")):
+            if node["class_type"].startswith(("VAEDecode", "VAEEncode", "ImageUpscaleWithModel")):
                 node["inputs"]["again"] = uuid.uuid4().hex  # Reaches only the key of ComfyUI's cache.
         CALLS.clear()
         with mock.patch.object(self.comfyui, "object_info", lambda: _schemas):  # It takes longer than a tiny run.

@@ -3,7 +3,12 @@
 import inspect
 from dataclasses import dataclass, field, replace
 
-OURS = {"ModelSpeedup": "model", "ControlnetSpeedup": "control_net", "VaeSpeedup": "vae"}
+OURS = {
+    "ModelSpeedup": "model",
+    "ControlnetSpeedup": "control_net",
+    "VaeSpeedup": "vae",
+    "UpscaleModelSpeedup": "upscale_model",
+}
 """Our nodes, with the input that stock passes straight through."""
 
 CUSTOM_NODES = {}

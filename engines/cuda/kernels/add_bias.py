@@ -1,4 +1,4 @@
-"""A convolution's bias and the block's residual in one pass."""
+"""A convolution's bias, the block's residual and a leaky ReLU in one pass."""
 
 import torch
 from torch import Tensor
@@ -10,7 +10,12 @@ _add_bias = Kernel("add_bias")
 
 
 def add_bias(
-    x: Tensor, bias: Tensor, residual: Tensor | None, residual_bias: Tensor | None, out: Tensor | None = None
+    x: Tensor,
+    bias: Tensor,
+    residual: Tensor | None,
+    residual_bias: Tensor | None,
+    slope: float = 1.0,
+    out: Tensor | None = None,
 ) -> Tensor:
     channels = x.shape[1]
     require(len(bias) == channels and (residual is None or residual.shape == x.shape))
@@ -20,7 +25,7 @@ def add_bias(
         (cdiv(rows, _ROWS) * cdiv(channels, _COLUMNS), 1, 1),
         x, bias, x if residual is None else pixels(residual),
         bias if residual_bias is None else residual_bias.contiguous(),
-        out, rows, channels, int(residual is not None), int(residual_bias is not None),
+        out, rows, channels, int(residual is not None), int(residual_bias is not None), float(slope),
         ROWS=_ROWS, COLUMNS=_COLUMNS,
     )  # fmt: skip
     return out

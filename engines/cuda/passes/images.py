@@ -97,6 +97,14 @@ def fuse_group_norms(graph: fx.Graph) -> None:
         replace(last, fused.norm_groups, x, bias, shift, groups, gamma, beta, eps, last is not node)
 
 
+def fuse_rectifiers(graph: fx.Graph) -> None:
+    """It comes after the passes that take a bias apart again."""
+    for node in calls(graph, "relu", "leaky_relu"):
+        x, slope = arguments(node, "input", negative_slope=0.01) if is_call(node, "leaky_relu") else (node.args[0], 0.0)
+        if is_private(x, "add_bias") and len(x.args) == 4 and type(slope) is float:
+            replace(node, fused.add_bias, *x.args, slope)
+
+
 def _with_silu(node: fx.Node) -> fx.Node:
     """The SiLU that is its only user, or else `node` itself."""
     user = next(iter(node.users), None)

@@ -33,6 +33,15 @@ def fuse_modulated_norms(graph: fx.Graph) -> None:
                 break
 
 
+def fuse_kitchens_norms(graph: fx.Graph) -> None:
+    """comfy-kitchen's are modulated norms like any other, and the sum before them can then join in."""
+    for node in calls(graph, "adaln", "rms_adaln"):
+        x, scale, shift, eps = arguments(node, "x", "scale", "shift", "eps")
+        if same_type(node, x, scale, shift) and _is_per_image(scale, node) and _is_per_image(shift, node):
+            modulation = Modulation(is_call(node, "adaln"), None, eps, 1.0, scale, shift)
+            replace(node, operator.getitem, insert(node, fused.modulate, x, None, modulation), 1)
+
+
 def _modulate(node: fx.Node, normal: fx.Node, scale: Any, shift: Any) -> bool:
     if not (_is_per_image(scale, node) and same_shape(node, normal) and (norm := _norm(normal))):
         return False

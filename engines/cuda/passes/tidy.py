@@ -1,10 +1,12 @@
 """Removes no-op nodes that would hide a pattern from the other passes."""
 
 import torch
+import torch.nn.functional as F
 from torch import fx
 
-from ....graph.edit import calls, is_call, substitute
+from ....graph.edit import arguments, calls, insert, is_call, is_private, replace, substitute
 from ....graph.spec import spec
+from .patterns import rms_norm_of
 
 
 def free_layouts(graph: fx.Graph) -> None:
@@ -31,3 +33,17 @@ def drop_copies(graph: fx.Graph) -> None:
         repeats_once = is_call(node, "repeat") and node.args[1:] == (1,) * len(spec(source).shape)
         if clones_an_input or repeats_once:
             substitute(node, source)
+
+
+def narrow_norms(graph: fx.Graph) -> None:
+    """An RMSNorm between casts to float32 and back needs neither, because every kernel for it sums in float32."""
+    for node in calls(graph, "to", "type_as"):
+        if not (is_private(norm := node.args[0], "rms_norm") and (parts := rms_norm_of(norm))):
+            continue
+        wide, gamma, eps = parts
+        if is_call(wide, "float", "to") and spec(wide).dtype == torch.float32:
+            x, dtype = wide.all_input_nodes[0], spec(node).dtype
+            if spec(x).dtype == dtype:
+                narrow = insert(node, torch.Tensor.to, gamma, dtype)
+                narrow.meta["spec"] = spec(gamma)._replace(dtype=dtype)
+                replace(node, F.rms_norm, x, arguments(norm, "input", "normalized_shape")[1], narrow, eps)

@@ -1,14 +1,14 @@
-"""A convolution's bias and the block's residual in one pass."""
+"""A convolution's bias, the block's residual and a leaky ReLU in one pass."""
 
 import triton.language as tl
 
-from .declare import FLOATS, Int, Tensor, Width, kernel, variants
+from .declare import FLOATS, Float, Int, Tensor, Width, kernel, variants
 
 
 @kernel(variants(T=FLOATS, ROWS=32, COLUMNS=64))
 def add_bias(
     x: Tensor, bias: Tensor, residual: Tensor, residual_bias: Tensor, out: Tensor, rows: Int, channels: Width,
-    has_residual: Int, has_residual_bias: Int, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    has_residual: Int, has_residual_bias: Int, slope: Float, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     across = tl.cdiv(channels, COLUMNS)
     row = (tl.program_id(0) // across).to(tl.int64) * ROWS + tl.arange(0, ROWS)
@@ -19,4 +19,4 @@ def add_bias(
     offset += tl.load(residual_bias + column, (column < channels) & (has_residual_bias != 0), 0.0).to(tl.float32)
     total = tl.load(x + at, inside).to(tl.float32) + offset[None, :]
     total += tl.load(residual + at, inside & (has_residual != 0), 0.0).to(tl.float32)
-    tl.store(out + at, total, inside)
+    tl.store(out + at, tl.where(total < 0, tl.where(slope == 0, 0.0, total * slope), total), inside)

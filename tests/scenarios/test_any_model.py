@@ -1,0 +1,159 @@
+"""Models that no record names: their blocks are found by their structure."""
+
+import sys
+import types
+from contextlib import contextmanager
+
+import pytest
+import torch
+
+from onediff_comfy.host.status import wording
+from onediff_comfy.runner.standins.zoo.denoisers import DENOISERS
+from support import zoo
+from support.adapters import draw
+from support.rig import CALLS
+from support.transformers import IN_FP32, drawn_by, prompt_for, transformer
+from support.workflows import FAST, custom_node, image, node, patch
+
+SHARE = "WAN21_T2V WAN21_Vace WAN21_T2V:int8 LTXV LTXAV LTXAV:int8 MiniMaxH3 Krea2 AuraFlow HunyuanVideo wan22_vae"
+
+
+@pytest.mark.parametrize("entry", SHARE.split())
+def test_a_family_runs_in_graphs_at_two_sizes(rig, entry):
+    import comfy.supported_models
+
+    name, _, form = entry.partition(":")
+    if (name in DENOISERS and not hasattr(comfy.supported_models, name)) or (form and rig.comfyui.version == "0.3.75"):
+        pytest.skip(f"ComfyUI {rig.comfyui.version} has no {entry}")
+    found = zoo.compare(rig.comfyui, name, form)
+    assert found.is_right and found.share > 0.95 and not found.reasons, found
+    assert found.recordings[0] and (name not in DENOISERS or not found.recordings[1])
+
+
+@pytest.mark.parametrize("name", ["ltx_vae", "hunyuan_video_vae", "taesd"])
+def test_a_vae_that_is_only_partly_recorded_gives_stocks_picture_and_a_reason(rig, name):
+    found = zoo.compare(rig.comfyui, name)
+    assert found.is_right and (found.reasons or found.share > 0.9), found
+
+
+def test_an_upscaler(rig, compiled):
+    def upscaled(file, size):
+        model = node.UpscaleModelSpeedup(upscale_model=node.UpscaleModelLoader(model_name=file))
+        return node.ImageUpscaleWithModel(upscale_model=model, image=image(size))
+
+    files = "tiny_upscaler_x4.safetensors", "tiny_upscaler_x4_b.safetensors"
+    workflows = upscaled(files[0], (32, 32)), upscaled(files[1], (32, 32)), upscaled(files[1], (40, 24))
+    runs = rig.follows(*workflows, in_graphs=False, dtype=torch.float32)
+    assert [(run.reports[0].model, run.reports[0].in_graphs, run.recordings) for run in runs] == [
+        ("Upscaler", 2, count) for count in (1, 0, 0)
+    ]
+    assert compiled["add_bias"] and not compiled["leaky_relu"]
+
+
+def test_an_edit_with_a_reference_records_nothing_at_a_new_size(rig):
+    edit = prompt_for("qwen_image", reference=4, method="index_timestep_zero")
+    sizes = (64, 64), (96, 64), (64, 112)
+    runs = rig.follows(*(drawn_by("qwen_image", IN_FP32, FAST, positive=edit, size=size, cfg=1.0) for size in sizes))
+    assert [run.recordings for run in runs] == [1, 0, 0]
+
+
+@custom_node
+def rebuilt(change):
+    import nodes
+
+    (model,) = nodes.UNETLoader().load_unet("tiny_qwen_image.safetensors", "default")
+    network = model.model.diffusion_model
+    if change == "second name":
+        network.blocks = torch.nn.ModuleList(network.transformer_blocks)
+        return model
+    stock = type(network.transformer_blocks[0])
+    own = type("OwnBlock", (stock,), {"forward": lambda *a, **k: CALLS.append(1) or stock.forward(*a, **k)})
+    for block in network.transformer_blocks:
+        block.__class__ = own
+    return model
+
+
+def test_blocks_under_two_names_count_once(rig):
+    rig.comfyui.stand_in("tiny_qwen_image.safetensors")
+    (run,) = rig.follows(drawn_by("qwen_image", FAST, model=rebuilt("second name")))
+    assert (run.unet.blocks, run.unet.work_in_graphs) == (2, 1)
+    assert run.unet.line().startswith("Model on cuda") and run.unet.as_dict()["model"] == "UNet"
+
+
+def test_a_packs_own_block_class_has_a_reason_and_its_attention_is_sped_up(rig):
+    rig.comfyui.stand_in("tiny_qwen_image.safetensors")
+    (run,) = rig.follows(drawn_by("qwen_image", FAST, model=rebuilt("own blocks")), in_graphs=False)
+    assert "OwnBlock runs code from test_any_model.py" in run.unet.line() and run.calls
+    assert "transformer_blocks.0.attn" in run.unet.replayed and 0 < run.unet.work_in_graphs < 1
+
+
+@pytest.mark.parametrize("second", ["z_image", "flux"])
+def test_a_guiders_second_model_has_a_line_of_its_own(rig, second):
+    rig.require("DualModelGuider")
+    first, other = FAST(transformer("flux")), node.UNETLoader(unet_name=f"tiny_{second}_b.safetensors")
+    conds = {"positive": prompt_for("flux"), "negative": prompt_for(second, "mistake")}
+    workflow = node.SamplerCustomAdvanced(
+        noise=node.RandomNoise(noise_seed=1),
+        guider=node.DualModelGuider(model=first, model_negative=other, cfg=3.0, **conds),
+        sampler=node.KSamplerSelect(sampler_name="euler"),
+        sigmas=node.BasicScheduler(model=first, scheduler="simple", steps=2),
+        latent_image=node.EmptyLatentImage(width=64, height=64),
+    )
+    (run,) = rig.follows(workflow)
+    assert [wording.headline(each, each.title).text.split(",")[0] for each in run.reports] == [
+        f"{title}: 100% of the work sped up" for title in ("Model", "Second model")
+    ]
+
+
+@custom_node
+def z_image_control():
+    import comfy.model_management as manager
+    import comfy.model_patcher
+    import comfy.ops
+    from comfy.ldm.lumina.controlnet import ZImage_Control
+
+    sizes = {"dim": 256, "n_heads": 8, "n_kv_heads": 8, "n_control_layers": 3}
+    network = ZImage_Control(**sizes, refiner_control=True, operations=comfy.ops.manual_cast)
+    for name, weight in network.named_parameters():
+        weight.data = draw(name, *weight.shape) + (weight.ndim == 1 and "norm" in name)
+    return comfy.model_patcher.ModelPatcher(network, manager.get_torch_device(), torch.device("cpu"))
+
+
+@custom_node
+def flat_encoder():
+    def encode(pixels):
+        return draw("hint", 1, 16, pixels.shape[1] // 8, pixels.shape[2] // 8)
+
+    return types.SimpleNamespace(encode=encode, spacial_compression_encode=lambda: 8)
+
+
+def test_a_controlnet_that_comes_as_a_model_patch(rig):
+    rig.require("ZImageFunControlnet")
+    control = patch("ZImageFunControlnet", model_patch=z_image_control(), vae=flat_encoder(), image=image((64, 64)))
+    workflow, plain = drawn_by("z_image", IN_FP32, FAST, control, cfg=1.0), drawn_by("z_image", IN_FP32, cfg=1.0)
+    (run,) = rig.follows(workflow, baseline=plain, in_graphs=False)
+    assert run.unet.work_in_graphs == run.controlnet.work_in_graphs == 1
+
+
+def test_comfyuis_allocation_recorder_stays_shut_during_our_calls(rig, monkeypatch):
+    """The port has the calls of ComfyUI's `model_prefetch` after 0.33, and a forward that opens the recorder."""
+    from comfy.ldm.flux.model import Flux
+
+    def begin(device):
+        opened.append(prefetch.malloc_graph_enabled(device))
+
+    @contextmanager
+    def pause():
+        opened.append("paused")
+        yield
+
+    opened, forward = [], Flux.forward_orig
+    prefetch = sys.modules.get("comfy.model_prefetch") or types.ModuleType("comfy.model_prefetch")
+    monkeypatch.setitem(sys.modules, "comfy.model_prefetch", prefetch)
+    ported = {"malloc_graph_enabled": lambda device: True, "malloc_graph_begin": begin, "pause_malloc_graph": pause}
+    for name, function in ported.items():
+        monkeypatch.setattr(prefetch, name, function, raising=False)
+    monkeypatch.setattr(Flux, "forward_orig", lambda *a, **k: prefetch.malloc_graph_begin("cuda") or forward(*a, **k))
+    assert rig.ours(drawn_by("flux", FAST, cfg=1.0)).unet.replays and opened == ["paused", False] * 2
+    rig.stock(drawn_by("flux", cfg=1.0), fresh=True)
+    assert opened[4:] == [True] * 2

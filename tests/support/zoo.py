@@ -1,0 +1,62 @@
+"""Runs an entry of the zoo at its two sizes, with and without our node."""
+
+import uuid
+from dataclasses import dataclass
+from unittest import mock
+
+import torch
+
+from onediff_comfy.runner.bench.timing import Discard
+from onediff_comfy.runner.standins.zoo import prompts
+from onediff_comfy.runner.standins.zoo.vaes import VAES
+
+from .rig import distance, tolerance
+
+_schemas = {}
+
+
+@dataclass
+class Comparison:
+    error: float
+    share: float
+    recordings: list
+    reasons: list
+    is_right: bool
+
+
+def compare(comfyui, name, form=""):
+    from onediff_comfy.runner.standins.zoo.nodes import NODES
+
+    if not _schemas:
+        comfyui.add_nodes(NODES | {"Discard": Discard})
+        _schemas.update(comfyui.object_info())
+    kind, socket = ("VaeSpeedup", "vae") if name in VAES else ("ModelSpeedup", "model")
+    errors, reports = [], []
+    for shape in (0, 1):
+        prompt = (
+            prompts.decoding(name, "tiny", shape) if name in VAES else prompts.sampling(name, "tiny", shape, form=form)
+        )
+        wanted, _ = _run(comfyui, prompt)
+        prompt["ours"] = {"class_type": kind, "inputs": {socket: ["loader", 0], "engine": "cuda"}}
+        prompt["base"]["inputs"][socket] = ["ours", 0]
+        found, report = _run(comfyui, prompt)
+        errors += map(distance, found, wanted)
+        reports.append(report or reports[-1])  # A node that passed stock through is cached, and says nothing more.
+    return Comparison(
+        max(errors),
+        min(each[0].work_in_graphs or 0 for each in reports),
+        [sum(report.recordings for report in each) for each in reports],
+        sorted({reason for each in reports for report in each for reason in report.fallbacks}),
+        all(
+            error <= tolerance(torch.bfloat16 if form or torch.cuda.is_available() else torch.float32)
+            for error in errors
+        ),
+    )
+
+
+def _run(comfyui, prompt):
+    prompt["base"]["inputs"]["again"] = uuid.uuid4().hex
+    torch.manual_seed(0)  # Some decoders draw noise.
+    with mock.patch.object(comfyui, "object_info", lambda: _schemas):
+        result = comfyui.run(prompt)
+    return result.sampled.get("base") or [result.output("base")], result.reports
