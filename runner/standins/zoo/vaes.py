@@ -32,7 +32,7 @@ def _kl(channels: int, *, quantises: bool = True, levels: int = 4) -> dict[str, 
     return marks | (_marks("decoder.up.3.upsample.conv.weight") if levels == 4 else {})
 
 
-def _ltx(width: int, encoder_layers: tuple[int, ...], decoder_layers: int) -> dict[str, Any]:
+def _ltx(encoder_layers: tuple[int, ...], decoder_layers: int) -> dict[str, Any]:
     """The layout of LTX-2's video VAE."""
     downs = ("compress_space_res", "compress_time_res", "compress_all_res", "compress_all_res")
     encoder: list[Any] = [["res_x", {"num_layers": encoder_layers[0]}]]
@@ -41,8 +41,7 @@ def _ltx(width: int, encoder_layers: tuple[int, ...], decoder_layers: int) -> di
     level, up = ["res_x", {"num_layers": decoder_layers}], ["compress_all", {"residual": True, "multiplier": 2}]
     return {"vae": {
         "dims": 3, "latent_channels": 128, "patch_size": 4, "norm_layer": "pixel_norm", "latent_log_var": "uniform",
-        "encoder_blocks": encoder, "decoder_blocks": [level, up] * 3 + [level], "encoder_base_channels": width,
-        "decoder_base_channels": width,
+        "encoder_blocks": encoder, "decoder_blocks": [level, up] * 3 + [level],
     }}  # fmt: skip
 
 
@@ -79,13 +78,14 @@ VAES: dict[str, Vae] = {
         full=Vae(_WAN_22, ((1, 48, 5, 44, 80), (1, 48, 3, 30, 52))),
     ),
     "ltx_vae": Vae(
-        _LTX, _videos(128, 2), config=_ltx(16, (1,) * 5, 2),
-        full=Vae(_LTX, ((1, 128, 4, 22, 40), (1, 128, 3, 16, 24)), config=_ltx(128, (4, 6, 6, 2, 2), 5)),
+        _LTX, _videos(128, 2), _both("ldm.lightricks.vae.causal_video_autoencoder", base_channels=16),
+        config=_ltx((1,) * 5, 2),
+        full=Vae(_LTX, ((1, 128, 4, 22, 40), (1, 128, 3, 16, 24)), config=_ltx((4, 6, 6, 2, 2), 5)),
     ),
     "ltx_diffusion_vae": Vae(
         _marks("decoder.conv_in_x_t.weight") | {"decoder.conv_in.weight": (256, 128)}, _videos(128, 2),
         {"ldm.lightricks.vae.na_diffusion_decoder.CausalDiffusionVAE": {"config": {
-            "encoder": {"base_channels": 16, "blocks": _ltx(16, (1,) * 5, 1)["vae"]["encoder_blocks"]},
+            "encoder": {"base_channels": 16, "blocks": _ltx((1,) * 5, 1)["vae"]["encoder_blocks"]},
             "decoder": {"head_dim": 16, "stage_channels": [128, 64, 32, 32, 16], "stage_depths": [1, 1, 1, 1, 2],
                         "stage_kernels": [[3, 3, 3]] * 5, "stage5_kernel": [3, 3, 3], "t_emb_dim": 32},
         }}},
@@ -146,7 +146,7 @@ VAES: dict[str, Vae] = {
             "encoder_layers_per_block": (1, 1, 1, 1), "decoder_layers_per_block": (1, 1, 1, 1)},
          "ldm.ace.vae.music_vocoder.ADaMoSHiFiGANV1": {
             "depths": [1, 1, 1, 1], "dims": [32, 32, 32, 32], "num_mels": 32, "upsample_initial_channel": 256}},
-        gain=1.8,
+        gain=1.5,
     ),
     "ltx_audio_vae": Vae(
         _marks("vocoder.resblocks.0.convs1.0.weight"), ((1, 8, 9, 16), (1, 8, 18, 16)),
