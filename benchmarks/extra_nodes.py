@@ -10,13 +10,14 @@ from comfy.ldm.modules.attention import optimized_attention
 
 from onediff_comfy.runner.bench.timing import Discard
 from onediff_comfy.runner.standins.transformers import TRANSFORMERS, conditioning
+from onediff_comfy.runner.standins.zoo.nodes import NODES
 
 first_calls: list[torch.Tensor] = []
 """Empty it, and it receives the denoiser's next output."""
 step_ends: list[Any] = []
 """The instants that a node with steps of its own has noted."""
 
-_nodes: dict[str, type] = {"Discard": Discard}
+_nodes: dict[str, type] = {"Discard": Discard, **NODES}
 
 
 class _AnyType(str):
@@ -87,3 +88,8 @@ def seeded_prompt(family: str, size: str, tokens: int, seed: int) -> Any:
 @as_node
 def seeded_video(frames: int, height: int, width: int) -> Any:
     return {"samples": torch.randn(1, 16, frames, height, width, generator=torch.Generator().manual_seed(0))}
+
+
+@as_node
+def seeded_picture(side: int) -> Any:
+    return torch.rand(1, side, side, 3, generator=torch.Generator().manual_seed(0))

@@ -8,6 +8,7 @@ from typing import Any
 from onediff_comfy.runner.bench import queues
 from onediff_comfy.runner.bench.queues import Files, Queue
 from onediff_comfy.runner.result import Prompt
+from onediff_comfy.runner.standins import zoo
 
 LORA = "seeded_lora.safetensors"
 
@@ -66,6 +67,19 @@ def _wan_vae(frames: int, height: int, width: int, size: str, seed: int) -> Prom
     return _sped_up(nodes, "VaeSpeedup", "vae")
 
 
+def _from_the_zoo(name: str, size: str, seed: int) -> Prompt:
+    if name in zoo.VAES:
+        return _sped_up(zoo.decoding(name, size, 0), "VaeSpeedup", "vae")
+    return _sped_up(zoo.sampling(name, size, 0, steps=4, seed=seed), "ModelSpeedup", "model")
+
+
+def _upscale(size: str, seed: int) -> Prompt:
+    nodes = {"loader": node("UpscaleModelLoader", model_name=f"{size}_upscaler_x4.safetensors")}
+    nodes["picture"] = node("SeededPicture", side=1024 if size == "full" else 64)
+    nodes["base"] = node("ImageUpscaleWithModel", image=["picture", 0])
+    return _sped_up(nodes, "UpscaleModelSpeedup", "upscale_model")
+
+
 def _diffusers(size: str, seed: int) -> Prompt:
     nodes = {
         "loader": node("DiffusersPipeline", size=size),
@@ -115,12 +129,18 @@ SUITES: dict[str, dict[str, Work]] = {
         "wan_picture": Work("Wan VAE, 1024x1024", partial(_wan_vae, 1, 128, 128), is_alone=True),
         "wan_video": Work("Wan VAE, 17 frames of 832x480", partial(_wan_vae, 5, 60, 104), is_alone=True),
     },
+    "found": {
+        name: Work(name, partial(_from_the_zoo, name), is_alone=True)
+        for name in ("Krea2", "LTXAV", "MiniMaxH3", "WAN21_T2V", "wan22_vae", "ltx_vae")
+    }
+    | {"esrgan": Work("A 4x ESRGAN on 1024x1024", _upscale, is_alone=True)},
     "pipelines": {"diffusers": Work("Diffusers' SDXL ControlNet img2img", _diffusers, is_alone=True)},
 }
 WORKS = {name: work for suite in SUITES.values() for name, work in suite.items()}
 
 _MODEL = {"stock": None, "fp32": None, "peer": "PeerModel", "compiled": "TorchCompileModel"}
 _OURS = {"ModelSpeedup": "model", "ControlnetSpeedup": "control_net", "VaeSpeedup": "vae", "DeployPipeline": "pipeline"}
+_OURS["UpscaleModelSpeedup"] = "upscale_model"
 
 
 def for_row(nodes: Prompt, row: str) -> Prompt:

@@ -64,8 +64,10 @@ def _prompt(name: str, **changes: Any) -> dict[str, Any]:
 def _run(name: str, **changes: Any) -> dict[str, Any]:
     """What a table needs of one run. It holds no model."""
     import extra_nodes
+    import torch
 
     extra_nodes.first_calls.clear()
+    torch.manual_seed(0)  # Some decoders draw noise.
     result = _side.comfyui.run(_prompt(name, **changes))
     sampled = [latent for latents in result.sampled.values() for latent in latents] or [result.output("base").cpu()]
     return {

@@ -201,10 +201,10 @@ class DeployableBlock:
         self._lay_out(attempt)
         recorder = self.binding.recorder(call.tensors, call.sizes if any_size else None, may_restart=policy.any_size)
         attributes = self.binding.guard.attributes
-        weights = attributes.weights()
+        weights, on_break = attributes.weights(), partial(recorder.graph_break, run=attempt.journal.reader())
 
         def run() -> Outcome:
-            outcome = attempt.run(written, partial(recorder.graph_break, run=attempt.journal.reader()), recorder)
+            outcome = attempt.run(written, on_break, recorder)
             if not attempt.journal.block_was_edited:
                 with recorder.paused(), allowing():
                     self.binding.check_state(recorder)

@@ -30,7 +30,7 @@ class Layers:
         with ExitStack() as stack:
             for path, layer in self._outermost(module, prefix):
                 if vars(layer).get(REDIRECT) is None:
-                    self._context.report.found.add(path)
+                    self._context.report.found.update([] if prefix else [path])
                     if path not in self._deployed or self._deployed[path].module is not layer:
                         self._deployed[path] = self._deploy(layer, self._context, path)
                     stack.enter_context(redirected(layer, partial(_call, self._deployed[path])))

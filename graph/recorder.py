@@ -219,7 +219,7 @@ class Recorder(TorchFunctionMode):
         for target in targets:
             if _address(target) in self._guarded:
                 raise WritesToInput(self._guarded[_address(target)])
-            if not self._value(target).storage.is_owned:
+            if not self._tracked(target).storage.is_owned:
                 raise Fallback(f"the operation {name} writes in place to a tensor that the graph does not own")
 
     def _check_callers(self) -> None:
@@ -370,13 +370,18 @@ class Recorder(TorchFunctionMode):
         self._values[id(tensor)] = (weakref.ref(tensor), value)
         return value
 
-    def _value(self, tensor: torch.Tensor) -> Value:
+    def _tracked(self, tensor: torch.Tensor) -> Value:
         reference, value = self._values.get(id(tensor), (None, None))
         if reference is None or value is None or reference() is not tensor:
             raise Fallback("the block uses a tensor that is neither an input nor a weight")
+        return value
+
+    def _value(self, tensor: torch.Tensor) -> Value:
+        """Its value after the writes so far."""
+        value = self._tracked(tensor)
         if any(old.writes != value.writes or overlap(old, value) for old in value.storage.outdated):
             raise Fallback("the block reads a view of a tensor that a library has written to")
-        self._values[id(tensor)] = (reference, value := self._views.current(value))
+        self._values[id(tensor)] = (weakref.ref(tensor), value := self._views.current(value))
         return value
 
     def _hand_on(self, tree: Any) -> Hashable:

@@ -93,8 +93,8 @@ def fill(shape: Any, values: Sequence[Any] | dict[int, Any]) -> Any:
     if kind is Size:
         return evaluate(content, values)
     fields = {name: fill(item, values) for name, item in content}
-    if kind is dict:
-        return fields
+    if kind is dict or dataclasses.is_dataclass(kind):
+        return fields if kind is dict else kind(**fields)
     made = object.__new__(kind)
     for name, item in fields.items():
         object.__setattr__(made, name, item)

@@ -189,7 +189,8 @@ class Accelerator:
                     report.fall_back(_NO_BLOCKS)
                 if name not in report.work:  # The GPU is busy with the call in the meantime.
                     report.work[name] = self.family.work(root, name)
-                    if not (report.reasons or report.stock_calls) and (report.work_in_graphs or 1) < _MOST:
+                    is_explained = report.reasons or report.notes or report.stock_calls
+                    if not is_explained and (report.work_in_graphs or 1) < _MOST:
                         report.fall_back(_OUTSIDE)
                 self._log_news(report)
                 return result

@@ -33,7 +33,7 @@ class Attributes:
     def __init__(self, modules: dict[str, nn.Module], ignored: Collection[str], containers: list[Any]) -> None:
         """`containers` are the lists, sets and dicts inside those attributes."""
         self._modules, self._ignored = modules, ignored
-        self._containers = [(each, each.copy()) for each in containers if isinstance(each, (list, set, dict))]
+        self._containers = [(each, each.copy()) for each in containers if type(each) in (list, set, dict)]
         self._saved = self._copies([table for module in modules.values() for table in (vars(module), *_tables(module))])
         self._weights = [table for m in modules.values() for table in (m._parameters, m._buffers) if table]
 
@@ -71,8 +71,9 @@ class Attributes:
         """Takes back what the block's own code has changed, inside its attributes too."""
         self.undo(weights)
         for container, copy in self._containers:
-            container.clear()
-            (container.extend if isinstance(container, list) else container.update)(copy)
+            if _identities(container) != _identities(copy):
+                container.clear()
+                (container.extend if isinstance(container, list) else container.update)(copy)
 
     def _copies(self, tables: list[dict[Any, Any]]) -> Saved:
         return [(table, {k: v for k, v in table.items() if k not in self._ignored}) for table in tables]
@@ -82,6 +83,10 @@ class Attributes:
             for name in table.keys() - copy.keys() - set(self._ignored):
                 del table[name]
             table.update(copy)
+
+
+def _identities(container: Any) -> list[int]:
+    return list(map(id, chain(container, container.values()) if isinstance(container, dict) else container))
 
 
 def _tables(module: nn.Module) -> list[dict[Any, Any]]:

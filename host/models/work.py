@@ -22,9 +22,10 @@ def by_layer(
     `without_pixels` work on an embedding and cost next to nothing.
     """
     layers, kinds = [], tuple(resamplers)
+    seen: set[nn.Module] = set()
     for part in path:
         try:
-            modules = root.get_submodule(part).named_modules(prefix=part)
+            modules = root.get_submodule(part).named_modules(seen, part)
         except AttributeError:  # A ControlNet has no output blocks, and a pack may have replaced any part.
             continue
         for name, module in modules:

@@ -11,7 +11,7 @@ from .transformers import TRANSFORMERS
 
 log = logging.getLogger("onediff_comfy.runner")
 
-_REVISION = 1  # Raise it when the same architecture is to give a different file.
+_REVISION = 2  # Raise it when the same architecture is to give a different file.
 
 
 def provide(name: str) -> Path:

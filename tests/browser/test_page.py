@@ -150,7 +150,7 @@ def test_the_status_is_true_of_each_run(user):
     user.status("ModelSpeedup", r"UNet in KSampler \(cached from an earlier run\): 100%")
 
     for how, pattern in {
-        "reload": "^UNet: not used in the last run. No sampler called it[^%]*$",
+        "reload": "^Model: not used in the last run. No sampler called it[^%]*$",
         "cancel": r"^The last run was cancelled\.$",
         "replace": "^Stock speed because stand_in.*py replaced.*bypass the node[^%]*: not sped up[^%]*$",
         "fail": "^The run failed in KSampler: <img src=x .* the pack stand_ins.py: update that pack[^%]*$",

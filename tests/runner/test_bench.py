@@ -110,4 +110,4 @@ def test_a_clone_prints_a_table_that_says_what_did_not_run(tmp_path):
     assert done.returncode == 0, done.stderr
     rows = [line.split("|")[1].strip() for line in done.stdout.splitlines() if line.startswith("|")]
     assert rows[2:4] == ["A step, ms", "First image, s (wait)"] and "seeded weights" in done.stdout
-    assert ("UNet on cuda: 100%" if torch.cuda.is_available() else "UNet runs as stock because") in done.stdout
+    assert ("UNet on cuda: 100%" if torch.cuda.is_available() else "Model runs as stock because") in done.stdout

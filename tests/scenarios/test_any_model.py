@@ -84,7 +84,7 @@ def test_a_packs_own_block_class_has_a_reason_and_its_attention_is_sped_up(rig):
     rig.comfyui.stand_in("tiny_qwen_image.safetensors")
     (run,) = rig.follows(drawn_by("qwen_image", FAST, model=rebuilt("own blocks")), in_graphs=False)
     assert "OwnBlock runs code from test_any_model.py" in run.unet.line() and run.calls
-    assert "transformer_blocks.0.attn" in run.unet.replayed and 0 < run.unet.work_in_graphs < 1
+    assert "transformer_blocks.0.attn" in run.unet.replayed and run.unet.share().startswith("99%")
 
 
 @pytest.mark.parametrize("second", ["z_image", "flux"])

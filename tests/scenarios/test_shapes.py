@@ -7,7 +7,7 @@ import torch
 
 from onediff_comfy.deploy import backends
 from onediff_comfy.deploy.block import DeployableBlock
-from onediff_comfy.host.models import transformers
+from onediff_comfy.host.models import discover
 from support.adapters import draw
 from support.rig import vae_dtype
 from support.workflows import (
@@ -148,11 +148,11 @@ def test_stable_video_diffusion(rig):
     rig.follows(workflow("a"), workflow("b"), *ramps)
 
 
-def test_another_architecture_passes_through_with_a_notice(rig, monkeypatch):
-    monkeypatch.setattr(transformers, "families", list)
+def test_a_model_without_blocks_passes_through_with_a_notice(rig, monkeypatch):
+    monkeypatch.setattr(discover, "_block_classes", lambda network: set())
     model = node.UNETLoader(unet_name="mmdit.safetensors")
     latent = node.EmptySD3LatentImage(width=64, height=64)
     workflow = picture(FAST, model=model, latent=latent)
     run = rig.ours(workflow)
     assert torch.equal(run.value, rig.stock(workflow).value) and run.value.isfinite().all()
-    assert run.statuses == ["UNet runs as stock because SD3 is not among the models that onediff-comfy speeds up"]
+    assert run.statuses == ["Model runs as stock because OpenAISignatureMMDITWrapper has no list of blocks"]

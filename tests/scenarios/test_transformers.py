@@ -59,7 +59,7 @@ def test_the_kernels_give_stocks_picture(rig, with_kernels, family):
 def test_oneflow_leaves_a_transformer_to_stock_and_says_so(rig):
     workflow = drawn_by("flux", patch("ModelSpeedup", engine="oneflow"))
     run = rig.ours(workflow)
-    assert run.unet.engine == "stock" and "the oneflow engine does not run transformer models" in run.unet.line()
+    assert run.unet.engine == "stock" and "the oneflow engine runs only Stable Diffusion" in run.unet.line()
     assert torch.equal(run.value, rig.stock(workflow).value)
 
 

@@ -66,6 +66,8 @@ def cases(dtype, device):
     sliced = draw(2, 9, 3, 2, 16)
     return {
         "bias": (fused.add_bias, (image(2, 80, 5, 7), draw(80), None, None)),
+        "bias and a leaky ReLU": (fused.add_bias, (image(2, 32, 5, 7), draw(32), None, None, 0.2)),
+        "bias and a ReLU": (fused.add_bias, (image(1, 16, 3, 7), draw(16), draw(1, 16, 3, 7), None, 0.0)),
         "bias and residuals": (fused.add_bias, (image(1, 32, 9, 5), draw(32), draw(1, 32, 9, 5), draw(32))),
         "convolution": (fused.convolve, (draw(2, 16, 7, 5), draw(32, 16, 3, 3, scale=0.1), (2, 2), (1, 1), (1, 1), 1)),
         "groups": norm(image(2, 96, 13, 11), 8),

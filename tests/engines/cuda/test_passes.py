@@ -202,3 +202,29 @@ def test_rotations_and_their_near_misses(body, is_fused):
 )
 def test_channel_norms_and_their_near_misses(body, is_fused):
     assert fused_calls(body, draw(1, 16, 16, 3, 2), draw(16, 1, 1, 1))["norm_channels"] == is_fused
+
+
+@pytest.mark.parametrize(
+    ("body", "left"),
+    [
+        (lambda y: F.leaky_relu(y, 0.2), 0),
+        (lambda y: F.relu(y, inplace=True), 0),
+        (lambda y: F.leaky_relu(F.relu(y)), 1),
+        (lambda y: F.leaky_relu(y, 0.2) * y, 1),
+    ],
+)
+def test_a_rectifier_joins_the_bias_that_nothing_else_reads(body, left):
+    calls = fused_calls(lambda x, w, b: body(F.conv2d(x, w, b)), draw(1, 8, 5, 6), draw(16, 8, 3, 3), draw(16))
+    assert calls["add_bias"] == 1 and calls["relu"] + calls["leaky_relu"] == left
+
+
+@pytest.mark.parametrize(("wanted", "casts"), [(torch.bfloat16, 0), (torch.float16, 1)])
+def test_an_rms_norm_loses_its_casts_only_if_they_cancel(wanted, casts):
+    def function(x, gamma):
+        return F.rms_norm(x.float(), (16,), gamma, 1e-5).to(wanted)
+
+    inputs = draw(2, 3, 16).bfloat16(), draw(16)
+    graph, activations, weights = trace(function, *inputs)
+    fuse(graph)
+    assert sum(name_of(node.target) == "float" for node in graph.nodes if node.op == "call_function") == casts
+    assert distance(Interpreter(graph)([*activations, *weights])[0], function(*inputs)) < 8e-3
