@@ -80,7 +80,7 @@ def _upscaler_shapes(upscaler: Upscaler) -> Shapes:
 
 
 def _wan_vae_shapes(vae: WanVae) -> Shapes:
-    with torch.device("meta"), _eager_layers():
+    with torch.device("meta"), eager_layers():
         network = WanVAE(dim=vae.architecture, z_dim=16, temperal_downsample=[False, True, True])
     mark = {mark_of("wan_vae", "tiny"): (1,)} if vae.size == "tiny" else {}
     return _network_shapes(network) | mark
@@ -109,7 +109,7 @@ def _transformer_shapes(stand_in: StandIn) -> Shapes:
     newer = {name: v for name, v in _NEWER_FLUX_FIELDS.items() if name in getattr(fields, "__annotations__", ())}
     config = transformer_class(architecture, mark)(newer | architecture.config)
     config.set_inference_dtype(torch.bfloat16, None)
-    with _eager_layers():
+    with eager_layers():
         shapes = _network_shapes(config.get_model({}, device="meta").diffusion_model)
     # Flux's files call a norm's weight its scale, and every ComfyUI reads that.
     renamed = {re.sub(r"(query|key)_norm\.weight$", r"\1_norm.scale", name): each for name, each in shapes.items()}
@@ -118,7 +118,7 @@ def _transformer_shapes(stand_in: StandIn) -> Shapes:
 
 def _model_shapes(stand_in: StandIn) -> Shapes:
     config = model_class(stand_in.architecture)(stand_in.architecture.unet_config())
-    with torch.device("meta"), _eager_layers():
+    with torch.device("meta"), eager_layers():
         if stand_in.is_controlnet:
             parts = {"": ControlNet(hint_channels=3, **config.unet_config)}
         else:
@@ -134,7 +134,7 @@ def _model_shapes(stand_in: StandIn) -> Shapes:
     return shapes
 
 
-def _eager_layers() -> AbstractContextManager[object]:
+def eager_layers() -> AbstractContextManager[object]:
     """Under dynamic VRAM a layer has no weight until a file is loaded into it."""
     memory = getattr(comfy, "memory_management", None)
     return swapped(memory, "aimdo_enabled", False) if memory else nullcontext()

@@ -112,8 +112,11 @@ def z_image_control():
     import comfy.ops
     from comfy.ldm.lumina.controlnet import ZImage_Control
 
+    from onediff_comfy.runner.standins.weights import eager_layers
+
     sizes = {"dim": 256, "n_heads": 8, "n_kv_heads": 8, "n_control_layers": 3}
-    network = ZImage_Control(**sizes, refiner_control=True, operations=comfy.ops.manual_cast)
+    with eager_layers():
+        network = ZImage_Control(**sizes, refiner_control=True, operations=comfy.ops.manual_cast)
     for name, weight in network.named_parameters():
         weight.data = draw(name, *weight.shape) + (weight.ndim == 1 and "norm" in name)
     return comfy.model_patcher.ModelPatcher(network, manager.get_torch_device(), torch.device("cpu"))

@@ -111,13 +111,19 @@ def test_weights_that_are_evicted_in_mid_run_are_uploaded_again(rig):
     assert run.unet.joined == 2
 
 
-def test_weights_that_no_longer_fit_stream_through_their_own_layers(rig):
+@pytest.fixture
+def large_picture(monkeypatch):
+    """Without room for graphs, a small one is left to stock."""
+    monkeypatch.setattr(memory, "needs_graphs", lambda latent: False)
+
+
+def test_weights_that_no_longer_fit_stream_through_their_own_layers(rig, large_picture):
     (run,) = rig.follows(picture(FAST, lora("conv"), lambda m: evicting(m, True)), baseline=PLAIN, in_graphs=False)
     assert run.unet.called and "so ComfyUI streams them" in run.unet.line()
     rig.follows(picture(FAST, lora("a")), baseline=PLAIN)
 
 
-def test_a_model_that_starts_to_stream_leaves_the_others_sped_up(rig):
+def test_a_model_that_starts_to_stream_leaves_the_others_sped_up(rig, large_picture):
     crowded = picture(FAST, lora("conv"), lambda model: evicting(model, True), controls=[control()])
     (run,) = rig.follows(crowded, baseline=picture(controls=[control()]), in_graphs=False)
     assert run.unet.called and "streams them" in run.unet.line() and not run.controlnet.called
@@ -128,7 +134,7 @@ def controlled(lora_name):
     return picture(FAST, lora(lora_name), controls=[control()])
 
 
-def test_the_unet_keeps_our_kernels_beside_a_controlnet_that_does_not_fit(rig, engine_in_use, monkeypatch):
+def test_the_unet_keeps_our_kernels_beside_a_controlnet_that_does_not_fit(rig, engine_in_use, large_picture, monkeypatch):
     def with_a_huge_controlnet(device):
         models = listed(device)
         for each in models:

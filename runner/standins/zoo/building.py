@@ -19,7 +19,7 @@ import comfy.supported_models
 import torch
 
 from ....graph.swap import swapped
-from ..weights import _CLIPPED_AT, _FORMATS, _draw, _eager_layers
+from ..weights import _CLIPPED_AT, _FORMATS, _draw, eager_layers
 from .denoisers import DENOISERS
 from .entries import Denoiser, Overrides, sized
 from .vaes import VAES
@@ -82,7 +82,7 @@ def load_vae(name: str, size: str) -> Any:
     metadata = {"config": json.dumps(entry.config)} if entry.config else None
     with _overridden(entry.overrides):
         # The marks alone make the loader build the network, which names the weights to draw.
-        with _eager_layers(), swapped(torch.nn.Module, "load_state_dict", lambda *args, **kwargs: ([], [])):
+        with eager_layers(), swapped(torch.nn.Module, "load_state_dict", lambda *args, **kwargs: ([], [])):
             empty = comfy.sd.VAE(dict(marks), device=torch.device("cpu"), dtype=torch.float32, metadata=metadata)
         dtype = comfy.model_management.vae_dtype(comfy.model_management.vae_device(), empty.working_dtypes)
         weights = _weights(name, size, marks | empty.first_stage_model.state_dict(), set(), entry.gain)
@@ -99,7 +99,7 @@ def _empty_network(name: str, entry: Denoiser, device: str) -> torch.nn.Module:
     """The network with unset weights, in the dtypes of a bf16 file. Some networks cannot be built on `meta`."""
     config = _model_config(name, entry)
     config.set_inference_dtype(torch.bfloat16, None)
-    with _overridden(entry.overrides), _eager_layers():
+    with _overridden(entry.overrides), eager_layers():
         return config.get_model(_outer(entry), device=device).diffusion_model
 
 

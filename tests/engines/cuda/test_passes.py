@@ -223,7 +223,7 @@ def test_an_rms_norm_loses_its_casts_only_if_they_cancel(wanted, casts):
     def function(x, gamma):
         return F.rms_norm(x.float(), (16,), gamma, 1e-5).to(wanted)
 
-    inputs = draw(2, 3, 16).bfloat16(), draw(16)
+    inputs = draw(2, 3, 16).bfloat16(), draw(16).float()
     graph, activations, weights = trace(function, *inputs)
     fuse(graph)
     assert sum(name_of(node.target) == "float" for node in graph.nodes if node.op == "call_function") == casts
