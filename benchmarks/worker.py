@@ -69,7 +69,8 @@ def _run(name: str, **changes: Any) -> dict[str, Any]:
     extra_nodes.first_calls.clear()
     torch.manual_seed(0)  # Some decoders draw noise.
     result = _side.comfyui.run(_prompt(name, **changes))
-    sampled = [latent for latents in result.sampled.values() for latent in latents] or [result.output("base").cpu()]
+    sampled = [latent for key in sorted(result.sampled) for latent in result.sampled[key]]
+    sampled = sampled or [result.output("base").cpu()]
     return {
         "seconds": result.seconds,
         "nodes_s": result.node_seconds,

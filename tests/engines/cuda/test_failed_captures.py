@@ -25,6 +25,8 @@ def faulty(x, *rest):
         raise ValueError("not in a capture")
     return result
 
+# Under cudaMallocAsync, cuDNN's search first allocates all that it may, and other tests share the card.
+torch.cuda.set_per_process_memory_fraction(0.05)
 torch.backends.cudnn.benchmark = True
 replays, replay = [], torch.cuda.CUDAGraph.replay
 torch.cuda.CUDAGraph.replay = lambda graph: replays.append(replay(graph))
