@@ -11,6 +11,7 @@ _DYNAMIC_COMBO = "COMFY_DYNAMICCOMBO_V3"  # Its choice brings further widgets wi
 _BLANK = {"INT": 0, "FLOAT": 0, "BOOLEAN": False, "STRING": "", "MARKDOWN": "", "TEXTAREA": "", "COLOR": "#000000"}
 _AUTOGROW = "COMFY_AUTOGROW_V3"  # It stands for any number of sockets.
 _UPLOADS = ("image_upload", "video_upload", "animated_image_upload")
+_TAKE_ANY_INPUT = ("CustomCombo",)  # /object_info does not say which nodes have `accept_all_inputs`.
 _NEVER_SENT = re.compile(r"(control_after_generate|control_filter_list|upload|audioUI)\Z|\$\$")
 
 
@@ -96,7 +97,7 @@ def widget_values(info: Mapping[str, Any], saved: Mapping[str, Any], label: str)
     keys = range(len(by_name)) if isinstance(saved.get("widgets_values"), list) else by_name
     widgets.places.update(zip(by_name, keys, strict=True))
     widgets.values.update({name: value for name, value in by_name.items() if not _NEVER_SENT.match(name)})
-    widgets.fault = _page_widget(declared, saved) or unplaced(_without_shown_text(info, in_order[position + upload :]))
+    widgets.fault = _page_widget(declared, saved) or unplaced(_may_be_read(info, in_order[position + upload :]))
     return widgets
 
 
@@ -133,8 +134,16 @@ def _page_widget(declared: list[Input], saved: Mapping[str, Any]) -> str | None:
     return None
 
 
-def _without_shown_text(info: Mapping[str, Any], left: list[Any]) -> list[Any]:
-    """Older front ends also saved the text that a node last showed, which ComfyUI's nodes and ours never read."""
+def _may_be_read(info: Mapping[str, Any], left: list[Any]) -> list[Any]:
+    """The leftover values that could reach the node. ComfyUI's nodes and ours take only the inputs they declare."""
     is_stock = info.get("python_module", "").partition(".")[0] in ("nodes", "comfy_extras")
     is_ours = info.get("category", "").startswith("OneDiff")
-    return [value for value in left if not isinstance(value, str)] if is_stock or is_ours else left
+    if (is_stock or is_ours) and info.get("name") not in _TAKE_ANY_INPUT:
+        return []
+    return [value for value in left if not (isinstance(value, list) and all(map(_is_preview, value)))]
+
+
+def _is_preview(item: Any) -> bool:
+    """Whether this is a picture that a node last showed, as rgthree's Image Comparer saves it."""
+    has_keys = isinstance(item, dict) and item.keys() == {"name", "selected", "url"}
+    return has_keys and "/view?filename=" in str(item["url"])

@@ -255,6 +255,31 @@ def test_what_cannot_affect_the_run_is_no_error():
     assert set(inputs(document)) == {"1", "2", "5"}
 
 
+@pytest.mark.parametrize("leftover", ["shown text", True, [False, True], LORA])
+@pytest.mark.parametrize(
+    "origin", [{"python_module": "nodes"}, {"python_module": "comfy_extras.nodes_sag"}, {"category": "OneDiff"}]
+)
+def test_stock_nodes_and_ours_ignore_leftover_values(origin, leftover):
+    document = feeding(node(1, "Load", [FILE, leftover]))
+    assert to_prompt(document, INFO | {"Load": INFO["Load"] | origin})["1"]["inputs"] == {"name": FILE}
+    with pytest.raises(WorkflowError, match="only the page knows"):
+        to_prompt(document, INFO)
+
+
+def test_the_stock_node_that_takes_undeclared_inputs_does_not_lose_them():
+    combo = INFO["Load"] | {"name": "CustomCombo", "python_module": "comfy_extras.nodes_logic"}
+    with pytest.raises(WorkflowError, match="only the page knows"):
+        to_prompt(feeding(node(1, "Load", ["b", 1, "a", "b"])), INFO | {"Load": combo})
+
+
+def test_saved_previews_are_ignored_on_any_node():
+    preview = {"name": "A", "selected": True, "url": "/api/view?filename=a.png&type=temp&subfolder=&rand=0.5"}
+    assert inputs(feeding(node(1, "Stack", [[preview, preview | {"name": "B"}]])))["1"] == {}
+    for other in (LORA, preview | {"url": "style.safetensors"}, preview | {"strength": 1}):
+        with pytest.raises(WorkflowError, match="only the page knows"):
+            inputs(feeding(node(1, "Stack", [[preview, other]])))
+
+
 def test_a_changed_value_is_written_where_the_page_reads_it():
     from onediff_comfy.runner.workflow.edit import with_values
 
