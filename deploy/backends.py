@@ -49,7 +49,7 @@ def choose(name: str, device: torch.device, dtype: torch.dtype) -> Engine:
             ENGINES[candidate].require(device)
             return ENGINES[candidate]
         causes.append(f"the {candidate} engine cannot run: {reason}")
-    raise (Fallback if name == "auto" else NoEngine)("; ".join(causes))
+    raise Fallback("; ".join(causes)) if name == "auto" else NoEngine(f"{causes[0]}; set engine to auto")
 
 
 class Standalone:

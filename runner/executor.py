@@ -12,7 +12,6 @@ import comfy.model_management
 import execution
 import folder_paths
 
-from ..host.page.prompts import hiding_added
 from ..host.status.tracking import take_reports, texts
 from . import diagnosis
 from .boot import held_log
@@ -62,9 +61,6 @@ class Executor(execution.PromptExecutor):
             step_seconds=observer.step_seconds(),
             sampled=observer.sampled,
         )
-
-    async def execute_async(self, prompt: Prompt, prompt_id: str, extra_data: dict[str, Any], outputs: Any) -> None:
-        await super().execute_async(prompt, prompt_id, hiding_added(prompt, extra_data), outputs)
 
     def _raise_failure(self, prompt: Prompt, outputs: Outputs) -> None:
         if self._failure is None:

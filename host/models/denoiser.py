@@ -74,6 +74,12 @@ def accelerate(model: Any, settings: Settings) -> Any:
     return clone
 
 
+def is_sped_up(model: Any) -> bool:
+    from comfy.model_patcher import ModelPatcher
+
+    return isinstance(model, ModelPatcher) and any(by_key.get(_KEY) for by_key in model.wrappers.values())
+
+
 class Wrapper:
     def __init__(self, accelerator: Accelerator, cache: FeatureCache | None = None) -> None:
         self._accelerator, self._cache = accelerator, cache

@@ -30,6 +30,10 @@ def hooked(network: nn.Module, names: Iterable[str], run: Callable[..., Any]) ->
     return made
 
 
+def is_hooked(network: Any) -> bool:
+    return isinstance(network, nn.Module) and network in _originals
+
+
 def _unhooked(network: nn.Module) -> nn.Module:
     original, kind = _originals.get(network, (network, None))
     return original if type(network) is kind and vars(network) is vars(original) else network

@@ -1,14 +1,16 @@
 """What each of our nodes shows after a run, from ComfyUI's history of the prompt and our own record of it."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection
+from dataclasses import replace
 from typing import Any
 
 from ...deploy.report import Report
 from ..status import tracking, wording
 from ..status.tracking import Entry, Offer
 from ..status.wording import Line
-from .prompts import Prompt, is_added, title
+from ..switch.rewrite import is_added
+from .prompts import Prompt, ancestry, links, signatures, title
 
 
 class Run:
@@ -27,11 +29,17 @@ class Run:
         """Those of the nodes that finished. A cached node has those of the execution that ComfyUI reused."""
         record, stop = list(tracking.entries), self.error or self.cancel
         own = [e for e in record if e.prompt_id == self.id and not (stop and e.executing == stop["node_id"])]
-        earlier = [e for e in record if e.executing in self.cached and e.time < self.started + 1e-3]
-        signatures = {node: tracking.signature(self.prompt, node) for node in {e.executing for e in earlier}}
-        earlier = [e for e in earlier if e.signature == signatures[e.executing]]
-        latest = {e.executing: e.prompt_id for e in earlier}
-        return [e for e in earlier if e.prompt_id == latest[e.executing]] + own
+        earlier: dict[str | None, list[Entry]] = defaultdict(list)
+        for entry in record:
+            if entry.time < self.started + 1e-3:
+                earlier[entry.signature].append(entry)
+        reused = []
+        for key, mark in signatures(self.prompt).items() if self.cached else ():
+            if key in self.cached and mark in earlier:  # It may have had another id then, but our nodes had not.
+                upstream = {None, *ancestry(self.prompt, [key])}
+                alike = [e for e in earlier[mark] if e.node_id in upstream]
+                reused += [replace(e, executing=key) for e in alike if e.prompt_id == alike[-1].prompt_id]
+        return sorted(reused, key=lambda entry: entry.time) + own
 
     def ending(self, reader: str | None) -> list[Line]:
         """Why the run stopped early, as the node `reader` says it."""
@@ -46,27 +54,36 @@ def describe(run: Run, ours: Collection[str]) -> dict[str, Any] | None:
     if len(tracking.entries) == tracking.entries.maxlen and tracking.entries[0].time > run.started:
         return None
     entries = run.entries()
-    shown = {e.node_id for e in entries} | {key for key, node in run.prompt.items() if node["class_type"] in ours}
-    nodes = [_node(run, key, [e for e in entries if e.node_id == key]) for key in run.prompt if key in shown]
+    called = {e.content.model for e in entries if isinstance(e.content, Report)}
+    shown: dict[str, list[Entry]] = {key: [] for key, node in run.prompt.items() if node["class_type"] in ours}
+    for entry in entries:
+        shown.setdefault(entry.node_id or entry.executing, []).append(entry)
+    after_loader: dict[str, str] = {}
+    for key, node in run.prompt.items():  # The switch's nodes after one loader count as one.
+        if is_added(node) and (first := after_loader.setdefault(next(iter(links(node)), [key])[0], key)) != key:
+            shown[first] += shown.pop(key)
+    nodes = [_node(run, key, shown[key], called, ours) for key in run.prompt if key in shown]
     return {"id": run.id, "nodes": [node for node in nodes if node["lines"]]}
 
 
-def _node(run: Run, node_id: str, entries: list[Entry]) -> dict[str, Any]:
-    reports = _reports(run, entries)
+def _node(run: Run, node_id: str, entries: list[Entry], called: set[str], ours: Collection[str]) -> dict[str, Any]:
+    """`called` are the kinds of model that the run called, through any of our nodes."""
+    node, reports = run.prompt[node_id], _reports(run, entries)
+    is_wired = node["class_type"] in ours and not is_added(node)
     problems = [line for report in reports.values() for line in wording.problems(report)]
-    lines = run.ending(node_id) + problems
+    lines = (run.ending(node_id) if is_wired or entries else []) + problems
     lines += [wording.headline(report, subject) for subject, report in reports.items()]
     lines += [line for report in reports.values() for line in wording.remarks(report)]
     lines += [Line(entry.content) for entry in entries if isinstance(entry.content, str)]
-    if not (run.error or run.cancel):
+    if is_wired and not (run.error or run.cancel):
         used = {report.model for report in reports.values()}
         offered = [entry.content.model for entry in entries if isinstance(entry.content, Offer)]
-        lines += [wording.unused(model) for model in offered if model not in used]
+        lines += [wording.unused(model, model in called) for model in offered if model not in used]
     return {
         "id": node_id,
-        "type": run.prompt[node_id]["class_type"],
-        "title": title(run.prompt[node_id]),
-        "added": is_added(node_id),
+        "type": node["class_type"],
+        "title": title(node),
+        "added": not is_wired,
         "lines": [line._asdict() for line in dict.fromkeys(lines)],
         "problems": [line.text for line in problems],
         "details": [text for subject, report in reports.items() for text in wording.details(report, subject)],

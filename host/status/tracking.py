@@ -1,16 +1,15 @@
 """The record of what our nodes did in each prompt, and its lines in the log. `last_run.py` reads it for the page."""
 
 import dataclasses
-import json
 import logging
 import sys
 import time
-from collections import deque
+from collections import ChainMap, deque
 from typing import Any
 
 from ...deploy.report import Report
 from ...graph.lru import LRU
-from ..page.prompts import Prompt, ancestry
+from ..page.prompts import ancestry, signatures
 
 log = logging.getLogger("onediff_comfy")
 
@@ -29,12 +28,12 @@ class Offer:
 class Entry:
     content: Report | Offer | str
     node_id: str | None
-    """The node of ours that it is about."""
+    """The node of ours that it is about, if there is one."""
     prompt_id: str
     executing: str
     """The node that was executing, such as a sampler, or "" outside ComfyUI's executor."""
-    signature: int
-    """The `signature` of that node, by which a later prompt finds this entry if ComfyUI has the node cached."""
+    signature: str | None
+    """The signature of that node, by which a later prompt finds this entry if ComfyUI has the node cached."""
     time: float
 
 
@@ -117,19 +116,14 @@ def texts(prompt_id: str) -> dict[str, str]:
     return {node_id: "\n".join(found) for node_id, found in lines.items()}
 
 
-def signature(prompt: Prompt, node_id: str) -> int:
-    """Equal for nodes that have the same id and the same inputs, all the way back to the loaders."""
-    nodes = [(key, prompt[key]["class_type"], prompt[key]["inputs"]) for key in sorted(ancestry(prompt, [node_id]))]
-    return hash(json.dumps(nodes, default=repr, skipkeys=True))
-
-
 def _add(node_id: str | None, content: Report | Offer | str) -> None:
     from comfy_execution.utils import current_executing_context
 
     progress, context = _progress(), current_executing_context.get()
     shown = progress.dynprompt.get_display_node_id  # The page does not know the nodes that a loop adds.
     executing = shown(context.node_id) if context else ""
-    mark = signature(progress.dynprompt.get_original_prompt(), executing)
+    prompt = ChainMap(progress.dynprompt.ephemeral_prompt, progress.dynprompt.original_prompt)
+    mark = signatures({key: prompt[key] for key in ancestry(prompt, [executing])}).get(executing)
     entries.append(Entry(content, shown(node_id), progress.prompt_id, executing, mark, time.time()))
 
 

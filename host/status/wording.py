@@ -4,13 +4,14 @@ import re
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+from ...deploy.backends import NoEngine
 from ...deploy.report import SLOWER_ON_CPU, Report
 from ...graph.fallback import Reason, Untrusted
 
 _PACK = Path(__file__).resolve().parents[2]
 _FRAME = re.compile(r'\s*File "(.+?)", line \d+')
 _UNUSED = {
-    "UNet": "No sampler called it. A later node, such as an XY plot, may have put another in its place.",
+    "UNet": "No sampler called it. A later node may have put another in its place.",
     "ControlNet": "Its strength may be 0, or a later node may have put another in its place.",
     "Upscaler": "Nothing was upscaled with it.",
     "VAE": "Nothing was encoded or decoded with it.",
@@ -55,8 +56,11 @@ def details(report: Report, subject: str) -> list[str]:
     return lines
 
 
-def unused(model: str) -> Line:
-    return Line(f"{'Model' if model == 'UNet' else model}: not used in the last run. {_UNUSED[model]}", "warning")
+def unused(model: str, another_was: bool) -> Line:
+    name = "Model" if model == "UNet" else model
+    if another_was:
+        return Line(f"{name}: another was called in the last run. This one was merged into it or left aside.", "quiet")
+    return Line(f"{name}: not used in the last run. {_UNUSED[model]}", "warning")
 
 
 def failure(error: dict[str, Any], where: str | None) -> Line:
@@ -67,7 +71,7 @@ def failure(error: dict[str, Any], where: str | None) -> Line:
     packs = [pack for frame in error["traceback"] if (pack := _pack_of(frame))]
     if "OutOfMemory" in error["exception_type"]:
         advice = " Use a smaller size or batch."
-    elif not packs:
+    elif not packs or error["exception_type"].endswith(NoEngine.__name__):
         advice = ""
     elif packs[-1].resolve() == _PACK:
         advice = " Run it without the speed-up. If that works, please report this to onediff-comfy."

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from ...host.page.prompts import title
 from ..errors import NodeError, RunnerError
 from ..result import Prompt
 from ..workflow.widgets import Input, declared_inputs
@@ -44,7 +45,7 @@ class Override:
     def _find(self, prompt: Prompt) -> str:
         if self.node in prompt:
             return self.node
-        names = {node_id: (node["class_type"], _title(node)) for node_id, node in prompt.items()}
+        names = {node_id: (node["class_type"], title(node)) for node_id, node in prompt.items()}
         found = [node_id for node_id in prompt if self.node in names[node_id]]
         if len(found) == 1:
             return found[0]
@@ -62,8 +63,3 @@ class Override:
         if widget.kind == "BOOLEAN":
             return bool(("false", "true").index(self.text.lower()))
         return next((choice for choice in widget.choices if str(choice) == self.text), self.text)
-
-
-def _title(node: dict[str, Any]) -> str:
-    meta = node.get("_meta")
-    return str((isinstance(meta, dict) and meta.get("title")) or node["class_type"])

@@ -4,7 +4,7 @@ import argparse
 import logging
 from typing import Any
 
-from ...host.page.prompts import has_nodes, with_speedups
+from ...host.switch.rewrite import has_speedups, is_added, with_added
 from ..compare import Comparison, compare
 from ..errors import RunnerError, UnknownNode
 from ..headless import Headless, read
@@ -58,10 +58,10 @@ def run(options: argparse.Namespace) -> Outcome:
 
 
 def _accelerated(comfyui: Headless, prompt: Prompt, document: dict[str, Any]) -> Prompt:
-    if has_nodes(prompt, document, comfyui.our_nodes):
+    if has_speedups(prompt, document, comfyui.our_nodes):
         log.info("--accelerate adds nothing, because the workflow has this pack's nodes already")
         return prompt
-    return with_speedups(prompt, {name: info["output"] for name, info in comfyui.object_info().items()})
+    return with_added(prompt)
 
 
 def _edit(comfyui: Headless, prompt: Prompt, options: argparse.Namespace) -> str | None:
@@ -72,7 +72,9 @@ def _edit(comfyui: Headless, prompt: Prompt, options: argparse.Namespace) -> str
         hint = "" if options.accelerate else "; --accelerate adds them"
         log.warning("The workflow has none of this pack's nodes, so it runs at stock speed%s", hint)
     for node_id, node in ours.items():
-        if options.engine and "engine" in info[node["class_type"]]["input"].get("optional", {}):
+        if options.engine and is_added(node):
+            node["inputs"]["engine"] = options.engine
+        elif options.engine and "engine" in info[node["class_type"]]["input"].get("optional", {}):
             Override(node_id, "engine", options.engine).apply(prompt, info)
     fixed = {(override.apply(prompt, info), override.input) for override in options.set}
 

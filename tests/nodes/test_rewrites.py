@@ -1,13 +1,12 @@
-"""The rewrites behind "Speed up every workflow", `run --accelerate` and "Measure against stock"."""
+"""The rewrites behind `run --accelerate` and "Measure against stock"."""
 
-import copy
 import json
 import shutil
 
 import pytest
 from PIL import Image
 
-from onediff_comfy.host.page import measurement, prompts
+from onediff_comfy.host.page import plan, prompts
 from onediff_comfy.runner.cli import main, run
 from onediff_comfy.runner.locate import PACK, has_gpu
 from support.engines import make_cuda_runnable
@@ -16,6 +15,8 @@ PACKS = {
     "PipeLoader": ["PIPE", ["a", "list"], "MODEL"],
     "PipeSampler": ["PIPE", "IMAGE"],
     "SaveAndHandOn": ["IMAGE"],
+    "SaveAndName": ["STRING"],
+    "Chooser": ["IMAGE"],
 }
 
 
@@ -34,32 +35,6 @@ def stock(comfyui, outputs):
     return prompts.without_nodes(comfyui.prompt(PACK / "workflows/sdxl_sag_controlnet.json"), ours)
 
 
-def test_each_loader_gets_one_node_and_all_that_used_it_are_rewired(outputs):
-    prompt = {
-        "1": node("CheckpointLoaderSimple"),
-        "7:2": node("PipeLoader"),
-        "lora": node("LoraLoader", model=["1", 0], clip=["1", 1]),
-        "net": node("DiffControlNetLoader", model=["1", 0]),
-        "merge": node("ModelMergeSimple", model1=["lora", 0], model2=["7:2", 2]),
-        "odd": node("Unknown", net=["net", 0], choice=["7:2", 1], gone=["9", 0], slot=["1", 9], size=[2, 3]),
-    }
-    before, fast = copy.deepcopy(prompt), prompts.with_speedups(prompt, outputs)
-    added = {key: (value["class_type"], *prompts.links(value)) for key, value in fast.items() if key not in prompt}
-    assert added == {
-        "1.onediff0": ("ModelSpeedup", ["1", 0]),
-        "7:2.onediff2": ("ModelSpeedup", ["7:2", 2]),
-        "net.onediff0": ("ControlnetSpeedup", ["net", 0]),
-    }
-    assert fast["lora"]["inputs"] == {"model": ["1.onediff0", 0], "clip": ["1", 1]}
-    assert fast["merge"]["inputs"] == {"model1": ["lora", 0], "model2": ["7:2.onediff2", 0]}
-    assert prompt == before == prompts.without_added(fast)
-
-
-def test_a_bypassed_node_in_a_subgraph_counts_as_one_of_ours():
-    workflow = {"nodes": [{"type": "uuid"}], "definitions": {"subgraphs": [{"nodes": [{"type": "VaeSpeedup"}]}]}}
-    assert prompts.has_nodes({}, workflow, {"VaeSpeedup"}) and not prompts.has_nodes({}, workflow, {"ModelSpeedup"})
-
-
 def test_a_measurement_follows_a_model_through_pipes_and_runs_no_saving_node(outputs):
     prompt = {
         "load": node("CheckpointLoaderSimple"),
@@ -70,11 +45,32 @@ def test_a_measurement_follows_a_model_through_pipes_and_runs_no_saving_node(out
         "save": node("SaveAndHandOn", images=["sample", 1]),
         "save model": node("CheckpointSave", model=["fast", 0]),
     }
-    requests = measurement.plan(prompt, outputs, ["ModelSpeedup"], ["SaveAndHandOn", "CheckpointSave"])
+    requests, notes = plan.plan(prompt, outputs, ["ModelSpeedup"], ["SaveAndHandOn", "CheckpointSave"])
     executed = [prompts.ancestry(r["prompt"], r["partial_execution_targets"]) for r in requests]
     ours = {"load", "fast", "pipe", "sample", "save.onediff_result0"}
     assert executed == [ours, ours, ours - {"fast"}, ours - {"fast"}]
     assert len({json.dumps(request["prompt"]["sample"]) for request in requests}) == 4
+    assert notes == []
+
+
+def test_a_measurement_goes_round_a_saving_node_that_hands_on_and_names_one_that_must_run(outputs):
+    prompt = {
+        "load": node("CheckpointLoaderSimple"),
+        "fast": node("VaeSpeedup", vae=["load", 2]),
+        "decode": node("VAEDecode", vae=["fast", 0]),
+        "save": node("SaveAndHandOn", images=["decode", 0]),
+        "choose": node("Chooser", images=["save", 0]),
+        "encode": node("VAEEncode", vae=["fast", 0], pixels=["choose", 0]),
+        "name": node("SaveAndName", samples=["encode", 0]),
+        "show": node("PreviewAny", source=["name", 0]),
+    }
+    requests, notes = plan.plan(
+        prompt, outputs, ["VaeSpeedup"], ["SaveAndHandOn", "SaveAndName", "Chooser", "PreviewAny"]
+    )
+    for request in requests:
+        executed = prompts.ancestry(request["prompt"], request["partial_execution_targets"])
+        assert executed & prompt.keys() - {"fast"} == {"load", "decode", "choose", "encode"}
+    assert [line.text for line in notes] == ["These output nodes had to run, and may have saved files: Chooser."]
 
 
 def test_run_accelerate_speeds_up_a_stock_workflow_and_keeps_its_latent(comfyui, stock, monkeypatch, tmp_path, capsys):
@@ -94,4 +90,6 @@ def test_run_accelerate_speeds_up_a_stock_workflow_and_keeps_its_latent(comfyui,
     assert all(model["replays"] and model["work_in_graphs"] > 0.9 for model in report["reports"])
     assert report["compare"]["error"] < (0.2 if has_gpu() else 1e-4)
     saved = json.loads(Image.open(report["files"][-1]).info["prompt"])
-    assert {key: value["class_type"] for key, value in saved.items()} == {k: v["class_type"] for k, v in stock.items()}
+    assert {key: prompts.links(value) for key, value in saved.items()} == {
+        k: prompts.links(v) for k, v in stock.items()
+    }

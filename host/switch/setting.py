@@ -1,0 +1,32 @@
+"""Whether the switch is on: for one prompt, for the whole server, or for the user whose request this is."""
+
+import os
+from collections.abc import Mapping
+from contextvars import ContextVar
+from types import SimpleNamespace
+from typing import Any
+
+SETTING = "OneDiff.SpeedUpEveryWorkflow"
+VARIABLE = "ONEDIFF_COMFY_SPEED_UP"
+FLAG = "onediff_speed_up"
+"""The key in a prompt's `extra_data`."""
+
+request: ContextVar[Any] = ContextVar("request")
+"""ComfyUI does not tell a prompt handler whose prompt it is, and each user has their own settings."""
+
+
+def is_forced() -> bool:
+    return os.environ.get(VARIABLE, "").strip().lower() in ("1", "true", "yes", "on")
+
+
+def is_on(users: Any, extra_data: Mapping[str, Any]) -> bool:
+    if isinstance(wanted := extra_data.get(FLAG), bool):
+        return wanted
+    if is_forced():
+        return True
+    asking = request.get(SimpleNamespace(headers={}))  # With no request, it is the default user.
+    try:
+        users.get_request_user_id(asking)
+    except KeyError:  # The server has several users, and this is none of them.
+        return False
+    return users.settings.get_settings(asking).get(SETTING) is True
