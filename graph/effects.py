@@ -79,7 +79,7 @@ def is_unrepeatable(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
 
 # These accept a tensor with no dimensions where a number is expected, and read it on the host.
 _TAKE_NUMBERS = frozenset(
-    "arange linspace full zeros ones view reshape expand repeat narrow split chunk interpolate".split()
+    "arange linspace full zeros ones view reshape expand repeat narrow split split_with_sizes chunk interpolate".split()
 )
 
 

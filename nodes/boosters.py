@@ -43,7 +43,7 @@ class OneFlowDeepcacheBooster:
 
 class OneDiffOnlineQuantizationBooster:
     TITLE = "Quantization Booster (lossy) - OneDiff"
-    DESCRIPTION = f"Runs large matrix products in fp8, on cards that have it, with no calibration run. {LOSSY}"
+    DESCRIPTION = f"Runs large matrix multiplications in fp8, on cards that have it, with no calibration run. {LOSSY}"
     CATEGORY = CATEGORY
     RETURN_TYPES = ("QuantizationBooster",)
     OUTPUT_TOOLTIPS = ("Connect it to Apply Model Booster.",)

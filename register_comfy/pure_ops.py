@@ -26,8 +26,8 @@ _NAMES = """
     interpolate pad pixel_shuffle pixel_unshuffle group_norm layer_norm batch_norm rms_norm normalize
     silu gelu relu leaky_relu elu mish sigmoid softplus hardswish hardtanh glu
     view reshape flatten unflatten permute transpose t movedim squeeze unsqueeze expand expand_as view_as
-    repeat repeat_interleave chunk split unbind narrow flip roll cat concat stack contiguous clone detach
-    to type type_as float half bfloat16 double bool
+    repeat repeat_interleave chunk split split_with_sizes unbind narrow flip roll cat concat concatenate stack
+    contiguous clone detach to type type_as float half bfloat16 double bool
     arange zeros ones full empty zeros_like ones_like full_like new_zeros new_ones
 """.split()
 

@@ -10,20 +10,21 @@ from typing import Any
 from torch import nn
 
 from ..subclass import subclass
+from .found import FoundModel
 from .model import DeployedModel
 
 
 class Alias:
     __slots__ = ()
     stock: nn.Module
-    deployed: DeployedModel
+    deployed: DeployedModel | FoundModel
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """A copy or a pickle is of the stock model."""
         return object.__new__, (type(self.stock),), self.stock.__getstate__()
 
 
-def alias(model: Any, methods: tuple[str, ...], deployed: DeployedModel) -> Alias:
+def alias(model: Any, methods: tuple[str, ...], deployed: DeployedModel | FoundModel) -> Alias:
     made: Alias = object.__new__(_subclass(model.__class__, methods))
     for name, value in (("__dict__", vars(model)), ("stock", model), ("deployed", deployed)):
         object.__setattr__(made, name, value)

@@ -1,4 +1,4 @@
-"""One call of a diffusers model, whose own code runs on a proxy that is built for that call.
+"""One call of a Stable Diffusion model, whose own code runs on a proxy that is built for that call.
 
 Nothing tells one run from the next here, so no copy of a weight is kept.
 """
@@ -14,10 +14,9 @@ from ..backends import Standalone
 from ..context import Context, Policy
 from ..layout import stock_layout
 from ..proxy import Deployment, Kind, shallow
-from .parts import CONTROLNETS, classify, trust
+from .parts import CONTROLNETS, LORA_SCALES, classify, trust
 
-# For hotswapping, peft keeps each LoRA's scale as a tensor in the dict `scaling`.
-_STOCK_LAYOUT = Policy(trust, any_size=True, weight_dicts=("scaling",))
+_STOCK_LAYOUT = Policy(trust, any_size=True, weight_dicts=LORA_SCALES)
 _CHANNELS_LAST = replace(_STOCK_LAYOUT, channels_last=True)
 
 

@@ -1,4 +1,4 @@
-"""Which of diffusers' modules are models, blocks and containers, and whose code may be recorded."""
+"""The record of Stable Diffusion's models in diffusers: their blocks and containers. And whose code may be recorded."""
 
 import importlib.util
 from pathlib import Path
@@ -20,6 +20,9 @@ from ..guards.trust import Trust
 from ..proxy import Kind
 
 CONTROLNETS = (ControlNetModel, MultiControlNetModel)
+WITH_A_RECORD = (UNet2DConditionModel, AutoencoderKL, *CONTROLNETS)
+LORA_SCALES = ("scaling",)
+"""For hotswapping, peft keeps each LoRA's scale as a tensor in this dict."""
 
 _BLOCKS = (
     *(ResnetBlock2D, Transformer2DModel, Attention, Upsample2D, Downsample2D),
@@ -30,13 +33,6 @@ _CONTAINERS = (nn.ModuleList, nn.SiLU, ControlNetModel, Encoder, Decoder)
 
 _LIBRARIES = filter(None, map(importlib.util.find_spec, ("diffusers", "peft")))
 trust = Trust(*(Path(library.origin).parent for library in _LIBRARIES if library.origin))
-
-
-def entry_points(model: object) -> tuple[str, ...]:
-    """The methods through which a pipeline runs `model`, or none if it cannot be deployed."""
-    if isinstance(model, AutoencoderKL):
-        return "encode", "decode"
-    return ("__call__",) if isinstance(model, (UNet2DConditionModel, *CONTROLNETS)) else ()
 
 
 def classify(module: nn.Module) -> Kind:

@@ -3,22 +3,21 @@
 import copy
 import logging
 
-from diffusers import DiffusionPipeline
-from torch import nn
+from diffusers import DiffusionPipeline, ModelMixin
 
 from ..backends import candidates
+from ..discover import block_classes
 from ..report import Report
 from .alias import Alias, alias
+from .found import FoundModel
 from .model import DeployedModel
-from .parts import entry_points
+from .parts import WITH_A_RECORD
 
 log = logging.getLogger("onediff_comfy")
 
-_COMPONENTS = ("unet", "controlnet", "vae", "transformer")
-
 
 def deploy_pipeline(pipeline: DiffusionPipeline, engine: str = "auto") -> DiffusionPipeline:
-    """A copy of `pipeline` whose UNet, ControlNets and VAE run on `engine`. The original stays eager.
+    """A copy of `pipeline` whose denoisers, ControlNets and VAE run on `engine`. The original stays eager.
 
     The two share their models, so whatever is done to a model through either shows in both. A component that is
     replaced later, such as the scheduler, changes only on the pipeline on which it is set.
@@ -27,13 +26,20 @@ def deploy_pipeline(pipeline: DiffusionPipeline, engine: str = "auto") -> Diffus
         raise TypeError(f"a diffusers pipeline is needed, not a {type(pipeline).__name__}")
     candidates(engine)  # Raises for an unknown name.
     deployed = copy.copy(pipeline)
-    for name in _COMPONENTS:
-        model = vars(pipeline).get(name)
-        model = model.stock if isinstance(model, Alias) else model
-        if methods := entry_points(model):
+    for name, component in vars(pipeline).items():
+        model = component.stock if isinstance(component, Alias) else component
+        if not isinstance(model, ModelMixin):
+            if model is not None and name in ("unet", "controlnet", "vae", "transformer"):
+                log.warning("%s runs as stock because %s is no diffusers model", name, type(model).__name__)
+            continue
+        is_vae = hasattr(type(model), "encode") and hasattr(type(model), "decode")
+        methods = ("encode", "decode") if is_vae else ("__call__",)
+        if isinstance(model, WITH_A_RECORD):
             vars(deployed)[name] = alias(model, methods, DeployedModel(name, engine))
-        elif isinstance(model, nn.Module):
-            log.warning("%s runs as stock because %s is not supported", name, type(model).__name__)
+        elif blocks := block_classes(model):
+            vars(deployed)[name] = alias(model, methods, FoundModel(name, engine, blocks, is_repeated=not is_vae))
+        else:
+            log.warning("%s runs as stock because %s has no list of blocks", name, type(model).__name__)
     return deployed
 
 

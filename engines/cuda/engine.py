@@ -75,7 +75,7 @@ class CudaEngine(Engine):
         graph, remarks = _for_any_strides(graph), []
         fuse(graph)
         if self._selection and fp8.quantize(graph, self._selection):
-            remarks.append("fp8 products (lossy)")
+            remarks.append("fp8 matrix multiplications (lossy)")
         writes.chain_writes(graph)
         if not self._capturing:
             remarks.append("kernels are launched one by one because CUDA graphs are switched off by a flag of ComfyUI")

@@ -1,21 +1,20 @@
 """Takes a network that has no record of its own by its structure.
 
-Its blocks are the modules with layers that stand in its lists. The network itself runs as it is, and each call of a
-block is redirected. If a block cannot be recorded, the modules inside it are tried in its place.
+The network itself runs as it is, and each call of a block is redirected. If a block cannot be recorded, the modules
+inside it are tried in its place.
 """
 
-from collections import Counter
 from collections.abc import Iterator
 
 from torch import nn
 
+from ...deploy.discover import block_classes, has_code_and_layers
 from ...deploy.proxy import Kind
 from ...deploy.report import Work
 from ...graph.fallback import Fallback
 from .family import Family
 from .work import by_layer
 
-_GENERIC = (nn.Module, nn.ModuleList, nn.ModuleDict, nn.Sequential)
 _WITHOUT_PIXELS = ("img_mod.", "modulation", "adaln", "txt", "add_", "context_", "cross_attn.k", "cross_attn.v")
 """The status leaves out the layers that see one vector for each image, or a prompt's few tokens."""
 _SIDES = {"encode": "decoder", "decode": "encoder"}
@@ -24,7 +23,7 @@ _LABEL = "layer_id"
 
 def family_of(network: nn.Module, name: str, title: str | None = None) -> Family:
     """Raises `Fallback` if it has no blocks."""
-    if not (kinds := _block_classes(network)):
+    if not (kinds := block_classes(network)):
         raise Fallback(f"{type(network).__name__} has no list of blocks")
 
     def work(network: nn.Module, method: str) -> Work:
@@ -40,25 +39,10 @@ def family_of(network: nn.Module, name: str, title: str | None = None) -> Family
         classify=lambda path, module: Kind.BLOCK if type(module) in kinds else Kind.OTHER,
         work=work,
         title=title,
-        is_part=_has_code_and_layers,
+        is_part=has_code_and_layers,
         engines=("cuda",),
         labels=frozenset() if _is_read(_LABEL, network) else frozenset([_LABEL]),
     )
-
-
-def _has_code_and_layers(module: nn.Module) -> bool:
-    return bool(module._modules) and type(module) not in _GENERIC
-
-
-def _block_classes(network: nn.Module) -> set[type]:
-    """A `Sequential` also chains the parts of one small layer, so there a class has to repeat."""
-    kinds: set[type] = set()
-    in_chains: Counter[type] = Counter()
-    for module in network.modules():
-        children = [type(child) for child in module.children() if _has_code_and_layers(child)]
-        kinds.update(children if isinstance(module, nn.ModuleList) else ())
-        in_chains.update(children if isinstance(module, nn.Sequential) else ())
-    return kinds | {kind for kind, count in in_chains.items() if count > 1}
 
 
 def _outermost(module: nn.Module, kinds: tuple[type, ...], prefix: str = "") -> Iterator[tuple[str, nn.Module]]:

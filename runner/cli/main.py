@@ -52,7 +52,7 @@ def _set_up_log(verbose: bool) -> None:
 def _reported_later(record: logging.LogRecord) -> bool:
     """ComfyUI's traceback of a failing node, or the status line of one of ours."""
     is_traceback = record.name == "root" and record.levelno >= logging.ERROR
-    return is_traceback or (record.name == "onediff_comfy" and record.module == "status")
+    return is_traceback or (record.name == "onediff_comfy" and record.module == "tracking")
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -246,11 +246,14 @@ def test_without_an_engine_auto_is_eager_and_says_so_once_and_a_named_engine_is_
         img2img(deploy_pipeline(eager, "cuda"))
 
 
-def test_an_unsupported_component_stays_as_it_is(caplog):
+@pytest.mark.parametrize(
+    ("kind", "why"), [(diffusers.ModelMixin, "has no list of blocks"), (torch.nn.Identity, "is no diffusers model")]
+)
+def test_an_unsupported_component_stays_as_it_is(caplog, kind, why):
     eager = pipeline()
-    eager.vae = diffusers.AutoencoderTiny()
+    eager.vae = kind()
     assert deploy_pipeline(eager).vae is eager.vae
-    assert "vae runs as stock because AutoencoderTiny is not supported" in caplog.text
+    assert f"vae runs as stock because {kind.__name__} {why}" in caplog.text
 
 
 def test_bad_arguments():

@@ -134,7 +134,7 @@ def controlled(lora_name):
     return picture(FAST, lora(lora_name), controls=[control()])
 
 
-def test_the_unet_keeps_our_kernels_beside_a_controlnet_that_does_not_fit(rig, engine_in_use, large_picture, monkeypatch):
+def test_the_unet_keeps_our_kernels_beside_a_controlnet_too_large(rig, engine_in_use, large_picture, monkeypatch):
     def with_a_huge_controlnet(device):
         models = listed(device)
         for each in models:

@@ -41,6 +41,11 @@ def controlnet(seed=2, device=DEVICE):
     return seeded(diffusers.ControlNetModel(conditioning_embedding_out_channels=(16, 16), **_ENCODER), seed, device)
 
 
+def union_controlnet():
+    widths = {"conditioning_embedding_out_channels": (16, 16), "num_trans_channel": 32, "num_proj_channel": 32}
+    return seeded(diffusers.ControlNetUnionModel(**widths, **_ENCODER), 2)
+
+
 def pipeline(kind=diffusers.StableDiffusionXLControlNetImg2ImgPipeline, **components):
     """SDXL's architecture at two levels, without text encoders. The VAE halves the picture."""
     levels = {"down_block_types": ["DownEncoderBlock2D"] * 2, "up_block_types": ["UpDecoderBlock2D"] * 2}

@@ -169,7 +169,7 @@ def test_fp8_is_close_follows_its_weights_and_takes_the_chosen_layers(engine, pe
         for weight in module.parameters():
             weight.mul_(-1.25)
     assert block.report.replays == 2
-    assert block.report.notes == ({"fp8 products (lossy)"} if products else set())
+    assert block.report.notes == ({"fp8 matrix multiplications (lossy)"} if products else set())
 
 
 @pytest.mark.gpu

@@ -1,0 +1,44 @@
+"""One call of a diffusers model that has no record. It runs as it is, and each call of a block is redirected."""
+
+from functools import partial
+from typing import Any
+
+from torch import nn
+
+from ...graph.fallback import Reason
+from ...graph.tree import tensors_in
+from ..backends import Standalone
+from ..block import inner_blocks
+from ..context import Policy
+from ..discover import has_code_and_layers
+from .parts import LORA_SCALES, trust
+
+_NOT_ONEFLOW = Reason("the oneflow engine runs only Stable Diffusion's own models")
+
+
+class FoundModel(Standalone):
+    def __init__(self, name: str, engine: str, blocks: set[type], *, is_repeated: bool) -> None:
+        policy = Policy(
+            trust,
+            is_block=lambda path, module: type(module) in blocks,
+            is_part=has_code_and_layers,
+            any_size=True,
+            is_repeated=is_repeated,
+            weight_dicts=LORA_SCALES,
+        )
+        super().__init__(name, engine, policy)
+        self._layers = inner_blocks(self.context, with_parts=False)
+
+    def run(self, model: nn.Module, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        stock = partial(getattr(type(model), method), model, *args, **kwargs)
+
+        def redirected() -> Any:
+            if self.context.engine.name != "cuda":
+                self.context.report.fall_back(_NOT_ONEFLOW)
+                self.context.report.engine = "stock"
+                return stock()
+            with self._layers.replaying_under(model, ""):
+                return stock()
+
+        sample = next((tensor for tensor in tensors_in((args, kwargs)) if tensor.is_floating_point()), None)
+        return self.call(sample, redirected, stock, None)

@@ -1,0 +1,22 @@
+"""Finds a network's blocks by its structure: they are the modules with code and layers that stand in its lists."""
+
+from collections import Counter
+
+from torch import nn
+
+_GENERIC = (nn.Module, nn.ModuleList, nn.ModuleDict, nn.Sequential)
+
+
+def has_code_and_layers(module: nn.Module) -> bool:
+    return bool(module._modules) and type(module) not in _GENERIC
+
+
+def block_classes(network: nn.Module) -> set[type]:
+    """A `Sequential` also chains the parts of one small layer, so there a class has to repeat."""
+    kinds: set[type] = set()
+    in_chains: Counter[type] = Counter()
+    for module in network.modules():
+        children = [type(child) for child in module.children() if has_code_and_layers(child)]
+        kinds.update(children if isinstance(module, nn.ModuleList) else ())
+        in_chains.update(children if isinstance(module, nn.Sequential) else ())
+    return kinds | {kind for kind, count in in_chains.items() if count > 1}
