@@ -1,4 +1,4 @@
-// The page's copy of what the server knows about the workflow in the active tab.
+// The page's copy of what the server knows about the switch and about the workflow in the active tab.
 import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
 
@@ -45,8 +45,7 @@ export async function refresh() {
   const request = ++requests;
   const name = await nameOf();
   if (name !== known.name) show(name, EMPTY);
-  if (name === null) return;
-  const response = await api.fetchApi(`/onediff_comfy/status?${new URLSearchParams({ workflow: name })}`);
+  const response = await api.fetchApi(`/onediff_comfy/status?${new URLSearchParams({ workflow: name ?? "" })}`);
   const view = response.ok ? await response.json() : EMPTY;
   if (request === requests) show(name, view);
 }

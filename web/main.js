@@ -4,7 +4,9 @@ import { app } from "../../scripts/app.js";
 import { follow, onChange } from "./board.js";
 import { element } from "./elements.js";
 import { addStatus, drawStatuses } from "./node_status.js";
-import { SETTING, addPanel, checkbox, drawPanel } from "./panel.js";
+import { addPanel, drawPanel } from "./panel.js";
+import { addBadge, drawBadges } from "./subgraph_badge.js";
+import { SETTING, drawSwitch } from "./switch.js";
 
 const MAIN_NODES = ["ModelSpeedup", "ControlnetSpeedup", "VaeSpeedup", "UpscaleModelSpeedup"];
 const SEARCH_WORDS = "OneDiff, faster, accelerate: ";
@@ -22,6 +24,11 @@ function warnOfAddedNodes({ run }) {
   app.extensionManager.toast.add({ severity: "warn", summary: "OneDiff", detail, life: 10000 });
 }
 
+function drawNodes() {
+  drawStatuses();
+  drawBadges();
+}
+
 app.registerExtension({
   name: "onediff-comfy",
 
@@ -30,19 +37,18 @@ app.registerExtension({
       id: SETTING,
       name: "Speed up every workflow",
       category: ["OneDiff", "Speed-up", "Every workflow"],
-      tooltip: "Speeds up each model, ControlNet and VAE when a workflow is queued. The workflow itself is not changed.",
+      tooltip: "Speeds up any model, ControlNet, VAE or upscaler when a workflow runs. The workflow is not changed.",
       type: "boolean",
       defaultValue: false,
-      onChange: (value) => (checkbox.checked = value),
     },
   ],
 
   setup() {
     document.head.append(element("link", { rel: "stylesheet", href: new URL("style.css", import.meta.url) }));
     addPanel();
-    [drawStatuses, drawPanel, warnOfAddedNodes].forEach(onChange);
-    api.addEventListener("graphChanged", drawStatuses);
-    app.canvasEl.addEventListener("litegraph:set-graph", drawStatuses);
+    [drawNodes, drawPanel, drawSwitch, warnOfAddedNodes].forEach(onChange);
+    api.addEventListener("graphChanged", drawNodes);
+    app.canvasEl.addEventListener("litegraph:set-graph", drawNodes);
     follow();
   },
 
@@ -56,6 +62,7 @@ app.registerExtension({
   },
 
   nodeCreated(node) {
+    if (node.isSubgraphNode()) return addBadge(node);
     const definition = node.constructor.nodeData;
     if (!/^OneDiff(\/|$)/.test(definition?.category) || !definition.input.hidden?.node_id) return;
     if (node.title.startsWith(SEARCH_WORDS)) node.title = node.title.slice(SEARCH_WORDS.length);
@@ -66,5 +73,5 @@ app.registerExtension({
     addStatus(node);
   },
 
-  afterConfigureGraph: drawStatuses,
+  afterConfigureGraph: drawNodes,
 });

@@ -6,57 +6,55 @@ import { openPanel } from "./panel.js";
 
 const WIDGET = "onediff_status";
 const MARGIN = 4;
-const LEAST_HEIGHT = 20;
-const MOST_HEIGHT = 190;
+const LEAST_HEIGHT = 60;
 const NO_RUN = [{ text: "The status of a run appears here.", tone: "quiet" }];
 
 const rootGraph = () => app.graph.rootGraph;
 const widgetOf = (node) => node?.widgets?.find((widget) => widget.name === WIDGET);
 
-// In a prompt, the id of a node in a subgraph is the path to it, such as "12:5".
-function nodeAt(id) {
-  let [graph, node] = [rootGraph(), null];
-  for (const part of id.split(":")) {
-    node = graph?.getNodeById(part);
+// In a prompt, the id of a node in a subgraph is the path to it, such as "12:5". This gives the nodes on that path.
+export function nodesAlong(id) {
+  let graph = rootGraph();
+  return id.split(":").map((part) => {
+    const node = graph?.getNodeById(part);
     graph = node?.subgraph;
-  }
-  return node;
+    return node;
+  });
 }
 
 export function addStatus(node) {
-  const text = element("div", {}, ...lineElements(NO_RUN));
-  const box = element("div", { className: "onediff-status", title: "Click for details", onclick: openPanel }, text);
-  box.style.maxHeight = `${MOST_HEIGHT}px`;
+  const properties = { className: "onediff-status widget-expands", title: "Click for details", onclick: openPanel };
+  const box = element("div", properties, ...lineElements(NO_RUN));
+  // A node's size is saved with the workflow, so the text must not change it, even before the style sheet has loaded.
+  Object.assign(box.style, { contain: "size", minHeight: `${LEAST_HEIGHT}px` });
+  // Newer front ends leave the wheel to an element only while it has the focus.
   box.dataset.captureWheel = "true";
-  let height = LEAST_HEIGHT;
+  box.tabIndex = 0;
   const widget = node.addDOMWidget(WIDGET, WIDGET, box, {
     serialize: false,
+    hideInPanel: true,
     margin: MARGIN,
-    getMinHeight: () => height + 2 * MARGIN,
+    getMinHeight: () => LEAST_HEIGHT + 2 * MARGIN,
   });
   widget.serialize = false;
-  new ResizeObserver(() => {
-    if (!text.offsetWidth) return;
-    height = Math.min(Math.max(text.offsetHeight, LEAST_HEIGHT), MOST_HEIGHT);
-    node.setDirtyCanvas(true, true);
-  }).observe(text);
 }
 
 function linesOf(node) {
   if (node.mode !== LiteGraph.ALWAYS) return [{ text: "Switched off.", tone: "quiet" }];
+  const isThis = (id) => nodesAlong(id).at(-1) === node;
   // A subgraph that is used twice has one node for both uses.
-  const uses = (view().run?.nodes ?? []).filter(({ id, type }) => type === node.type && nodeAt(id) === node);
+  const uses = (view().run?.nodes ?? []).filter(({ id, type }) => type === node.type && isThis(id));
   const lines = uses.flatMap((use) => use.lines);
-  const isBuilding = view().building.some((id) => nodeAt(id) === node);
-  const all = [...progressLines(view(), isBuilding, lines.length), ...lines];
+  const all = [...progressLines(view(), view().building.some(isThis), lines.length), ...lines];
   return all.length ? all : NO_RUN;
 }
 
 function draw(box, node) {
   const lines = linesOf(node);
   const key = JSON.stringify(lines);
-  if (box.drawn !== key) box.firstChild.replaceChildren(...lineElements(lines));
-  box.drawn = key;
+  if (box.drawn === key) return;
+  box.replaceChildren(...lineElements(lines));
+  Object.assign(box, { drawn: key, scrollTop: 0 });
 }
 
 export function drawStatuses() {

@@ -3,17 +3,13 @@ import { app } from "../../scripts/app.js";
 import { view } from "./board.js";
 import { element, lineElements, progressLines } from "./elements.js";
 import { measure } from "./measure.js";
+import { switchElements } from "./switch.js";
 
-export const SETTING = "OneDiff.SpeedUpEveryWorkflow";
 const TAB = "onediff";
 
 const manager = () => app.extensionManager;
 const quiet = (text) => ({ text, tone: "quiet" });
 
-export const checkbox = element("input", {
-  type: "checkbox",
-  onchange: () => manager().setting.set(SETTING, checkbox.checked),
-});
 const lastRun = element("div", { className: "onediff-last-run" });
 const measured = element("div", { className: "onediff-measured" });
 const button = element("button", { onclick: startMeasuring }, "Measure against stock");
@@ -21,10 +17,9 @@ const panel = element(
   "div",
   { className: "onediff-panel" },
   element("h2", {}, "OneDiff"),
-  element("label", {}, checkbox, "Speed up every workflow"),
-  ...lineElements([quiet("A workflow that has OneDiff nodes is left as it is.")]),
+  ...switchElements,
   element("h3", {}, "How much faster is this workflow?"),
-  ...lineElements([quiet("This samples and decodes twice with the speed-up and twice without. It saves no picture.")]),
+  ...lineElements([quiet("This samples and decodes twice with the speed-up and twice without. It saves no file.")]),
   button,
   measured,
   element("h3", {}, "Last run"),
@@ -36,7 +31,8 @@ async function startMeasuring() {
   try {
     await measure();
   } catch (error) {
-    manager().toast.add({ severity: "error", summary: "OneDiff cannot measure this", detail: error.message });
+    const summary = "OneDiff cannot measure this";
+    manager().toast.add({ severity: "error", summary, detail: error.message, life: 15000 });
     drawPanel();
   }
 }

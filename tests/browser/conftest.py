@@ -1,21 +1,14 @@
 """A real ComfyUI server with the pack in `custom_nodes`, and its page in headless Chromium."""
 
-import json
 import os
 import shutil
-import socket
-import subprocess
-import sys
-import time
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 
-from onediff_comfy.runner.locate import PACK, find_comfyui
-from support.page import READY, SWITCH, VUE, User
+from support.page import PATIENCE, READY, SWITCH, VUE, User
+from support.server import FOLDER, serving
 
-FOLDER = "2nd-OneDiff_copy"  # Not a Python name. ComfyUI serves no files from a folder whose name needs URL quoting.
 SETTINGS = {
     "Comfy.TutorialCompleted": True,
     "Comfy.Minimap.Visible": False,
@@ -38,34 +31,15 @@ def chromium(request):
 @pytest.fixture(scope="module")
 def server(chromium, tmp_path_factory):
     pytest.importorskip("comfyui_frontend_package")
-    base = tmp_path_factory.mktemp("server")
-    for name in ("custom_nodes", "input", "output", "user/default"):
-        (base / name).mkdir(parents=True)
-    (base / "custom_nodes" / FOLDER).symlink_to(PACK.resolve())
-    (base / "custom_nodes/stand_ins.py").symlink_to(Path(__file__).with_name("stand_in_pack.py").resolve())
-    (base / "user/default/comfy.settings.json").write_text(json.dumps(SETTINGS))
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    flags = ["--cpu", "--disable-api-nodes", "--listen", "127.0.0.1", "--port", str(port)]
-    flags += ["--base-directory", str(base), "--database-url", "sqlite:///:memory:"]
-    log = base / "log.txt"
-    with log.open("wb") as output:
-        process = subprocess.Popen([sys.executable, find_comfyui() / "main.py", *flags], stdout=output, stderr=output)
-    try:
-        deadline = time.monotonic() + 600
-        while b"To see the GUI" not in log.read_bytes():
-            assert process.poll() is None and time.monotonic() < deadline, log.read_text(errors="replace")
-            time.sleep(0.2)
-        yield SimpleNamespace(url=f"http://127.0.0.1:{port}", log=log, outputs=base / "output", folder=FOLDER)
-    finally:
-        process.kill()
-        process.wait()
+    packs = {"stand_ins.py": Path(__file__).with_name("stand_in_pack.py")}
+    with serving(tmp_path_factory.mktemp("server"), packs, SETTINGS) as server:
+        yield server
 
 
 @pytest.fixture(scope="module")
 def page(chromium, server):
     page = chromium.new_page(viewport={"width": 1760, "height": 860}, base_url=server.url, locale="en-US")
-    page.set_default_timeout(300_000)
+    page.set_default_timeout(PATIENCE * 1000)
     page.goto("/")
     page.wait_for_function(READY)
     return page
@@ -83,7 +57,9 @@ def user(visitor):
     visitor.clear_away()
     visitor.setting(VUE, False)
     visitor.setting(SWITCH, False)
+    visitor.switch_elsewhere(False)
     yield visitor
+    visitor.page.unroute_all(behavior="ignoreErrors")
     assert [error for error in visitor.errors if FOLDER in error] == []
 
 

@@ -1,9 +1,12 @@
 """A custom node file for the test server. It puts tiny stand-ins where the main workflow looks for its models,
-and has a node that does to a model what other packs do.
+and has nodes that do what other packs do.
 """
 
+import logging
 import runpy
 import shutil
+import time
+import uuid
 from pathlib import Path
 
 import comfy.model_management
@@ -15,9 +18,10 @@ runpy.run_path(str(Path(__file__).resolve().parents[2] / "__main__.py"))["import
 
 from onediff_comfy.runner import standins  # noqa: E402
 
-for stand_in, model in {
-    "tiny_sdxl.safetensors": "checkpoints/sd_xl_base_1.0.safetensors",
-    "tiny_controlnet.safetensors": "controlnet/diffusers_xl_canny_full.safetensors",
+for model, stand_in in {
+    "checkpoints/sd_xl_base_1.0.safetensors": "tiny_sdxl.safetensors",
+    "checkpoints/second.safetensors": "tiny_sdxl.safetensors",
+    "controlnet/diffusers_xl_canny_full.safetensors": "tiny_controlnet.safetensors",
 }.items():
     target = Path(folder_paths.models_dir, model)
     target.parent.mkdir(parents=True, exist_ok=True)
@@ -54,4 +58,43 @@ def cancel(h, skip, options):
     return h, skip
 
 
-NODE_CLASS_MAPPINGS = {"Meddler": Meddler}
+class WaitForCancel:
+    """The first run that reaches it lasts until it is cancelled."""
+
+    CATEGORY = "tests"
+    RETURN_TYPES = ("LATENT",)
+    FUNCTION = "wait"
+    has_waited = False
+
+    @classmethod
+    def INPUT_TYPES(cls):
+        return {"required": {"samples": ("LATENT",)}}
+
+    def wait(self, samples):
+        if WaitForCancel.has_waited:
+            return (samples,)
+        WaitForCancel.has_waited = True
+        logging.warning("Waiting for a cancel")
+        while True:
+            comfy.model_management.throw_exception_if_processing_interrupted()
+            time.sleep(0.05)
+
+
+class SaveAndHandOn:
+    """As Save Latent does in a newer ComfyUI. It shows nothing, so the page does not resize it."""
+
+    CATEGORY = "tests"
+    RETURN_TYPES = ("LATENT",)
+    FUNCTION = "save"
+    OUTPUT_NODE = True
+
+    @classmethod
+    def INPUT_TYPES(cls):
+        return {"required": {"samples": ("LATENT",)}}
+
+    def save(self, samples):
+        Path(folder_paths.get_output_directory(), uuid.uuid4().hex).touch()
+        return (samples,)
+
+
+NODE_CLASS_MAPPINGS = {node.__name__: node for node in (Meddler, WaitForCancel, SaveAndHandOn)}

@@ -10,7 +10,7 @@ from PIL import Image
 
 from onediff_comfy.runner.locate import PACK
 from onediff_comfy.runner.workflow import read_workflow, to_prompt
-from support.page import MAIN, SWITCH, small
+from support.page import MAIN, plain, small
 
 pytestmark = pytest.mark.browser
 
@@ -67,14 +67,6 @@ def test_edited_workflow_converts_as_in_the_runner(user, object_info, name):
     assert to_prompt(saved, object_info) == prompt
 
 
-def without_our_nodes(user):
-    user.edit("""
-        for (const node of app.graph.nodes.filter(node => /Speedup/.test(node.type))) {
-            node.connectInputToOutput();
-            app.graph.remove(node);
-        }""")
-
-
 @needs_graphs
 def test_a_status_fits_its_node_and_survives_undo_a_tab_switch_and_a_reload(user, renderer, server, object_info):
     document = small() | {"id": "5f0c1a52-8a55-4a0e-9d43-1f6f5d1c2b70"}
@@ -115,8 +107,7 @@ def test_a_run_that_ends_behind_another_tab_shows_in_its_own_even_in_a_subgraph(
     with user.page.expect_response("**/onediff_comfy/claim"):
         user.do("await app.queuePrompt(0)")
     user.open(other)
-    while user.page.request.get("/prompt").json()["exec_info"]["queue_remaining"]:
-        user.page.wait_for_timeout(100)
+    user.wait_for_the_queue()
     user.panel().get_by_text("There is no run of this workflow").wait_for()
     user.do("app.extensionManager.sidebarTab.activeSidebarTabId = null")
     user.status("VaeSpeedup", NO_RUN)
@@ -160,6 +151,103 @@ def test_the_status_is_true_of_each_run(user):
         user.status("ModelSpeedup", pattern)
 
 
+@needs_graphs
+def test_a_long_status_scrolls_and_leaves_a_saved_workflow_as_it_was(user, renderer):
+    user.open(plain())
+    user.edit("""
+        find('KSampler').connect(0, add('SaveAndHandOn'), 0);
+        find('SaveImage').mode = 2;
+        find('KSampler').title = 'A sampler with a long name. '.repeat(3);
+        find('KSampler').setSize([700, 262]);
+        find('ModelSpeedup').setSize([240, find('ModelSpeedup').computeSize()[1]])""")
+    user.open(user.exported()[0])  # Undo loads a workflow afresh, which tidies sizes and the order of the nodes.
+    user.status("ModelSpeedup", NO_RUN)
+    user.click_the_canvas()
+    user.do("await workflows.saveWorkflow(workflows.activeWorkflow)")
+    user.edit("set('KSampler', 'cfg', 3)")
+    user.do("await app.extensionManager.command.execute('Comfy.Undo')")
+    user.status("ModelSpeedup", NO_RUN)
+    before = dict(user.boxes())["ModelSpeedup"]
+
+    user.run()
+    user.status("ModelSpeedup", "UNet in A sampler")
+    user.click_the_canvas()
+    assert dict(user.boxes())["ModelSpeedup"] == before
+    assert not user.do("return workflows.activeWorkflow.isModified")
+    user.do("await app.extensionManager.command.execute('Comfy.Redo')")
+    assert user.exported()[1]["14"]["inputs"]["cfg"] == 3
+
+    user.status("ModelSpeedup", "UNet in A sampler")
+    status = user.page.locator(".onediff-status", has_text="UNet in A sampler")
+    status.focus()
+    status.hover()
+    user.page.mouse.wheel(0, 1000)
+    user.until(lambda: status.evaluate("box => box.scrollTop"))
+
+
+def test_nodes_that_become_a_subgraph_stay_cached(user):
+    user.open(plain())
+    user.run()
+    user.edit("app.graph.convertToSubgraph(new Set(['KSampler', 'EmptyLatentImage'].map(find)))")
+    user.run()
+    for kind in ("ModelSpeedup", "VaeSpeedup"):
+        assert "not used" not in user.status(kind, r"\(cached from an earlier run\)")
+
+
+@needs_graphs
+def test_a_subgraph_shows_the_status_of_our_nodes_on_a_badge(user, renderer):
+    user.open(plain())
+    user.edit("""
+        find('KSampler').connect(0, add('SaveAndHandOn'), 0);
+        find('SaveImage').mode = 2;
+        app.graph.convertToSubgraph(new Set(['ModelSpeedup', 'SelfAttentionGuidance'].map(find)))""")
+    user.badge("^$")
+    user.click_the_canvas()
+    before = user.exported()[0]["nodes"]
+    user.run()
+    user.badge("^OneDiff: OneFlow on a CPU is slower than stock")
+    user.click_the_canvas()
+    assert user.exported()[0]["nodes"] == before
+    user.edit("app.graph.nodes.find(node => node.subgraph).mode = 4")
+    user.badge("^$")
+
+
+def test_the_second_model_of_a_merge_is_not_called_unused(user):
+    user.open(plain())
+    user.edit("""
+        const merge = insert('ModelMergeSimple', find('KSampler'), 'model'), second = add('ModelSpeedup');
+        add('CheckpointLoaderSimple').connect(0, second, 0);
+        second.connect(0, merge, 1)""")
+    user.run()
+    user.status("ModelSpeedup", "UNet in KSampler")
+    statuses = user.page.locator(".onediff-status")
+    statuses.locator(".onediff-quiet", has_text="merged").wait_for()
+    assert not statuses.get_by_text("Model: not used").count()
+
+
+def test_an_engine_that_cannot_run_here_names_the_remedy(user):
+    user.open(plain())
+    user.edit("set('ModelSpeedup', 'engine', 'cuda')")
+    user.run()
+    user.status("ModelSpeedup", "[Ss]et engine to auto")
+    assert "report" not in user.status("VaeSpeedup", "^The run failed")
+
+
+def test_the_properties_panel_has_no_input_for_the_status(user):
+    toggle = user.page.get_by_role("button", name="Toggle properties panel").first
+    if not toggle.count():
+        pytest.skip("this front end has no properties panel")
+    user.open(plain())
+    user.do("app.canvas.selectItems([find('ModelSpeedup')])")
+    panel = user.page.get_by_test_id("properties-panel")
+    if not panel.is_visible():
+        toggle.click()
+    panel.get_by_text("engine", exact=True).wait_for()
+    text = panel.inner_text()
+    toggle.click()
+    assert "onediff_status" not in text
+
+
 def test_show_image_difference_drops_its_old_picture_when_it_fails(user):
     user.open({"nodes": [], "links": [], "version": 0.4, "last_node_id": 0, "last_link_id": 0})
     user.edit("""
@@ -178,61 +266,6 @@ def test_show_image_difference_drops_its_old_picture_when_it_fails(user):
         url = user.wait(f"find('ShowImageDiff').imgs?.map(image => image.src).find(url => !url.includes({seen!r}))")
         seen = re.search("filename=[^&]+", url)[0]
         assert Image.open(io.BytesIO(user.page.request.get(url).body())).getpixel((0, 0)) == colour
-
-
-@needs_graphs
-def test_the_switch_speeds_up_a_stock_workflow_and_leaves_no_trace_in_it(user, server):
-    def ran(history):
-        assert history["status"]["status_str"] == "success"
-        (saved,) = history["outputs"]["16"]["images"]
-        return {node["class_type"] for node in history["prompt"][2].values()}, Image.open(
-            server.outputs / saved["filename"]
-        )
-
-    user.open(small())
-    without_our_nodes(user)
-    types, stock = ran(user.run())
-    assert not types & SPEEDUPS.keys()
-    user.panel().get_by_text("Nothing was sped up in the last run").wait_for()
-
-    with user.page.expect_response(f"**/settings/{SWITCH}"):
-        user.panel().get_by_label("Speed up every workflow").check()
-    types, ours = ran(user.run())
-    user.page.get_by_role("alert").get_by_text("OneFlow on a CPU is slower than stock").wait_for()
-    assert types >= SPEEDUPS.keys()
-    for model in SPEEDUPS.values():
-        user.panel().get_by_text(re.compile(f"^{model} in .*% of the work in graphs")).wait_for()
-    assert max(abs(a - b) for a, b in zip(ours.tobytes(), stock.tobytes(), strict=True)) <= 1
-    assert "Speedup" not in ours.info["workflow"] + ours.info["prompt"] + json.dumps(user.exported())
-    assert "KSampler" in ours.info["prompt"]
-
-    user.open(small())
-    user.edit(
-        "for (const node of app.graph.nodes) if (/Speedup|ControlNetApply|Guidance/.test(node.type)) node.mode = 4"
-    )
-    assert not ran(user.run())[0] & SPEEDUPS.keys()
-
-
-@needs_graphs
-def test_the_page_measures_a_workflow_against_stock_and_saves_nothing(user, server):
-    user.open(small())
-    user.edit("for (const type of ['ControlNetApplyAdvanced', 'SelfAttentionGuidance']) find(type).mode = 4")
-    files, before = set(server.outputs.iterdir()), user.page.request.get("/history").json()
-    user.panel().get_by_role("button", name="Measure against stock").click()
-    answer = user.panel().get_by_text(re.compile(r"^Sampling and decoding took")).inner_text()
-    runs = [run for key, run in user.page.request.get("/history").json().items() if key not in before]
-    assert [any("Speedup" in node["class_type"] for node in run["prompt"][2].values()) for run in runs] == [1, 1, 0, 0]
-    messages = [dict(run["status"]["messages"]) for run in runs[1::2]]
-    assert not any({"14", "15"} & set(said["execution_cached"]["nodes"]) for said in messages)
-    seconds = [
-        (said["execution_success"]["timestamp"] - said["execution_start"]["timestamp"]) / 1000 for said in messages
-    ]
-    assert [float(number) for number in re.findall(r"\d+\.\d+", answer)] == pytest.approx(seconds, abs=0.006)
-    assert set(server.outputs.iterdir()) == files
-
-    user.edit("find('SaveImage').mode = 2")
-    user.panel().get_by_role("button", name="Measure against stock").click()
-    user.page.get_by_role("alert").get_by_text("There is nothing to measure").wait_for()
 
 
 def test_the_search_finds_the_three_main_nodes(user):

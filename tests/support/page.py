@@ -1,12 +1,15 @@
 """What a user does in ComfyUI's page, and what they see there."""
 
 import json
+import time
 import uuid
 
 from onediff_comfy.runner.locate import PACK
 from onediff_comfy.runner.workflow import read_workflow
 
 MAIN = PACK / "workflows/sdxl_sag_controlnet.json"
+PATIENCE = 300
+"""Seconds until a wait fails."""
 READY = "window.app?.extensionManager?.workflow?.activeWorkflow"
 SWITCH = "OneDiff.SpeedUpEveryWorkflow"
 VUE = "Comfy.VueNodes.Enabled"
@@ -18,6 +21,13 @@ _HELPERS = """
     const add = type => app.graph.add(LiteGraph.createNode(type, undefined, {pos: [1200, 700]}));
     const source = (node, input) => app.graph.links.get(node.inputs.find(({name}) => name == input).link);
     const feed = (link, node, input) => app.graph.getNodeById(link.origin_id).connect(link.origin_slot, node, input);
+    const insert = (type, node, input) => {
+        const made = add(type);
+        feed(source(node, input), made, 0);
+        made.connect(0, node, input);
+        return made;
+    };
+    const bypass = pattern => app.graph.nodes.filter(node => pattern.test(node.type)).forEach(node => node.mode = 4);
 """
 # Where each node is on the screen, as the renderer in use draws it.
 _BOXES = """
@@ -39,6 +49,15 @@ def small(path=MAIN):
             node["widgets_values"][:2] = 64, 64
         elif node["type"] == "KSampler":
             node["widgets_values"][:3] = uuid.uuid4().int % 2**40, "fixed", 2
+    return document
+
+
+def plain():
+    """`small`, with its ControlNet and its SAG bypassed."""
+    document = small()
+    for node in document["nodes"]:
+        if node["type"] in ("ControlNetApplyAdvanced", "SelfAttentionGuidance"):
+            node["mode"] = 4
     return document
 
 
@@ -72,6 +91,10 @@ class User:
     def setting(self, name, value):
         self.do("await app.extensionManager.setting.set(value.name, value.value)", {"name": name, "value": value})
 
+    def switch_elsewhere(self, on):
+        """As another window does it, which leaves this window's settings out of date."""
+        assert self.page.request.post(f"/settings/{SWITCH}", data=json.dumps(on)).ok
+
     def reload(self):
         self.page.reload()
         self.page.wait_for_function(READY)
@@ -86,21 +109,46 @@ class User:
         with self.page.expect_response("**/api/prompt") as response:
             self.do("await app.queuePrompt(0)")
         prompt_id = response.value.json()["prompt_id"]
-        while not (history := self.page.request.get(f"/history/{prompt_id}").json()):
+        return self.until(lambda: self.page.request.get(f"/history/{prompt_id}").json())[prompt_id]
+
+    def until(self, condition):
+        """Waits for something that the page does not show, and gives it."""
+        deadline = time.monotonic() + PATIENCE
+        while not (found := condition()):
+            assert time.monotonic() < deadline
             self.page.wait_for_timeout(100)
-        return history[prompt_id]
+        return found
+
+    def wait_for_the_queue(self):
+        self.until(lambda: not self.page.request.get("/prompt").json()["exec_info"]["queue_remaining"])
 
     def status(self, kind, pattern):
-        """Waits until the text that is drawn within a node of this type matches, and gives it."""
+        """Waits until the text of the status box within a node of this type matches, and gives it."""
         return self.wait(f"""(() => {{
             const node = find({kind!r}), outer = node && box(node);
-            const shown = node && [...document.querySelectorAll('.onediff-status > div')].find(text => {{
-                const inner = text.getBoundingClientRect();
+            const shown = node && [...document.querySelectorAll('.onediff-status')].find(status => {{
+                const inner = status.getBoundingClientRect();
                 return inner.height && inner.left >= outer.left && inner.right <= outer.right + 1
                     && inner.top >= outer.top && inner.bottom <= outer.bottom + 1;
             }});
             return shown && new RegExp({json.dumps(pattern)}, 's').test(shown.innerText) && shown.innerText;
         }})()""")
+
+    def badge(self, pattern):
+        """Waits until our badge on the subgraph's node matches, as the renderer in use draws it."""
+        return self.wait(f"""(() => {{
+            const node = app.canvas.graph.nodes.find(node => node.subgraph);
+            const drawn = document.querySelector(`.lg-node[data-node-id="${{node.id}}"]`);
+            const texts = drawn
+                ? [getComputedStyle(drawn, '::after').content.slice(1, -1)]
+                : node.badges.map(badge => (badge.call?.() ?? badge).text);
+            return new RegExp({json.dumps(pattern)}).test(texts.find(text => text.startsWith('OneDiff')) ?? '');
+        }})()""")
+
+    def click_the_canvas(self):
+        """The page looks for changes to the workflow at each click."""
+        self.do("for (const _ of [1, 2, 3]) await new Promise(requestAnimationFrame)")
+        self.page.mouse.click(self.page.viewport_size["width"] / 2, self.page.viewport_size["height"] - 3)
 
     def boxes(self):
         return self.do(
@@ -109,7 +157,7 @@ class User:
 
     def panel(self):
         if not self.page.locator(".onediff-panel").is_visible():
-            self.page.locator(".onediff-tab-button").click()
+            self.page.locator(".onediff-tab-button, [data-testid=onediff-tab-button]").click()
         return self.page.locator(".onediff-panel")
 
     def clear_away(self):
@@ -118,6 +166,7 @@ class User:
         self.open({"nodes": [], "links": [], "last_node_id": 0, "last_link_id": 0, "version": 0.4})
         self.do("""
             app.extensionManager.sidebarTab.activeSidebarTabId = null;
-            app.extensionManager.toast.removeAll();
+            const {toast} = app.extensionManager;
+            (toast.dismissAll ?? toast.removeAll)();
             for (const other of workflows.openWorkflows.filter(open => open != workflows.activeWorkflow))
                 await workflows.closeWorkflow(other)""")

@@ -1,0 +1,188 @@
+"""The sidebar's tab: the switch, and the measurement against stock."""
+
+import json
+import re
+
+import pytest
+from PIL import Image
+
+from support.page import SWITCH, plain, small
+
+pytestmark = pytest.mark.browser
+
+ADDED = "OneDiffSwitch"
+# The server runs on the CPU, where only OneFlow makes graphs.
+needs_graphs = pytest.mark.oneflow
+
+
+def switch(user):
+    return user.panel().get_by_label("Speed up every workflow")
+
+
+def measure(user):
+    user.panel().get_by_role("button", name="Measure against stock").click()
+
+
+def without_our_nodes(user):
+    user.edit("""
+        for (const node of app.graph.nodes.filter(node => /Speedup/.test(node.type))) {
+            node.connectInputToOutput();
+            app.graph.remove(node);
+        }""")
+
+
+@needs_graphs
+def test_the_switch_speeds_up_a_stock_workflow_and_leaves_no_trace_in_it(user, server):
+    def ran(history):
+        assert history["status"]["status_str"] == "success"
+        (saved,) = history["outputs"]["16"]["images"]
+        return {node["class_type"] for node in history["prompt"][2].values()}, Image.open(
+            server.outputs / saved["filename"]
+        )
+
+    user.open(small())
+    without_our_nodes(user)
+    types, stock = ran(user.run())
+    assert ADDED not in types
+    user.panel().get_by_text("Nothing was sped up in the last run").wait_for()
+
+    with user.page.expect_response(f"**/settings/{SWITCH}"):
+        switch(user).check()
+    types, ours = ran(user.run())
+    user.page.get_by_role("alert").get_by_text("OneFlow on a CPU is slower than stock").wait_for()
+    assert ADDED in types
+    for model in ("UNet", "ControlNet", "VAE"):
+        user.panel().get_by_text(re.compile(f"^{model} in .*% of the work in graphs")).wait_for()
+    assert max(abs(a - b) for a, b in zip(ours.tobytes(), stock.tobytes(), strict=True)) <= 1
+    saved = ours.info["workflow"] + ours.info["prompt"] + json.dumps(user.exported())
+    assert not re.search(f"Speedup|{ADDED}", saved)
+    assert "KSampler" in ours.info["prompt"]
+
+    user.open(small())
+    user.edit("bypass(/Speedup|ControlNetApply|Guidance/)")
+    assert not any(re.search(f"Speedup|{ADDED}", kind) for kind in ran(user.run())[0])
+
+
+def test_the_box_follows_another_window_and_writes_only_when_it_is_clicked(user):
+    def stored():
+        return user.page.request.get(f"/settings/{SWITCH}").json()
+
+    box, written = switch(user), []
+    user.page.route(f"**/settings/{SWITCH}", lambda route: (written.append(route.request.post_data), route.fallback()))
+    user.switch_elsewhere(True)
+    user.until(box.is_checked)
+    box.uncheck()  # This window's settings still say that it is off.
+    user.until(lambda: stored() is False)
+    box.check()
+    user.until(stored)
+
+    user.do("workflows.activeWorkflow = null")
+    user.switch_elsewhere(False)
+    user.until(lambda: not box.is_checked())
+    box.check()
+    user.until(stored)
+    assert written == ["false", "true", "true"]
+
+
+def test_a_forced_switch_is_ticked_and_says_why(user):
+    def force(route):
+        route.fulfill(json=route.fetch().json() | {"switch": {"on": True, "forced": True}})
+
+    reason = user.panel().get_by_text("ONEDIFF_COMFY_SPEED_UP=1")
+    assert not reason.is_visible()
+    user.page.route("**/onediff_comfy/status*", force)
+    user.open(plain())
+    reason.wait_for()
+    assert switch(user).is_checked() and switch(user).is_disabled()
+    assert user.page.request.get(f"/settings/{SWITCH}").json() is False
+
+
+def test_the_switch_names_each_model_by_its_file(user):
+    user.switch_elsewhere(True)
+    user.open(plain())
+    without_our_nodes(user)
+    user.edit("""
+        const second = add('CheckpointLoaderSimple');
+        second.widgets[0].value = 'second.safetensors';
+        second.connect(2, find('VAEDecode'), 'vae')""")
+    user.run()
+    headings = user.panel().locator("h4")
+    headings.first.wait_for()
+    assert sorted(headings.all_inner_texts()) == ["sd_xl_base_1.0.safetensors", "second.safetensors"]
+
+
+@needs_graphs
+def test_the_page_measures_a_workflow_against_stock_and_saves_nothing(user, server):
+    user.open(plain())
+    user.edit("""
+        insert('SaveAndHandOn', find('VAEDecode'), 'samples');
+        if (find('SaveImage').outputs?.length) find('SaveImage').connect(0, add('PreviewImage'), 0)""")
+    user.switch_elsewhere(True)  # It must not reach the stock runs.
+    files, before = set(server.outputs.iterdir()), user.page.request.get("/history").json()
+    measure(user)
+    answer = user.panel().get_by_text(re.compile(r"^Sampling and decoding took")).inner_text()
+    runs = [run for key, run in user.page.request.get("/history").json().items() if key not in before]
+    kinds = [" ".join(node["class_type"] for node in run["prompt"][2].values()) for run in runs]
+    assert [bool(re.search(f"Speedup|{ADDED}", each)) for each in kinds] == [True, True, False, False]
+    messages = [dict(run["status"]["messages"]) for run in runs[1::2]]
+    assert not any({"14", "15"} & set(said["execution_cached"]["nodes"]) for said in messages)
+    seconds = [
+        (said["execution_success"]["timestamp"] - said["execution_start"]["timestamp"]) / 1000 for said in messages
+    ]
+    assert [float(number) for number in re.findall(r"\d+\.\d+", answer)] == pytest.approx(seconds, abs=0.006)
+    assert set(server.outputs.iterdir()) == files
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        ("find('SaveImage').mode = 2", "There is nothing to measure"),
+        ("set('CheckpointLoaderSimple', 'ckpt_name', 'gone.safetensors')", "Load Checkpoint.*gone.safetensors"),
+        ("find('KSampler').disconnectInput(1)", "KSampler.*positive"),
+    ],
+    ids=["no output", "missing model", "broken link"],
+)
+def test_a_workflow_that_cannot_be_measured_says_why(user, edit, message):
+    user.open(plain())
+    user.edit(edit)
+    measure(user)
+    toast = user.page.locator("[role=alert], [role=status]", has_text="OneDiff cannot measure this").last
+    assert re.search(message, toast.inner_text(), re.DOTALL)
+    assert user.panel().get_by_role("button", name="Measure against stock").is_enabled()
+
+
+@pytest.mark.parametrize("note", ["bypassed", "the switch is off"])
+def test_a_measurement_says_when_the_workflow_does_not_run_as_measured(user, note):
+    user.open(plain())
+    if note == "bypassed":
+        user.edit("bypass(/Speedup/)")
+    else:
+        without_our_nodes(user)
+    measure(user)
+    assert note in user.panel().locator(".onediff-measured", has_text="Sampling and decoding took").inner_text()
+
+
+def test_a_cancel_stops_the_whole_measurement(user, server):
+    user.open(plain())
+    user.edit("insert('WaitForCancel', find('KSampler'), 'latent_image')")
+    before = user.page.request.get("/history").json()
+    measure(user)
+    user.panel().get_by_text("Runs left: 4").wait_for()
+    user.until(lambda: b"Waiting for a cancel" in server.log.read_bytes())
+    user.do("await app.extensionManager.command.execute('Comfy.Interrupt')")
+    user.panel().get_by_text("The measurement was cancelled").wait_for()
+    user.wait_for_the_queue()
+    runs = [run for key, run in user.page.request.get("/history").json().items() if key not in before]
+    assert {run["status"]["status_str"] for run in runs} == {"error"}
+
+
+def test_a_failed_measurement_is_forgotten_at_the_next_run(user):
+    user.open(plain())
+    user.edit("insert('Meddler', find('KSampler'), 'model'); set('Meddler', 'how', 'fail')")
+    measure(user)
+    failure = user.panel().locator(".onediff-measured .onediff-error")
+    assert "<img src=x onerror=alert(1)> is no tensor" in failure.inner_text()
+    user.edit("bypass(/Meddler/)")
+    user.run()
+    user.panel().get_by_text(re.compile("^UNet in KSampler")).first.wait_for()
+    assert not failure.count()
