@@ -94,7 +94,7 @@ def fill(shape: Any, values: Sequence[Any] | dict[int, Any]) -> Any:
         return evaluate(content, values)
     fields = {name: fill(item, values) for name, item in content}
     if kind is dict or dataclasses.is_dataclass(kind):
-        return fields if kind is dict else kind(**fields)
+        return fields if kind is dict else kind(**fields)  # type: ignore[operator]
     made = object.__new__(kind)
     for name, item in fields.items():
         object.__setattr__(made, name, item)

@@ -4,6 +4,7 @@ import copy
 import logging
 
 from diffusers import DiffusionPipeline, ModelMixin
+from torch import nn
 
 from ..backends import candidates
 from ..discover import block_classes
@@ -28,7 +29,7 @@ def deploy_pipeline(pipeline: DiffusionPipeline, engine: str = "auto") -> Diffus
     deployed = copy.copy(pipeline)
     for name, component in vars(pipeline).items():
         model = component.stock if isinstance(component, Alias) else component
-        if not isinstance(model, ModelMixin):
+        if not (isinstance(model, nn.Module) and isinstance(model, ModelMixin)):
             if model is not None and name in ("unet", "controlnet", "vae", "transformer"):
                 log.warning("%s runs as stock because %s is no diffusers model", name, type(model).__name__)
             continue

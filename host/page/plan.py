@@ -30,12 +30,12 @@ async def validate(prompt: Prompt) -> None:
         _in_order(prompt)
     except graphlib.CycleError as error:
         raise CannotMeasure(f"The workflow's links form a circle through node #{error.args[1][0]}.") from None
-    _, error, _, faults = await execution.validate_prompt(str(uuid.uuid4()), copy.deepcopy(prompt), None)
+    _, refusal, _, faults = await execution.validate_prompt(str(uuid.uuid4()), copy.deepcopy(prompt), None)
     for key, fault in faults.items():
         first = fault["errors"][0]
         raise CannotMeasure(f"{title(prompt[key])} #{key}: {first['message']}: {first['details']}"[:400])
-    if error and error["type"] != "prompt_no_outputs":
-        raise CannotMeasure(f"{error['message']} {error['details']}")
+    if refusal and refusal["type"] != "prompt_no_outputs":
+        raise CannotMeasure(f"{refusal['message']} {refusal['details']}")
 
 
 def plan(
@@ -109,7 +109,8 @@ def _bypassed(prompt: Prompt, node_ids: Collection[str], outputs: Outputs) -> Pr
 
 
 def _request(variant: Prompt, workers: set[str], results: dict[str, Any], own_ends: list[str]) -> dict[str, Any]:
-    nodes = variant | {key: {"class_type": "PreviewAny", "inputs": {"source": link}} for key, link in results.items()}
+    ends: Prompt = {key: {"class_type": "PreviewAny", "inputs": {"source": link}} for key, link in results.items()}
+    nodes = variant | ends
     for key in workers:  # An undeclared input reaches only the key of ComfyUI's cache.
         nodes[key] = {**nodes[key], "inputs": {**nodes[key]["inputs"], "onediff_again": uuid.uuid4().hex}}
     return {

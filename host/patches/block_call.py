@@ -27,6 +27,8 @@ from .options import CallWithOptions, Effects, WatchedOptions
 from .slots import SLOTS, Site, inputs_of, name_of, patches_for, slots_with, trust
 
 _ATTENTION, _OPTIONS = "attention", "transformer_options"
+_HANDED_BACK = Constant(_OPTIONS)
+"""Stands for the options in the dict that a patch returns."""
 
 
 @dataclass
@@ -90,7 +92,7 @@ class BlockCall(CallWithOptions):
         else:
             function = self.override if site == OVERRIDE else self.patches[site].function
         self._opaque[id(function)] = function
-        return function(*args, **kwargs)
+        return _swapped(function(*args, **kwargs), self.options, _HANDED_BACK)
 
     def _live(self, value: Any) -> Any:
         if isinstance(value, Constant):
@@ -140,7 +142,8 @@ class _Run:
         return {**slots_with(dict(stubs), self._call.options.get("block")), OVERRIDE: self._overridden}
 
     def _break(self, site: Hashable, /, *args: Any, **kwargs: Any) -> Any:
-        return self._on_break(site, ([self._mark(a) for a in args], {k: self._mark(v) for k, v in kwargs.items()}))
+        result = self._on_break(site, ([self._mark(a) for a in args], {k: self._mark(v) for k, v in kwargs.items()}))
+        return _swapped(result, _HANDED_BACK, self._options)
 
     def _mark(self, value: Any) -> Any:
         if not _is_options(value):
@@ -229,6 +232,12 @@ class _Resumed(_Run):
     def _convert(self, site: Site, *args: Any) -> Any:
         """The layer under way may have taken its stubs before they were removed."""
         return super()._convert(site, *args) if self._has_stubs else self._break(site, *args)
+
+
+def _swapped(result: Any, old: Any, new: Any) -> Any:
+    if type(result) is dict and any(item is old for item in result.values()):
+        return {name: new if item is old else item for name, item in result.items()}
+    return result
 
 
 def _fixed(value: Any) -> Any:

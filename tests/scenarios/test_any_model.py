@@ -138,6 +138,35 @@ def test_a_controlnet_that_comes_as_a_model_patch(rig):
     assert run.unet.work_in_graphs == run.controlnet.work_in_graphs == 1
 
 
+@custom_node
+def lllite():
+    import comfy.model_management as manager
+    import comfy.model_patcher
+    import comfy.ops
+    from comfy.ldm.anima.lllite import AnimaLLLite
+
+    from onediff_comfy.runner.standins.weights import eager_layers
+
+    layers = {f"conditioning1.{name}": (16, 3) for name in ("conv1", "conv3", "proj", "resblocks.0.conv1")}
+    for target in ("0_self_attn_v_proj", "1_cross_attn_q_proj", "1_mlp_layer1"):
+        layers |= {f"dit_blocks_{target}.down": (8, 64), f"dit_blocks_{target}.cond_to_film": (16, 16)}
+    shapes = {f"lllite_{name}.weight": torch.empty(shape) for name, shape in layers.items()}
+    with eager_layers():
+        network = AnimaLLLite(shapes, None, operations=comfy.ops.manual_cast)
+    for name, weight in network.named_parameters():
+        weight.data = 3 * draw(name, *weight.shape) + (weight.ndim == 1 and "norm" in name)
+    return comfy.model_patcher.ModelPatcher(network, manager.get_torch_device(), torch.device("cpu"))
+
+
+def test_animas_lllite_is_a_graph_break(rig):
+    rig.require("AnimaLLLiteApply")
+    guided = [patch("AnimaLLLiteApply", model_patch=lllite(), image=image((64, 64)), strength=s) for s in (10.0, -10.0)]
+    workflows = [drawn_by("cosmos", IN_FP32, FAST, each, cfg=1.0) for each in guided]
+    first, second = rig.follows(*workflows, baseline=drawn_by("cosmos", IN_FP32, cfg=1.0), in_graphs=False)
+    assert first.unet.opaque == {"AnimaLLLiteAttentionPatch", "AnimaLLLiteMLPPatch"} and not second.recordings
+    assert first.unet.in_graphs == 2 and not first.unet.fallbacks
+
+
 def test_comfyuis_allocation_recorder_stays_shut_during_our_calls(rig, monkeypatch):
     """The port has the calls of ComfyUI's `model_prefetch` after 0.33, and a forward that opens the recorder."""
     from comfy.ldm.flux.model import Flux

@@ -301,6 +301,16 @@ def test_nag_on_flux_is_a_graph_break(rig):
     assert run.unet.opaque
 
 
+def test_fluxs_kv_cache_is_a_graph_break(rig):
+    rig.require("FluxKVCache")
+    rest = {"positive": prompt_for("flux2", reference=4), "cfg": 1.0, "steps": 3}
+    cached = [
+        drawn_by("flux2", IN_FP32, FAST, patch("FluxKVCache"), size=size, **rest) for size in ((64, 64), (96, 64))
+    ]
+    first, other = rig.follows(*cached, baseline=drawn_by("flux2", IN_FP32, **rest))
+    assert first.unet.opaque == {"KV_Attn_Input"} and not other.recordings
+
+
 @pytest.mark.parametrize("family", ["flux2", "z_image"])
 def test_a_reference_whose_tokens_are_modulated_apart(rig, family):
     """The blocks write into slices."""
