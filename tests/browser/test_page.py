@@ -157,9 +157,8 @@ def test_a_long_status_scrolls_and_leaves_a_saved_workflow_as_it_was(user, rende
     user.edit("""
         find('KSampler').connect(0, add('SaveAndHandOn'), 0);
         find('SaveImage').mode = 2;
-        find('KSampler').title = 'A sampler with a long name. '.repeat(3);
-        find('KSampler').setSize([700, 262]);
-        find('ModelSpeedup').setSize([240, find('ModelSpeedup').computeSize()[1]])""")
+        find('KSampler').title = 'A sampler with a long name. '.repeat(12);
+        find('KSampler').setSize([2600, 262])""")
     user.open(user.exported()[0])  # Undo loads a workflow afresh, which tidies sizes and the order of the nodes.
     user.status("ModelSpeedup", NO_RUN)
     user.click_the_canvas()
@@ -330,7 +329,12 @@ def test_a_template_has_a_thumbnail_and_opens_readable_with_no_overlap(user, ren
     dialog.get_by_text(server.folder).first.click()
     user.wait(f"document.querySelector('img[src^=blob][alt={path.stem}]')?.naturalWidth == 512")
     dialog.get_by_text(path.stem, exact=True).first.click()
-    user.wait(f"workflows.activeWorkflow.filename == {path.stem!r}")
+    is_open = f"return workflows.activeWorkflow.filename == {path.stem!r}"
+    just_open = dialog.get_by_role("button", name="Just open")  # Front end 1.62 first offers to fetch missing models.
+    user.until(lambda: user.do(is_open) or just_open.is_visible())
+    if not user.do(is_open):
+        just_open.click()
+        user.until(lambda: user.do(is_open))
     user.status("ModelSpeedup" if "ModelSpeedup" in path.read_text() else "OneDiffCheckpointLoaderSimple", NO_RUN)
     assert_no_overlap(user)
     assert user.do("return app.canvas.ds.scale >= 0.58 && !app.canvas.low_quality")

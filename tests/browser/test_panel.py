@@ -138,7 +138,7 @@ def test_the_page_measures_a_workflow_against_stock_and_saves_nothing(user, serv
     [
         ("find('SaveImage').mode = 2", "There is nothing to measure"),
         ("set('CheckpointLoaderSimple', 'ckpt_name', 'gone.safetensors')", "Load Checkpoint.*gone.safetensors"),
-        ("find('KSampler').disconnectInput(1)", "KSampler.*positive"),
+        ("find('KSampler').disconnectInput('positive')", "KSampler.*positive"),
     ],
     ids=["no output", "missing model", "broken link"],
 )
