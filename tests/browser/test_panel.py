@@ -42,6 +42,10 @@ def test_the_switch_speeds_up_a_stock_workflow_and_leaves_no_trace_in_it(user, s
 
     user.open(small())
     without_our_nodes(user)
+    user.edit("""
+        const second = add('CheckpointLoaderSimple');
+        second.widgets[0].value = 'second.safetensors';
+        second.connect(2, find('VAEDecode'), 'vae')""")
     types, stock = ran(user.run())
     assert ADDED not in types
     user.panel().get_by_text("Nothing was sped up in the last run").wait_for()
@@ -53,6 +57,8 @@ def test_the_switch_speeds_up_a_stock_workflow_and_leaves_no_trace_in_it(user, s
     assert ADDED in types
     for model in ("UNet", "ControlNet", "VAE"):
         user.panel().get_by_text(re.compile(f"^{model} in .*% of the work in graphs")).wait_for()
+    files = ["diffusers_xl_canny_full.safetensors", "sd_xl_base_1.0.safetensors", "second.safetensors"]
+    assert sorted(user.panel().locator("h4").all_inner_texts()) == files
     assert max(abs(a - b) for a, b in zip(ours.tobytes(), stock.tobytes(), strict=True)) <= 1
     saved = ours.info["workflow"] + ours.info["prompt"] + json.dumps(user.exported())
     assert not re.search(f"Speedup|{ADDED}", saved)
@@ -97,20 +103,6 @@ def test_a_forced_switch_is_ticked_and_says_why(user):
     assert user.page.request.get(f"/settings/{SWITCH}").json() is False
 
 
-def test_the_switch_names_each_model_by_its_file(user):
-    user.switch_elsewhere(True)
-    user.open(plain())
-    without_our_nodes(user)
-    user.edit("""
-        const second = add('CheckpointLoaderSimple');
-        second.widgets[0].value = 'second.safetensors';
-        second.connect(2, find('VAEDecode'), 'vae')""")
-    user.run()
-    headings = user.panel().locator("h4")
-    headings.first.wait_for()
-    assert sorted(headings.all_inner_texts()) == ["sd_xl_base_1.0.safetensors", "second.safetensors"]
-
-
 @needs_graphs
 def test_the_page_measures_a_workflow_against_stock_and_saves_nothing(user, server):
     user.open(plain())
@@ -146,8 +138,8 @@ def test_a_workflow_that_cannot_be_measured_says_why(user, edit, message):
     user.open(plain())
     user.edit(edit)
     measure(user)
-    toast = user.page.locator("[role=alert], [role=status]", has_text="OneDiff cannot measure this").last
-    assert re.search(message, toast.inner_text(), re.DOTALL)
+    toast = user.page.locator("[role=alert], [role=status]", has_text="OneDiff cannot measure this")
+    toast.get_by_text(re.compile(message)).first.wait_for()
     assert user.panel().get_by_role("button", name="Measure against stock").is_enabled()
 
 
