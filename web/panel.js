@@ -19,7 +19,7 @@ const panel = element(
   element("h2", {}, "OneDiff"),
   ...switchElements,
   element("h3", {}, "How much faster is this workflow?"),
-  ...lineElements([quiet("This samples and decodes twice with the speed-up and twice without. It saves no file.")]),
+  ...lineElements([quiet("This samples and decodes twice with the speed-up and twice without. Nodes that save a file are left out.")]),
   button,
   measured,
   element("h3", {}, "Last run"),
