@@ -149,7 +149,7 @@ def test_stable_video_diffusion(rig):
 
 
 def test_a_model_without_blocks_passes_through_with_a_notice(rig, monkeypatch):
-    monkeypatch.setattr(discover, "_block_classes", lambda network: set())
+    monkeypatch.setattr(discover, "block_classes", lambda network: set())
     model = node.UNETLoader(unet_name="mmdit.safetensors")
     latent = node.EmptySD3LatentImage(width=64, height=64)
     workflow = picture(FAST, model=model, latent=latent)
