@@ -1,3 +1,4 @@
+import functools
 import gc
 import importlib.util
 import math
@@ -47,5 +48,29 @@ def clean_engines(monkeypatch):
         engine.limit_memory(math.inf)
 
 
+@pytest.fixture(scope="session")
+def comfyui(comfyui):
+    """Two thirds of a tiny checkpoint's load is its tokenizer, which is always the same."""
+    from transformers import CLIPTokenizer
+
+    @functools.cache
+    def tokenizer(*args, **kwargs):
+        made = load(*args, **kwargs)
+        made.get_vocab = functools.cache(made.get_vocab)
+        return made
+
+    load = CLIPTokenizer.from_pretrained
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(CLIPTokenizer, "from_pretrained", tokenizer)
+        _freeze()
+        yield comfyui
+
+
 def pytest_collection_finish():
-    gc.freeze()  # The imported libraries would otherwise make each of ComfyUI's collections take a second.
+    _freeze()
+
+
+def _freeze():
+    """The imported libraries would otherwise make each of ComfyUI's collections take a second."""
+    gc.collect()
+    gc.freeze()
