@@ -1,6 +1,5 @@
-"""Where the runner keeps what it can make again."""
+"""Guards the runner's entries in the cache folder."""
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -8,12 +7,6 @@ from pathlib import Path
 from filelock import FileLock
 
 from .errors import RunnerError
-
-
-def cache_folder() -> Path:
-    if named := os.environ.get("ONEDIFF_COMFY_CACHE"):
-        return Path(named).absolute()
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "onediff-comfy"
 
 
 @contextmanager

@@ -14,7 +14,8 @@ import zlib
 from dataclasses import dataclass
 from pathlib import Path
 
-from .cache import cache_folder, locked
+from ..engines.disk import cache_folder
+from .cache import locked
 from .errors import RunnerError
 
 log = logging.getLogger("onediff_comfy.runner")

@@ -12,18 +12,20 @@ from torch import fx
 from ...graph.edit import calls, copied
 from ...graph.fallback import Reason
 from ..base import Capturing, Engine, Executable, Operation, Runner
-from . import foreign
+from . import choice, foreign, fused, race
 from .budget import budget
 from .dispatch import Function
 from .eager import SharedPlans
 from .kernels import KERNELS
 from .live import LiveExecutable
-from .passes import fp8, fuse, tidy, writes
+from .passes import fp8, fuse, tidy, two_level, writes
 from .plan import full_graph_plan, piece_plan
 from .runner import CudaExecutable, CudaRunner, by_hand
 from .support import require_kernels
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+_RACED_PASSES = {race.PRODUCTS: two_level.take_products, race.CONVOLUTIONS: two_level.take_convolutions}
+_RACED_OPERATIONS = {race.ATTENTION: fused.attention, race.GROUPED: fused.grouped_linear}
 
 
 class CudaEngine(Engine):
@@ -33,6 +35,7 @@ class CudaEngine(Engine):
     def __init__(self) -> None:
         self._capturing: Capturing | None = lambda device, nbytes: nullcontext()
         self._notes: set[str] = set()
+        self._ours = choice.DEFAULT
         self._selection: fp8.Selection | None = None
         self._quantized: dict[fp8.Selection, CudaEngine] = {}
 
@@ -51,6 +54,7 @@ class CudaEngine(Engine):
 
     def require(self, device: torch.device) -> None:
         require_kernels(device)
+        self._ours = choice.ours(device)
 
     def kernels(self) -> Mapping[Function, Function]:
         return KERNELS
@@ -69,6 +73,7 @@ class CudaEngine(Engine):
             engine = self._quantized[selection] = copy.copy(self)
             engine.lossy, engine._selection, engine._notes = True, selection, set()
             engine.any_size = False  # Which products run in fp8 depends on the size.
+        self._quantized[selection]._ours = self._ours
         return self._quantized[selection]
 
     def compile(self, graph: fx.Graph) -> Executable:
@@ -76,11 +81,15 @@ class CudaEngine(Engine):
         fuse(graph)
         if self._selection and fp8.quantize(graph, self._selection):
             remarks.append("fp8 matrix multiplications (lossy)")
+        for apply in (apply for kind, apply in _RACED_PASSES.items() if kind in self._ours):
+            apply(graph)
+        lost = [operation for kind, operation in _RACED_OPERATIONS.items() if kind not in self._ours]
+        kernels = {plain: kernel for plain, kernel in self.kernels().items() if plain not in lost}
         writes.chain_writes(graph)
         if not self._capturing:
             remarks.append("kernels are launched one by one because CUDA graphs are switched off by a flag of ComfyUI")
         executable = LiveExecutable if calls(graph, "call_layer") and self._capturing else CudaExecutable
-        return executable(graph, piece_plan(graph, self._capturing), self.kernels(), self._notes, remarks)
+        return executable(graph, piece_plan(graph, self._capturing), kernels, self._notes, remarks)
 
     def adopt(self, kind: Hashable, operation: Operation, inputs: Sequence[torch.Tensor]) -> Operation | None:
         return foreign.adopt(kind, operation, inputs) if self._capturing else operation

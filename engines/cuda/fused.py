@@ -168,6 +168,37 @@ def grouped_linear(x: Tensor, addresses: Tensor, *weights: Tensor) -> Sequence[T
     return [F.linear(x, weight) for weight in weights]
 
 
+def two_level_linear(
+    x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, out: Tensor | None = None
+) -> Tensor:
+    """The kernels of these four sum short runs in fp16, and the runs in fp32. `out` may be used for the result."""
+    product = F.linear(x, weight, bias)
+    return product if residual is None else product + residual
+
+
+def two_level_linears(x: Tensor, *weights: Tensor) -> Sequence[Tensor]:
+    return [F.linear(x, weight) for weight in weights]
+
+
+def two_level_geglu(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    return linear_geglu(x, weight, bias)
+
+
+def two_level_convolve(
+    x: Tensor,
+    weight: Tensor,
+    stride: int,
+    padding: int,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    residual_bias: Tensor | None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """A residual comes only with a bias."""
+    result = convolve(x, weight, stride, padding)
+    return result if bias is None else add_bias(result, bias, residual, residual_bias)
+
+
 def attention(q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> Tensor:
     return F.scaled_dot_product_attention(q, k, v, scale=scale)
 

@@ -27,7 +27,7 @@ from .capture import Capture, Program
 from .constants import lift
 from .dispatch import Function, resolve
 from .eager import attention_backends
-from .fused import add_bias, convolve, modulate
+from .fused import add_bias, convolve, modulate, two_level_convolve, two_level_linear
 from .kernels import KERNELS
 from .plan import Plan
 from .switches import switches
@@ -35,7 +35,7 @@ from .switches import switches
 MAX_SIZES = 24
 SHORT_OF_VRAM = "some kernels are launched one by one because VRAM is short"
 
-_TAKE_IMAGES = ("convolve", "pointwise", "upsample_convolve", "norm_groups", "norm_channels")
+_TAKE_IMAGES = ("convolve", "pointwise", "two_level_convolve", "upsample_convolve", "norm_groups", "norm_channels")
 
 _by_hand = ContextVar("by_hand", default=False)
 
@@ -195,7 +195,7 @@ def _call_into(buffers: dict[fx.Node, Tensor], step: Step, args: Any, kwargs: An
         total = next((buffers.get(user) for user in step.node.users if user.args[1] == 0), None)
         return step.function(*args, out=total)
     buffer = buffers.get(step.node)
-    if buffer is not None and step.node.target is add_bias:
+    if buffer is not None and step.node.target in (add_bias, two_level_linear, two_level_convolve):
         return step.function(*args, out=buffer)
     if buffer is not None and step.node.target is Tensor.add:
         return torch.add(*args, **kwargs, out=buffer)

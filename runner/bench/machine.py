@@ -8,6 +8,10 @@ import comfy.model_management as manager
 import torch
 from comfy.ldm.modules import attention
 
+from ...engines.cuda import choice
+from ...engines.cuda.support import require_kernels
+from ...graph.fallback import Fallback
+
 
 def facts() -> dict[str, str | None]:
     """None stands for something that is absent."""
@@ -26,6 +30,14 @@ def facts() -> dict[str, str | None]:
         "OneFlow": _version("oneflow"),
         "onediff": _version("onediff"),
     }
+
+
+def kernel_choice() -> str:
+    try:
+        require_kernels(device := manager.get_torch_device())
+        return choice.describe(device)
+    except Fallback as fallback:
+        return str(fallback)
 
 
 def _version(distribution: str) -> str | None:

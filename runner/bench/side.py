@@ -43,4 +43,6 @@ def measure(comfyui: Headless, named: str | None, *, ours: bool) -> Side:
         nodes = prompt(queue, Files(name, lora=_LORA), seed, ours=ours, shrink=shrink_for(name))
         timings.append(time_queue(comfyui, nodes))
         log.info("%s, %s: %.1f s", "onediff-comfy" if ours else "Stock", queue.title, timings[-1].seconds)
+    if ours and facts["GPU"]:  # It comes last, so that a race counts towards the first queue.
+        facts["Kernel choice"] = machine.kernel_choice()
     return Side(facts, name, timings)

@@ -5,6 +5,7 @@ from torch import nn
 from torch.nn import functional
 
 from ...deploy.backends import ENGINES, choose, deploy_module
+from ...engines.cuda import choice
 from ...graph.fallback import Fallback
 from ..compare import relative_error
 from .kernel_check import check_kernels
@@ -48,6 +49,7 @@ def check_engines(outcome: Outcome, device: torch.device, dtype: torch.dtype) ->
         summary = f"Kernels: {calls - len(faults)} of {calls} calls agree with torch"
         outcome.add("kernels", {"calls": calls, "faults": faults}, summary, *(f"  {fault}" for fault in faults))
         outcome.ok &= not faults
+        outcome.add("choice", chosen := choice.describe(device), f"Kernel choice: {chosen}")
     try:
         picked = choose("auto", device, dtype).name
     except Fallback:

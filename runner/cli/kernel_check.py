@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from ...engines.cuda import constants, fused
+from ...engines.cuda import choice, constants, fused, race
 from ...engines.cuda.kernels import KERNELS, launch
 from ...graph.fallback import first_line
 from ...graph.tree import tensors_in
@@ -64,6 +64,8 @@ def cases(device: torch.device) -> Iterator[Case]:
         yield from _on_tokens(partial(draw, dtype))
         if launch.has_fast_dot(dtype):
             yield from _products(partial(draw, dtype))
+        if dtype == torch.float16 and generation >= 80 and choice.ours(device) & {race.PRODUCTS, race.CONVOLUTIONS}:
+            yield from _two_level(partial(draw, dtype))
         if dtype in launch.HALF and generation >= 89:
             yield from _in_fp8(partial(draw, dtype))
 
@@ -95,12 +97,22 @@ def _on_tokens(draw: Any) -> Iterator[Case]:
 
 def _products(draw: Any) -> Iterator[Case]:
     weights = [draw(80, 128) / 11 for _ in range(3)]
-    yield fused.grouped_linear, draw(2, 77, 128), constants.address_table(*weights), *weights
+    if not launch.accumulates_in_half(weights[0].dtype):
+        yield fused.grouped_linear, draw(2, 77, 128), constants.address_table(*weights), *weights
     on_hopper = launch.hopper_cores()
     for width, keys in [(width, 77) for width in _HEAD_WIDTHS] + [(64, 400), (128, 400)] * bool(on_hopper):
         yield fused.attention, *(draw(2, tokens, 2, width).transpose(1, 2) for tokens in (70, keys, keys)), None
     for rows in (8, 128 * on_hopper) if on_hopper else ():  # Half tiles, and whole ones.
         yield fused.linear_geglu, draw(rows, 80), draw(256, 80) / 9, draw(256)
+
+
+def _two_level(draw: Any) -> Iterator[Case]:
+    cores = launch.card().cores
+    for width in (64, 128):  # Half tiles, and whole ones.
+        x, weight, bias = draw(128 * cores, 64), draw(width, 64) / 8, draw(width)
+        yield fused.two_level_linear, x, weight, bias, draw(128 * cores, width)
+        yield fused.two_level_geglu, x, weight, bias
+        yield fused.two_level_convolve, draw(cores, 64, 8, 16), draw(width, 64, 3, 3) / 24, 1, 1, bias, None, None
 
 
 def _in_fp8(draw: Any) -> Iterator[Case]:

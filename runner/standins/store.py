@@ -3,7 +3,8 @@
 import logging
 from pathlib import Path
 
-from ..cache import cache_folder, locked
+from ...engines.disk import cache_folder
+from ..cache import locked
 from ..errors import RunnerError
 from ..result import Prompt
 from .catalogue import FAMILIES, StandIn, parse

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from onediff_comfy.engines.cuda import choice
 from onediff_comfy.engines.cuda.engine import CudaEngine
 
 
@@ -16,7 +17,7 @@ class CudaEngineOnCpu(CudaEngine):
         return None
 
     def require(self, device):
-        pass
+        self._ours = choice.ours(device)
 
     def kernels(self):
         return {}

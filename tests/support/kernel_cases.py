@@ -110,6 +110,38 @@ def cases(dtype, device):
     }
 
 
+def two_level_cases(device):
+    """For a card of three multiprocessors. Rows and columns end inside a tile."""
+    generator = torch.Generator().manual_seed(0)
+
+    def draw(*shape, scale=1.0):
+        return (torch.randn(shape, generator=generator) * scale).to(device, torch.float16)
+
+    def product(rows, width, *epilogue):
+        return fused.two_level_linear, (draw(*rows, 192), draw(width, 192, scale=0.1), *epilogue)
+
+    def convolved(shape, outputs, size, stride, padding, *epilogue):
+        weight = draw(outputs, shape[1], size, size, scale=0.05)
+        return fused.two_level_convolve, (draw(*shape), weight, stride, padding, *epilogue)
+
+    residuals = draw(144), draw(2, 144, 9, 11), draw(144)
+    return {
+        "product": product((2, 70), 144, None, None),
+        "product in whole tiles": product((300,), 112, draw(112), None),
+        "product in two bands": product((1100,), 144, draw(144), draw(144, 1100).T),
+        "Q, K and V": (fused.two_level_linears, (draw(2, 70, 64), *(draw(144, 64, scale=0.1) for _ in range(3)))),
+        "K and V": (fused.two_level_linears, (draw(130, 128), *(draw(16, 128, scale=0.1) for _ in range(2)))),
+        "GEGLU": (fused.two_level_geglu, (draw(300, 128), draw(144, 128, scale=0.1), draw(144))),
+        "GEGLU in whole tiles": (fused.two_level_geglu, (draw(300, 64), draw(240, 64, scale=0.1), draw(240))),
+        "convolution": convolved((2, 128, 9, 11), 144, 3, 1, 1, *residuals),
+        "convolution in whole tiles": convolved((3, 64, 13, 7), 112, 3, 1, 1, None, None, None),
+        "convolution with a stride": convolved((3, 64, 20, 17), 16, 3, 2, 1, draw(16), None, None),
+        "convolution with no padding": convolved((3, 64, 21, 20), 16, 3, 2, 0, draw(16), None, None),
+        "convolution of single pixels": convolved((260, 64, 1, 1), 16, 3, 1, 1, None, None, None),
+        "1x1 convolution": convolved((2, 128, 9, 11), 144, 1, 1, 0, *residuals[:2], None),
+    }
+
+
 def fp8_cases(dtype, device):
     x, weight, bias = cases(dtype, device)["product and geglu"][1]
     gamma, beta = 1 + weight[0], weight[1]

@@ -1,9 +1,11 @@
 """Stands in for the CUDA driver. Each launch still has to find its build in the archive, and to be aligned."""
 
+import contextlib
 import importlib
 import pkgutil
 import sys
 
+import numpy
 import pytest
 import torch
 
@@ -52,4 +54,27 @@ def _interpret(name, grid, args, settings):
         if isinstance(tiles := args[position], launch.Tiles):
             box = [int(side) for side in kind.partition("[")[2].strip("]>").format(**settings).split(",")]
             args[position] = TensorDescriptor(tiles.base, list(tiles.shape), list(tiles.strides), box)
-    source.function[grid](*args, **settings)
+    with _kept_inside(args) if "addresses" not in source.types else contextlib.nullcontext():
+        source.function[grid](*args, **settings)
+
+
+@contextlib.contextmanager
+def _kept_inside(args):
+    """A stray read is harmless in the interpreter, but on a GPU it can end the process."""
+    from triton.runtime.interpreter import InterpreterBuilder
+
+    storages = [getattr(arg, "base", arg).untyped_storage() for arg in args if not isinstance(arg, (int, float))]
+    starts, sizes = numpy.array([(each.data_ptr(), each.nbytes()) for each in storages]).T
+
+    def checked(access, mask_position):
+        def call(builder, *operands, **options):
+            used = operands[0].data[numpy.asarray(operands[mask_position].data, bool)].astype("int64")[:, None]
+            assert ((used >= starts) & (used < starts + sizes)).any(1).all(), "a kernel reaches outside its tensors"
+            return access(builder, *operands, **options)
+
+        return call
+
+    with pytest.MonkeyPatch.context() as patch:
+        for name, mask_position in (("create_masked_load", 1), ("create_masked_store", 2)):
+            patch.setattr(InterpreterBuilder, name, checked(getattr(InterpreterBuilder, name), mask_position))
+        yield

@@ -19,6 +19,7 @@ from .norm_channels import norm_channels
 from .norm_groups import norm_groups
 from .norm_rows import norm_rows
 from .quantize import quantize
+from .two_level import two_level_convolve, two_level_geglu, two_level_linear, two_level_linears
 from .upsample_convolve import upsample_convolve
 
 KERNELS: dict[Callable[..., Any], Callable[..., Any]] = {
@@ -39,5 +40,9 @@ KERNELS: dict[Callable[..., Any], Callable[..., Any]] = {
     fused.norm_rows: norm_rows,
     fused.norm_rows_fp8: norm_rows,
     fused.quantize: quantize,
+    fused.two_level_convolve: two_level_convolve,
+    fused.two_level_geglu: two_level_geglu,
+    fused.two_level_linear: two_level_linear,
+    fused.two_level_linears: two_level_linears,
     fused.upsample_convolve: upsample_convolve,
 }

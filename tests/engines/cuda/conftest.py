@@ -9,3 +9,17 @@ from support.engines import CudaEngineOnCpu
 def engine():
     torch.manual_seed(0)
     return CudaEngine() if torch.cuda.is_available() else CudaEngineOnCpu()
+
+
+@pytest.fixture
+def set_matmul():
+    """Sets switches such as that of ComfyUI's `--fast` until the test ends. `monkeypatch` cannot undo these."""
+    matmul, before = torch.backends.cuda.matmul, {}
+
+    def set_switch(name, value):
+        before.setdefault(name, getattr(matmul, name))
+        setattr(matmul, name, value)
+
+    yield set_switch
+    for name, value in before.items():
+        setattr(matmul, name, value)

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from onediff_comfy.engines.cuda import archive, constants, fused
+from onediff_comfy.engines.cuda import archive, choice, constants, fused
 from onediff_comfy.engines.cuda.kernels import KERNELS, launch
 from onediff_comfy.runner.cli import kernel_check
 from onediff_comfy.runner.locate import PACK
@@ -24,6 +24,13 @@ every_card = pytest.mark.parametrize("generation", SHARED_MEMORY)
 def builds_for(generation):
     found = {variant: archive.build_for(variant, generation) for variant in archive.contents()["kernels"]}
     return {variant: build for variant, build in found.items() if build}
+
+
+def assembled(build, card, file, option):
+    ptxas = Path(pytest.importorskip("triton").__file__).parent / "backends/nvidia/bin/ptxas"
+    file.write_text(build["ptx"])
+    command = [ptxas, "--gpu-name", card, option, file, "-o", file.with_suffix(".cubin")]
+    return subprocess.run(command, capture_output=True, text=True)
 
 
 def test_it_was_built_from_these_sources():
@@ -45,13 +52,10 @@ def test_its_ptx_is_no_newer_than_the_cards_first_driver_needs(generation, newes
 
 @every_card
 def test_ptxas_accepts_every_build_that_a_card_would_load(generation, tmp_path):
-    ptxas = Path(pytest.importorskip("triton").__file__).parent / "backends/nvidia/bin/ptxas"
     card, builds = f"sm_{generation}" + "a" * (generation == archive.HOPPER), builds_for(generation)
 
     def assemble(number, build):
-        (file := tmp_path / f"{number}.ptx").write_text(build["ptx"])
-        command = [ptxas, "--gpu-name", card, "--opt-level", "1", file, "-o", file.with_suffix(".cubin")]
-        return subprocess.run(command, capture_output=True, text=True)
+        return assembled(build, card, tmp_path / f"{number}.ptx", "--opt-level=1")
 
     with ThreadPoolExecutor(2) as pool:
         for (variant, build), done in zip(
@@ -68,13 +72,26 @@ def test_ptxas_accepts_every_build_that_a_card_would_load(generation, tmp_path):
 
 
 @every_card
-def test_doctor_launches_exactly_what_a_card_has(generation, monkeypatch):
+def test_doctor_launches_exactly_what_a_card_has(generation, set_matmul, monkeypatch):
     shipped = builds_for(generation).keys()
     imitate(monkeypatch, generation)
     launched = without_a_driver(monkeypatch)
-    for plain, *args in kernel_check.cases(torch.device("cpu")):
-        KERNELS[plain](*args)
+    monkeypatch.setenv(choice.VARIABLE, "ours")
+    for fast in (False, True):
+        set_matmul("allow_fp16_accumulation", fast)
+        for plain, *args in kernel_check.cases(torch.device("cpu")):
+            KERNELS[plain](*args)
     assert launched == shipped
+
+
+@pytest.mark.parametrize("generation", [86, 120])
+def test_no_two_level_kernel_spills(generation, tmp_path):
+    builds = {variant: build for variant, build in builds_for(generation).items() if variant.startswith("two_level")}
+    assert len(builds) == 8
+    for variant, build in builds.items():
+        assert "f16.f16.f16.f16" in build["ptx"], variant
+        done = assembled(build, f"sm_{generation}", tmp_path / "kernel.ptx", "--verbose")
+        assert " 0 bytes spill stores" in done.stderr, variant
 
 
 def calls_of_width(width, dtype):

@@ -173,23 +173,23 @@ def test_fp8_is_close_follows_its_weights_and_takes_the_chosen_layers(engine, pe
 
 
 @pytest.mark.gpu
-def test_a_numeric_switch_reaches_a_captured_block(engine, monkeypatch):
+def test_a_numeric_switch_reaches_a_captured_block(engine, set_matmul):
     module = torch.nn.Sequential(*(torch.nn.Linear(512, 512) for _ in range(4))).cuda().requires_grad_(False)
     block, x, results = deployed(module, engine, 1), torch.randn(256, 512, device="cuda"), {}
     for allowed in (False, True, False):
-        monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", allowed)
+        set_matmul("allow_tf32", allowed)
         results[allowed] = [block(x) for _ in range(3)][-1]
         assert distance(results[allowed], module(x)) < 1e-6
     assert distance(results[True], results[False]) > 1e-5 and captures() == 2
 
 
 @pytest.mark.gpu
-def test_fp16_accumulation_leaves_no_product_to_our_kernels(engine, monkeypatch):
+def test_fp16_accumulation_leaves_no_product_to_our_kernels(engine, set_matmul):
     from torch.profiler import ProfilerActivity, profile
 
     block, launched = deployed(ready(Transformer()), engine, 1), {}
     for allowed in (False, True):
-        monkeypatch.setattr(torch.backends.cuda.matmul, "allow_fp16_accumulation", allowed)
+        set_matmul("allow_fp16_accumulation", allowed)
         inputs = block.module.inputs()
         block(*inputs), block(*inputs)
         with profile(activities=[ProfilerActivity.CUDA]) as launches:

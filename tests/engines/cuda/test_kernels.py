@@ -4,11 +4,11 @@ import pytest
 import torch
 from torch.utils._pytree import tree_map_only
 
-from onediff_comfy.engines.cuda import constants, fused
+from onediff_comfy.engines.cuda import choice, constants, fused
 from onediff_comfy.engines.cuda.kernels import KERNELS, launch
 from onediff_comfy.graph.tree import tensors_in
 from onediff_comfy.runner.cli import kernel_check
-from support.kernel_cases import cases, fp8_cases
+from support.kernel_cases import cases, fp8_cases, two_level_cases
 from support.launches import imitate, make_kernels_runnable
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -53,6 +53,7 @@ def test_kernel_matches_torch(name, dtype, monkeypatch):
 
 def test_every_kernel_has_a_case():
     every = [*cases(torch.float32, "cpu").values(), *fp8_cases(torch.float16, "cpu").values()]
+    every += two_level_cases("cpu").values()
     assert {plain for plain, _ in every} == KERNELS.keys()
 
 
@@ -118,6 +119,7 @@ def test_offsets_do_not_overflow_past_two_billion_elements():
 @pytest.mark.parametrize("generation", [75, 86, 89, None], ids=["RTX 20", "RTX 30", "RTX 40", "this card"])
 def test_every_build_that_this_card_can_run_agrees_with_torch(generation, monkeypatch):
     monkeypatch.undo()
+    monkeypatch.setenv(choice.VARIABLE, "ours")
     if generation:
         if generation > launch.card().generation:
             pytest.skip("this card is older")

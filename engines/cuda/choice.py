@@ -1,0 +1,73 @@
+"""Which kinds of work go to our kernels, and which to the library's.
+
+A race's result is kept on disk, so that a seed gives the same bits after a restart.
+"""
+
+import ctypes
+import functools
+import hashlib
+import json
+import logging
+import os
+
+import torch
+
+from ...graph.fallback import Fallback
+from ..disk import cache_folder
+from . import archive, driver, race
+from .kernels import launch
+
+log = logging.getLogger("onediff_comfy")
+
+VARIABLE = "ONEDIFF_COMFY_KERNELS"
+DEFAULT = {race.ATTENTION, race.GROUPED}
+"""The kinds whose kernels have been timed on a GPU."""
+_FIXED = {"": DEFAULT, "ours": set(race.HEATS), "library": set[str]()}
+_MARGIN = 1.05
+
+
+def ours(device: torch.device) -> set[str]:
+    """The first call may run the race, so it must not come from inside a capture."""
+    if (setting := _setting()) == "race":
+        return {kind for kind, speed_up in _speed_ups(device).items() if speed_up >= _MARGIN}
+    return _FIXED[setting]
+
+
+def describe(device: torch.device) -> str:
+    chosen, results = ours(device), _speed_ups(device) if _setting() == "race" else {}
+    remarks = {
+        kind: f" (ours {speed_up:.2f} times as fast)" if speed_up else " (ours cannot run or disagree)"
+        for kind, speed_up in results.items()
+    }
+    choices = (f"{kind} {'ours' if kind in chosen else 'torch'}{remarks.get(kind, '')}" for kind in race.HEATS)
+    return f"{', '.join(choices)}, by {f'{VARIABLE}={_setting()}' if _setting() else 'default'}"
+
+
+def _setting() -> str:
+    if (setting := os.environ.get(VARIABLE, "").strip().lower()) not in (*_FIXED, "race"):
+        raise Fallback(f"{VARIABLE} is {setting!r}", "set it to race, ours or library")
+    return setting
+
+
+@functools.cache
+def _speed_ups(device: torch.device) -> dict[str, float]:
+    with torch.cuda.device(device.index if device.type == "cuda" else -1):
+        file = cache_folder() / "races" / hashlib.sha256(repr(_circumstances()).encode()).hexdigest()[:16]
+        try:
+            kept = json.loads(file.read_bytes())
+            return {kind: float(kept[kind]) for kind in race.HEATS}
+        except (OSError, ValueError, LookupError, TypeError):
+            results = race.speed_ups(device)
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(json.dumps(results))
+    except OSError as error:
+        log.warning("The kernels will race again after a restart, because the result cannot be saved: %s", error)
+    return results
+
+
+def _circumstances() -> tuple[object, ...]:
+    """All that can change the result. torch's version stands for its libraries'."""
+    driver.check(driver.library().cuDriverGetVersion(ctypes.byref(version := ctypes.c_int())))
+    software = version.value, torch.__version__, archive.contents()["digest"]
+    return torch.cuda.get_device_name(), launch.card(), *software, launch.accumulates_in_half(torch.float16)
