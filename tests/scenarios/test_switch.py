@@ -91,9 +91,12 @@ def to_pipe(model):
 
 @pack_node(("PIPE",), file="STRING")
 def pipe_loader(file):
+    import comfy.model_patcher
+
     model, clip, vae = load(file)
     pipe = {"settings": {"file": file}, "parts": (clip, [vae]), "model": model, "again": model}
-    pipe["itself"] = pipe
+    if not hasattr(comfy.model_patcher, "PromptModelTracker"):  # Stock 0.33 itself overflows its stack on a cycle.
+        pipe["itself"] = pipe
     return (pipe,)
 
 
