@@ -64,8 +64,8 @@ def cases(device: torch.device) -> Iterator[Case]:
         yield from _on_tokens(partial(draw, dtype))
         if launch.has_fast_dot(dtype):
             yield from _products(partial(draw, dtype))
-        if dtype == torch.float16 and generation >= 80 and choice.ours(device) & {race.PRODUCTS, race.CONVOLUTIONS}:
-            yield from _two_level(partial(draw, dtype))
+            if dtype == torch.float16 and choice.ours(device) & {race.PRODUCTS, race.CONVOLUTIONS}:
+                yield from _two_level(partial(draw, dtype))
         if dtype in launch.HALF and generation >= 89:
             yield from _in_fp8(partial(draw, dtype))
 

@@ -151,12 +151,16 @@ def test_the_status_is_true_of_each_run(user):
         user.status("ModelSpeedup", pattern)
 
 
+def open_without_a_preview(user):
+    """The page would resize a node that shows a picture."""
+    user.open(plain())
+    user.edit("find('KSampler').connect(0, add('SaveAndHandOn'), 0); find('SaveImage').mode = 2")
+
+
 @needs_graphs
 def test_a_long_status_scrolls_and_leaves_a_saved_workflow_as_it_was(user, renderer):
-    user.open(plain())
+    open_without_a_preview(user)
     user.edit("""
-        find('KSampler').connect(0, add('SaveAndHandOn'), 0);
-        find('SaveImage').mode = 2;
         find('KSampler').title = 'A sampler with a long name. '.repeat(12);
         find('KSampler').setSize([2600, 262])""")
     user.open(user.exported()[0])  # Undo loads a workflow afresh, which tidies sizes and the order of the nodes.
@@ -195,11 +199,8 @@ def test_nodes_that_become_a_subgraph_stay_cached(user):
 
 @needs_graphs
 def test_a_subgraph_shows_the_status_of_our_nodes_on_a_badge(user, renderer):
-    user.open(plain())
-    user.edit("""
-        find('KSampler').connect(0, add('SaveAndHandOn'), 0);
-        find('SaveImage').mode = 2;
-        app.graph.convertToSubgraph(new Set(['ModelSpeedup', 'SelfAttentionGuidance'].map(find)))""")
+    open_without_a_preview(user)
+    user.edit("app.graph.convertToSubgraph(new Set(['ModelSpeedup', 'SelfAttentionGuidance'].map(find)))")
     user.badge("^$")
     user.click_the_canvas()
     before = user.exported()[0]["nodes"]

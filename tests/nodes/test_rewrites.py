@@ -90,6 +90,7 @@ def test_run_accelerate_speeds_up_a_stock_workflow_and_keeps_its_latent(comfyui,
     assert all(model["replays"] and model["work_in_graphs"] > 0.9 for model in report["reports"])
     assert report["compare"]["error"] < (0.2 if has_gpu() else 1e-4)
     saved = json.loads(Image.open(report["files"][-1]).info["prompt"])
+    assert {key: value["class_type"] for key, value in saved.items()} == {k: v["class_type"] for k, v in stock.items()}
     assert {key: prompts.links(value) for key, value in saved.items()} == {
         k: prompts.links(v) for k, v in stock.items()
     }

@@ -12,6 +12,7 @@ from .. import archive, driver
 from ..fused import Unfit
 
 HALF = (torch.float16, torch.bfloat16)
+_HALF_TILE_COST = 0.55
 
 
 class Card(NamedTuple):
@@ -42,6 +43,12 @@ def hopper_cores() -> int:
     """The number of multiprocessors if the card is a Hopper, else 0."""
     generation, cores = card()
     return cores if generation == archive.HOPPER else 0
+
+
+def prefers_half_tiles(half: int, whole: int) -> bool:
+    """Takes the number of each. Half tiles do less for their loads, but leave fewer multiprocessors idle at the end."""
+    cores = card().cores
+    return _HALF_TILE_COST * cdiv(half, cores) < cdiv(whole, cores)
 
 
 def has_fast_dot(dtype: torch.dtype) -> bool:

@@ -16,7 +16,6 @@ from .launch import HALF, Kernel, Tiles, cdiv
 from .linear_fp8 import linear_fp8
 
 _ROWS, _COLUMNS, _DEPTH_BYTES, _BAND = 128, 128, 128, 16
-_HALF_TILE_COST = 0.55
 _linear_geglu = Kernel("linear_geglu")
 
 
@@ -46,8 +45,7 @@ def _launch(x: Tensor, weight: Tensor, bias: Tensor, x_scale: Tensor, weight_sca
     width, depth = weight.shape[0] // 2, weight.shape[1]
     rows, step, scaled = x.numel() // depth, _DEPTH_BYTES // x.element_size(), x.dtype == FP8
     cores, tiles = launch.hopper_cores(), cdiv(rows, _ROWS) * (width // _COLUMNS)
-    # Half tiles do less for their loads, but leave fewer multiprocessors idle in the last round.
-    halved = not scaled and _HALF_TILE_COST * cdiv(2 * tiles, cores) < cdiv(tiles, cores)
+    halved = not scaled and launch.prefers_half_tiles(2 * tiles, tiles)
     columns, stages = (_COLUMNS // 2, 5) if halved else (_COLUMNS, 3 if scaled else 4)
     programs = min(cores, tiles * _COLUMNS // columns)
     out = bias.new_empty((*x.shape[:-1], width))

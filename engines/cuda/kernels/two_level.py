@@ -18,7 +18,7 @@ from .linear_geglu import linear_geglu
 RUN = 64
 """The terms that are summed in fp16. A layer's input channels must be a multiple of it."""
 
-_ROWS, _HALF_TILE_COST = 128, 0.55
+_ROWS = 128
 _linear, _convolve = Kernel("two_level_linear"), Kernel("two_level_convolve")
 
 
@@ -96,9 +96,8 @@ def two_level_convolve(
 
 
 def _tiling(rows: int, columns: int, parts: int = 1) -> tuple[int, int] | None:
-    """The number of tiles and their width. Half tiles do less for their loads, but waste less at the edges."""
-    cores = launch.card().cores
+    """The number of tiles and their width."""
     half, whole = (cdiv(rows, _ROWS) * cdiv(columns, width) * parts for width in (64, 128))
-    if rows < _ROWS or half < cores or not launch.has_fast_dot(torch.float16):
+    if rows < _ROWS or half < launch.card().cores or not launch.has_fast_dot(torch.float16):
         return None
-    return (half, 64) if _HALF_TILE_COST * cdiv(half, cores) < cdiv(whole, cores) else (whole, 128)
+    return (half, 64) if launch.prefers_half_tiles(half, whole) else (whole, 128)

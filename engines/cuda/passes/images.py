@@ -7,7 +7,7 @@ from torch import fx
 from ....graph.edit import arguments, calls, insert, is_call, is_private, is_weight, replace
 from ....graph.spec import spec
 from .. import constants, fused
-from .patterns import same_shape, same_type, terms
+from .patterns import on_all_axes, same_shape, same_type, terms
 
 
 def fold_upsampling(graph: fx.Graph) -> None:
@@ -16,9 +16,10 @@ def fold_upsampling(graph: fx.Graph) -> None:
         if not (is_private(large, "interpolate") and is_weight(weight) and same_type(node, large, weight, bias)):
             continue
         x, size, factor, mode = arguments(large, "input", size=None, scale_factor=None, mode="nearest")
-        doubles = factor is not None and _all(factor, 2) and mode in ("nearest", "nearest-exact")
+        doubles = on_all_axes(factor) == 2 and mode in ("nearest", "nearest-exact")
         fits = doubles or (factor is None and isinstance(size, (tuple, list)) and mode == "nearest")
-        if fits and len(spec(x).shape) == 4 and spec(weight).shape[2:] == (3, 3) and all(_all(g, 1) for g in geometry):
+        is_plain = spec(weight).shape[2:] == (3, 3) and all(on_all_axes(each) == 1 for each in geometry)
+        if fits and is_plain and len(spec(x).shape) == 4:
             replace(node, fused.upsample_convolve, x, size, weight, insert(node, constants.quarters, weight), bias)
 
 
@@ -27,8 +28,8 @@ def split_convolutions(graph: fx.Graph) -> None:
         x, weight, bias, *geometry = _convolution(node)
         if len(spec(x).shape) != 4 or not same_type(node, x, weight, bias or weight):
             continue
-        stride, padding, _, groups = geometry
-        if spec(weight).shape[2:] == (1, 1) and _all(stride, 1) and _all(padding, 0) and groups == 1:
+        stride, padding, _, groups = map(on_all_axes, geometry)
+        if spec(weight).shape[2:] == (1, 1) and (stride, padding, groups) == (1, 0, 1):
             call: tuple[Any, ...] = (fused.pointwise, x, weight)
         else:
             laid = insert(node, constants.channels_last, weight, like=weight) if is_weight(weight) else weight
@@ -113,10 +114,6 @@ def _with_silu(node: fx.Node) -> fx.Node:
 
 def _convolution(node: fx.Node) -> list[Any]:
     return arguments(node, "input", "weight", bias=None, stride=1, padding=0, dilation=1, groups=1)
-
-
-def _all(setting: Any, value: int) -> bool:
-    return all(item == value for item in (setting if isinstance(setting, (tuple, list)) else (setting,)))
 
 
 def _without_bias(node: fx.Node) -> tuple[Any, Any]:

@@ -31,6 +31,12 @@ def same_shape(node: fx.Node, *others: fx.Node) -> bool:
     return all(spec(other).shape == spec(node).shape for other in others)
 
 
+def on_all_axes(setting: Any) -> Any:
+    """The value of a setting such as a stride, or None if it differs between the axes."""
+    values = set(setting) if isinstance(setting, (tuple, list)) else {setting}
+    return values.pop() if len(values) == 1 else None
+
+
 def rms_norm_of(node: fx.Node) -> tuple[fx.Node, fx.Node, float] | None:
     """The input, the weight and the epsilon, if `node` is an RMSNorm with a weight over the last axis."""
     if not is_call(node, "rms_norm"):

@@ -9,7 +9,7 @@ from ....graph.edit import arguments, calls, insert, is_call, is_private, replac
 from ....graph.spec import spec
 from .. import fused
 from ..kernels.two_level import RUN
-from .patterns import same_shape, same_type, terms
+from .patterns import on_all_axes, same_shape, same_type, terms
 
 _DTYPE = torch.float16
 
@@ -43,8 +43,8 @@ def take_products(graph: fx.Graph) -> None:
 def take_convolutions(graph: fx.Graph) -> None:
     for node in calls(graph, "convolve"):
         x, weight, *geometry, groups = arguments(node, "input", "weight", "stride", "padding", "dilation", "groups")
-        stride, padding, dilation = map(_on_both_axes, geometry)
-        if spec(weight).shape[2:] == (3, 3) and stride and padding in (0, 1) and dilation == groups == 1:
+        stride, padding, dilation = map(on_all_axes, geometry)
+        if spec(weight).shape[2:] == (3, 3) and type(stride) is int and padding in (0, 1) and dilation == groups == 1:
             _take_convolution(node, x, weight, stride, padding)
 
 
@@ -68,8 +68,3 @@ def _with_residual(orders: list[tuple[fx.Node, fx.Node]]) -> tuple[Any, ...] | N
         if is_bare and product is not residual and same_shape(product, residual):
             return fused.two_level_linear, *product.args[:3], residual
     return None
-
-
-def _on_both_axes(setting: Any) -> int | None:
-    first, *others = setting if isinstance(setting, (tuple, list)) else (setting,)
-    return first if type(first) is int and all(other == first for other in others) else None
