@@ -27,13 +27,17 @@ from suites import SUITES, WORKS  # noqa: E402
 
 ROWS = {
     "stock": [],
+    "highvram": ["--highvram"],  # Stock.
     "ours": [],
+    "all_ours": [],
+    "library": [],
     "restarted": [],  # Ours again, on the kernel caches that it left.
     "other": [],  # Ours from another checkout.
     "peer": ["--disable-cuda-malloc", "--highvram"],
     "compiled": [],
     "fp32": ["--force-fp32", "--fp32-vae"],  # It is not timed. It gives the errors and the floor.
 }
+_KERNELS = {"all_ours": "ours", "library": "library"}
 _CACHES = ("CUDA_CACHE_PATH", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")
 
 
@@ -45,6 +49,7 @@ class Side:
         self.name = f"{row}, {free:g} GiB" if free else row
         caches = {name: str(scratch / row.replace("restarted", "ours") / works[0] / name) for name in _CACHES}
         caches |= {"TORCHINDUCTOR_COMPILE_THREADS": "4"} | ({_CLONE: options.other} if row == "other" else {})
+        caches |= {"ONEDIFF_COMFY_KERNELS": _KERNELS[row]} if row in _KERNELS else {}
         self.pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
         with patch.dict(os.environ, caches, TQDM_DISABLE="1"):
             self.ready = self.pool.submit(worker.start, row, ROWS[row], works, options, scratch)
@@ -110,6 +115,7 @@ def main() -> None:
     parser.add_argument("works", nargs="+", choices=[*SUITES, *WORKS], help="suites or single works")
     parser.add_argument("--rows", nargs="+", choices=ROWS, default=["stock", "ours"], help="the first is the baseline")
     parser.add_argument("--other", help="the checkout for the row `other`")
+    parser.add_argument("--gguf", help="the folder of the ComfyUI-GGUF pack, for `flux_gguf`")
     parser.add_argument("--flags", default="", help="ComfyUI's own flags, as --flags='--highvram'")
     parser.add_argument("--free", nargs="+", type=float, default=[0], help="GiB of VRAM; 0 is the whole card")
     parser.add_argument("--slice", type=int, default=0, help="keep to this many multiprocessors, as on an RTX card")

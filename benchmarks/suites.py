@@ -10,7 +10,7 @@ from onediff_comfy.runner.bench.queues import Files, Queue
 from onediff_comfy.runner.result import Prompt
 from onediff_comfy.runner.standins import zoo
 
-LORA = "seeded_lora.safetensors"
+LORA, GGUF = "seeded_lora.safetensors", "seeded_flux.gguf"
 
 
 @dataclass(frozen=True)
@@ -60,6 +60,23 @@ def _transformer(family: str, form: str, tokens: int, cfg: float, size: str, see
     return _sped_up(nodes, "ModelSpeedup", "model")
 
 
+def _patched_flux(family: str, patch: dict[str, Any], reference: bool, size: str, seed: int) -> Prompt:
+    nodes = _transformer(family, "", 512, 1, size, seed)
+    nodes["patch"], nodes["base"]["inputs"]["model"] = (
+        node(patch["class_type"], model=["ours", 0], **patch["inputs"]),
+        ["patch", 0],
+    )
+    if reference:
+        nodes["latent_image"]["class_type"] = "EmptyFlux2LatentImage"
+        nodes["edit"] = node("ReferenceLatent", conditioning=["positive", 0], latent=["latent_image", 0])
+        nodes["base"]["inputs"]["positive"] = ["edit", 0]
+    return nodes
+
+
+def _gguf(size: str, seed: int) -> Prompt:
+    return _transformer("flux", "", 512, 1, size, seed) | {"loader": node("UnetLoaderGGUF", unet_name=GGUF)}
+
+
 def _wan_vae(frames: int, height: int, width: int, size: str, seed: int) -> Prompt:
     sides = {"height": height, "width": width} if size == "full" else {"height": 4, "width": 4}
     nodes = {"loader": node("VAELoader", vae_name=f"{size}_wan_vae.safetensors")}
@@ -95,6 +112,7 @@ _FP8 = "quantization_booster", node(
     "OneDiffOnlineQuantizationBooster", quantized_conv_percentage=100, quantized_linear_percentage=100,
     conv_compute_density_threshold=100, linear_compute_density_threshold=300,
 )  # fmt: skip
+_NAG = node("NAGuidance", nag_scale=5.0, nag_alpha=0.5, nag_tau=1.5)
 _TOKENS_AND_CFG = {"flux": (512, 1), "z_image": (64, 1), "qwen_image": (64, 1), "cosmos": (512, 4), "sd3": (154, 4)}
 
 SUITES: dict[str, dict[str, Work]] = {
@@ -125,6 +143,13 @@ SUITES: dict[str, dict[str, Work]] = {
         for family, settings in _TOKENS_AND_CFG.items()
         for form in ("", "_int8", "_fp8")
     },
+    "patched": {
+        "flux_nag": Work("Flux with NAG", partial(_patched_flux, "flux", _NAG, False), is_alone=True),
+        "flux_kv": Work(
+            "Flux 2 with KV Cache", partial(_patched_flux, "flux2", node("FluxKVCache"), True), is_alone=True
+        ),
+        "flux_gguf": Work("Flux as Q8_0", _gguf, is_alone=True),
+    },
     "vaes": {
         "wan_picture": Work("Wan VAE, 1024x1024", partial(_wan_vae, 1, 128, 128), is_alone=True),
         "wan_video": Work("Wan VAE, 17 frames of 832x480", partial(_wan_vae, 5, 60, 104), is_alone=True),
@@ -138,7 +163,7 @@ SUITES: dict[str, dict[str, Work]] = {
 }
 WORKS = {name: work for suite in SUITES.values() for name, work in suite.items()}
 
-_MODEL = {"stock": None, "fp32": None, "peer": "PeerModel", "compiled": "TorchCompileModel"}
+_MODEL = {"stock": None, "highvram": None, "fp32": None, "peer": "PeerModel", "compiled": "TorchCompileModel"}
 _OURS = {"ModelSpeedup": "model", "ControlnetSpeedup": "control_net", "VaeSpeedup": "vae", "DeployPipeline": "pipeline"}
 _OURS["UpscaleModelSpeedup"] = "upscale_model"
 

@@ -6,12 +6,13 @@ import gc
 import shlex
 import statistics
 import uuid
+from contextlib import nullcontext
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 import card
-from suites import LORA, WORKS, for_row, node
+from suites import GGUF, LORA, WORKS, for_row, node
 
 from onediff_comfy.runner.compare import relative_error
 from onediff_comfy.runner.headless import Headless
@@ -40,6 +41,11 @@ def start(row: str, flags: list[str], works: list[str], options: argparse.Namesp
     from onediff_comfy.runner.bench.lora import write_lora
 
     comfyui.add_nodes(extra_nodes.nodes(row, works))
+    if "flux_gguf" in works:
+        from quantised import write_q8_0
+
+        write_q8_0(comfyui.stand_in(f"{options.size}_flux.safetensors"), comfyui.models / "diffusion_models" / GGUF)
+        comfyui.load_pack(options.gguf)
     for prompt in map(_prompt, works):
         provide_named(prompt)
         if "lora" in prompt and not (lora := comfyui.models / "loras" / LORA).exists():
@@ -93,7 +99,7 @@ def _reference(name: str) -> float:
     torch.backends.cudnn.allow_tf32, counter = False, FlopCounterMode(display=False)
     torch.save(_run(name, steps=1)["first_call"], _saved("fp32", name))
     prompt = {key: each for key, each in _prompt(name, steps=1).items() if not key.startswith("end")}
-    with counter:
+    with nullcontext() if name == "flux_gguf" else counter:  # GGUF's tensors fail under the counter.
         _side.comfyui.run(prompt | {"end": node("Discard", value=["base", 0])})
     _side.comfyui.free_memory()
     return counter.get_total_flops()

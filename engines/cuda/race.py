@@ -90,7 +90,7 @@ def _speed_up(heats: Iterator[Heat]) -> float:
                 return 0.0
         except fused.Unfit:  # The library takes this shape whoever wins.
             continue
-        rounds = [(_milliseconds(ours), _milliseconds(library)) for _ in range(_ROUNDS)]
+        rounds = [(milliseconds(ours), milliseconds(library)) for _ in range(_ROUNDS)]
         ours_ms += min(mine for mine, _ in rounds)
         library_ms += min(theirs for _, theirs in rounds)
     return ours_ms and library_ms / ours_ms
@@ -101,7 +101,7 @@ def _agree(ours: Tensor, theirs: Tensor) -> bool:
     return bool(distance <= _TOLERANCE * length)
 
 
-def _milliseconds(call: Callable[[], Any]) -> float:
+def milliseconds(call: Callable[[], Any]) -> float:
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     torch.cuda._sleep(_HEAD_START)
     start.record()

@@ -107,7 +107,7 @@ def test_only_a_kernel_that_agrees_is_timed(kernel, speed_up, monkeypatch):
     imitate(monkeypatch, 86)
     monkeypatch.setitem(KERNELS, fused.geglu, kernel)
     monkeypatch.setattr(race, "HEATS", {"kind": lambda draw: iter([(fused.geglu, library, draw(4, 32))])})
-    monkeypatch.setattr(race, "_milliseconds", lambda call: 6.0 if call.func is library else 2.0)
+    monkeypatch.setattr(race, "milliseconds", lambda call: 6.0 if call.func is library else 2.0)
     state = torch.get_rng_state()
     assert race.speed_ups(CPU) == {"kind": speed_up}
     assert torch.equal(torch.get_rng_state(), state)
