@@ -53,6 +53,8 @@ class Side:
         self.pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
         with patch.dict(os.environ, caches, TQDM_DISABLE="1"):
             self.ready = self.pool.submit(worker.start, row, ROWS[row], works, options, scratch)
+        if row == "fp32":
+            self.pool.shutdown(wait=False)
 
     def take_turn(self, name: str) -> dict[str, Any]:
         self.pool.submit(int).result()  # Its garbage collection is over.
@@ -91,10 +93,10 @@ def run(names: list[str], options: argparse.Namespace, scratch: Path) -> dict[st
         Side(row, free, works, options, scratch)
         for row in options.rows
         for free in ([0] if row == "fp32" else options.free)
-        for works in ([[name] for name in names] if row in worker.COMPILING else [names])
+        for works in ([[name] for name in names] if row in (*worker.COMPILING, "fp32") else [names])
     ]
     prepared = {side: side.ready.result() for side in sides}
-    flops = next((prepared.pop(side) for side in sides if side.row == "fp32"), {})
+    flops = {name: count for side in sides if side.row == "fp32" for name, count in prepared.pop(side).items()}
     machines = [side.pool.submit(worker.machine).result() for side in prepared]
     results: dict[str, Any] = {"machine": machines[0], "flops": flops, "sides": {side.name: {} for side in prepared}}
     for name in names:

@@ -39,6 +39,7 @@ def start(row: str, flags: list[str], works: list[str], options: argparse.Namesp
     import extra_nodes
 
     from onediff_comfy.runner.bench.lora import write_lora
+    from onediff_comfy.runner.standins.zoo import building
 
     comfyui.add_nodes(extra_nodes.nodes(row, works))
     if "flux_gguf" in works:
@@ -52,6 +53,11 @@ def start(row: str, flags: list[str], works: list[str], options: argparse.Namesp
             write_lora(comfyui.stand_in(prompt["checkpoint"]["inputs"]["ckpt_name"]), lora)
     comfyui.object_info = functools.cache(comfyui.object_info)
     comfyui.object_info()
+    # The zoo's weights are drawn now, so that no first run pays for that.
+    building.load_model, building.load_vae = map(functools.cache, (building.load_model, building.load_vae))
+    for loader in (_prompt(name).get("loader", {}) for name in works):
+        if loader.get("class_type") in ("ZooModel", "ZooVae"):
+            comfyui.run({"loader": loader, "end": node("Discard", value=["loader", 0])})
     gc.collect()
     if row == "fp32":
         return {name: _reference(name) for name in works if name != "diffusers"}

@@ -17,8 +17,8 @@ pytest_plugins = ["onediff_comfy.runner.pytest_plugin"]
 
 if not has_gpu():
     os.environ.setdefault("TRITON_INTERPRET", "1")
-    # Tiny models gain nothing from threads, and on a busy machine they wait for each other many times over.
-    os.environ.setdefault("OMP_NUM_THREADS", "1")
+# Tiny models gain nothing from threads, and on a busy machine they wait for each other many times over.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
 def pytest_addoption(parser):
