@@ -35,7 +35,9 @@ def markdown(results: dict[str, Any]) -> Iterator[str]:
         for column in columns.values() if key == "first_s" else ():
             column |= {"all": sum(column.values())} if len(column) == len(names) > 1 else {}
         if key == "ms" and "TFLOP/s" in machine:
-            columns["floor"] = {name: flops / machine["TFLOP/s"] / 1e9 for name, flops in results["flops"].items()}
+            columns["floor"] = {
+                name: flops / machine["TFLOP/s"] / 1e9 for name, flops in results["flops"].items() if flops
+            }
         yield from ["", f"| {title} | {' | '.join(columns)} |", "|---" * (len(columns) + 1) + "|"] if names else ()
         for name in dict.fromkeys(name for column in columns.values() for name in column):
             yield f"| {name} | {' | '.join(_cell(columns, side, name, key in _TIMES) for side in columns)} |"

@@ -114,14 +114,16 @@ def _reference(name: str) -> float:
 def measure(name: str) -> dict[str, Any]:
     import torch
 
-    options, first = _side.options, _run(name)
+    if WORKS[name].is_alone:
+        card.forget_peak()
+    options, left_over, first = _side.options, card.peak() * WORKS[name].is_alone, _run(name)
     entry = {"first_s": first["seconds"], "first_nodes_s": first["nodes_s"], "status": first["status"]}
     runs = [first]
     if WORKS[name].is_warmed:
         card.forget_peak()
         runs = [_run(name), _run(name)]
         same = [all(map(torch.equal, run["results"], runs[-1]["results"])) for run in (first, runs[0])]
-        entry |= {"warm_s": min(run["seconds"] for run in runs), "peak_gib": card.peak(), "repeats": same}
+        entry |= {"warm_s": min(run["seconds"] for run in runs), "peak_gib": card.peak() - left_over, "repeats": same}
     steps = [1000 * seconds for run in runs for seconds in run["steps"]]
     node_ms = {key: 1000 * min(run["nodes_s"].get(key, 0) for run in runs) for key in ("base", "decode picture")}
     entry |= {"ms": statistics.median(steps or [node_ms["base"]]), "node_ms": node_ms["base"]}

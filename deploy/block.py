@@ -239,7 +239,8 @@ class DeployableBlock:
 
         on_break, layout = attempt.journal.reader(replay.watches), not self._channels_last
         try:
-            outcome = replay(attempt.inputs, attempt.weights, on_break, recorded_layout=layout, run_piece=run_piece)
+            with contextlib.nullcontext() if context.policy.is_repeated else context.engine.uncaptured():
+                outcome = replay(attempt.inputs, attempt.weights, on_break, recorded_layout=layout, run_piece=run_piece)
         finally:
             attempt.journal.check_last_patch()
         if context.on_replay:

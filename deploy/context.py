@@ -39,7 +39,7 @@ class Policy:
     loader_state: frozenset[str] = frozenset()
     """The attributes in which a loader keeps its own records on the modules. They do not change a result."""
     is_repeated: bool = True
-    """Whether a run calls each block so often that a capture pays by itself."""
+    """Whether a run calls each block so often that a capture pays."""
     calls_layers: bool = False
     """Whether a layer that cannot be read is called, as `live.py` describes. Otherwise its block falls back."""
     is_quantized: Callable[[nn.Module], bool] = lambda layer: False

@@ -173,7 +173,7 @@ class FullGraphs:
         context.report, context.on_replay = graph.report, include
         try:
             call.module = build_proxy(lambda path, block: partial(unwatched, block))
-            with context.engine.recording_full_graph():
+            with context.engine.uncaptured():
                 outcome = recorder.watch(lambda: call.run(_no_breaks, recorder))
         finally:
             context.report, context.on_replay = report, None

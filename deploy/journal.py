@@ -85,8 +85,7 @@ class Journal:
         inputs = self._call.tensors
         if not self._entries:
             self._weights = self._guard.attributes.weights()
-        storages = {tensor.untyped_storage().data_ptr() for tensor in tensors_in(arguments)}
-        exposed = [i for i, tensor in enumerate(inputs) if tensor.untyped_storage().data_ptr() in storages]
+        exposed = [] if self._live.only_reads(site) else _sharing_memory(inputs, arguments)
         for position in exposed:
             if position not in self._first_values:
                 self._first_values[position] = inputs[position].clone()
@@ -100,3 +99,8 @@ class Journal:
 
     def _is_unchanged(self, watch: Watch | Guard) -> bool:
         return watch.holds() and self._weights.holds()
+
+
+def _sharing_memory(inputs: Sequence[Tensor], arguments: Any) -> list[int]:
+    storages = {tensor.untyped_storage().data_ptr() for tensor in tensors_in(arguments)}
+    return [position for position, tensor in enumerate(inputs) if tensor.untyped_storage().data_ptr() in storages]

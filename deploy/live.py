@@ -24,6 +24,7 @@ from ..graph.recorder import Recorder
 from ..graph.sizes import Size
 from ..graph.tape import call_layer
 from ..graph.tree import PLAIN, Constant, flatten
+from ..register_comfy.sources import is_a_label
 from .call import OnBreak
 from .context import Context
 from .guards.guard import Guard
@@ -153,12 +154,16 @@ class LiveLayers:
             flatten((args, kwargs))
         except Fallback:  # It may be passed a stand-in, so the tripwire has to stop it.
             return self.by_path[path]._call_impl(*args, **kwargs)
-        with recorder.lending() if recorder and self.ways[path] is Way.FOREIGN else nullcontext():
+        with recorder.lending() if recorder and self.only_reads(LayerSite(path)) else nullcontext():
             return on_break(LayerSite(path), (args, kwargs))
 
     def invoke(self, site: LayerSite, arguments: Any) -> Any:
         args, kwargs = stock_arguments(*arguments)
-        return self.by_path[site.path]._call_impl(*args, **kwargs)
+        result = self.by_path[site.path]._call_impl(*args, **kwargs)
+        return result.as_subclass(Tensor) if is_a_label(type(result)) else result
+
+    def only_reads(self, site: Any) -> bool:
+        return isinstance(site, LayerSite) and self.ways[site.path] is Way.FOREIGN
 
     def _record(self, recorder: Recorder, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
         if not all(isinstance(each, Tensor) or type(each) in (*PLAIN, Size) for each in (*args, *kwargs.values())):

@@ -74,7 +74,9 @@ class Replay:
                 activations = [values[i] for i in step.inputs] + [evaluate(size, values) for size in step.sizes]
                 made = run_piece(step, next(runners), activations, [weights[i] for i in step.weights])
                 if recorded_layout or index + 1 < len(program.steps):
-                    made = [_restride(tensor, program.specs[i]) for tensor, i in zip(made, step.outputs, strict=True)]
+                    made = [
+                        _restride(tensor, program.specs.get(i)) for tensor, i in zip(made, step.outputs, strict=True)
+                    ]
             elif isinstance(step, Break):
                 made = _tensors_from(step, on_break(step.site, fill(step.arguments, values)), program.any_size)
             else:
@@ -96,7 +98,9 @@ def _tensors_from(step: Break, result: Any, any_size: bool) -> list[torch.Tensor
     return tensors
 
 
-def _restride(tensor: torch.Tensor, spec: Spec) -> torch.Tensor:
+def _restride(tensor: torch.Tensor, spec: Spec | None) -> torch.Tensor:
+    if spec is None:
+        return tensor
     order = sorted(range(tensor.ndim), key=lambda axis: -spec.stride[axis])
     if 0 in spec.stride or order == sorted(order):  # An expanded tensor cannot be written to.
         return tensor.contiguous()

@@ -9,6 +9,7 @@ import torch
 
 from ..graph.fallback import Fallback
 
+_MANY_OBJECTS = 2000
 _PATIENCE = 30
 """Seconds. The thread whose turn it is may itself be waiting for this one."""
 
@@ -25,10 +26,19 @@ def turn(device: torch.device) -> Iterator[None]:
         stack.callback(_lock.release)
         if gc.isenabled():  # Building makes many objects, and a full collection takes up to a second.
             gc.disable()
-            stack.callback(gc.enable)
+            stack.callback(_collect_again)
         if device.type == "cuda":
             _wait_for_the_last_user(device)
         yield
+
+
+def _collect_again() -> None:
+    """So many new objects would set off a full collection. They join the oldest ones without being counted as new."""
+    if gc.get_count()[0] > _MANY_OBJECTS > gc.get_freeze_count():  # What another pack has frozen stays so.
+        gc.collect(0)
+        gc.freeze()
+        gc.unfreeze()
+    gc.enable()
 
 
 def _wait_for_the_last_user(device: torch.device) -> None:

@@ -96,8 +96,8 @@ class Engine(ABC):
         """Around the eager call that a result is checked against."""
         return nullcontext()
 
-    def recording_full_graph(self) -> AbstractContextManager[Any]:
-        """Around the block calls that are about to become a full graph."""
+    def uncaptured(self) -> AbstractContextManager[Any]:
+        """Around block calls that get no captures of their own: they become a full graph, or they are too few."""
         return nullcontext()
 
     def compile_full_graph(self, graph: fx.Graph) -> Executable:

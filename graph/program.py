@@ -40,5 +40,8 @@ class Program:
     """A formula is a condition on the sizes."""
     result: Hashable
     specs: dict[int, Spec]
-    """The recorded layout of each tensor that leaves a piece."""
+    """The recorded layout of each tensor that leaves a piece.
+
+    Views that no patch or caller can write to have none. Their nodes are marked `is_borrowed`, and need no copy.
+    """
     any_size: bool

@@ -335,7 +335,7 @@ class Recorder(TorchFunctionMode):
         if tensor.device != self._device:
             raise Fallback(f"the operation {name} leaves {self._device}")
         for source, value in zip(sources, reads, strict=True):
-            if _address(source) == _address(tensor):
+            if _address(source) == _address(tensor) != 0:  # Tensors with no values all have the address 0.
                 return self._track(tensor, value.storage)
         return self._track(tensor, Storage(True))
 

@@ -79,10 +79,13 @@ def divide(sections: list[Section], result: Hashable, *, any_size: bool) -> Prog
         conditions = [op for op in section.ops if isinstance(op, Formula)]
         early = [condition for condition in conditions if not _reads(condition, made)]
         if outputs := [value for number, value in made.items() if number in needed]:
-            piece = _PieceBuilder(made).build(section.ops, outputs, handed_on)
+            borrowed = [
+                value for value in outputs if value.number not in handed_on and _may_stay_a_view(value, section)
+            ]
+            piece = _PieceBuilder(made).build(section.ops, outputs, handed_on, borrowed)
             steps.append(piece)
             needed.update(piece.inputs, (dim.number for size in piece.sizes for dim in dims(size)))
-            specs.update((value.number, value.spec) for value in outputs)
+            specs.update((value.number, value.spec) for value in outputs if value not in borrowed)
         elif len(early) < len(conditions):
             raise Fallback("the block computes a tensor only to look at its size")
         steps += reversed(early)
@@ -92,6 +95,15 @@ def divide(sections: list[Section], result: Hashable, *, any_size: bool) -> Prog
 
 def _results(op: Op) -> list[Value]:
     return op.result if isinstance(op.result, list) else [op.result]
+
+
+def _may_stay_a_view(value: Value, section: Section) -> bool:
+    """A view of a piece's input or of a linear layer's result. Any other source may be a copy that a pass removes."""
+    root = value
+    while root.view:
+        root = root.view[0].reads[0]
+    makers = [op.function for op in section.ops if isinstance(op, Op) and root in _results(op)]
+    return root is not value and not value.storage.writes and makers in ([], [torch.nn.functional.linear])
 
 
 def overlap(first: Value, second: Value) -> bool:
@@ -141,7 +153,7 @@ class _PieceBuilder:
         self._nodes: dict[int, fx.Node] = {}
         self._sizes: dict[Expression, fx.Node] = {}
 
-    def build(self, ops: list[Op | Formula], outputs: list[Value], handed_on: set[int]) -> Piece:
+    def build(self, ops: list[Op | Formula], outputs: list[Value], handed_on: set[int], borrowed: list[Value]) -> Piece:
         calls = [op for op in ops if isinstance(op, Op)]
         reads = list(dict.fromkeys(value for op in calls for value in op.reads if value.number not in self._made))
         seen_outside = [value for value in outputs if value.number in handed_on]
@@ -160,6 +172,8 @@ class _PieceBuilder:
                 self._call(op)
             elif _reads(op, self._made):
                 self._size(op)
+        for value in borrowed:
+            self._nodes[value.number].meta["is_borrowed"] = True
         self._graph.output(tuple(self._nodes[value.number] for value in outputs))
         self._graph.erase_node(self._after_sizes)
         return Piece(

@@ -6,6 +6,8 @@ import inspect
 import textwrap
 from types import CodeType
 
+from torch import Tensor
+
 _pure_codes: set[CodeType] = set()
 _PURE_SOURCES = {
     # Easy-Use and LayerDiffuse wrap every transformer layer when they are imported. The wrapper stores the options
@@ -17,6 +19,8 @@ _PURE_SOURCES = {
     "attention_override_sage": {"5697b437c9fd95d3"},
     "attention_override_flash": {"057aec520c276e12"},
 }
+_LABELS = {"14f5e36ffd545da4"}  # ComfyUI-GGUF 795e451
+"""Subclasses of `Tensor` that only label a weight. torch passes the class on to whatever is computed from it."""
 
 
 @functools.cache
@@ -26,7 +30,21 @@ def fingerprint(code: CodeType) -> str:
         lines = textwrap.dedent(inspect.getsource(code)).splitlines()
     except OSError:
         return ""
-    return hashlib.sha256("\n".join(filter(None, map(str.rstrip, lines))).encode()).hexdigest()[:16]
+    return _digest("\n".join(filter(None, map(str.rstrip, lines))))
+
+
+def class_fingerprint(kind: type) -> str:
+    """A digest of the methods and properties that the class itself defines."""
+    members = [getattr(member, "fget", getattr(member, "__func__", member)) for member in vars(kind).values()]
+    return _digest(" ".join(fingerprint(member.__code__) for member in members if hasattr(member, "__code__")))
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+
+def is_a_label(kind: type) -> bool:
+    return kind.__bases__ == (Tensor,) and class_fingerprint(kind) in _LABELS
 
 
 def vouch_for(code: CodeType) -> None:

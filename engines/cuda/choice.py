@@ -12,7 +12,7 @@ import os
 
 import torch
 
-from ...graph.fallback import Fallback
+from ...graph.fallback import Fallback, is_out_of_memory
 from ..disk import cache_folder
 from . import archive, driver, race
 from .kernels import launch
@@ -20,32 +20,37 @@ from .kernels import launch
 log = logging.getLogger("onediff_comfy")
 
 VARIABLE = "ONEDIFF_COMFY_KERNELS"
-DEFAULT = {race.ATTENTION, race.GROUPED}
-"""The kinds whose kernels have been timed on a GPU."""
-_FIXED = {"": DEFAULT, "ours": set(race.HEATS), "library": set[str]()}
-_MARGIN = 1.05
+_KINDS = [kind for kind in race.HEATS if kind != race.WIDE]
+_FORCED = {"ours": set(_KINDS), "library": set[str]()}
 
 
 def ours(device: torch.device) -> set[str]:
     """The first call may run the race, so it must not come from inside a capture."""
-    if (setting := _setting()) == "race":
-        return {kind for kind, speed_up in _speed_ups(device).items() if speed_up >= _MARGIN}
-    return _FIXED[setting]
+    if setting := _setting():
+        return _FORCED[setting]
+    try:
+        return {kind for kind, speed_up in _speed_ups(device).items() if speed_up >= race.MARGIN}
+    except RuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
+        log.warning("VRAM is too short to time our kernels against torch's, so torch's are used for now")
+        return set()
 
 
 def describe(device: torch.device) -> str:
-    chosen, results = ours(device), _speed_ups(device) if _setting() == "race" else {}
+    chosen, results = ours(device), {} if _setting() else _speed_ups(device)
     remarks = {
         kind: f" (ours {speed_up:.2f} times as fast)" if speed_up else " (ours cannot run or disagree)"
         for kind, speed_up in results.items()
     }
-    choices = (f"{kind} {'ours' if kind in chosen else 'torch'}{remarks.get(kind, '')}" for kind in race.HEATS)
-    return f"{', '.join(choices)}, by {f'{VARIABLE}={_setting()}' if _setting() else 'default'}"
+    choices = [f"{kind} {'ours' if kind in chosen else 'torch'}{remarks.get(kind, '')}" for kind in _KINDS]
+    choices += [f"in {race.WIDE}"] * (race.WIDE in chosen)
+    return f"{', '.join(choices)}, by {f'{VARIABLE}={_setting()}' if _setting() else 'a race on this card'}"
 
 
 def _setting() -> str:
-    if (setting := os.environ.get(VARIABLE, "").strip().lower()) not in (*_FIXED, "race"):
-        raise Fallback(f"{VARIABLE} is {setting!r}", "set it to race, ours or library")
+    if (setting := os.environ.get(VARIABLE, "").strip().lower()) not in (*_FORCED, ""):
+        raise Fallback(f"{VARIABLE} is {setting!r}", "set it to ours or library, or remove it")
     return setting
 
 

@@ -16,10 +16,10 @@ from . import choice, foreign, fused, race
 from .budget import budget
 from .dispatch import Function
 from .eager import SharedPlans
-from .kernels import KERNELS
+from .kernels import KERNELS, with_wide_tiles
 from .live import LiveExecutable
-from .passes import fp8, fuse, tidy, two_level, writes
-from .plan import full_graph_plan, piece_plan
+from .passes import fp8, fuse, images, tidy, two_level, writes
+from .plan import arithmetic, full_graph_plan, piece_plan
 from .runner import CudaExecutable, CudaRunner, by_hand
 from .support import require_kernels
 
@@ -35,7 +35,7 @@ class CudaEngine(Engine):
     def __init__(self) -> None:
         self._capturing: Capturing | None = lambda device, nbytes: nullcontext()
         self._notes: set[str] = set()
-        self._ours = choice.DEFAULT
+        self._ours: set[str] = set()
         self._selection: fp8.Selection | None = None
         self._quantized: dict[fp8.Selection, CudaEngine] = {}
 
@@ -57,7 +57,7 @@ class CudaEngine(Engine):
         self._ours = choice.ours(device)
 
     def kernels(self) -> Mapping[Function, Function]:
-        return KERNELS
+        return with_wide_tiles() if race.WIDE in self._ours else KERNELS
 
     def prepare(self, capturing: Capturing | None) -> None:
         self._capturing = capturing
@@ -77,7 +77,7 @@ class CudaEngine(Engine):
         return self._quantized[selection]
 
     def compile(self, graph: fx.Graph) -> Executable:
-        graph, remarks = _for_any_strides(graph), []
+        graph, operations, remarks = _for_any_strides(graph), arithmetic(graph), []
         fuse(graph)
         if self._selection and fp8.quantize(graph, self._selection):
             remarks.append("fp8 matrix multiplications (lossy)")
@@ -89,7 +89,7 @@ class CudaEngine(Engine):
         if not self._capturing:
             remarks.append("kernels are launched one by one because CUDA graphs are switched off by a flag of ComfyUI")
         executable = LiveExecutable if calls(graph, "call_layer") and self._capturing else CudaExecutable
-        return executable(graph, piece_plan(graph, self._capturing), kernels, self._notes, remarks)
+        return executable(graph, piece_plan(graph, operations, self._capturing), kernels, self._notes, remarks)
 
     def adopt(self, kind: Hashable, operation: Operation, inputs: Sequence[torch.Tensor]) -> Operation | None:
         return foreign.adopt(kind, operation, inputs) if self._capturing else operation
@@ -97,11 +97,11 @@ class CudaEngine(Engine):
     def eager_mode(self) -> AbstractContextManager[Any]:
         return SharedPlans()
 
-    def recording_full_graph(self) -> AbstractContextManager[Any]:
+    def uncaptured(self) -> AbstractContextManager[Any]:
         return by_hand()
 
     def compile_full_graph(self, graph: fx.Graph) -> Executable:
-        graph = _for_any_strides(graph)
+        images.join_channels(graph := _for_any_strides(graph))
         return CudaExecutable(graph, full_graph_plan(graph, self._capturing), {}, self._notes)
 
     def is_captured(self, runner: Runner) -> bool:

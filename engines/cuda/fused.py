@@ -56,6 +56,28 @@ def convolve_frames(blank: int, parts: Sequence[Tensor], weight: Tensor, *geomet
     return convolve(F.pad(torch.cat(list(parts), 2), (0, 0, 0, 0, blank, 0)), weight, *geometry)
 
 
+def mirror_frames(parts: Sequence[Tensor]) -> Tensor:
+    """The parts of a video joined, with one pixel mirrored beyond each edge of the frames."""
+    return F.pad(torch.cat(list(parts), 2), (1, 1, 1, 1, 0, 0), "reflect")
+
+
+def repeat_channels(x: Tensor, count: int, one_by_one: bool) -> Tensor:
+    pixels = x.movedim(1, -1)
+    return (pixels.repeat_interleave(count, -1) if one_by_one else pixels.tile(count)).movedim(-1, 1)
+
+
+def join_channels(parts: Sequence[Tensor]) -> Tensor:
+    """torch's `cat` has a faster kernel for the last axis than for channels last."""
+    return torch.cat([part.movedim(1, -1) for part in parts], -1).movedim(-1, 1)
+
+
+def merge_axes(x: Tensor, shape: Sequence[int]) -> Tensor:
+    """`reshape`, to a video in channels last."""
+    out = torch.empty(shape, dtype=x.dtype, device=x.device, memory_format=torch.channels_last_3d)
+    out.view(x.shape).copy_(x)
+    return out
+
+
 def pointwise(x: Tensor, weight: Tensor) -> Tensor:
     """A 1x1 convolution as a matrix product."""
     return F.linear(x.permute(0, 2, 3, 1), weight.flatten(1)).permute(0, 3, 1, 2)
@@ -67,10 +89,15 @@ def add_bias(
     residual: Tensor | None,
     residual_bias: Tensor | None,
     slope: float = 1.0,
+    gain: float = 1.0,
     out: Tensor | None = None,
 ) -> Tensor:
-    """Negative sums are multiplied by `slope`. `out` is a channels-last tensor that may be used for the result."""
-    total = _biased(x, bias) if residual is None else _biased(x, bias) + _biased(residual, residual_bias)
+    """The biased `x` is multiplied by `gain`, and negative sums by `slope`.
+
+    `out` is a channels-last tensor that may be used for the result.
+    """
+    x = _biased(x, bias) if gain == 1 else _biased(x, bias) * gain
+    total = x if residual is None else x + _biased(residual, residual_bias)
     return total if slope == 1 else F.leaky_relu(total, slope) if slope else F.relu(total)
 
 
@@ -85,6 +112,12 @@ def _per_channel(values: Tensor, x: Tensor) -> Tensor:
 def norm_channels(x: Tensor, bias: Tensor | None, gamma: Tensor, factor: float, eps: float, silu: bool) -> Tensor:
     """Each pixel of `x` plus `bias`, brought to the length `factor`, times `gamma`."""
     x = F.normalize(_biased(x, bias), dim=1, eps=eps) * factor * _per_channel(gamma, x)
+    return F.silu(x) if silu else x
+
+
+def norm_pixels(x: Tensor, bias: Tensor | None, eps: float, silu: bool) -> Tensor:
+    """An RMSNorm with no weight, over the channels of `x` plus `bias`."""
+    x = F.rms_norm(_biased(x, bias).movedim(1, -1), x.shape[1:2], None, eps).movedim(-1, 1)
     return F.silu(x) if silu else x
 
 
@@ -120,15 +153,30 @@ def norm_rows_fp8(
 def modulate(
     x: Tensor, update: Update | None, modulation: Modulation | None, out: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
-    """The updated residual stream, for which `out` may be used, and its modulated norm."""
+    """The updated residual stream and its modulated norm. `out` may be used for the first of them that is new."""
     if update:
         x = x + update.gate * _rms_norm(update.x, update.gamma, update.eps)
     if not modulation:
         return x, x
-    centred, gamma, eps, offset, scale, shift = modulation
-    normal = F.layer_norm(x, x.shape[-1:], gamma, None, eps) if centred else F.rms_norm(x, x.shape[-1:], gamma, eps)
-    scaled = normal * (offset + scale)
-    return x, scaled if shift is None else scaled + shift
+    return x, _scaled(_normed(x, modulation), modulation)
+
+
+def modulate_slices(x: Tensor, slices: Sequence[tuple[slice, Update | None, Modulation | None]]) -> Tensor:
+    """Each slice of a matrix's rows gets its own update. Or the matrix is normed, and each gets its own modulation."""
+    x = _normed(x, norm) if (norm := slices[0][2]) else x.clone()
+    for rows, update, modulation in slices:
+        x[rows] = _scaled(x[rows], modulation) if modulation else modulate(x[rows], update, None)[0]
+    return x
+
+
+def _normed(x: Tensor, modulation: Modulation) -> Tensor:
+    centred, gamma, eps, *_ = modulation
+    return F.layer_norm(x, x.shape[-1:], gamma, None, eps) if centred else F.rms_norm(x, x.shape[-1:], gamma, eps)
+
+
+def _scaled(x: Tensor, modulation: Modulation) -> Tensor:
+    x = x * (modulation.offset + modulation.scale)
+    return x if modulation.shift is None else x + modulation.shift
 
 
 def activate(before: Tensor | None, x: Tensor, kind: str, factor: Tensor | None) -> Tensor:
@@ -141,8 +189,22 @@ def activate(before: Tensor | None, x: Tensor, kind: str, factor: Tensor | None)
 def join_heads(parts: Sequence[Heads], axis: int, rotations: Tensor | None) -> Tensor:
     """The parts joined along their tokens' `axis`. Each pair of channels is multiplied by its 2x2 rotation."""
     x = torch.cat([_rms_norm(*part) for part in parts], axis)
-    if rotations is None:
-        return x
+    return x if rotations is None else _rotated(x, rotations)
+
+
+def rotate(x: Tensor, gamma: Tensor, eps: float, shape: Sequence[int], rotations: Tensor, in_halves: bool) -> Tensor:
+    """The RMSNorm of `x`, as heads of that `shape`, each with as many pairs of channels rotated as there are rotations.
+
+    A pair is two neighbours, or with `in_halves` a channel from each half of those that are rotated.
+    """
+    x, count = _rms_norm(x, gamma, eps).reshape(shape), 2 * rotations.shape[3]
+    if not in_halves:
+        return torch.cat([_rotated(x[..., :count], rotations), x[..., count:]], -1)
+    turned = _rotated(x[..., :count].unflatten(-1, (2, -1)).mT.flatten(-2), rotations)
+    return torch.cat([turned[..., ::2], turned[..., 1::2], x[..., count:]], -1)
+
+
+def _rotated(x: Tensor, rotations: Tensor) -> Tensor:
     pairs = x.to(torch.promote_types(x.dtype, torch.float32)).unflatten(-1, (-1, 1, 2))
     return (rotations * pairs).sum(-1).flatten(-2).to(x.dtype)
 

@@ -1,23 +1,26 @@
 """What a graph costs to launch and to hold, which decides whether it is captured."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 from torch import fx
 
-from ...graph.edit import is_call
+from ...graph.edit import arguments, calls, is_call
 from ...graph.fallback import Fallback
 from ...graph.spec import is_tensor, spec
 from ..base import TOO_LARGE, Capturing
 
 _NO_LAUNCH = """getitem __getitem__ reshape view permute transpose movedim flatten unflatten unsqueeze chunk split
-    expand size compute_size""".split()
+    unbind squeeze expand size compute_size""".split()
 CUBLAS_SCRATCH = 40 << 20
 """The least that a capture is taken to need."""
 
 # A replay copies its inputs and outputs. It pays when the launches that it saves would take longer than that.
 _FEWEST_LAUNCHES = 3
 _BYTES_WORTH_A_LAUNCH = 8 << 20
+# With more arithmetic than this, even the fastest card is still busy when the host makes its next launch.
+_OPERATIONS_THAT_HIDE_A_LAUNCH = 30e9
 # With larger tensors the GPU has enough to do while the host calls the blocks, and a full graph only costs memory.
 _LARGEST_IN_A_FULL_GRAPH = 288 << 20
 
@@ -37,10 +40,19 @@ class Plan:
         return int(self.growth * edges) + CUBLAS_SCRATCH
 
 
-def piece_plan(graph: fx.Graph, capturing: Capturing | None) -> Plan:
+def arithmetic(graph: fx.Graph) -> int:
+    """The floating-point operations of the linear layers, in a graph that no pass has fused yet."""
+    layers = [(spec(node), spec(arguments(node, "input")[0])) for node in calls(graph, "linear")]
+    return sum(2 * math.prod(result.shape) * x.shape[-1] for result, x in layers)
+
+
+def piece_plan(graph: fx.Graph, operations: int, capturing: Capturing | None) -> Plan:
+    """`operations` is the graph's `arithmetic`, which is taken to grow with its edges."""
     work = [node for node in graph.nodes if node.op == "call_function" and not is_call(node, *_NO_LAUNCH)]
     launches = len(work) + 2 * sum(is_call(node, "norm_groups") for node in work)
-    edges, most_edges = _edges(graph), launches * _BYTES_WORTH_A_LAUNCH if launches >= _FEWEST_LAUNCHES else -1
+    edges = _edges(graph)
+    for_a_launch = min(_BYTES_WORTH_A_LAUNCH, _OPERATIONS_THAT_HIDE_A_LAUNCH * edges / max(1, operations))
+    most_edges = launches * for_a_launch if launches >= _FEWEST_LAUNCHES else -1
     return Plan(capturing, most_edges, 4 * _largest(work) / edges, pays=bool(capturing) and edges <= most_edges)
 
 

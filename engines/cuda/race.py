@@ -1,7 +1,7 @@
 """Times each kind of our kernels against the library's, on a few of SDXL's shapes at 1024x1024 in fp16."""
 
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -12,20 +12,29 @@ from ...graph.fallback import is_out_of_memory
 from ...graph.tree import tensors_in
 from . import constants, fused
 from .eager import attention_backends
-from .kernels import KERNELS, launch
+from .kernels import KERNELS, launch, with_wide_tiles
 
 log = logging.getLogger("onediff_comfy")
 
 PRODUCTS, CONVOLUTIONS = "matrix multiplications", "convolutions"
 ATTENTION, GROUPED = "attention", "cross-attention projections"
+WIDE = "wide tiles"
+"""They race against our own narrow ones, and the winner goes on."""
 
+MARGIN = 1.05
 _ROUNDS, _TOLERANCE = 4, 1e-2
+_HOPELESS = 0.7
+"""A kind that is this slow runs no further heat, because the driver takes long over each new kernel."""
 _HEAD_START = 2_000_000
 """The GPU's clocks for which it waits while the CPU launches a call, so that only the kernels are timed."""
 
 Draw = Callable[..., Tensor]
 Heat = tuple[Any, ...]
 """One of our operations, what runs in its place if it loses, and their arguments."""
+
+
+def _tiles(draw: Draw) -> Iterator[Heat]:
+    yield fused.two_level_linear, KERNELS[fused.two_level_linear], draw(2048, 1280), draw(3840, 1280), None, None
 
 
 def _products(draw: Draw) -> Iterator[Heat]:
@@ -58,7 +67,7 @@ def _grouped(draw: Draw) -> Iterator[Heat]:
     yield fused.grouped_linear, fused.grouped_linear, draw(2, 77, 2048), constants.address_table(*weights), *weights
 
 
-HEATS = {PRODUCTS: _products, CONVOLUTIONS: _convolutions, ATTENTION: _attention, GROUPED: _grouped}
+HEATS = {WIDE: _tiles, PRODUCTS: _products, CONVOLUTIONS: _convolutions, ATTENTION: _attention, GROUPED: _grouped}
 
 
 @torch.inference_mode()
@@ -70,10 +79,13 @@ def speed_ups(device: torch.device) -> dict[str, float]:
         return torch.randn(shape, generator=generator, device=device, dtype=torch.float16).mul_(0.25)
 
     results = dict.fromkeys(HEATS, 0.0)
+    with attention_backends(device):  # torch's first call of attention overrides the order that is asked for.
+        fused.attention(*draw(3, 1, 1, 1, 8).float(), None)
     for kind in HEATS if launch.has_fast_dot(torch.float16) else ():
+        kernels = with_wide_tiles() if kind == WIDE or results.get(WIDE, 0) >= MARGIN else KERNELS
         try:
             with attention_backends(device):
-                results[kind] = _speed_up(HEATS[kind](draw))
+                results[kind] = _speed_up(HEATS[kind](draw), kernels)
         except Exception as error:  # A build that the driver refuses, or a shape that cuDNN rejects.
             if is_out_of_memory(error):
                 raise
@@ -81,10 +93,10 @@ def speed_ups(device: torch.device) -> dict[str, float]:
     return results
 
 
-def _speed_up(heats: Iterator[Heat]) -> float:
+def _speed_up(heats: Iterator[Heat], kernels: Mapping[Any, Callable[..., Any]]) -> float:
     ours_ms = library_ms = 0.0
     for operation, rival, *args in heats:
-        ours, library = partial(KERNELS[operation], *args), partial(rival, *args)
+        ours, library = partial(kernels[operation], *args), partial(rival, *args)
         try:
             if not all(map(_agree, tensors_in(ours()), tensors_in(library()))):
                 return 0.0
@@ -93,6 +105,8 @@ def _speed_up(heats: Iterator[Heat]) -> float:
         rounds = [(milliseconds(ours), milliseconds(library)) for _ in range(_ROUNDS)]
         ours_ms += min(mine for mine, _ in rounds)
         library_ms += min(theirs for _, theirs in rounds)
+        if library_ms < _HOPELESS * ours_ms:
+            break
     return ours_ms and library_ms / ours_ms
 
 

@@ -42,7 +42,7 @@ _by_hand = ContextVar("by_hand", default=False)
 
 @contextmanager
 def by_hand() -> Iterator[None]:
-    """Runners launch their kernels directly inside this, because a full graph captures those launches."""
+    """Runners launch their kernels directly inside this, and a full graph may capture those launches."""
     token = _by_hand.set(True)
     try:
         yield
@@ -67,6 +67,7 @@ class CudaExecutable(Executable):
         self.constants = lift(graph)
         self.interpreter = Interpreter(graph, lambda node: resolve(node, kernels, notes))
         self.outputs = [spec(node) for node in self.interpreter.outputs]
+        self.borrowed = [at for at, node in enumerate(self.interpreter.outputs) if "is_borrowed" in node.meta]
 
     def bind(self, derived: DerivedWeights) -> "CudaRunner":
         return CudaRunner(self, derived)
@@ -117,7 +118,7 @@ class CudaRunner:
                 return state.capture(tensors)
             if state and state.tried and plan.is_full_graph:
                 raise Fallback("there is no room for a full graph")
-            outputs = _owned(run(tensors), tensors, weights)
+            outputs = _owned(run(tensors), self._executable.borrowed, [*tensors, *weights])
             if state and not state.outputs:
                 state.outputs = [Spec.of(output) for output in outputs]
             return outputs
@@ -191,7 +192,7 @@ def _is_a_fusion(node: fx.Node) -> bool:
 
 def _call_into(buffers: dict[fx.Node, Tensor], step: Step, args: Any, kwargs: Any) -> Any:
     """Writes a block's final sum straight into its output buffer, which saves a copy."""
-    if step.node.target is modulate:
+    if step.node.target is modulate and args[1]:
         total = next((buffers.get(user) for user in step.node.users if user.args[1] == 0), None)
         return step.function(*args, out=total)
     buffer = buffers.get(step.node)
@@ -202,13 +203,12 @@ def _call_into(buffers: dict[fx.Node, Tensor], step: Step, args: Any, kwargs: An
     return step.function(*args, **kwargs)
 
 
-def _owned(outputs: list[Tensor], activations: Sequence[Tensor], weights: Sequence[Tensor]) -> list[Tensor]:
+def _owned(outputs: list[Tensor], borrowed: Sequence[int], arguments: Sequence[Tensor]) -> list[Tensor]:
     """The passes remove copies, so an output may be a view of an argument or of another output."""
-    taken = {tensor.untyped_storage().data_ptr() for tensor in (*activations, *weights) if isinstance(tensor, Tensor)}
-    owned = []
-    for output in outputs:
+    taken = {tensor.untyped_storage().data_ptr() for tensor in arguments if isinstance(tensor, Tensor)}
+    for at, output in enumerate(outputs):
         address = output.untyped_storage().data_ptr()
-        dense = output.is_contiguous() or is_channels_last(output)
-        owned.append(output if dense and address not in taken else output.clone(memory_format=torch.contiguous_format))
+        if at not in borrowed and (address in taken or not (output.is_contiguous() or is_channels_last(output))):
+            outputs[at] = output.clone(memory_format=torch.contiguous_format)
         taken.add(address)
-    return owned
+    return outputs

@@ -27,22 +27,25 @@ def family_of(network: nn.Module, name: str, title: str | None = None) -> Family
         raise Fallback(f"{type(network).__name__} has no list of blocks")
 
     def work(network: nn.Module, method: str) -> Work:
-        if name in ("UNet", "ControlNet"):
-            lists = [path for path, module in _outermost(network, (nn.ModuleList, *kinds))]
-            return by_layer(network, lists, {}, without_pixels=_WITHOUT_PIXELS)
-        parts = [part for part, _ in network.named_children() if _SIDES.get(method, " ") not in part]
-        return by_layer(network, parts, _resamplers(network))
+        lists = [path for path, module in _outermost(network, (nn.ModuleList, *kinds))]
+        return by_layer(network, lists, {}, without_pixels=_WITHOUT_PIXELS)
 
     return Family(
         name,
         recognises=lambda network: True,
         classify=lambda path, module: Kind.BLOCK if type(module) in kinds else Kind.OTHER,
-        work=work,
+        work=work if name in ("UNet", "ControlNet") else work_of_a_coder,
         title=title,
         is_part=has_code_and_layers,
         engines=("cuda",),
         labels=frozenset() if _is_read(_LABEL, network) else frozenset([_LABEL]),
     )
+
+
+def work_of_a_coder(network: nn.Module, method: str) -> Work:
+    """For a VAE or an upscaler."""
+    parts = [part for part, _ in network.named_children() if _SIDES.get(method, " ") not in part]
+    return by_layer(network, parts, _resamplers(network))
 
 
 def _outermost(module: nn.Module, kinds: tuple[type, ...], prefix: str = "") -> Iterator[tuple[str, nn.Module]]:

@@ -33,7 +33,7 @@ class Family:
     engines: tuple[str, ...] = ("cuda", "oneflow")
     """Those that can run it."""
     labels: frozenset[str] = frozenset()
-    """Attributes that only number the blocks, and would keep equal blocks from sharing a recording."""
+    """Attributes that no guard looks at: they only number the blocks, or `call` treats them as inputs."""
     call: Callable[[nn.Module, tuple[Any, ...], dict[str, Any]], Call] = Call
     """Describes a call of a block that takes no `transformer_options`."""
     has_skips: bool = False

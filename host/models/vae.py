@@ -16,7 +16,7 @@ from ..accelerator import Accelerator, or_stock
 from ..settings import Settings
 from ..weights.dynamic import is_dynamic
 from ..weights.version import weight_version
-from . import discover, sd_vae, wan_vae
+from . import discover, ltx_vae, sd_vae, wan_vae
 from .hooked import hooked
 
 
@@ -25,7 +25,7 @@ def accelerate(vae: Any, settings: Settings) -> Any:
     root = getattr(vae, "first_stage_model", None)
     if root is None:
         raise Fallback("it is not one of ComfyUI's own VAEs, or the checkpoint has none")
-    record = next((each for each in (sd_vae.vae(), wan_vae.vae()) if each.recognises(root)), None)
+    record = next((each for each in (sd_vae.vae(), wan_vae.vae(), ltx_vae.vae()) if each.recognises(root)), None)
     if sd_vae.is_fused_by_comfyui(root, vae.device, vae.vae_dtype):
         raise Fallback("ComfyUI already runs this VAE on fused kernels of its own")
     accelerator = Accelerator(record or discover.family_of(root, "VAE"), settings, vae.device, vae.vae_dtype)
@@ -56,7 +56,7 @@ def _run(
 
     return accelerator.call(
         root,
-        x,
+        x.new_empty(0, device=kwargs.get("device")),  # Some encoders move the frames to that device in parts.
         partial(method, x, *args, **kwargs),
         on_proxy=(method, on_proxy) if has_record else None,
         version=weight_version(root),

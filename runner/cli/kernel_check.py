@@ -1,5 +1,6 @@
 """Launches every variant of every kernel that the card would use, and compares it with its plain torch form."""
 
+import itertools
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -9,7 +10,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from ...engines.cuda import choice, constants, fused, race
-from ...engines.cuda.kernels import KERNELS, launch
+from ...engines.cuda.kernels import launch, with_wide_tiles
 from ...graph.fallback import first_line
 from ...graph.tree import tensors_in
 from ..compare import relative_error
@@ -41,7 +42,7 @@ def _error(plain: Any, args: list[Any]) -> float:
     """In units of the tolerance."""
     exact = tree_map_only(Tensor, lambda x: x.float() if x.dtype in launch.HALF else x, args)
     errors = []
-    for ours, wanted in zip(tensors_in(KERNELS[plain](*args)), tensors_in(plain(*exact)), strict=True):
+    for ours, wanted in zip(tensors_in(with_wide_tiles()[plain](*args)), tensors_in(plain(*exact)), strict=True):
         tolerance = max(_TOLERANCES[ours.dtype], 1.6e-2 if _has_fp8(args) else 0)
         if plain is fused.linear_geglu_fp8 and ours.ndim == 1:  # Only the greatest of its peaks counts.
             ours, wanted = ours.max(), wanted.max()
@@ -93,6 +94,9 @@ def _on_tokens(draw: Any) -> Iterator[Case]:
     for width in _HEAD_WIDTHS:
         parts, table = [fused.Heads(draw(2, 3, 9, width), draw(width), 1e-6)], draw(1, 3, 1, width // 2, 2, 2)
         yield from ((fused.join_heads, parts, 1, rotations) for rotations in (None, table, table.float()))
+    for width, in_halves in itertools.product((48, 128), (False, True)):
+        norm, table = (draw(2, 3, 9 * width), draw(9 * width), 1e-6), draw(1, 3, 9, 16, 2, 2)
+        yield from ((fused.rotate, *norm, (2, 3, 9, width), each, in_halves) for each in (table, table.float()))
 
 
 def _products(draw: Any) -> Iterator[Case]:

@@ -117,10 +117,26 @@ def test_random_views_and_writes(seed):
     assert_follows(function, (6, 6, 6))
 
 
-def test_a_chain_of_slice_writes_copies_the_whole_tensor_once():
+@pytest.mark.parametrize("seed", range(60))
+def test_random_updates_of_slices(seed):
+    def function(x, y):
+        choose, tensors, waiting = random.Random(seed).choice, [x + 1, y * 2, x], []
+        for _ in range(8):
+            target, part, other = choose(tensors), slice(start := choose([0, 1, 3]), start + 2), choose(tensors)
+            operand = other[:, 2:4] * 1.5 if other is target else other[:, 2:4]
+            waiting.append((target, part, choose([torch.add, torch.mul, torch.sub])(target[:, part], operand)))
+            while waiting and choose([True, True, False]):
+                target, part, values = waiting.pop(choose([0, -1]))
+                target[:, part] = values
+        return torch.stack(tensors)
+
+    assert_follows(function, (6, 6, 6))
+
+
+def test_a_chain_of_slice_writes_into_a_new_tensor_copies_nothing():
     graph = trace(in_slices, draw(2, 6, 8), draw(2, 6, 8))[0]
     chain_writes(graph)
-    assert (len(calls(graph, "with_part")), len(calls(graph, "put_part"))) == (1, 2)
+    assert len(calls(graph, "with_part", "put_part", "update_part")) == len(calls(graph, "update_part")) == 3
 
 
 def test_an_argument_that_shares_memory_with_another_is_written_once_by_stock():

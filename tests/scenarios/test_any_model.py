@@ -15,10 +15,10 @@ from support.rig import CALLS
 from support.transformers import IN_FP32, drawn_by, prompt_for, transformer
 from support.workflows import FAST, custom_node, image, node, patch
 
-SHARE = "WAN21_T2V WAN21_Vace WAN21_T2V:int8 LTXV LTXAV LTXAV:int8 MiniMaxH3 Krea2 AuraFlow HunyuanVideo wan22_vae"
+SHARE = "WAN21_T2V WAN21_Vace WAN21_T2V:int8 LTXV LTXAV LTXAV:int8 MiniMaxH3 Krea2 AuraFlow HunyuanVideo"
 
 
-@pytest.mark.parametrize("entry", SHARE.split())
+@pytest.mark.parametrize("entry", [*SHARE.split(), "wan22_vae", "ltx_vae"])
 def test_a_family_runs_in_graphs_at_two_sizes(rig, entry):
     import comfy.supported_models
 
@@ -30,10 +30,22 @@ def test_a_family_runs_in_graphs_at_two_sizes(rig, entry):
     assert found.recordings[0] and (name not in DENOISERS or not found.recordings[1])
 
 
-@pytest.mark.parametrize("name", ["ltx_vae", "hunyuan_video_vae", "taesd"])
+@pytest.mark.parametrize("name", ["hunyuan_video_vae", "taesd"])
 def test_a_vae_that_is_only_partly_recorded_gives_stocks_picture_and_a_reason(rig, name):
     found = zoo.compare(rig.comfyui, name)
     assert found.is_right and (found.reasons or found.share > 0.9), found
+
+
+@pytest.mark.parametrize("chunk", [20_000, 60_000])
+def test_ltxs_frames_reach_the_next_chunk(rig, compiled, monkeypatch, chunk):
+    from comfy.ldm.lightricks.vae import causal_video_autoencoder as ltx
+
+    if not hasattr(ltx, "get_max_chunk_size"):
+        pytest.skip(f"ComfyUI {rig.comfyui.version} decodes the video whole")
+    monkeypatch.setattr(ltx, "get_max_chunk_size", lambda device: chunk)
+    found = zoo.compare(rig.comfyui, "ltx_vae")
+    assert found.is_right and found.share == 1 and not found.reasons, found
+    assert compiled["norm_pixels"] and compiled["mirror_frames"] and compiled["with_part"]
 
 
 def test_an_upscaler(rig, compiled):

@@ -61,6 +61,19 @@ def cases(dtype, device):
         weight = draw(32, parts[0].shape[1], 3, 3, 3, scale=0.1)
         return fused.convolve_frames, (blank, parts, weight, (1, 1, 1), (0, 1, 1), (1, 1, 1), 1)
 
+    def rotated(x, shape, table, in_halves):
+        return fused.rotate, (x, draw(x.shape[-1]), 1e-2, shape, table, in_halves)
+
+    def in_slices(*, update):
+        x, gamma, slices = draw(9, 96), draw(96), []
+        for rows in (slice(4, None), slice(0, 1), slice(1, 4)):
+            term, norm = (
+                fused.Update(draw(9, 96)[rows], draw(96)),
+                fused.Modulation(False, gamma, 1e-2, 1.0, *draw(2, 96)),
+            )
+            slices.append((rows, term, None) if update else (rows, None, norm))
+        return fused.modulate_slices, (x, slices)
+
     flat = torch.full((1, 32, 24, 24), 200.0).to(device, dtype)
     flat[:, :, 5, 7] += 2
     sliced = draw(2, 9, 3, 2, 16)
@@ -68,6 +81,7 @@ def cases(dtype, device):
         "bias": (fused.add_bias, (image(2, 80, 5, 7), draw(80), None, None)),
         "bias and a leaky ReLU": (fused.add_bias, (image(2, 32, 5, 7), draw(32), None, None, 0.2)),
         "bias and a ReLU": (fused.add_bias, (image(1, 16, 3, 7), draw(16), draw(1, 16, 3, 7), None, 0.0)),
+        "bias and a gain": (fused.add_bias, (image(1, 16, 3, 7), draw(16), draw(1, 16, 3, 7), draw(16), 1.0, 0.2)),
         "bias and residuals": (fused.add_bias, (image(1, 32, 9, 5), draw(32), draw(1, 32, 9, 5), draw(32))),
         "convolution": (fused.convolve, (draw(2, 16, 7, 5), draw(32, 16, 3, 3, scale=0.1), (2, 2), (1, 1), (1, 1), 1)),
         "groups": norm(image(2, 96, 13, 11), 8),
@@ -90,11 +104,20 @@ def cases(dtype, device):
         "modulated LayerNorm": modulated(draw(2, 1, 3, 2, 80) + 5, 2, norm="layer"),
         "gated sum and LayerNorm": modulated(draw(3, 80, 5).transpose(1, 2), 1, update=True, norm="layer"),
         "normed sum and RMSNorm": modulated(draw(2, 3, 3840), 2, update=True, normed=True, norm="rms"),
+        "gated sums in slices": in_slices(update=True),
+        "modulations in slices": in_slices(update=False),
+        "SwiGLU of a matrix": (fused.activate, (None, draw(3, 96, scale=4), "silu", draw(3, 192)[:, 96:])),
         "SwiGLU": (fused.activate, (None, draw(2, 3, 1104, scale=4), "silu", draw(2, 3, 2208)[..., 1104:])),
         "GELU after attention": (fused.activate, (draw(2, 5, 1040), draw(2, 5, 1200, scale=4)[..., 48:], "gelu", None)),
         "queries of two streams": joined(2, (3, 5), 9, 128, 2, 1),
         "queries with odd heads": joined(2, (4,), 3, 24, 1, 2),
         "values of two streams": joined(1, (1, 6), 2, 32, 2, 0),
+        "rotated neighbours": rotated(draw(2, 3, 9 * 128), (2, 3, 9, -1), draw(1, 3, 1, 64, 2, 2).float(), False),
+        "some rotated neighbours": rotated(draw(1, 2, 3, 48), (1, 2, 3, 48), draw(1, 2, 1, 16, 2, 2), False),
+        "rotated halves": rotated(draw(2, 3, 10 * 64), (2, 3, 10, 64), draw(2, 3, 10, 32, 2, 2), True),
+        "some rotated halves": rotated(draw(1, 3, 3, 9, 128)[:, :, 1], (1, 3, 9, 128), draw(1, 3, 1, 48, 2, 2), True),
+        "pixels": (fused.norm_pixels, (video(1, 48, 2, 5, 7), draw(48), 1e-2, True)),
+        "mirrored frames": (fused.mirror_frames, ([draw(2, 16, 1, 2, 5), video(2, 16, 3, 2, 5)],)),
         "channels": (fused.norm_channels, (image(2, 96, 5, 9), None, draw(96, 1, 1), 9.8, 1e-12, False)),
         "channels of a video": (fused.norm_channels, (video(1, 48, 2, 5, 7), draw(48), draw(48), 7.0, 1e-12, True)),
         "bias of a video": (fused.add_bias, (video(2, 32, 2, 3, 5), draw(32), draw(2, 32, 2, 3, 5), draw(32))),

@@ -1,6 +1,7 @@
 """What launches each fused operation, one a file. The kernels themselves are compiled from `../sources`."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from .. import fused
@@ -8,17 +9,18 @@ from .activate import activate
 from .add_bias import add_bias
 from .attention import attention
 from .convolve import convolve
-from .convolve_frames import convolve_frames
+from .convolve_frames import convolve_frames, mirror_frames
 from .geglu import geglu
 from .grouped_linear import grouped_linear
 from .join_heads import join_heads
 from .linear_fp8 import linear_fp8
 from .linear_geglu import linear_geglu, linear_geglu_fp8
-from .modulate import modulate
-from .norm_channels import norm_channels
+from .modulate import modulate, modulate_slices
+from .norm_channels import norm_channels, norm_pixels
 from .norm_groups import norm_groups
 from .norm_rows import norm_rows
 from .quantize import quantize
+from .rotate import rotate
 from .two_level import two_level_convolve, two_level_geglu, two_level_linear, two_level_linears
 from .upsample_convolve import upsample_convolve
 
@@ -34,15 +36,24 @@ KERNELS: dict[Callable[..., Any], Callable[..., Any]] = {
     fused.linear_fp8: linear_fp8,
     fused.linear_geglu: linear_geglu,
     fused.linear_geglu_fp8: linear_geglu_fp8,
+    fused.mirror_frames: mirror_frames,
     fused.modulate: modulate,
+    fused.modulate_slices: modulate_slices,
     fused.norm_channels: norm_channels,
     fused.norm_groups: norm_groups,
+    fused.norm_pixels: norm_pixels,
     fused.norm_rows: norm_rows,
     fused.norm_rows_fp8: norm_rows,
     fused.quantize: quantize,
+    fused.rotate: rotate,
     fused.two_level_convolve: two_level_convolve,
     fused.two_level_geglu: two_level_geglu,
     fused.two_level_linear: two_level_linear,
     fused.two_level_linears: two_level_linears,
     fused.upsample_convolve: upsample_convolve,
 }
+
+
+def with_wide_tiles() -> dict[Callable[..., Any], Callable[..., Any]]:
+    two_level = [plain for plain in KERNELS if plain.__name__.startswith("two_level")]
+    return KERNELS | {plain: partial(KERNELS[plain], wide=True) for plain in two_level}

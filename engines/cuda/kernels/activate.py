@@ -9,6 +9,8 @@ _activate = Kernel("activate")
 
 
 def activate(before: Tensor | None, x: Tensor, kind: str, factor: Tensor | None) -> Tensor:
+    if x.ndim == 2:
+        return activate(None, x[None], kind, None if factor is None else factor[None])[0]
     (images, tokens, width), copied = x.shape, 0 if before is None else before.shape[-1]
     require(images < 2**16 and x.numel() > 0 and (factor is None or factor.shape == x.shape))
     require(before is None or before.shape[:-1] == x.shape[:-1])

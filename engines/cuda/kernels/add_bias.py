@@ -15,6 +15,7 @@ def add_bias(
     residual: Tensor | None,
     residual_bias: Tensor | None,
     slope: float = 1.0,
+    gain: float = 1.0,
     out: Tensor | None = None,
 ) -> Tensor:
     channels = x.shape[1]
@@ -25,7 +26,7 @@ def add_bias(
         (cdiv(rows, _ROWS) * cdiv(channels, _COLUMNS), 1, 1),
         x, bias, x if residual is None else pixels(residual),
         bias if residual_bias is None else residual_bias.contiguous(),
-        out, rows, channels, int(residual is not None), int(residual_bias is not None), float(slope),
+        out, rows, channels, int(residual is not None), int(residual_bias is not None), float(slope), float(gain),
         ROWS=_ROWS, COLUMNS=_COLUMNS,
     )  # fmt: skip
     return out

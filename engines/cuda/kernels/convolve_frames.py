@@ -14,12 +14,28 @@ from .launch import pixels, require
 def convolve_frames(
     blank: int, parts: Sequence[Tensor], weight: Tensor, stride: Any, padding: Any, dilation: Any, groups: int
 ) -> Tensor:
-    (batch, channels, _, *sides), length = parts[0].shape, blank + sum(part.shape[2] for part in parts)
-    require(all((*part.shape[:2], *part.shape[3:]) == (batch, channels, *sides) for part in parts))
+    _require_alike(parts)
+    channels, length = parts[0].shape[1], blank + sum(part.shape[2] for part in parts)
     is_plain = stride[0] == dilation[0] == groups == 1 and not padding[0] and length >= weight.shape[2]
     if is_plain and channels % 64 and launch.hopper_cores():
         return _frame_by_frame(blank, parts, weight, stride[1:], padding[1:], dilation[1:])
     return convolve(_joined(blank, parts), weight, stride, padding, dilation, groups)
+
+
+def mirror_frames(parts: Sequence[Tensor]) -> Tensor:
+    _require_alike(parts)
+    (batch, channels, _, height, width), lengths = parts[0].shape, [part.shape[2] for part in parts]
+    require(min(height, width) > 1)
+    out = parts[0].new_empty((batch, sum(lengths), height + 2, width + 2, channels)).movedim(-1, 1)
+    for place, part in zip(out[..., 1:-1, 1:-1].split(lengths, 2), parts, strict=True):
+        place.copy_(part)
+    out[..., 1:-1, 0], out[..., 1:-1, -1] = out[..., 1:-1, 2], out[..., 1:-1, -3]
+    out[..., 0, :], out[..., -1, :] = out[..., 2, :], out[..., -3, :]
+    return out
+
+
+def _require_alike(parts: Sequence[Tensor]) -> None:
+    require(len({(*part.shape[:2], *part.shape[3:]) for part in parts}) == 1)
 
 
 def _joined(blank: int, parts: Sequence[Tensor]) -> Tensor:

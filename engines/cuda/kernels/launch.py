@@ -68,7 +68,7 @@ class Kernel:
         """Each variant's function, and the positions of its integers that must be multiples of 8."""
 
     def __call__(self, grid: tuple[int, int, int], *args: Any, **settings: Any) -> None:
-        """`settings` and the tensors' types choose the variant. Raises `Unfit` for arguments that are not aligned."""
+        """`settings` and the tensors' types choose the variant. Raises `Unfit` for empty or unaligned arguments."""
         values, dtypes, bits = list(args), [], 0
         for position, arg in enumerate(args):
             if (kind := type(arg)) is not int and kind is not float:
@@ -83,7 +83,7 @@ class Kernel:
         function, multiples = self._loaded[key]
         for position in multiples:
             bits |= 2 * args[position]
-        require(bits % 16 == 0)
+        require(bits % 16 == 0 and 0 not in grid)
         function(grid, values, torch._C._cuda_getCurrentRawStream(device))
 
     def _load(self, variant: str) -> tuple[driver.Function, list[int]]:

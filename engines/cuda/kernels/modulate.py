@@ -1,6 +1,7 @@
 """A gated residual sum and the modulated norm after it, in one pass over each token."""
 
 import math
+from collections.abc import Sequence
 
 from torch import Tensor
 
@@ -29,8 +30,9 @@ def modulate(
         return x if gamma is None else gamma.contiguous()
 
     term, norm = update or Update(x, None), modulation or Modulation(False, None, 0.0, 0.0, None, None)
-    total = (out if out is not None and out.is_contiguous() else x.new_empty(x.shape)) if update else x
-    normal, padded = x.new_empty(x.shape) if modulation else total, max(512, power_of_two(width))
+    out = out if out is not None and out.is_contiguous() else x.new_empty(x.shape)
+    total, normal = out if update else x, x.new_empty(x.shape) if update and modulation else out
+    padded = max(512, power_of_two(width))
     _modulate(
         (tokens, images, 1),
         *rows_of(x), *rows_of(term.x), *per_image(term.gate), per_channel(term.gamma), float(term.eps),
@@ -40,3 +42,16 @@ def modulate(
         UPDATES=bool(update), MODULATES=bool(modulation), WIDTH=padded, num_warps=padded // 512,
     )  # fmt: skip
     return total, normal
+
+
+def modulate_slices(x: Tensor, slices: Sequence[tuple[slice, Update | None, Modulation | None]]) -> Tensor:
+    """It takes slices that cover each row once."""
+    spans = sorted(rows.indices(len(x)) for rows, *_ in slices)
+    require(all(start <= stop and step == 1 for start, stop, step in spans))
+    require([start for start, *_ in spans] + [len(x)] == [0] + [stop for _, stop, _ in spans])
+    out = x.new_empty(x.shape)
+    for rows, update, norm in slices:
+        update = update and Update(update.x[None], update.gate[None, None])
+        norm = norm and norm._replace(scale=norm.scale[None, None], shift=norm.shift[None, None])
+        modulate(x[None, rows], update, norm, out[None, rows])
+    return out

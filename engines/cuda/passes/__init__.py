@@ -2,7 +2,7 @@
 
 from torch import fx
 
-from . import heads, images, modulation, tidy, tokens
+from . import heads, images, modulation, tidy, tokens, videos
 
 _PASSES = (
     tidy.free_layouts,
@@ -11,15 +11,23 @@ _PASSES = (
     tidy.narrow_norms,
     images.fold_upsampling,
     images.split_convolutions,
-    images.split_video_convolutions,
-    images.fuse_earlier_frames,
+    videos.split_video_convolutions,
+    tidy.take_sizes_early,
+    videos.fuse_earlier_frames,
+    videos.fuse_mirrored_edges,
+    videos.keep_channels_last,
     images.fuse_residuals,
-    images.fuse_channel_norms,
+    videos.fuse_channel_norms,
+    videos.fuse_pixel_norms,
     images.fuse_group_norms,
     images.fuse_rectifiers,
+    images.fuse_scaled_residuals,
+    images.join_channels,
     heads.fuse_rotations,
+    heads.fuse_other_rotations,
     heads.join_values,
     heads.fuse_head_norms,
+    modulation.fuse_slices,
     modulation.fuse_gated_sums,
     modulation.fuse_modulated_norms,
     modulation.fuse_kitchens_norms,

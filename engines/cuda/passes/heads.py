@@ -4,20 +4,20 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import fx
+from torch import Tensor, fx
 
-from ....graph.edit import arguments, calls, is_call, is_private, replace
+from ....graph.edit import arguments, calls, insert, is_call, is_private, replace
+from ....graph.effects import name_of
 from ....graph.spec import is_tensor, spec
 from .. import fused
 from ..fused import Heads
+from ..kernels.rotate import WIDEST
 from .patterns import rms_norm_of, same_type
-
-_KITCHEN = ("comfy_kitchen::apply_rope", "comfy_kitchen::apply_rope1")
 
 
 def fuse_rotations(graph: fx.Graph) -> None:
     """comfy-kitchen's rotation stays unless a norm comes before it."""
-    for node, x, rotations in [*_rotated_by_kitchen(graph), *_rotated_by_torch(graph)]:
+    for node, x, rotations in [*_rotated_by_kitchen(graph, "apply_rope"), *_rotated_by_torch(graph)]:
         shape, table = spec(x).shape, spec(rotations).shape
         if len(shape) != 4 or table[3:] != (shape[3] // 2, 2, 2) or not same_type(node, x):
             continue
@@ -25,6 +25,32 @@ def fuse_rotations(graph: fx.Graph) -> None:
         parts = _parts(x, axis)
         if table[3 - axis] == 1 and table[axis] == shape[axis] and all(part.gamma for part in parts):
             replace(node, fused.join_heads, parts, axis, rotations)
+
+
+def fuse_other_rotations(graph: fx.Graph) -> None:
+    """comfy-kitchen's rotation after a norm over all the heads, and its own norm with a rotation of halves."""
+    for node, heads, rotations in _rotated_by_kitchen(graph, "apply_rope", "apply_rope_split_half"):
+        source = heads.args[0] if is_private(heads, "reshape") and not heads.kwargs else None
+        norm = rms_norm_of(source) if is_private(source, "rms_norm") else None
+        if norm and _can_rotate(heads, rotations, 0) and spec(source).shape[:-1] == spec(heads).shape[:2]:
+            shape = heads.args[1] if len(heads.args) == 2 else heads.args[1:]
+            in_halves = "split_half" in name_of((node.args[0] if is_call(node, "getitem") else node).target)
+            replace(node, fused.rotate, *norm, shape, rotations, in_halves)
+    for node in calls(graph, "rms_rope_split_half"):
+        q, k, rotations, q_gamma, k_gamma, eps, count = arguments(
+            node, "q", "k", "freqs_cis", "q_scale", k_scale=None, epsilon=1e-6, rot_dim=0
+        )
+        for user in list(node.users):
+            x, gamma = (k, k_gamma or q_gamma) if user.args[1] else (q, q_gamma)
+            if _can_rotate(x, rotations, count) and same_type(x, gamma):
+                replace(user, fused.rotate, x, gamma, eps, insert(user, Tensor.size, x), rotations, True)
+
+
+def _can_rotate(x: fx.Node, rotations: fx.Node, count: Any) -> bool:
+    """The kernel must take it, since its plain form is slower than comfy-kitchen. A `count` of 0 is all channels."""
+    shape, table = spec(x).shape, spec(rotations).shape
+    fits = len(shape) == 4 and len(table) == 6 and shape[3] <= WIDEST and shape[3] % 8 == table[3] % 8 == 0
+    return fits and table[1] == shape[1] and table[2] in (1, shape[2]) and 2 * table[3] == (count or shape[3])
 
 
 def join_values(graph: fx.Graph) -> None:
@@ -51,9 +77,10 @@ def _parts(x: fx.Node, axis: int) -> list[Heads]:
     return [Heads(*(rms_norm_of(part) or [part])) for part in parts]
 
 
-def _rotated_by_kitchen(graph: fx.Graph) -> Iterator[tuple[fx.Node, Any, Any]]:
-    for node in list(graph.nodes):
-        if getattr(node.target, "_qualified_op_name", "") in _KITCHEN and not node.kwargs:
+def _rotated_by_kitchen(graph: fx.Graph, *names: str) -> Iterator[tuple[fx.Node, Any, Any]]:
+    """Each operation has a form for queries and keys, and one for a single tensor."""
+    for node in calls(graph, *names, *(name + "1" for name in names)):
+        if getattr(node.target, "_qualified_op_name", "").startswith("comfy_kitchen::") and not node.kwargs:
             *inputs, rotations = node.args
             if is_tensor(node):
                 yield node, inputs[0], rotations

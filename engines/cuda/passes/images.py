@@ -12,7 +12,7 @@ from .patterns import on_all_axes, same_shape, same_type, terms
 
 def fold_upsampling(graph: fx.Graph) -> None:
     for node in calls(graph, "conv2d"):
-        large, weight, bias, *geometry = _convolution(node)
+        large, weight, bias, *geometry = convolution(node)
         if not (is_private(large, "interpolate") and is_weight(weight) and same_type(node, large, weight, bias)):
             continue
         x, size, factor, mode = arguments(large, "input", size=None, scale_factor=None, mode="nearest")
@@ -25,7 +25,7 @@ def fold_upsampling(graph: fx.Graph) -> None:
 
 def split_convolutions(graph: fx.Graph) -> None:
     for node in calls(graph, "conv2d"):
-        x, weight, bias, *geometry = _convolution(node)
+        x, weight, bias, *geometry = convolution(node)
         if len(spec(x).shape) != 4 or not same_type(node, x, weight, bias or weight):
             continue
         stride, padding, _, groups = map(on_all_axes, geometry)
@@ -40,50 +40,12 @@ def split_convolutions(graph: fx.Graph) -> None:
             replace(node, fused.add_bias, insert(node, *call, like=node), bias, None, None)
 
 
-def split_video_convolutions(graph: fx.Graph) -> None:
-    """The weights are small, so no copy of them is kept."""
-    for node in calls(graph, "conv3d"):
-        x, weight, bias, *geometry = _convolution(node)
-        is_spelled_out = all(isinstance(setting, (tuple, list)) and len(setting) == 3 for setting in geometry[:3])
-        if is_spelled_out and len(spec(x).shape) == 5 and same_type(node, x, weight, bias):
-            replace(
-                node, fused.add_bias, insert(node, fused.convolve, x, weight, *geometry, like=node), bias, None, None
-            )
-
-
-def fuse_earlier_frames(graph: fx.Graph) -> None:
-    """A causal convolution joins them to its input, or zeros that stand for them."""
-    for node in calls(graph, "convolve"):
-        x, *rest = node.args
-        if is_call(x, "cat") and len(spec(x).shape) == 5:
-            parts, axis = arguments(x, "tensors", dim=0)
-            size: Any = parts[0].args[0] if is_call(parts[0], "zeros") and parts[0].args else None
-            frames = (size[2], parts[1:]) if isinstance(size, (tuple, list)) and len(parts) > 1 else (0, parts)
-            if axis == 2 and same_type(x, *parts):
-                replace(node, fused.convolve_frames, *frames, *rest)
-
-
-def fuse_channel_norms(graph: fx.Graph) -> None:
-    """The pattern is `normalize(x) * factor * gamma`, over the channels."""
-    for node in calls(graph, "mul"):
-        for scaled, gamma in terms(node):
-            if not (is_private(scaled, "mul") and is_private(normal := scaled.args[0], "normalize")):
-                continue
-            x, power, axis, eps = arguments(normal, "input", p=2.0, dim=1, eps=1e-12)
-            shape, factor = spec(x).shape, scaled.args[1]
-            fits = len(shape) in (4, 5) and spec(gamma).shape == (shape[1], *[1] * (len(shape) - 2))
-            if fits and (power, axis, type(factor)) == (2, 1, float) and same_type(node, x):
-                last = _with_silu(node)
-                replace(last, fused.norm_channels, *_without_bias(x), gamma, factor, eps, last is not node)
-                break
-
-
 def fuse_residuals(graph: fx.Graph) -> None:
     for node in calls(graph, "add"):
         for first, second in terms(node):
-            x, bias = _without_bias(first)
+            x, bias = without_bias(first)
             if bias is not None and first is not second and same_shape(node, first, second):
-                replace(node, fused.add_bias, x, bias, *_without_bias(second))
+                replace(node, fused.add_bias, x, bias, *without_bias(second))
                 break
 
 
@@ -93,8 +55,8 @@ def fuse_group_norms(graph: fx.Graph) -> None:
         if len(spec(x).shape) != 4 or not same_type(node, x, gamma, beta):
             continue
         x, shift = _without_shift(x)
-        x, bias = _without_bias(x)
-        last = _with_silu(node)
+        x, bias = without_bias(x)
+        last = with_silu(node)
         replace(last, fused.norm_groups, x, bias, shift, groups, gamma, beta, eps, last is not node)
 
 
@@ -106,18 +68,38 @@ def fuse_rectifiers(graph: fx.Graph) -> None:
             replace(node, fused.add_bias, *x.args, slope)
 
 
-def _with_silu(node: fx.Node) -> fx.Node:
+def fuse_scaled_residuals(graph: fx.Graph) -> None:
+    """An upscaler's blocks add only a fraction of their result."""
+    for node in calls(graph, "add"):
+        for scaled, residual in terms(node):
+            if not is_private(scaled, "mul") or type(gain := scaled.args[-1]) is not float or scaled is residual:
+                continue
+            x, bias = without_bias(scaled.args[0])
+            if bias is not None and same_shape(node, scaled, residual):
+                replace(node, fused.add_bias, x, bias, residual, None, 1.0, gain)
+                break
+
+
+def join_channels(graph: fx.Graph) -> None:
+    for node in calls(graph, "cat"):
+        parts, axis = arguments(node, "tensors", dim=0)
+        is_last = all(is_call(part, "add_bias") or spec(part).stride[1:2] == (1,) for part in parts)
+        if axis == 1 and is_last and all(len(spec(part).shape) == 4 for part in parts):
+            replace(node, fused.join_channels, parts)
+
+
+def with_silu(node: fx.Node) -> fx.Node:
     """The SiLU that is its only user, or else `node` itself."""
     user = next(iter(node.users), None)
     return user if len(node.users) == 1 and is_call(user, "silu") else node
 
 
-def _convolution(node: fx.Node) -> list[Any]:
+def convolution(node: fx.Node) -> list[Any]:
     return arguments(node, "input", "weight", bias=None, stride=1, padding=0, dilation=1, groups=1)
 
 
-def _without_bias(node: fx.Node) -> tuple[Any, Any]:
-    if is_private(node, "add_bias") and node.args[2] is None:
+def without_bias(node: fx.Node) -> tuple[Any, Any]:
+    if is_private(node, "add_bias") and node.args[2:] == (None, None):
         return node.args[0], node.args[1]
     return node, None
 

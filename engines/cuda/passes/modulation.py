@@ -3,7 +3,7 @@
 import operator
 from typing import Any
 
-from torch import fx
+from torch import Tensor, fx
 
 from ....graph.edit import arguments, calls, insert, is_call, is_private, replace, substitute
 from ....graph.spec import spec
@@ -64,10 +64,35 @@ def merge_sums_into_norms(graph: fx.Graph) -> None:
             substitute(total, insert(norm.next, operator.getitem, norm, 0, like=total))
 
 
+def fuse_slices(graph: fx.Graph) -> None:
+    """A chain of gated sums or of modulations, each written into its own slice of a matrix's rows."""
+    for write in calls(graph, "with_part"):
+        whole, values, take, _, rows = arguments(write, "whole", "values", "take", "part", index=None)
+        if take is not Tensor.__getitem__ or type(rows) is not slice or len(spec(write).shape) != 2:
+            continue
+        if not is_private(values, "add", "addcmul") or not same_type(write, values):
+            continue
+        readers = [user for user in whole.users if is_private(user, "__getitem__") and user.args[1] == rows]
+        is_spent = len(readers) == 1 and len(whole.users) == 2
+        x, earlier = whole.args if is_spent and is_call(whole, "modulate_slices") else (whole, [])
+        for term, vector, part in _multiply_adds(values):
+            if spec(vector).shape != spec(write).shape[1:]:
+                continue
+            if term in readers and same_shape(term, part):
+                x, earlier = (whole, []) if earlier and earlier[0][2] else (x, earlier)
+                replace(write, fused.modulate_slices, x, [*earlier, (rows, Update(part, vector), None)])
+                break
+            norm = (earlier[0][2] and [x, *earlier[0][2][:3]]) if earlier else _norm(whole)
+            if norm and is_spent and part in readers and same_shape(term, vector):
+                modulation = Modulation(*norm[1:], *_without_one(vector), term)
+                replace(write, fused.modulate_slices, norm[0], [*earlier, (rows, None, modulation)])
+                break
+
+
 def fuse_activations(graph: fx.Graph) -> None:
     for node in calls(graph, "mul"):
         for activation, factor in terms(node):
-            if (kind := _kind(activation)) and len(spec(node).shape) == 3 and same_shape(node, activation, factor):
+            if (kind := _kind(activation)) and len(spec(node).shape) in (2, 3) and same_shape(node, activation, factor):
                 replace(node, fused.activate, None, activation.all_input_nodes[0], kind, factor)
                 break
     for node in calls(graph, "cat"):

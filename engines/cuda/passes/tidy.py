@@ -6,16 +6,38 @@ from torch import fx
 
 from ....graph.edit import arguments, calls, insert, is_call, is_private, replace, substitute
 from ....graph.spec import spec
+from ....graph.tape import compute_size
 from .patterns import rms_norm_of
+
+_KEEP_THE_SHAPE = ("with_part", "rms_norm", "layer_norm", "add_bias")
 
 
 def free_layouts(graph: fx.Graph) -> None:
-    """No node writes in place, so strides cannot change a value, and each operation may pick its own."""
+    """No node writes in place, so strides cannot change a value, and each operation may pick its own.
+
+    Tokens that come in are still made contiguous, or each kernel that reads them would do it again.
+    """
     for node in calls(graph, "contiguous"):
-        substitute(node, node.all_input_nodes[0])
+        if (source := node.all_input_nodes[0]).op != "placeholder" or len(spec(node).shape) != 3:
+            substitute(node, source)
     for node in calls(graph, "view", "view_as"):
         if not node.kwargs and not isinstance(node.args[-1], torch.dtype):
             node.target = torch.Tensor.reshape if is_call(node, "view") else torch.Tensor.reshape_as
+
+
+def take_sizes_early(graph: fx.Graph) -> None:
+    """A tensor that is also asked for its size has two users, so no fusion could absorb it."""
+    for node in calls(graph, "size"):
+        while is_call(source := node.args[0], *_KEEP_THE_SHAPE) and source.args and len(source.users) > 1:
+            node.args = (source.args[0], *node.args[1:])
+        if is_call(source, "cat") and len(source.users) > 1 and len(spec(source).shape) == 5:
+            (parts, joined), axis = arguments(source, "tensors", dim=0), node.args[1]
+            sizes = [insert(node, torch.Tensor.size, part, axis) for part in parts[: None if axis == joined % 5 else 1]]
+            substitute(node, insert(node, compute_size, _sum, *sizes))
+
+
+def _sum(*sizes: int) -> int:
+    return sum(sizes)
 
 
 def drop_neutral_operands(graph: fx.Graph) -> None:

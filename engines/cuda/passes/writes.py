@@ -1,25 +1,71 @@
-"""Lets a chain of writes into slices share one copy of the whole tensor. It runs after every other pass."""
+"""Makes writes into slices in place again, where nothing else needs the tensor. It runs after every other pass."""
 
-from torch import fx
+from collections.abc import Callable, Sequence
+from typing import Any
 
-from ....graph.edit import calls, is_call
+from torch import Tensor, fx
+
+from ....graph.edit import calls, insert, is_call, is_private, substitute
+from ....graph.effects import name_of
 from ....graph.writes import put_part
+from .patterns import same_shape, same_type
 
-_MAKE_A_NEW_TENSOR = "add sub mul div addcmul neg __radd__ __rsub__ __rmul__ size".split()
+_VIEWS = ("__getitem__", "getitem", "narrow", "chunk", "split")
+_IN_PLACE = {name: getattr(Tensor, name + "_") for name in ("add", "sub", "mul", "div", "addcmul")}
+_MAKE_A_NEW_TENSOR = """add sub mul div addcmul neg __radd__ __rsub__ __rmul__ size linear layer_norm rms_norm add_bias
+    merge_axes""".split()
 
 
 def chain_writes(graph: fx.Graph) -> None:
     order = {node: position for position, node in enumerate(graph.nodes)}
 
     def is_over_before(reader: fx.Node, write: fx.Node) -> bool:
-        if is_call(reader, "__getitem__", "getitem", "narrow", "chunk", "split"):
+        if is_call(reader, *_VIEWS):
             return order[reader] < order[write] and all(is_over_before(user, write) for user in reader.users)
         return is_call(reader, *_MAKE_A_NEW_TENSOR) and order[reader] < order[write]
 
     for write in calls(graph, "with_part"):
         whole, values = write.args[:2]
-        readers = (
-            [user for user in whole.users if user is not write] if is_call(whole, "with_part", "put_part") else None
-        )
-        if readers is not None and values is not whole and all(is_over_before(user, write) for user in readers):
+        is_ours = is_call(whole, "with_part", "put_part", *_MAKE_A_NEW_TENSOR) and values is not whole
+        if is_ours and all(is_over_before(user, write) for user in whole.users if user is not write):
             write.target = put_part
+    for write in calls(graph, "put_part"):
+        whole, values, *place = write.args
+        if is_private(values, *_IN_PLACE) and not values.kwargs and _is_own_place(values.args[0], write):
+            function = _IN_PLACE[name_of(values.target)]
+            update = insert(values, update_part, whole, function, values.args[1:], *place, like=write)
+            update.kwargs = write.kwargs
+            substitute(write, update)
+
+
+def update_part(
+    whole: Tensor,
+    function: Callable[..., Any],
+    operands: Sequence[Any],
+    take: Any,
+    part: int | None,
+    *args: Any,
+    **kwargs: Any,
+) -> Tensor:
+    """Calls an in-place `function` on the view which `take` gives."""
+    view = take(whole, *args, **kwargs)
+    function(view if part is None else view[part], *operands)
+    return whole
+
+
+def _is_own_place(view: Any, write: fx.Node) -> bool:
+    """Whether the write's values come from the very view that they go into, and nothing else reads the tensor."""
+    whole, values, take, part, *args = write.args
+    if not same_type(values, view) or not same_shape(values, view) or _readers(view) != [values]:
+        return False
+    if part is not None:
+        if not (is_call(view, "getitem") and view.args[1] == part and _readers(view.args[0]) == [view]):
+            return False
+        view = view.args[0]
+    is_taken_so = (view.target, view.args, view.kwargs) == (take, (whole, *args), write.kwargs)
+    return is_taken_so and set(_readers(whole)) == {view, write}
+
+
+def _readers(node: Any) -> list[fx.Node]:
+    """The users that need its values."""
+    return [user for user in node.users if (_readers(user) if is_call(user, *_VIEWS) else not is_call(user, "size"))]

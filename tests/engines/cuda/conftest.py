@@ -2,13 +2,16 @@ import pytest
 import torch
 
 from onediff_comfy.engines.cuda.engine import CudaEngine
+from support.blocks import DEVICE
 from support.engines import CudaEngineOnCpu
 
 
 @pytest.fixture
 def engine():
     torch.manual_seed(0)
-    return CudaEngine() if torch.cuda.is_available() else CudaEngineOnCpu()
+    engine = CudaEngine() if torch.cuda.is_available() else CudaEngineOnCpu()
+    engine.require(torch.empty(0, device=DEVICE).device)
+    return engine
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from onediff_comfy.engines.cuda import archive, choice, constants, fused
-from onediff_comfy.engines.cuda.kernels import KERNELS, launch
+from onediff_comfy.engines.cuda.kernels import KERNELS, launch, with_wide_tiles
 from onediff_comfy.runner.cli import kernel_check
 from onediff_comfy.runner.locate import PACK
 from support.launches import imitate, without_a_driver
@@ -80,7 +80,7 @@ def test_doctor_launches_exactly_what_a_card_has(generation, set_matmul, monkeyp
     for fast in (False, True):
         set_matmul("allow_fp16_accumulation", fast)
         for plain, *args in kernel_check.cases(torch.device("cpu")):
-            KERNELS[plain](*args)
+            with_wide_tiles()[plain](*args)
     assert launched == shipped
 
 

@@ -9,16 +9,17 @@ from onediff_comfy.graph.fallback import Fallback
 from support.launches import imitate, without_a_driver
 
 CPU = torch.device("cpu")
-RESULTS = {race.PRODUCTS: 1.6, race.CONVOLUTIONS: 1.04, race.ATTENTION: 1.05, race.GROUPED: 0.0}
+RESULTS = {race.WIDE: 0.8, race.PRODUCTS: 1.6, race.CONVOLUTIONS: 1.04, race.ATTENTION: 1.05, race.GROUPED: 0.0}
+REAL = choice._speed_ups
 
 
 def restart():
-    choice._speed_ups.cache_clear()
+    REAL.cache_clear()
 
 
 @pytest.fixture(autouse=True)
 def racing(monkeypatch, tmp_path):
-    monkeypatch.setenv(choice.VARIABLE, "race")
+    monkeypatch.setattr(choice, "_speed_ups", REAL)
     monkeypatch.setenv("ONEDIFF_COMFY_CACHE", str(tmp_path))
     restart()
     yield
@@ -39,7 +40,7 @@ def test_ours_must_win_by_five_percent(races):
     assert choice.describe(CPU) == (
         "matrix multiplications ours (ours 1.60 times as fast), convolutions torch (ours 1.04 times as fast), "
         "attention ours (ours 1.05 times as fast), cross-attention projections torch (ours cannot run or disagree), "
-        "by ONEDIFF_COMFY_KERNELS=race"
+        "by a race on this card"
     )
 
 
@@ -68,11 +69,11 @@ def test_a_result_that_cannot_be_saved_holds_until_a_restart(races, tmp_path, ca
     assert len(races) == 1 and "cannot be saved" in caplog.text
 
 
-@pytest.mark.parametrize(("setting", "kinds"), [("", choice.DEFAULT), ("Ours ", set(RESULTS)), ("library", set())])
+@pytest.mark.parametrize(("setting", "kinds"), [("Ours ", RESULTS.keys() - {race.WIDE}), ("library", set())])
 def test_a_forced_side_needs_no_race(setting, kinds, races, monkeypatch):
     monkeypatch.setenv(choice.VARIABLE, setting)
     assert choice.ours(CPU) == kinds
-    assert choice.describe(CPU).count("torch") == len(RESULTS) - len(kinds) and not races
+    assert choice.describe(CPU).count("torch") == 4 - len(kinds) and not races
 
 
 def test_an_unknown_setting_is_named(monkeypatch):
@@ -113,6 +114,37 @@ def test_only_a_kernel_that_agrees_is_timed(kernel, speed_up, monkeypatch):
     assert torch.equal(torch.get_rng_state(), state)
 
 
+@pytest.mark.parametrize(("wide_ms", "is_wide"), [(1.0, True), (3.9, False)])
+def test_the_faster_tiles_race_the_library_and_a_hopeless_kind_stops_early(wide_ms, is_wide, monkeypatch):
+    def kernel(x, wide=False):
+        widths.append(wide)
+        return x
+
+    def heats(rival):
+        return lambda draw: iter([(fused.two_level_linear, rival, draw(4))] * 2)
+
+    def milliseconds(call):
+        return 2.0 if call.func is torch.clone else wide_ms if call.keywords.get("wide") else 4.0
+
+    widths = []
+    imitate(monkeypatch, 86)
+    monkeypatch.setitem(KERNELS, fused.two_level_linear, kernel)
+    monkeypatch.setattr(race, "HEATS", {race.WIDE: heats(kernel), race.PRODUCTS: heats(torch.clone)})
+    monkeypatch.setattr(race, "milliseconds", milliseconds)
+    assert race.speed_ups(CPU) == {race.WIDE: 4 / wide_ms, race.PRODUCTS: 2 if is_wide else 0.5}
+    assert widths[4:] == ([True, True] if is_wide else [False])
+
+
+def test_a_full_card_puts_the_race_off(races, monkeypatch):
+    def full(device):
+        raise torch.OutOfMemoryError
+
+    with monkeypatch.context() as patch:
+        patch.setattr(race, "speed_ups", full)
+        assert not choice.ours(CPU)
+    assert choice.ours(CPU) == {race.PRODUCTS, race.ATTENTION}
+
+
 def test_an_rtx_20_has_nothing_to_race(monkeypatch):
     imitate(monkeypatch, 75)
     assert race.speed_ups(CPU) == dict.fromkeys(RESULTS, 0)
@@ -132,7 +164,7 @@ def test_every_heat_has_a_build_on_small_and_large_cards(cores, monkeypatch):
             if operation is not fused.attention or args[1].shape[2] == 77:
                 ours = race.tensors_in(KERNELS[operation](*args))
                 assert [x.shape for x in ours] == [x.shape for x in race.tensors_in(rival(*args))]
-    expected = [*["two_level_linear"] * 3, *["two_level_convolve"] * 2, "short_attention", "grouped_linear"]
+    expected = [*["two_level_linear"] * 5, *["two_level_convolve"] * 2, "short_attention", "grouped_linear"]
     assert [name for name in kernels if name != "geglu"] == expected
 
 

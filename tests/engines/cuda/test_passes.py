@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from onediff_comfy.engines.cuda.passes import fuse
+from onediff_comfy.engines.cuda.passes.writes import chain_writes
 from onediff_comfy.graph.effects import name_of
 from onediff_comfy.graph.interpret import Interpreter
 from onediff_comfy.graph.trace import trace
@@ -16,6 +17,7 @@ def fused_calls(function, *inputs):
     """Counts the calls that remain after fusing, having checked that they still compute the same."""
     graph, activations, weights = trace(function, *inputs)
     fuse(graph)
+    chain_writes(graph)
     graph.lint()
     expected = function(*inputs)
     for found, wanted in zip(
@@ -228,3 +230,91 @@ def test_an_rms_norm_loses_its_casts_only_if_they_cancel(wanted, casts):
     fuse(graph)
     assert sum(name_of(node.target) == "float" for node in graph.nodes if node.op == "call_function") == casts
     assert distance(Interpreter(graph)([*activations, *weights])[0], function(*inputs)) < 8e-3
+
+
+@pytest.mark.parametrize(
+    ("body", "is_fused"),
+    [
+        (lambda y, x: y * 0.2 + x, True),
+        (lambda y, x: x + 0.2 * y, True),
+        (lambda y, x: F.relu(y) * 0.2 + x, False),
+        (lambda y, x: y * 0.2 + x[..., :1], False),
+        (lambda y, x: y * 0.2 + y, False),
+    ],
+)
+def test_a_scaled_residual_and_its_near_misses(body, is_fused):
+    inputs = draw(1, 8, 5, 6), draw(8, 8, 3, 3), draw(8)
+    assert fused_calls(lambda x, w, b: body(F.conv2d(x, w, b, padding=1), x), *inputs)["add"] != is_fused
+
+
+@pytest.mark.parametrize(
+    ("body", "fused"),
+    [
+        (lambda x: F.silu(x / torch.sqrt(torch.mean(x**2, dim=1, keepdim=True) + 1e-2)), "norm_pixels"),
+        (lambda x: x / torch.sqrt(torch.mean(x**2, dim=2, keepdim=True) + 1e-2), None),
+        (lambda x: x / torch.sqrt(torch.mean(x**4, dim=1, keepdim=True) + 1e-2), None),
+        (lambda x: x.sin() / torch.sqrt(torch.mean(x**2, dim=1, keepdim=True) + 1e-2), None),
+        (lambda x: F.pad(torch.cat([x[:, :, :1], x], 2), (1, 1, 1, 1, 0, 0), "reflect"), "mirror_frames"),
+        (lambda x: F.pad(torch.cat([x, x + 1], 3), (1, 1, 1, 1, 0, 0), "reflect"), "mirror_frames"),
+        (lambda x: F.pad(x, (1, 1, 1, 1, 0, 0), "replicate"), None),
+        (lambda x: x.repeat(1, 3, 1, 1, 1), "repeat_channels"),
+        (lambda x: x.repeat_interleave(3, dim=1), "repeat_channels"),
+        (lambda x: x.repeat(1, 3, 2, 1, 1), None),
+        (lambda x: x.view(1, 2, 2, 2, 2, 2, 3, 4).permute(0, 1, 5, 2, 6, 3, 7, 4).reshape(1, 2, 4, 6, 8), "merge_axes"),
+        (lambda x: x.view(1, 2, 2, 2, 2, 2, 3, 4).permute(0, 1, 5, 2, 6, 3, 7, 4).reshape(1, 3, 4, 4, 8), None),
+    ],
+)
+def test_a_videos_forms_and_their_near_misses(body, fused):
+    ours = {"norm_pixels", "mirror_frames", "repeat_channels", "merge_axes"}
+    assert fused_calls(body, draw(1, 16, 2, 3, 4)).keys() & ours == {fused} - {None}
+
+
+@pytest.mark.parametrize("cuts", [[(0, 2), (2, 5)], [(0, 3), (2, 5)], [(1, 2)]], ids=["cover", "overlap", "gaps"])
+@pytest.mark.parametrize("is_read_between", [False, True])
+def test_modulations_and_gated_sums_in_slices(cuts, is_read_between):
+    def function(x, vectors, gamma):
+        normal, total, seen = F.rms_norm(x, (16,), gamma, 1e-3), x * 2, gamma
+        for number, (start, stop) in enumerate(cuts):
+            normal[start:stop].mul_(1.0 + vectors[number]).add_(vectors[2])
+            seen = seen + normal.sum(0) if is_read_between else seen
+        for number, (start, stop) in enumerate(cuts):
+            total[start:stop].addcmul_(normal[start:stop], vectors[number])
+        return total + seen
+
+    calls = fused_calls(function, draw(5, 16), draw(3, 16), draw(16))
+    assert calls["modulate_slices"] == 2 and (is_read_between or not calls.keys() & {"rms_norm", "with_part"})
+
+
+def test_an_update_of_a_slice_is_made_in_place_and_at_its_own_time():
+    def function(x):
+        a, b = x + 1, x * 2
+        product = a[:, :2] * b[:, :2]
+        b[:, :2] += 5
+        b = b + 1
+        a[:, :2] = product
+        return torch.cat([a, b])
+
+    calls = fused_calls(function, draw(2, 4, 8))
+    assert calls["update_part"] == 2 and not calls["with_part"]
+
+
+@pytest.mark.parametrize("form", ["neighbours", "halves", "some halves", "too few for the kernel"])
+def test_kitchens_rotations_join_their_norms(form):
+    kitchen = pytest.importorskip("comfy_kitchen")
+
+    def function(q, k, table, gamma):
+        if form in ("neighbours", "halves"):
+            q, k = (F.rms_norm(each, (96,), gamma, 1e-3).view(2, 5, 3, 32) for each in (q, k))
+            return (kitchen.apply_rope if form == "neighbours" else kitchen.apply_rope_split_half)(q, k, table)
+        q, k, count = q.view(2, 5, 3, 32), k.view(2, 5, 3, 32), 2 * table.shape[3]
+        return kitchen.rms_rope_split_half(q, k, table, gamma[:32], gamma[64:], epsilon=1e-3, rot_dim=count)
+
+    pairs = {"some halves": 8, "too few for the kernel": 4}.get(form, 16)
+    calls = fused_calls(function, draw(2, 5, 96), draw(2, 5, 96) + 1, draw(1, 5, 1, pairs, 2, 2), draw(96))
+    assert calls["rotate"] == (2 if pairs > 4 else 0) and not calls["rms_norm"]
+
+
+@pytest.mark.parametrize(("axis", "layout", "is_joined"), [(1, "last", True), (1, "first", False), (2, "last", False)])
+def test_images_in_channels_last_are_joined_along_their_last_axis(axis, layout, is_joined):
+    x, y = (draw(2, 3, 4, 8).movedim(3, 1) if layout == "last" else draw(2, 8, 3, 4) for _ in range(2))
+    assert fused_calls(lambda x, y: torch.cat([x, y], axis), x, y)["join_channels"] == is_joined

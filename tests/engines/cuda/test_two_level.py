@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils._pytree import tree_map_only
 
 from onediff_comfy.engines.cuda import choice, fused
-from onediff_comfy.engines.cuda.kernels import KERNELS, launch
+from onediff_comfy.engines.cuda.kernels import KERNELS, launch, with_wide_tiles
 from onediff_comfy.engines.cuda.passes import fuse, two_level
 from onediff_comfy.graph.effects import name_of
 from onediff_comfy.graph.interpret import Interpreter
@@ -41,7 +41,7 @@ def launched(monkeypatch):
 
 def error_of(plain, *args):
     exact = plain(*tree_map_only(torch.Tensor, torch.Tensor.double, args))
-    pairs = list(zip(tensors_in(KERNELS[plain](*args)), tensors_in(exact), strict=True))
+    pairs = list(zip(tensors_in(with_wide_tiles()[plain](*args)), tensors_in(exact), strict=True))
     assert all(ours.shape == wanted.shape and ours.dtype == torch.float16 for ours, wanted in pairs)
     return torch.tensor([distance(*pair) for pair in pairs]).max()
 
@@ -59,6 +59,12 @@ def test_kernel_matches_torch(name, launched):
     ((kernel, settings),) = launched
     assert kernel.startswith("two_level") and not settings.get("ONE_RUN")
     assert name.endswith("in whole tiles") == (settings["COLUMNS"] == 128)
+
+
+def test_tiles_are_narrow_unless_wide_ones_have_won(launched):
+    plain, args = two_level_cases(DEVICE)["product in whole tiles"]
+    assert torch.equal(KERNELS[plain](*args), with_wide_tiles()[plain](*args))
+    assert [settings["COLUMNS"] for _, settings in launched] == [64, 128]
 
 
 @pytest.mark.parametrize("name", CONVOLUTIONS[:2])
