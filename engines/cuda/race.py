@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ...graph.fallback import is_out_of_memory
@@ -80,7 +81,7 @@ def speed_ups(device: torch.device) -> dict[str, float]:
 
     results = dict.fromkeys(HEATS, 0.0)
     with attention_backends(device):  # torch's first call of attention overrides the order that is asked for.
-        fused.attention(*draw(3, 1, 1, 1, 8).float(), None)
+        F.scaled_dot_product_attention(*draw(3, 1, 1, 1, 8).float())
     for kind in HEATS if launch.has_fast_dot(torch.float16) else ():
         kernels = with_wide_tiles() if kind == WIDE or results.get(WIDE, 0) >= MARGIN else KERNELS
         try:

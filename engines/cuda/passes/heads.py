@@ -30,11 +30,11 @@ def fuse_rotations(graph: fx.Graph) -> None:
 def fuse_other_rotations(graph: fx.Graph) -> None:
     """comfy-kitchen's rotation after a norm over all the heads, and its own norm with a rotation of halves."""
     for node, heads, rotations in _rotated_by_kitchen(graph, "apply_rope", "apply_rope_split_half"):
-        source = heads.args[0] if is_private(heads, "reshape") and not heads.kwargs else None
+        source: Any = heads.args[0] if is_private(heads, "reshape") and not heads.kwargs else None
         norm = rms_norm_of(source) if is_private(source, "rms_norm") else None
         if norm and _can_rotate(heads, rotations, 0) and spec(source).shape[:-1] == spec(heads).shape[:2]:
             shape = heads.args[1] if len(heads.args) == 2 else heads.args[1:]
-            in_halves = "split_half" in name_of((node.args[0] if is_call(node, "getitem") else node).target)
+            in_halves = "split_half" in name_of((node.all_input_nodes[0] if is_call(node, "getitem") else node).target)
             replace(node, fused.rotate, *norm, shape, rotations, in_halves)
     for node in calls(graph, "rms_rope_split_half"):
         q, k, rotations, q_gamma, k_gamma, eps, count = arguments(

@@ -74,7 +74,7 @@ def fuse_scaled_residuals(graph: fx.Graph) -> None:
         for scaled, residual in terms(node):
             if not is_private(scaled, "mul") or type(gain := scaled.args[-1]) is not float or scaled is residual:
                 continue
-            x, bias = without_bias(scaled.args[0])
+            x, bias = without_bias(scaled.all_input_nodes[0])
             if bias is not None and same_shape(node, scaled, residual):
                 replace(node, fused.add_bias, x, bias, residual, None, 1.0, gain)
                 break

@@ -68,25 +68,31 @@ def fuse_slices(graph: fx.Graph) -> None:
     """A chain of gated sums or of modulations, each written into its own slice of a matrix's rows."""
     for write in calls(graph, "with_part"):
         whole, values, take, _, rows = arguments(write, "whole", "values", "take", "part", index=None)
-        if take is not Tensor.__getitem__ or type(rows) is not slice or len(spec(write).shape) != 2:
+        is_matrix = take is Tensor.__getitem__ and type(rows) is slice and len(spec(write).shape) == 2
+        if not (is_matrix and is_private(values, "add", "addcmul") and same_type(write, values)):
             continue
-        if not is_private(values, "add", "addcmul") or not same_type(write, values):
-            continue
-        readers = [user for user in whole.users if is_private(user, "__getitem__") and user.args[1] == rows]
-        is_spent = len(readers) == 1 and len(whole.users) == 2
-        x, earlier = whole.args if is_spent and is_call(whole, "modulate_slices") else (whole, [])
         for term, vector, part in _multiply_adds(values):
-            if spec(vector).shape != spec(write).shape[1:]:
-                continue
-            if term in readers and same_shape(term, part):
-                x, earlier = (whole, []) if earlier and earlier[0][2] else (x, earlier)
-                replace(write, fused.modulate_slices, x, [*earlier, (rows, Update(part, vector), None)])
+            is_per_channel = spec(vector).shape == spec(write).shape[1:]
+            if is_per_channel and (call := _with_slice(whole, rows, term, vector, part)):
+                replace(write, fused.modulate_slices, *call)
                 break
-            norm = (earlier[0][2] and [x, *earlier[0][2][:3]]) if earlier else _norm(whole)
-            if norm and is_spent and part in readers and same_shape(term, vector):
-                modulation = Modulation(*norm[1:], *_without_one(vector), term)
-                replace(write, fused.modulate_slices, norm[0], [*earlier, (rows, None, modulation)])
-                break
+
+
+def _with_slice(whole: Any, rows: slice, term: fx.Node, vector: fx.Node, part: fx.Node) -> tuple[Any, Any] | None:
+    """The arguments that also write `term + vector * part` into these rows. They extend the chain in `whole`."""
+    views = [user for user in whole.users if is_private(user, "__getitem__") and user.args[1] == rows]
+    is_spent = len(views) == 1 and len(whole.users) == 2
+    chain: Any = whole.args if is_spent and is_call(whole, "modulate_slices") else (whole, [])
+    x, earlier = chain
+    modulated = earlier[0][2] if earlier else None
+    if term in views and same_shape(term, part):
+        link = rows, Update(part, vector), None
+        return (whole, [link]) if modulated else (x, [*earlier, link])
+    norm = [x, *modulated[:3]] if modulated else _norm(whole)
+    if not (norm and is_spent and part in views and same_shape(term, vector)):
+        return None
+    x, centred, gamma, eps = norm
+    return x, [*earlier, (rows, None, Modulation(centred, gamma, eps, *_without_one(vector), term))]
 
 
 def fuse_activations(graph: fx.Graph) -> None:

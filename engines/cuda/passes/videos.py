@@ -79,14 +79,14 @@ def fuse_pixel_norms(graph: fx.Graph) -> None:
 def keep_channels_last(graph: fx.Graph) -> None:
     """torch's own forms give the channels first, which makes the sum after them several times slower."""
     for node in calls(graph, "repeat", "repeat_interleave"):
-        x, *counts = node.args
+        x, counts = node.all_input_nodes[0], list(node.args[1:])
         if len(spec(node).shape) == len(spec(x).shape) == 5:
             if is_call(node, "repeat_interleave") and node.kwargs == {"dim": 1} and type(counts[0]) is int:
                 replace(node, fused.repeat_channels, x, counts[0], True)
             elif is_call(node, "repeat") and counts[:1] + counts[2:] == [1] * 4:
                 replace(node, fused.repeat_channels, x, counts[1], False)
     for node in calls(graph, "reshape"):
-        x, *sizes = node.args
+        x, sizes = node.all_input_nodes[0], node.args[1:]
         shape = sizes[0] if len(sizes) == 1 else sizes
         is_spelled_out = isinstance(shape, (tuple, list)) and len(shape) == 5 and -1 not in shape
         if is_spelled_out and is_call(x, "permute") and _merges_neighbours(spec(x).shape, spec(node).shape):

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor, fx
 
-from ....graph.edit import calls, insert, is_call, is_private, substitute
+from ....graph.edit import arguments, calls, insert, is_call, is_private, substitute
 from ....graph.effects import name_of
 from ....graph.writes import put_part
 from .patterns import same_shape, same_type
@@ -25,7 +25,7 @@ def chain_writes(graph: fx.Graph) -> None:
         return is_call(reader, *_MAKE_A_NEW_TENSOR) and order[reader] < order[write]
 
     for write in calls(graph, "with_part"):
-        whole, values = write.args[:2]
+        whole, values = arguments(write, "whole", "values")
         is_ours = is_call(whole, "with_part", "put_part", *_MAKE_A_NEW_TENSOR) and values is not whole
         if is_ours and all(is_over_before(user, write) for user in whole.users if user is not write):
             write.target = put_part
@@ -55,7 +55,8 @@ def update_part(
 
 def _is_own_place(view: Any, write: fx.Node) -> bool:
     """Whether the write's values come from the very view that they go into, and nothing else reads the tensor."""
-    whole, values, take, part, *args = write.args
+    given: Any = write.args
+    whole, values, take, part, *args = given
     if not same_type(values, view) or not same_shape(values, view) or _readers(view) != [values]:
         return False
     if part is not None:

@@ -295,7 +295,7 @@ def test_an_update_of_a_slice_is_made_in_place_and_at_its_own_time():
         return torch.cat([a, b])
 
     calls = fused_calls(function, draw(2, 4, 8))
-    assert calls["update_part"] == 2 and not calls["with_part"]
+    assert calls["update_part"] == calls["put_part"] == 1 and not calls["with_part"]
 
 
 @pytest.mark.parametrize("form", ["neighbours", "halves", "some halves", "too few for the kernel"])
