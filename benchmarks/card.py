@@ -28,6 +28,7 @@ def keep_to(cores: int) -> None:
 
     from onediff_comfy.engines.cuda import workspace
     from onediff_comfy.engines.cuda.kernels import launch
+    from onediff_comfy.host import pace
 
     torch.zeros(1, device="cuda")
     device = _checked(driver.cuDeviceGet(torch.cuda.current_device()))
@@ -39,6 +40,7 @@ def keep_to(cores: int) -> None:
     _checked(driver.cuCtxSetCurrent(_checked(driver.cuCtxFromGreenCtx(green))))
     stream = torch.cuda.ExternalStream(int(_checked(driver.cuStreamCreate(1))))
     workspace._capture_stream, launch.card = lambda device: stream, lambda: launch.Card(_RTX_40, cores)
+    pace.multiprocessors = lambda device: cores
 
 
 def _checked(result: tuple[Any, ...]) -> Any:

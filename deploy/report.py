@@ -45,10 +45,10 @@ class Report:
     device: str = ""
     title: str | None = None
     """What the user is told the model is, if not `model`."""
-    calls: int = 0
+    calls: float = 0
     """Calls of the model. Only the ComfyUI nodes fill in this field and the ones below."""
-    stock_calls: int = 0
-    """Those of them that ran wholly on stock code."""
+    stock_calls: float = 0
+    """Those of them that ran wholly on stock code. A small tile counts as a part of one."""
     graphs_are_off: bool = False
     opaque_packs: set[str] = field(default_factory=set)
     """The packs, or lone files, that the opaque patches come from."""

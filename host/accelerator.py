@@ -21,7 +21,7 @@ from ..deploy.source import WeightSource
 from ..deploy.turns import turn
 from ..engines.base import Engine
 from ..graph.fallback import Fallback, Reason, first_line
-from . import allocations, memory
+from . import allocations, memory, pace
 from .models.family import Family
 from .needs import require
 from .patches import attention
@@ -49,6 +49,12 @@ _OUTSIDE = Reason("some of its layers lie outside its lists of blocks")
 _MOST = 0.9
 """A smaller share of the work in graphs needs a reason."""
 _NO_ROOM = Reason("VRAM is too short for graphs, and at this size nothing is gained without them", "free some VRAM")
+_QUICK_LAYERS = Reason(
+    "its layers are another pack's, and at this size this GPU would only wait for our work between them"
+)
+SMALL_TILE = Reason("tiles that are too small to keep this GPU busy run as stock")
+_NOTED = (MERGES, SMALL_TILE)
+"""There is nothing to mend about these."""
 
 # Nodes run again whenever something before them changes, so what is built is kept with the model, not the node.
 _deployments: weakref.WeakKeyDictionary[nn.Module, dict[Hashable, Deployment]] = weakref.WeakKeyDictionary()
@@ -116,7 +122,7 @@ class Accelerator:
         self._report: Report | None = None
         self._run = current_run()
         self._news: Hashable = None
-        self._allowance = memory.NOTHING
+        self._allowance, self._waits = memory.NOTHING, False
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Accelerator":
         return self
@@ -155,7 +161,7 @@ class Accelerator:
 
         `on_proxy` is that method, and a function that runs it on a proxy instead, unless it turns out `untrusted`.
         `dynamic` says that dynamic VRAM holds the weights. `activations` estimates the bytes that the call needs free.
-        With `needs_graphs`, a lack of room for them can be a fallback.
+        With `needs_graphs`, a call that can have none and would keep the GPU waiting is a fallback.
         """
         if is_under_compile() or (running := (threading.get_ident(), id(root._modules))) in _running:
             return stock()
@@ -164,6 +170,9 @@ class Accelerator:
                 stack.enter_context(turn(x.device))
                 if not self.has_run or self._run is None:  # Outside ComfyUI's executor, every call is a run's first.
                     self._allowance = memory.allow(self.engine, self.family.name, root, x.device, activations())
+                    self._waits = needs_graphs and pace.waits_for_foreign_layers(root, x, self._policy.trust)
+                if self._waits:
+                    raise Fallback(_QUICK_LAYERS)
                 if on_proxy and (reason := untrusted or self._check_code(root, on_proxy[0])):
                     self.report.fall_back(reason)
                     on_proxy = None
@@ -197,7 +206,7 @@ class Accelerator:
         return stock()
 
     def _require_graphs(self, x: torch.Tensor) -> None:
-        if memory.needs_graphs(x) and (self.engine.graphs_are_off or not self._allowance.graphs):
+        if pace.is_small(x) and (self.engine.graphs_are_off or not self._allowance.graphs):
             raise Fallback(_NO_GRAPHS if self._allowance.graphs else _NO_ROOM)
 
     def _check_code(self, root: nn.Module, method: Any) -> Reason | None:
@@ -234,14 +243,14 @@ class Accelerator:
             self.report.notes.add(STREAMS.cause)
         return deployments[key]
 
-    def fall_back(self, reason: Reason) -> None:
-        """Reports a call of the model that runs wholly on stock code."""
+    def fall_back(self, reason: Reason, size: float = 1) -> None:
+        """Reports a call of the model that runs wholly on stock code. A usual call has the `size` 1."""
         report = self.report
-        if reason is MERGES:  # It happens once, and there is nothing to mend.
+        if reason in _NOTED:
             report.notes.add(reason.cause)
         else:
             report.fall_back(reason)
-        report.calls, report.stock_calls = report.calls + 1, report.stock_calls + 1
+        report.calls, report.stock_calls = report.calls + size, report.stock_calls + size
         self._log_news(report)
 
     def note(self, text: str) -> None:

@@ -18,10 +18,6 @@ _KEPT_FOR_GRAPHS = 768 << 20
 _LEAST_FOR_GRAPHS = 256 << 20
 _WORTH_A_REBUILD = 512 << 20
 """An engine that went without something starts afresh once a model finds this much more room."""
-_PIXELS_THAT_HIDE_LAUNCHES = 640
-"""Latent pixels for each multiprocessor, below which a model without graphs keeps an H100 waiting for the host."""
-_DATA_CENTRE_CARDS = (9, 10)
-"""A multiprocessor of any other generation is rated at less than half their speed."""
 _ACTIVATIONS_PER_PIXEL = 12 << 10
 """Values for each latent pixel. It covers what ComfyUI wants free before it batches cond with uncond."""
 _EVERYTHING = 1e29
@@ -149,18 +145,6 @@ def give_way(engine: Engine) -> bool:
 def sampling_activations(latent: torch.Tensor, dynamic: bool) -> int:
     """Under dynamic VRAM we cannot change how ComfyUI batches, so the real need counts, which is about half."""
     return latent.numel() // latent.shape[1] * latent.element_size() * _ACTIVATIONS_PER_PIXEL // (2 if dynamic else 1)
-
-
-def needs_graphs(latent: torch.Tensor) -> bool:
-    """Whether the picture is so small that our launches, one by one, would cost the host more than stock's."""
-    return latent.numel() // latent.shape[1] < _pixels_that_hide_launches(latent.device)
-
-
-def _pixels_that_hide_launches(device: torch.device) -> int:
-    if device.type != "cuda":
-        return 0
-    card = torch.cuda.get_device_properties(device)
-    return card.multi_processor_count * _PIXELS_THAT_HIDE_LAUNCHES // (1 if card.major in _DATA_CENTRE_CARDS else 2)
 
 
 @contextmanager

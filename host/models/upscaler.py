@@ -7,13 +7,15 @@ from typing import Any
 from torch import Tensor, nn
 
 from ...graph.fallback import Fallback
-from ..accelerator import Accelerator, or_stock
+from .. import pace
+from ..accelerator import SMALL_TILE, Accelerator, or_stock
 from ..settings import Settings
 from ..weights.dynamic import is_dynamic
 from ..weights.version import weight_version
 from . import discover
 from .hooked import hooked
 
+_TILE = 512 * 512
 _ACTIVATIONS_PER_VALUE = 1536
 """Bytes for each value of a tile and each step of the scale, which is what ComfyUI keeps free."""
 
@@ -45,6 +47,9 @@ def _run(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
+    if pace.is_small(x):
+        accelerator.fall_back(SMALL_TILE, x[:, 0].numel() / _TILE)
+        return call(x, *args, **kwargs)
     return accelerator.call(
         root,
         x,

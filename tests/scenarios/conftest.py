@@ -8,6 +8,7 @@ from onediff_comfy.deploy import backends
 from onediff_comfy.engines.cuda import engine as cuda_engine
 from onediff_comfy.engines.cuda.kernels import KERNELS
 from onediff_comfy.graph.effects import name_of
+from onediff_comfy.host import pace
 from support import adapters, fake_dynamic_vram
 from support.engines import ENGINES, make_cuda_runnable
 from support.launches import make_kernels_runnable
@@ -30,6 +31,7 @@ def pytest_generate_tests(metafunc):
 def rig(request, stocked_comfyui, monkeypatch):
     make_cuda_runnable(monkeypatch)
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    monkeypatch.setattr(pace, "_OPERATIONS", 0)  # No tiny layer would keep a real GPU busy.
     return Rig(stocked_comfyui, request.param)
 
 

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 import pytest
 import torch
 
+from onediff_comfy.host import pace
 from onediff_comfy.host.status import wording
 from onediff_comfy.runner.standins.zoo.denoisers import DENOISERS
 from support import zoo
@@ -48,11 +49,21 @@ def test_ltxs_frames_reach_the_next_chunk(rig, compiled, monkeypatch, chunk):
     assert compiled["norm_pixels"] and compiled["mirror_frames"] and compiled["with_part"]
 
 
-def test_an_upscaler(rig, compiled):
-    def upscaled(file, size):
-        model = node.UpscaleModelSpeedup(upscale_model=node.UpscaleModelLoader(model_name=file))
-        return node.ImageUpscaleWithModel(upscale_model=model, image=image(size))
+def upscaled(file, size):
+    model = node.UpscaleModelSpeedup(upscale_model=node.UpscaleModelLoader(model_name=file))
+    return node.ImageUpscaleWithModel(upscale_model=model, image=image(size))
 
+
+def test_an_upscalers_narrow_last_tile_runs_as_stock_and_counts_by_its_size(rig, monkeypatch):
+    monkeypatch.setattr(pace, "is_small", lambda x: x.shape[2] * x.shape[3] < 1000)
+    (run,) = rig.follows(upscaled("tiny_upscaler_x4.safetensors", (520, 8)), in_graphs=False, dtype=torch.float32)
+    (report,) = run.reports
+    assert report.replays == 2 and not report.reasons and "too small to keep this GPU busy" in report.line()
+    assert 0 < report.stock_calls < 0.1
+
+
+def test_an_upscaler(rig, compiled, monkeypatch):
+    monkeypatch.setattr(pace, "is_small", lambda x: False)
     files = "tiny_upscaler_x4.safetensors", "tiny_upscaler_x4_b.safetensors"
     workflows = upscaled(files[0], (32, 32)), upscaled(files[1], (32, 32)), upscaled(files[1], (40, 24))
     runs = rig.follows(*workflows, in_graphs=False, dtype=torch.float32)

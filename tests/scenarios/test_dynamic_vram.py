@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from onediff_comfy.deploy.recording import Replay
-from onediff_comfy.host import memory
+from onediff_comfy.host import memory, pace
 from onediff_comfy.host.weights.dynamic import MERGES, DynamicWeights
 from support.meddling import meddling
 from support.rig import CALLS, distance, vae_dtype
@@ -114,7 +114,7 @@ def test_weights_that_are_evicted_in_mid_run_are_uploaded_again(rig):
 @pytest.fixture
 def large_picture(monkeypatch):
     """Without room for graphs, a small one is left to stock."""
-    monkeypatch.setattr(memory, "needs_graphs", lambda latent: False)
+    monkeypatch.setattr(pace, "is_small", lambda latent: False)
 
 
 def test_weights_that_no_longer_fit_stream_through_their_own_layers(rig, large_picture):

@@ -9,7 +9,7 @@ import torch
 
 from onediff_comfy.deploy.live import LiveLayers
 from onediff_comfy.engines.cuda.live import LiveRunner
-from onediff_comfy.host import memory
+from onediff_comfy.host import pace
 from onediff_comfy.host.weights import dynamic as dynamic_weights
 from onediff_comfy.host.weights import layers
 from onediff_comfy.register_comfy import sources
@@ -159,7 +159,7 @@ def test_with_graphs_switched_off_no_layer_is_held_for_a_capture(rig, events, mo
     from comfy.cli_args import args
 
     monkeypatch.setattr(args, "disable_cuda_graphs", True, raising=False)
-    monkeypatch.setattr(memory, "_pixels_that_hide_launches", lambda device: 0)
+    monkeypatch.setattr(pace, "multiprocessors", lambda device: 0)
     _, run = rig.follows(flux(), flux(LORA))
     assert run.unet.replays and "CUDA graphs are switched off" in run.unet.line()
     assert not events.placements and not events["capture_begin"]
@@ -194,6 +194,17 @@ def test_another_packs_layers_run_once_a_call_and_the_rest_is_fused(rig, compile
     assert first.calls and "Linear" in first.unet.opaque and first.unet.opaque_packs == {"test_live_layers.py"}
     assert compiled["attention"] and compiled["modulate"] and not (compiled["linear"] or last.recordings)
     assert "in layers that run as they are" in first.unet.share()
+
+
+@pytest.mark.parametrize("kinds", ["Linear", "LayerNorm"])
+def test_another_packs_matrices_are_left_to_stock_where_the_gpu_would_wait(rig, monkeypatch, kinds):
+    monkeypatch.setattr(pace, "multiprocessors", lambda device: 1)
+    monkeypatch.setattr(pace, "_OPERATIONS", 1e6)
+    model = with_own_layers(rig.comfyui.stand_in("tiny_flux.safetensors").name, kinds)
+    workflows = [drawn_by("flux", IN_FP32, FAST, model=model, size=size) for size in ((64, 64), (256, 256))]
+    small, large = rig.follows(*workflows, baseline=drawn_by("flux", IN_FP32), in_graphs=False)
+    assert large.unet.replays and not large.unet.reasons
+    assert ("would only wait" in small.unet.line()) == (kinds == "Linear") != bool(small.unet.replays)
 
 
 class Labelled(torch.Tensor):

@@ -11,7 +11,7 @@ import torch
 
 from onediff_comfy.deploy import backends, cache, full_graph
 from onediff_comfy.deploy.recording import Recording, Replay
-from onediff_comfy.host import headroom, memory
+from onediff_comfy.host import headroom, memory, pace
 from support.full_card import leave_no_room
 from support.rig import has_dynamic_vram, vae_dtype
 from support.third_party import foreign, resident
@@ -148,8 +148,8 @@ def test_a_small_picture_without_room_for_graphs_is_left_to_stock(rig, monkeypat
 
 @pytest.mark.gpu
 def test_only_a_latent_that_keeps_the_gpu_busy_does_without_graphs():
-    assert memory.needs_graphs(torch.empty(1, 4, 32, 32, device="cuda"))
-    assert not memory.needs_graphs(torch.empty(16, 4, 128, 128, device="cuda"))
+    assert pace.is_small(torch.empty(1, 4, 32, 32, device="cuda"))
+    assert not pace.is_small(torch.empty(16, 4, 128, 128, device="cuda"))
 
 
 def test_without_room_for_copies_the_picture_still_follows_a_lora(rig, monkeypatch):
