@@ -3,6 +3,7 @@
 It keeps to 16 multiprocessors and to an RTX card's builds. A GeForce's limit is 1,024, and 512 with fp32 sums.
 """
 
+import itertools
 import runpy
 import time
 from collections.abc import Iterator
@@ -17,7 +18,7 @@ runpy.run_path(str(Path(__file__).parents[1] / "__main__.py"))["import_clone"]()
 import card  # noqa: E402
 
 from onediff_comfy.engines.cuda import race  # noqa: E402
-from onediff_comfy.engines.cuda.kernels import two_level  # noqa: E402
+from onediff_comfy.engines.cuda.kernels import launch, two_level  # noqa: E402
 
 _CORES, _CLOCKS = 16, 20_000_000
 _TRANSFORMERS = [(8192, 640, 10, 5), (2048, 1280, 60, 6)]
@@ -62,14 +63,15 @@ def main() -> None:
     card.keep_to(_CORES)
     start, speed_ups = time.perf_counter(), race.speed_ups(torch.device("cuda", 0))
     print(f"The race took {time.perf_counter() - start:.2f} s: {speed_ups}\n\n| Layer | FLOP a clock |\n|---|---|")
-    for layers in (products, convolutions):
+    launch.prefers_half_tiles = lambda half, whole: False
+    for wide, layers in itertools.product((False, True), (products, convolutions)):
         work = clocks = 0.0
         for name, count, operations, call in layers():
-            ms = min(race.milliseconds(call) for _ in range(5))
+            ms = min(race.milliseconds(partial(call, wide=wide)) for _ in range(5))
             spent = _CORES * _CLOCKS * ms / race.milliseconds(partial(torch.cuda._sleep, _CLOCKS))
             work, clocks = work + count * operations, clocks + count * spent
             print(f"| {name} | {operations / spent:.0f} |")
-        print(f"| **All {layers.__name__}** | **{work / clocks:.0f}** |")
+        print(f"| **All {layers.__name__}, in {'wide' if wide else 'narrow'} tiles** | **{work / clocks:.0f}** |")
 
 
 if __name__ == "__main__":
