@@ -30,7 +30,7 @@ def is_weight(node: Any) -> bool:
 
 
 def calls(graph: fx.Graph, *names: str) -> list[fx.Node]:
-    return [node for node in graph.nodes if is_call(node, *names)]
+    return [node for node in graph.nodes if node.op == "call_function" and name_of(node.target) in names]
 
 
 def arguments(node: fx.Node, *required: str, **defaults: Any) -> list[Any]:

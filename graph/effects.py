@@ -18,7 +18,7 @@ _METADATA = READ_SIZES | frozenset(
 
 
 def name_of(function: Any) -> str:
-    name = getattr(function, "__name__", repr(function))
+    name = getattr(function, "__name__", None) or repr(function)
     return function.__self__.__name__ if name in ("__get__", "__set__") else name
 
 
