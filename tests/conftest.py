@@ -36,11 +36,11 @@ def pytest_runtest_setup(item):
 def clean_engines(monkeypatch):
     """Each test has engines of its own, which have recorded nothing and hold no memory."""
     from onediff_comfy.deploy import backends, cache
-    from onediff_comfy.engines.cuda import choice, race
+    from onediff_comfy.engines.cuda import choice
     from onediff_comfy.host import accelerator
+    from support.engines import WINNERS
 
-    # Tests that run side by side would spoil a race, so it ends as it does on an H200.
-    monkeypatch.setattr(choice, "_speed_ups", lambda device: {race.ATTENTION: 1.2, race.GROUPED: 1.3})
+    monkeypatch.setattr(choice, "_speed_ups", lambda device: WINNERS)
     for name, engine in backends.ENGINES.items():
         monkeypatch.setitem(backends.ENGINES, name, type(engine)())
     yield

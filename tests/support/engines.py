@@ -1,10 +1,15 @@
 """The engines that this machine can test."""
 
+import os
+
 import pytest
 import torch
 
-from onediff_comfy.engines.cuda import choice
+from onediff_comfy.engines.cuda import choice, race
 from onediff_comfy.engines.cuda.engine import CudaEngine
+
+WINNERS = {race.ATTENTION: 1.2, race.GROUPED: 1.3}
+"""In place of a race, which a CPU cannot run and tests that share a GPU would spoil."""
 
 
 class CudaEngineOnCpu(CudaEngine):
@@ -17,7 +22,7 @@ class CudaEngineOnCpu(CudaEngine):
         return None
 
     def require(self, device):
-        self._ours = choice.ours(device)
+        self._ours = choice.ours(device) if os.environ.get(choice.VARIABLE) else set(WINNERS)
 
     def kernels(self):
         return {}
