@@ -25,7 +25,8 @@ def accelerate(vae: Any, settings: Settings) -> Any:
     root = getattr(vae, "first_stage_model", None)
     if root is None:
         raise Fallback("it is not one of ComfyUI's own VAEs, or the checkpoint has none")
-    record = next((each for each in (sd_vae.vae(), wan_vae.vae(), ltx_vae.vae()) if each.recognises(root)), None)
+    records = (module.vae() for module in (sd_vae, wan_vae, ltx_vae))
+    record = next((each for each in records if each.recognises(root)), None)
     if sd_vae.is_fused_by_comfyui(root, vae.device, vae.vae_dtype):
         raise Fallback("ComfyUI already runs this VAE on fused kernels of its own")
     accelerator = Accelerator(record or discover.family_of(root, "VAE"), settings, vae.device, vae.vae_dtype)

@@ -9,7 +9,7 @@ import torch
 
 from onediff_comfy.host import pace
 from onediff_comfy.host.status import wording
-from onediff_comfy.runner.standins.zoo.denoisers import DENOISERS
+from onediff_comfy.runner.standins.zoo import DENOISERS, decoding, encoding
 from support import zoo
 from support.adapters import draw
 from support.rig import CALLS
@@ -37,16 +37,20 @@ def test_a_vae_that_is_only_partly_recorded_gives_stocks_picture_and_a_reason(ri
     assert found.is_right and (found.reasons or found.share > 0.9), found
 
 
-@pytest.mark.parametrize("chunk", [20_000, 60_000])
-def test_ltxs_frames_reach_the_next_chunk(rig, compiled, monkeypatch, chunk):
+@pytest.mark.parametrize(("coding", "chunk"), [(decoding, 20_000), (decoding, 60_000), (encoding, 20_000)])
+def test_ltxs_frames_reach_the_next_chunk(rig, compiled, monkeypatch, coding, chunk):
     from comfy.ldm.lightricks.vae import causal_video_autoencoder as ltx
 
     if not hasattr(ltx, "get_max_chunk_size"):
         pytest.skip(f"ComfyUI {rig.comfyui.version} decodes the video whole")
     monkeypatch.setattr(ltx, "get_max_chunk_size", lambda device: chunk)
-    found = zoo.compare(rig.comfyui, "ltx_vae")
+    found = zoo.compare(rig.comfyui, "ltx_vae", coding=coding)
     assert found.is_right and found.share == 1 and not found.reasons, found
-    assert compiled["norm_pixels"] and compiled["mirror_frames"] and compiled["with_part"]
+    assert (
+        compiled["norm_pixels"]
+        and compiled["merge_axes"]
+        and compiled["mirror_frames" if coding is decoding else "convolve_frames"]
+    )
 
 
 def upscaled(file, size):

@@ -6,6 +6,7 @@ from unittest import mock
 
 import torch
 
+from onediff_comfy.graph.tree import tensors_in
 from onediff_comfy.runner.bench.timing import Discard
 from onediff_comfy.runner.standins.zoo import prompts
 from onediff_comfy.runner.standins.zoo.vaes import VAES
@@ -24,7 +25,7 @@ class Comparison:
     is_right: bool
 
 
-def compare(comfyui, name, form=""):
+def compare(comfyui, name, form="", coding=prompts.decoding):
     from onediff_comfy.runner.standins.zoo.nodes import NODES
 
     if not _schemas:
@@ -33,9 +34,7 @@ def compare(comfyui, name, form=""):
     kind, socket = ("VaeSpeedup", "vae") if name in VAES else ("ModelSpeedup", "model")
     errors, reports = [], []
     for shape in (0, 1):
-        prompt = (
-            prompts.decoding(name, "tiny", shape) if name in VAES else prompts.sampling(name, "tiny", shape, form=form)
-        )
+        prompt = coding(name, "tiny", shape) if name in VAES else prompts.sampling(name, "tiny", shape, form=form)
         wanted, _ = _run(comfyui, prompt)
         prompt["ours"] = {"class_type": kind, "inputs": {socket: ["loader", 0], "engine": "cuda"}}
         prompt["base"]["inputs"][socket] = ["ours", 0]
@@ -59,4 +58,4 @@ def _run(comfyui, prompt):
     torch.manual_seed(0)  # Some decoders draw noise.
     with mock.patch.object(comfyui, "object_info", lambda: _schemas):
         result = comfyui.run(prompt)
-    return result.sampled.get("base") or [result.output("base")], result.reports
+    return result.sampled.get("base") or tensors_in(result.output("base")), result.reports
