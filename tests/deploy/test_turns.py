@@ -1,35 +1,29 @@
-import gc
+"""The collector's state belongs to a process, so these run in one of their own."""
 
-import pytest
-import torch
+import subprocess
+import sys
+from pathlib import Path
 
+SCRIPT = """
+import gc, runpy, torch
+runpy.run_path("__main__.py")["import_clone"]()
 from onediff_comfy.deploy.turns import turn
-
-
-@pytest.fixture
-def collections():
-    """The generation of each collection, in a process that has frozen nothing."""
-    generations = []
-    gc.unfreeze()
-    gc.callbacks.append(lambda phase, info: phase == "start" and generations.append(info["generation"]))
-    yield generations
-    gc.callbacks.pop()
-    gc.freeze()
-
 
 def build():
     with turn(torch.device("cpu")):
         return [[] for _ in range(100_000)]
 
+generations = set()
+gc.collect()
+gc.callbacks.append(lambda phase, info: generations.add(info["generation"]))
+built = build()
+print(gc.isenabled(), gc.get_freeze_count(), generations, id(built[0]) in map(id, gc.get_objects(2)))
+gc.freeze()
+build()
+print(gc.isenabled(), gc.get_freeze_count() > len(built))
+"""
 
-def test_the_objects_of_a_build_are_old_at_once_and_can_still_be_collected(collections):
-    built = build()
-    assert gc.isenabled() and not gc.get_freeze_count() and set(collections) == {0}
-    assert id(built[0]) in map(id, gc.get_objects(2))
 
-
-def test_what_another_pack_has_frozen_stays_so(collections):
-    gc.freeze()
-    frozen = gc.get_freeze_count()
-    build()
-    assert gc.isenabled() and gc.get_freeze_count() > frozen / 2
+def test_the_objects_of_a_build_are_old_at_once_and_what_another_pack_froze_stays_so():
+    done = subprocess.run([sys.executable, "-c", SCRIPT], cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    assert done.stdout == "True 0 {0} True\nTrue True\n", done.stderr
