@@ -95,6 +95,7 @@ def test_attention_multipliers_reach_fused_projections(rig, class_type):
 
 
 def test_a_second_checkpoint_shares_what_was_built(rig):
+    rig.comfyui.free_memory()  # Both are to be freshly loaded, with no attribute that an earlier test left on a layer.
     _, *later = rig.follows(PLAIN, picture(FAST, model=checkpoint("sdxl_b")), PLAIN)
     assert [run.recordings for run in later] == [0, 0]
 
