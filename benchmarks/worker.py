@@ -114,9 +114,11 @@ def _reference(name: str) -> float:
 def measure(name: str) -> dict[str, Any]:
     import torch
 
+    left_over = 0.0
     if WORKS[name].is_alone:
         card.forget_peak()
-    options, left_over, first = _side.options, card.peak() * WORKS[name].is_alone, _run(name)
+        left_over = card.peak()
+    options, first = _side.options, _run(name)
     entry = {"first_s": first["seconds"], "first_nodes_s": first["nodes_s"], "status": first["status"]}
     runs = [first]
     if WORKS[name].is_warmed:

@@ -99,11 +99,12 @@ def _results(op: Op) -> list[Value]:
 
 def _may_stay_a_view(value: Value, section: Section) -> bool:
     """A view of a piece's input or of a linear layer's result. Any other source may be a copy that a pass removes."""
-    root = value
-    while root.view:
-        root = root.view[0].reads[0]
-    makers = [op.function for op in section.ops if isinstance(op, Op) and root in _results(op)]
-    return root is not value and not value.storage.writes and makers in ([], [torch.nn.functional.linear])
+    if not value.view or value.storage.writes:
+        return False
+    while value.view:
+        value = value.view[0].reads[0]
+    makers = [op.function for op in section.ops if isinstance(op, Op) and value in _results(op)]
+    return makers in ([], [torch.nn.functional.linear])
 
 
 def overlap(first: Value, second: Value) -> bool:

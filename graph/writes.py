@@ -29,9 +29,13 @@ def put_part(
     whole: Tensor, values: Any, take: Callable[..., Any], part: int | None, *args: Any, **kwargs: Any
 ) -> Tensor:
     """The same without the copy, for an engine that knows `whole` to be needed no more."""
-    view = take(whole, *args, **kwargs)
-    (view if part is None else view[part])[...] = values
+    view_of(whole, take, part, *args, **kwargs)[...] = values
     return whole
+
+
+def view_of(whole: Tensor, take: Callable[..., Any], part: int | None, *args: Any, **kwargs: Any) -> Tensor:
+    view = take(whole, *args, **kwargs)
+    return view if part is None else view[part]
 
 
 class Views:

@@ -1,7 +1,7 @@
 """Tells whether the GPU has enough to do while the host makes our launches one by one.
 
 If it has not, we are slower than stock. The answers follow from sizes and from the card's rating, and from no timing,
-so that a seed always takes the same path. The limits were measured on Hoppers.
+so that a seed always takes the same path. The limits are estimates from a few runs on Hoppers.
 """
 
 import math

@@ -199,19 +199,16 @@ def test_nodes_that_become_a_subgraph_stay_cached(user):
 
 @needs_graphs
 def test_a_subgraph_shows_the_status_of_our_nodes_on_a_badge(user, renderer):
-    def nodes():
-        """The page itself resizes Load Image, whenever its picture arrives."""
-        return [node for node in user.exported()[0]["nodes"] if node["type"] != "LoadImage"]
-
     open_without_a_preview(user)
+    user.edit("app.graph.remove(find('LoadImage'))")  # It shows a picture too, and only a bypassed node reads it.
     user.edit("app.graph.convertToSubgraph(new Set(['ModelSpeedup', 'SelfAttentionGuidance'].map(find)))")
     user.badge("^$")
     user.click_the_canvas()
-    before = nodes()
+    before = user.exported()[0]["nodes"]
     user.run()
     user.badge("^OneDiff: OneFlow on a CPU is slower than stock")
     user.click_the_canvas()
-    assert nodes() == before
+    assert user.exported()[0]["nodes"] == before
     user.edit("app.graph.nodes.find(node => node.subgraph).mode = 4")
     user.badge("^$")
 

@@ -7,7 +7,7 @@ from torch import Tensor, fx
 
 from ....graph.edit import arguments, calls, insert, is_call, is_private, substitute
 from ....graph.effects import name_of
-from ....graph.writes import put_part
+from ....graph.writes import put_part, view_of
 from .patterns import same_shape, same_type
 
 _VIEWS = ("__getitem__", "getitem", "narrow", "chunk", "split")
@@ -39,17 +39,10 @@ def chain_writes(graph: fx.Graph) -> None:
 
 
 def update_part(
-    whole: Tensor,
-    function: Callable[..., Any],
-    operands: Sequence[Any],
-    take: Any,
-    part: int | None,
-    *args: Any,
-    **kwargs: Any,
+    whole: Tensor, function: Callable[..., Any], operands: Sequence[Any], *place: Any, **kwargs: Any
 ) -> Tensor:
-    """Calls an in-place `function` on the view which `take` gives."""
-    view = take(whole, *args, **kwargs)
-    function(view if part is None else view[part], *operands)
+    """Calls an in-place `function` on a view of `whole`."""
+    function(view_of(whole, *place, **kwargs), *operands)
     return whole
 
 

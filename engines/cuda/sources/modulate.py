@@ -7,7 +7,7 @@ from .declare import FLOATS, Float, Int, Stride, Tensor, Width, kernel, variants
 
 
 @triton.jit
-def _channels(start, column, inside):
+def channels(start, column, inside):
     return tl.load(start + column, inside, 0.0).to(tl.float32)
 
 
@@ -27,19 +27,19 @@ def modulate(
 ):  # fmt: skip
     token, image, column = tl.program_id(0).to(tl.int64), tl.program_id(1).to(tl.int64), tl.arange(0, WIDTH)
     inside, at = column < width, (image * tokens + token) * width + column
-    value = _channels(x + image * x_image + token * x_token, column, inside)
+    value = channels(x + image * x_image + token * x_token, column, inside)
     if UPDATES:
-        term = _channels(update + image * update_image + token * update_token, column, inside)
+        term = channels(update + image * update_image + token * update_token, column, inside)
         if has_update_gamma != 0:
-            term *= tl.rsqrt(tl.sum(term * term, 0) / width + update_eps) * _channels(update_gamma, column, inside)
-        value += term * _channels(gate + image * gate_image, column, inside)
+            term *= tl.rsqrt(tl.sum(term * term, 0) / width + update_eps) * channels(update_gamma, column, inside)
+        value += term * channels(gate + image * gate_image, column, inside)
         tl.store(total + at, value, inside)
     if MODULATES:
         if is_centred != 0:
             value = tl.where(inside, value - tl.sum(value, 0) / width, 0.0)
         value *= tl.rsqrt(tl.sum(value * value, 0) / width + eps)
         if has_gamma != 0:
-            value *= _channels(gamma, column, inside)
-        value *= offset + _channels(scale + image * scale_image, column, inside)
-        value += _channels(shift + image * shift_image, column, inside & (has_shift != 0))
+            value *= channels(gamma, column, inside)
+        value *= offset + channels(scale + image * scale_image, column, inside)
+        value += channels(shift + image * shift_image, column, inside & (has_shift != 0))
         tl.store(out + at, value, inside)

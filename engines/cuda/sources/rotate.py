@@ -4,20 +4,16 @@ import triton
 import triton.language as tl
 
 from .declare import FLOATS, HALF, Float, Int, Other, Stride, Tensor, Width, kernel, variants
+from .modulate import channels
 
 _HEADS = tl.constexpr(8)
 _SHAPES = {"IN_HALVES": (False, True), "PADDED": (64, 128)}
 
 
 @triton.jit
-def _channels(start, lane, inside):
-    return tl.load(start + lane, inside, 0.0).to(tl.float32)
-
-
-@triton.jit
 def _rotated(first, second, table, pairs, is_head):
     lane = tl.arange(0, 4 * first.shape[1])[None, :]
-    matrices = _channels(table, lane, is_head & (lane < 4 * pairs)).reshape(_HEADS, first.shape[1], 2, 2)
+    matrices = channels(table, lane, is_head & (lane < 4 * pairs)).reshape(_HEADS, first.shape[1], 2, 2)
     for_first, for_second = matrices.split()
     return for_first * first[:, :, None] + for_second * second[:, :, None]
 
@@ -35,21 +31,21 @@ def rotate(
     squares = tl.zeros((_HEADS, PADDED), tl.float32)
     for start in range(0, heads if gamma_head != 0 else 0, _HEADS):
         head = start + tl.arange(0, _HEADS)[:, None]
-        value = _channels(x + head * x_head, lane, (head < heads) & (lane < width))
+        value = channels(x + head * x_head, lane, (head < heads) & (lane < width))
         squares += value * value
     mean = tl.sum(squares) / (heads * width)
     for start in range(0, heads, _HEADS):
         head = start + tl.arange(0, _HEADS)[:, None]
         source, weights, target = x + head * x_head, gamma + head * gamma_head, out + head * width
         inside = (head < heads) & (lane < width)
-        value = _channels(source, lane, inside)
+        value = channels(source, lane, inside)
         factor = tl.rsqrt(tl.where(gamma_head != 0, mean, tl.sum(value * value, 1) / width) + eps)[:, None]
-        value *= factor * _channels(weights, lane, inside)
+        value *= factor * channels(weights, lane, inside)
         if IN_HALVES:
             pair = tl.arange(0, PADDED // 2)[None, :]
             turns = (head < heads) & (pair < pairs)
-            first = factor * _channels(source, pair, turns) * _channels(weights, pair, turns)
-            second = factor * _channels(source + pairs, pair, turns) * _channels(weights + pairs, pair, turns)
+            first = factor * channels(source, pair, turns) * channels(weights, pair, turns)
+            second = factor * channels(source + pairs, pair, turns) * channels(weights + pairs, pair, turns)
             first, second = _rotated(first, second, table + head * table_head, pairs, head < heads).split()
             tl.store(target + pair, first, turns)
             tl.store(target + pairs + pair, second, turns)
