@@ -6,6 +6,7 @@ It holds the `digest` of the sources, and under `kernels` each variant's builds 
 import functools
 import json
 import lzma
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, TypedDict
@@ -48,6 +49,14 @@ def contents() -> dict[str, Any]:
     except (OSError, lzma.LZMAError) as error:
         cause = f"the file of kernels, {FILE}, is missing or damaged: {first_line(error)}"
         raise Fallback(cause, "install the pack again") from None
+
+
+def builds_for(generation: int) -> list[Build]:
+    """The likeliest to be needed come first: those of the kernels that have the fewest variants."""
+    kernels = {variant: variant.partition(" ")[0] for variant in contents()["kernels"]}
+    counts = Counter(kernels.values())
+    variants = sorted(kernels, key=lambda variant: counts[kernels[variant]])
+    return [build for variant in variants if (build := build_for(variant, generation))]
 
 
 def build_for(variant: str, generation: int) -> Build | None:

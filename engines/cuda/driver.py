@@ -2,18 +2,24 @@
 
 import ctypes
 import functools
+import os
 import struct
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 from .archive import Build, TensorMap
 from .fused import Unfit
 
 _FORMATS = {"i32": "i", "i64": "q", "fp32": "f"}
-_MAX_DYNAMIC_SHARED_MEMORY, _L2_PROMOTION_128 = 8, 2
+_MAX_DYNAMIC_SHARED_MEMORY, _L2_PROMOTION_128, _PTX = 8, 2, 1
+_MOST_THREADS = 4
 _SCRATCH = 2
 """Triton ends each signature with two pointers to scratch memory, which these kernels do not use."""
+
+_ahead: dict[tuple[int | None, str], Future[bytes]] = {}
+"""By context and PTX."""
 
 
 @functools.cache
@@ -30,12 +36,44 @@ def check(status: int) -> None:
         raise RuntimeError(f"CUDA error {status}: {(message.value or b'unknown').decode()}")
 
 
+def compile_ahead(builds: Iterable[Build]) -> None:
+    """Compiles them in this order on other threads, while ComfyUI encodes the prompt and uploads the weights."""
+    context, threads = _context(), min(_MOST_THREADS, (os.cpu_count() or 1) // 2 or 1)
+    pool = ThreadPoolExecutor(threads, "onediff_comfy", library().cuCtxSetCurrent, (context,))
+    _ahead.update({(context.value, build["ptx"]): pool.submit(_compiled, build["ptx"]) for build in builds})
+    pool.shutdown(wait=False)
+
+
+def _binary(ptx: str) -> bytes:
+    """A build that is needed before its turn jumps the queue."""
+    future = _ahead.pop((_context().value, ptx), None)
+    return future.result() if future and not future.cancel() else _compiled(ptx)
+
+
+def _compiled(ptx: str) -> bytes:
+    """The driver keeps the result on disk. Loading PTX as a module would stall every thread's launches meanwhile."""
+    cuda, text, state = library(), ptx.encode(), ctypes.c_void_p()
+    check(cuda.cuLinkCreate_v2(0, None, None, ctypes.byref(state)))
+    try:
+        check(cuda.cuLinkAddData_v2(state, _PTX, text, ctypes.c_size_t(len(text) + 1), None, 0, None, None))
+        start, size = ctypes.c_void_p(), ctypes.c_size_t()
+        check(cuda.cuLinkComplete(state, ctypes.byref(start), ctypes.byref(size)))
+        return ctypes.string_at(start, size.value)
+    finally:
+        cuda.cuLinkDestroy(state)
+
+
+def _context() -> ctypes.c_void_p:
+    check(library().cuCtxGetCurrent(ctypes.byref(context := ctypes.c_void_p())))
+    return context
+
+
 class Function:
-    """One build, loaded into the current context. The driver compiles it for the card, and keeps that on disk."""
+    """One build, compiled for the card and loaded into the current context."""
 
     def __init__(self, name: str, build: Build) -> None:
         module, self._handle = ctypes.c_void_p(), ctypes.c_void_p()
-        check(library().cuModuleLoadData(ctypes.byref(module), build["ptx"].encode()))
+        check(library().cuModuleLoadData(ctypes.byref(module), _binary(build["ptx"])))
         check(library().cuModuleGetFunction(ctypes.byref(self._handle), module, name.encode()))
         check(library().cuFuncSetAttribute(self._handle, _MAX_DYNAMIC_SHARED_MEMORY, build["shared_memory"]))
         self._launch, self._block = library().cuLaunchKernel, (build["threads"], 1, 1, build["shared_memory"])

@@ -18,14 +18,18 @@ from .dispatch import Function
 from .eager import SharedPlans
 from .kernels import KERNELS, with_wide_tiles
 from .live import LiveExecutable
-from .passes import fp8, fuse, images, tidy, two_level, writes
+from .passes import fp8, fuse, images, residuals, tidy, two_level, writes
 from .plan import arithmetic, full_graph_plan, piece_plan
 from .runner import CudaExecutable, CudaRunner, by_hand
 from .support import require_kernels
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 _RACED_PASSES = {race.PRODUCTS: two_level.take_products, race.CONVOLUTIONS: two_level.take_convolutions}
-_RACED_OPERATIONS = {race.ATTENTION: fused.attention, race.GROUPED: fused.grouped_linear}
+_RACED_OPERATIONS = {
+    race.ATTENTION: fused.attention,
+    race.GROUPED: fused.grouped_linear,
+    race.VAE_ATTENTION: fused.wide_attention,
+}
 
 
 class CudaEngine(Engine):
@@ -85,6 +89,7 @@ class CudaEngine(Engine):
             apply(graph)
         lost = [operation for kind, operation in _RACED_OPERATIONS.items() if kind not in self._ours]
         kernels = {plain: kernel for plain, kernel in self.kernels().items() if plain not in lost}
+        residuals.sum_in_epilogues(graph)
         writes.chain_writes(graph)
         if not self._capturing:
             remarks.append("kernels are launched one by one because CUDA graphs are switched off by a flag of ComfyUI")

@@ -143,6 +143,10 @@ def norm_rows(x: Tensor, residual: Tensor | None, gamma: Tensor, beta: Tensor, e
     return x, F.layer_norm(x, x.shape[-1:], gamma, beta, eps)
 
 
+def norm_biased_rows(x: Tensor, bias: Tensor, gamma: Tensor, beta: Tensor, eps: float) -> Tensor:
+    return norm_rows(x, bias, gamma, beta, eps)[1]
+
+
 def norm_rows_fp8(
     x: Tensor, residual: Tensor | None, gamma: Tensor, beta: Tensor, eps: float, scale: Tensor
 ) -> tuple[Tensor, Tensor]:
@@ -263,6 +267,11 @@ def two_level_convolve(
 
 def attention(q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> Tensor:
     return F.scaled_dot_product_attention(q, k, v, scale=scale)
+
+
+def wide_attention(q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> Tensor:
+    """With heads too wide for flash attention, as in a VAE."""
+    return attention(q, k, v, scale)
 
 
 def upsample_convolve(x: Tensor, size: Sequence[int] | None, weight: Tensor, quarters: Tensor, bias: Tensor) -> Tensor:

@@ -18,7 +18,7 @@ from .kernels import KERNELS, launch, with_wide_tiles
 log = logging.getLogger("onediff_comfy")
 
 PRODUCTS, CONVOLUTIONS = "matrix multiplications", "convolutions"
-ATTENTION, GROUPED = "attention", "cross-attention projections"
+ATTENTION, GROUPED, VAE_ATTENTION = "attention", "cross-attention projections", "a VAE's attention"
 WIDE = "wide tiles"
 """They race against our own narrow ones, and the winner goes on."""
 
@@ -68,7 +68,18 @@ def _grouped(draw: Draw) -> Iterator[Heat]:
     yield fused.grouped_linear, fused.grouped_linear, draw(2, 77, 2048), constants.address_table(*weights), *weights
 
 
-HEATS = {WIDE: _tiles, PRODUCTS: _products, CONVOLUTIONS: _convolutions, ATTENTION: _attention, GROUPED: _grouped}
+def _vae_attention(draw: Draw) -> Iterator[Heat]:
+    yield fused.wide_attention, fused.wide_attention, draw(1, 1, 4096, 512), *draw(2, 1, 1, 16384, 512), None
+
+
+HEATS = {
+    WIDE: _tiles,
+    PRODUCTS: _products,
+    CONVOLUTIONS: _convolutions,
+    ATTENTION: _attention,
+    GROUPED: _grouped,
+    VAE_ATTENTION: _vae_attention,
+}
 
 
 @torch.inference_mode()

@@ -5,6 +5,7 @@ import functools
 import torch
 
 from ...graph.fallback import Fallback, first_line, is_out_of_memory
+from . import archive, driver
 from .kernels import geglu, launch
 
 OLDEST_GENERATION = 75
@@ -26,3 +27,4 @@ def require_kernels(device: torch.device) -> None:
             raise Fallback(
                 f"NVIDIA's driver cannot load our kernels: {first_line(error)}", "update the driver"
             ) from None
+        driver.compile_ahead(archive.builds_for(launch.card().generation))

@@ -11,12 +11,13 @@ from torch.utils._pytree import tree_map_only
 
 from ...engines.cuda import choice, constants, fused, race
 from ...engines.cuda.kernels import launch, with_wide_tiles
+from ...engines.cuda.kernels.wide_attention import has_wide_results
 from ...graph.fallback import first_line
 from ...graph.tree import tensors_in
 from ..compare import relative_error
 
 _TOLERANCES = {torch.float16: 2e-3, torch.bfloat16: 1.6e-2, torch.float32: 2e-3, fused.FP8: 8e-2}
-_ROW_WIDTHS, _HEAD_WIDTHS = (320, 640, 1280, 3072, 5120), (32, 40, 128, 160)
+_ROW_WIDTHS, _HEAD_WIDTHS = (320, 640, 1280, 2048, 3072, 8192), (32, 40, 128, 160)
 
 Case = tuple[Any, ...]
 """A fused operation and its arguments."""
@@ -106,6 +107,8 @@ def _products(draw: Any) -> Iterator[Case]:
     on_hopper = launch.hopper_cores()
     for width, keys in [(width, 77) for width in _HEAD_WIDTHS] + [(64, 400), (128, 400)] * bool(on_hopper):
         yield fused.attention, *(draw(2, tokens, 2, width).transpose(1, 2) for tokens in (70, keys, keys)), None
+    if has_wide_results(weights[0].dtype):
+        yield fused.wide_attention, draw(1, 1, 5, 264), *draw(2, 1, 1, 2056, 264), None
     for rows in (8, 128 * on_hopper) if on_hopper else ():  # Half tiles, and whole ones.
         yield fused.linear_geglu, draw(rows, 80), draw(256, 80) / 9, draw(256)
 

@@ -36,9 +36,9 @@ def an_old_driver(monkeypatch, folder):
     def describe(status, message):
         message._obj.value = b"the provided PTX was compiled with an unsupported toolchain."
 
-    monkeypatch.setattr(
-        driver, "library", lambda: SimpleNamespace(cuModuleLoadData=lambda *_: 222, cuGetErrorString=describe)
-    )
+    working = dict.fromkeys(["cuCtxGetCurrent", "cuLinkCreate_v2", "cuLinkDestroy", "cuModuleLoadData"], lambda *_: 0)
+    library = SimpleNamespace(**working, cuLinkAddData_v2=lambda *_: 222, cuGetErrorString=describe)
+    monkeypatch.setattr(driver, "library", lambda: library)
 
 
 def _archive(change):

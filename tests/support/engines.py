@@ -8,7 +8,7 @@ import torch
 from onediff_comfy.engines.cuda import choice, race
 from onediff_comfy.engines.cuda.engine import CudaEngine
 
-WINNERS = {race.ATTENTION: 1.2, race.GROUPED: 1.3}
+WINNERS = {race.ATTENTION: 1.2, race.GROUPED: 1.3, race.VAE_ATTENTION: 1.5}
 """In place of a race, which a CPU cannot run and tests that share a GPU would spoil."""
 
 

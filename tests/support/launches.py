@@ -33,7 +33,13 @@ def without_a_driver(monkeypatch, on_launch=lambda *args: None):
     monkeypatch.setattr(driver, "Function", lambda name, build: lambda *args: None)
     monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda device: 0, raising=False)
     monkeypatch.setattr(launch.Kernel, "__call__", call)
+    monkeypatch.setattr(torch, "mm", _multiply)
     return launched
+
+
+def _multiply(a, b, out_dtype=None):
+    """torch has `out_dtype` only on a GPU."""
+    return a.to(out_dtype).mm(b.to(out_dtype))
 
 
 def make_kernels_runnable(monkeypatch):

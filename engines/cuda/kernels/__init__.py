@@ -18,11 +18,12 @@ from .linear_geglu import linear_geglu, linear_geglu_fp8
 from .modulate import modulate, modulate_slices
 from .norm_channels import norm_channels, norm_pixels
 from .norm_groups import norm_groups
-from .norm_rows import norm_rows
+from .norm_rows import norm_biased_rows, norm_rows
 from .quantize import quantize
 from .rotate import rotate
 from .two_level import two_level_convolve, two_level_geglu, two_level_linear, two_level_linears
 from .upsample_convolve import upsample_convolve
+from .wide_attention import wide_attention
 
 KERNELS: dict[Callable[..., Any], Callable[..., Any]] = {
     fused.activate: activate,
@@ -39,6 +40,7 @@ KERNELS: dict[Callable[..., Any], Callable[..., Any]] = {
     fused.mirror_frames: mirror_frames,
     fused.modulate: modulate,
     fused.modulate_slices: modulate_slices,
+    fused.norm_biased_rows: norm_biased_rows,
     fused.norm_channels: norm_channels,
     fused.norm_groups: norm_groups,
     fused.norm_pixels: norm_pixels,
@@ -51,6 +53,7 @@ KERNELS: dict[Callable[..., Any], Callable[..., Any]] = {
     fused.two_level_linear: two_level_linear,
     fused.two_level_linears: two_level_linears,
     fused.upsample_convolve: upsample_convolve,
+    fused.wide_attention: wide_attention,
 }
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .launch import Kernel, cdiv, pixels, require
 
-_ROWS, _COLUMNS, _MERGE = 32, 64, 1024
+_ROWS, _APPLIED_ROWS, _COLUMNS, _MERGE = 32, 64, 64, 1024
 _PROGRAMS = 1056
 _moments = Kernel("group_moments")
 _affine = Kernel("group_affine")
@@ -44,7 +44,6 @@ def norm_groups(
         int(bias is not None), int(shift is not None), float(eps),
         MERGE=_MERGE, num_warps=8,
     )  # fmt: skip
-    _apply(
-        (cdiv(area, _ROWS) * across, batch, 1), x, affine, out, area, channels, int(silu), ROWS=_ROWS, COLUMNS=_COLUMNS
-    )
+    grid = cdiv(area, _APPLIED_ROWS) * across, batch, 1
+    _apply(grid, x, affine, out, area, channels, int(silu), ROWS=_APPLIED_ROWS, COLUMNS=_COLUMNS)
     return out

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from ..fused import FP8
-from .launch import Kernel, power_of_two, require
+from .launch import Kernel, cdiv, power_of_two, require
 
 _WIDEST = 8192
 _norm_rows = Kernel("norm_rows")
@@ -13,16 +13,28 @@ _norm_rows = Kernel("norm_rows")
 def norm_rows(
     x: Tensor, residual: Tensor | None, gamma: Tensor, beta: Tensor, eps: float, fp8_scale: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
-    width = x.shape[-1]
-    require(len(gamma) == width <= _WIDEST and (residual is None or residual.shape == x.shape))
     x = x.contiguous()
     total = x if residual is None else torch.empty_like(x)
+    return total, _launch(x, residual, gamma, beta, eps, total, fp8_scale)
+
+
+def norm_biased_rows(x: Tensor, bias: Tensor, gamma: Tensor, beta: Tensor, eps: float) -> Tensor:
+    x = x.contiguous()
+    return _launch(x, bias, gamma, beta, eps, x, None)
+
+
+def _launch(
+    x: Tensor, residual: Tensor | None, gamma: Tensor, beta: Tensor, eps: float, total: Tensor, fp8_scale: Tensor | None
+) -> Tensor:
+    """The sum is not stored if `total` is `x`."""
+    width, added = x.shape[-1], x if residual is None else residual.contiguous()
+    require(len(gamma) == width <= _WIDEST and added.shape in (x.shape, gamma.shape))
     out = torch.empty_like(x, dtype=x.dtype if fp8_scale is None else FP8)
-    padded = max(512, power_of_two(width))
+    padded = max(256, power_of_two(cdiv(4 * width, 5)))
     _norm_rows(
         (x.numel() // width, 1, 1),
-        x, x if residual is None else residual.contiguous(), gamma.contiguous(), beta.contiguous(), total, out,
-        x if fp8_scale is None else fp8_scale, width, int(residual is not None), float(eps),
-        WIDTH=padded, num_warps=padded // 512,
+        x, added, gamma.contiguous(), beta.contiguous(), total, out, x if fp8_scale is None else fp8_scale,
+        width, width * (added.ndim > 1), int(residual is not None), int(total is not x), float(eps),
+        WIDTH=padded, num_warps=max(1, padded // 1024),
     )  # fmt: skip
-    return total, out
+    return out

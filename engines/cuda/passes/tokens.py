@@ -14,6 +14,8 @@ from .patterns import same_shape, same_type, terms
 
 _LARGEST_MERGED = 3 << 20
 """Values in one weight. A larger product fills the GPU by itself."""
+_WIDEST_HEAD = 256
+"""That flash attention takes."""
 
 
 def fuse_layer_norms(graph: fx.Graph) -> None:
@@ -80,4 +82,4 @@ def fuse_attention(graph: fx.Graph) -> None:
         )
         plain = mask is None and not causal and not node.kwargs.get("enable_gqa") and same_type(node, q, k, v)
         if plain and all(len(spec(tensor).shape) == 4 for tensor in (q, k, v)):
-            replace(node, fused.attention, q, k, v, scale)
+            replace(node, fused.wide_attention if spec(q).shape[3] > _WIDEST_HEAD else fused.attention, q, k, v, scale)

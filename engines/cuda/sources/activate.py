@@ -1,8 +1,21 @@
 """An activation, its gating factor and the concatenation after it, in one pass."""
 
+import triton
 import triton.language as tl
 
 from .declare import FLOATS, Int, Stride, Tensor, Width, kernel, variants
+
+
+@triton.jit
+def reciprocal(x):
+    """For x of 1 or more. A division spends twice as many instructions, on tiny and huge divisors."""
+    root = tl.rsqrt(x)
+    return root * root
+
+
+@triton.jit
+def sigmoid(x):
+    return reciprocal(1.0 + tl.exp2(-1.4426950408889634 * x))
 
 
 @kernel(variants(T=FLOATS, GELU=(False, True), GATED=(False, True), COLUMNS=1024))
@@ -23,7 +36,7 @@ def activate(
         value = tl.load(x + image * x_image + token * x_token + column, column < width, 0.0).to(tl.float32)
         # Half of 1 + tanh(z) is the sigmoid of 2z.
         exponent = 1.5957691216057308 * (value + 0.044715 * value * value * value) if GELU else value
-        value = tl.fdiv(value, 1.0 + tl.exp(-exponent))
+        value *= sigmoid(exponent)
         if GATED:
             value *= tl.load(factor + image * factor_image + token * factor_token + column, column < width, 0.0)
         tl.store(out + copied + column, value, column < width)

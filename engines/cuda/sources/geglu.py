@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from .activate import reciprocal
 from .declare import FLOATS, Tensor, Width, kernel, variants
 
 
@@ -12,7 +13,7 @@ def gelu(x):
 
     That is within 1.5e-7 of erf, which is float32's own resolution, at half the instructions of the library's.
     """
-    t = tl.fdiv(1.0, 1.0 + 0.2316418882 * tl.abs(x))
+    t = reciprocal(1.0 + 0.2316418882 * tl.abs(x))
     series = t * (0.127414796 + t * (-0.142248368 + t * (0.7107068705 + t * (-0.7265760135 + t * 0.5307027145))))
     tail = series * tl.exp2(-0.7213475204 * x * x)
     return x * tl.where(x < 0, tail, 1.0 - tail)

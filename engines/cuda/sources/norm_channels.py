@@ -2,6 +2,7 @@
 
 import triton.language as tl
 
+from .activate import sigmoid
 from .declare import FLOATS, Float, Int, Tensor, Width, kernel, variants
 
 
@@ -18,5 +19,5 @@ def norm_channels(
     value *= (factor / tl.maximum(tl.sqrt(tl.sum(value * value, 1) + added), least))[:, None]
     value *= tl.load(gamma + column, (column < channels) & (has_gamma != 0), 1.0).to(tl.float32)
     if silu != 0:
-        value = tl.fdiv(value, 1.0 + tl.exp(-value))
+        value *= sigmoid(value)
     tl.store(out + at, value, inside)

@@ -2,6 +2,7 @@
 
 import triton.language as tl
 
+from .activate import sigmoid
 from .declare import FLOATS, Float, Floats, Int, Tensor, Width, kernel, variants
 
 
@@ -69,7 +70,7 @@ def group_affine(
     tl.store(affine + 2 * channels, tl.load(beta + column, inside).to(tl.float32), inside)
 
 
-@kernel(variants(T=FLOATS, ROWS=32, COLUMNS=64))
+@kernel(variants(T=FLOATS, ROWS=64, COLUMNS=64))
 def group_apply(
     x: Tensor, affine: Floats, out: Tensor, area: Int, channels: Width, silu: Int,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr,
@@ -85,5 +86,5 @@ def group_apply(
     offset = tl.load(affine + 2 * channels, column < channels)[None, :]
     y = (tl.load(x + at, inside).to(tl.float32) - centre) * scale + offset
     if silu != 0:
-        y = tl.fdiv(y, 1.0 + tl.exp(-y))
+        y *= sigmoid(y)
     tl.store(out + at, y, inside)

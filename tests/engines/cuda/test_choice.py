@@ -10,6 +10,7 @@ from support.launches import imitate, without_a_driver
 
 CPU = torch.device("cpu")
 RESULTS = {race.WIDE: 0.8, race.PRODUCTS: 1.6, race.CONVOLUTIONS: 1.04, race.ATTENTION: 1.05, race.GROUPED: 0.0}
+RESULTS[race.VAE_ATTENTION] = 0.9
 REAL = choice._speed_ups
 
 
@@ -40,7 +41,7 @@ def test_ours_must_win_by_five_percent(races):
     assert choice.describe(CPU) == (
         "matrix multiplications ours (ours 1.60 times as fast), convolutions torch (ours 1.04 times as fast), "
         "attention ours (ours 1.05 times as fast), cross-attention projections torch (ours cannot run or disagree), "
-        "by a race on this card"
+        "a VAE's attention torch (ours 0.90 times as fast), by a race on this card"
     )
 
 
@@ -73,7 +74,7 @@ def test_a_result_that_cannot_be_saved_holds_until_a_restart(races, tmp_path, ca
 def test_a_forced_side_needs_no_race(setting, kinds, races, monkeypatch):
     monkeypatch.setenv(choice.VARIABLE, setting)
     assert choice.ours(CPU) == kinds
-    assert choice.describe(CPU).count("torch") == 4 - len(kinds) and not races
+    assert choice.describe(CPU).count("torch") == 5 - len(kinds) and not races
 
 
 def test_an_unknown_setting_is_named(monkeypatch):
@@ -165,6 +166,7 @@ def test_every_heat_has_a_build_on_small_and_large_cards(cores, monkeypatch):
                 ours = race.tensors_in(KERNELS[operation](*args))
                 assert [x.shape for x in ours] == [x.shape for x in race.tensors_in(rival(*args))]
     expected = [*["two_level_linear"] * 5, *["two_level_convolve"] * 2, "short_attention", "grouped_linear"]
+    expected += ["shares"] * 4
     assert [name for name in kernels if name != "geglu"] == expected
 
 

@@ -15,7 +15,7 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 # The interpreter computes with numpy, which has no bfloat16.
 DTYPES = [torch.float16, torch.float32, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)]
 TOLERANCE = {torch.float16: 1e-3, torch.bfloat16: 8e-3, torch.float32: 2e-5}
-ONLY_HALF = (fused.grouped_linear, fused.attention)
+ONLY_HALF = (fused.grouped_linear, fused.attention, fused.wide_attention)
 
 
 @pytest.fixture(autouse=True)
