@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Callable
 from typing import Any
 
+import comfy.sd
 import torch
 from comfy.ldm.modules.attention import optimized_attention
 
@@ -17,6 +18,7 @@ first_calls: list[torch.Tensor] = []
 step_ends: list[Any] = []
 """The instants that a node with steps of its own has noted."""
 
+_LARGE = [3, 17]
 _nodes: dict[str, type] = {"Discard": Discard, **NODES}
 
 
@@ -77,6 +79,17 @@ def image_prompt(model: Any) -> Any:
     for block in [("middle", 0), *((side, index) for side in ("input", "output") for index in range(9))]:
         model.set_model_attn2_replace(patch, *block)
     return model
+
+
+@as_node
+def large_channels(model: Any) -> Any:
+    """As in trained weights, two channels of all that is added to a residual stream are 100 times the others."""
+    lora = {}
+    for name, weight in model.model.state_dict().items():
+        if name.endswith(("out_layers.3.weight", "to_out.0.weight", "ff.net.2.weight", "proj_in.weight")):
+            up, layer = 99 * torch.eye(len(weight))[:, _LARGE], name.removesuffix(".weight")
+            lora |= {f"{layer}.lora_up.weight": up, f"{layer}.lora_down.weight": weight[_LARGE].float()}
+    return comfy.sd.load_lora_for_models(model, None, lora, 1, 0)[0]
 
 
 @as_node

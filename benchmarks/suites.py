@@ -130,6 +130,7 @@ SUITES: dict[str, dict[str, Work]] = {
         "batch4": _step("Batch 4", batch=4, steps=6),
         "large": _step("2048x2048", size=(2048, 2048), steps=5),
         "lora": _step("LoRA", lora=1.0),
+        "large_channels": _step("A few large channels", patch=("LargeChannels", {}), steps=2),
         "checkpoint": _step("Second checkpoint", "sdxl_b"),
         "sd15": _step("SD 1.5 at 512", "sd15", size=(512, 512)),
     },

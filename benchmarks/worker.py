@@ -3,6 +3,7 @@
 import argparse
 import functools
 import gc
+import os
 import shlex
 import statistics
 import uuid
@@ -38,9 +39,12 @@ def start(row: str, flags: list[str], works: list[str], options: argparse.Namesp
         card.keep_to(options.slice)
     import extra_nodes
 
+    from onediff_comfy.engines.cuda import choice
     from onediff_comfy.runner.bench.lora import write_lora
     from onediff_comfy.runner.standins.zoo import building
 
+    # The race's result goes beside this side's compiled kernels, while the test models stay in the shared cache.
+    choice.cache_folder = lambda: Path(os.environ["CUDA_CACHE_PATH"]).parent
     comfyui.add_nodes(extra_nodes.nodes(row, works))
     if "flux_gguf" in works:
         from quantised import write_q8_0
