@@ -36,6 +36,8 @@ class Policy:
     """Why a block with these modules must not be recorded. It may look at their attributes alone."""
     any_size: bool = False
     """Whether the blocks' code may be shown symbolic sizes. It must be able to start again."""
+    ignores_training: Callable[[nn.Module], bool] = lambda module: False
+    """Whether a module computes the same whatever its `training` flag says."""
     loader_state: frozenset[str] = frozenset()
     """The attributes in which a loader keeps its own records on the modules. They do not change a result."""
     is_repeated: bool = True

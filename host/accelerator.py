@@ -110,6 +110,7 @@ class Accelerator:
             channels_last=True,
             is_block=family.is_block,
             is_part=family.is_part,
+            ignores_training=family.ignores_training,
             check_modules=attention.check_own_choice,
             any_size=True,
             is_repeated=family.name in ("UNet", "ControlNet"),

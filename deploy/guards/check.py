@@ -23,7 +23,7 @@ _TOLERANCE_LOSSY = 0.3
 
 def is_finite(outcome: Any) -> bool:
     floats = [tensor for tensor in flatten(outcome)[1] if tensor.is_floating_point() and tensor.numel()]
-    return all(math.isfinite(extreme) for tensor in floats for extreme in torch.aminmax(tensor))
+    return all(math.isfinite(torch.linalg.vector_norm(tensor, math.inf)) for tensor in floats)
 
 
 def check(outcome: Any, expected: Any, *, lossy: bool) -> None:
@@ -52,8 +52,9 @@ def _is_flat(x: Any) -> bool:
     """Whether `x` has one value, or for an image one colour."""
     if not (isinstance(x, torch.Tensor) and x.is_floating_point() and x.numel() > 1 and x.element_size() > 1):
         return False
-    axes = (0, *range(2, x.ndim)) if x.ndim in (4, 5) and x.numel() > x.shape[1] else tuple(range(x.ndim))
-    return torch.equal(x.amin(axes), x.amax(axes))
+    is_image = x.ndim in (4, 5) and x.numel() > x.shape[1]
+    first = x[tuple(slice(None if is_image and axis == 1 else 1) for axis in range(x.ndim))]
+    return torch.equal(x, first.expand_as(x))
 
 
 def _comparable(ours: torch.Tensor, theirs: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

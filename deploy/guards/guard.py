@@ -21,8 +21,11 @@ class Guard:
         """`modules` are a block and the descendants that it reads, by path. Of the `called`, the classes count."""
         self._by_path, self._ignored, self._modules = modules, policy.loader_state, [*modules.values(), *called]
         self._classes = list(map(type, self._modules))
-        describer = Describer(policy.loader_state)
-        described = [(path, describer.module(module)) for path, module in modules.items()]
+        describer = Describer({*policy.loader_state, "training"})
+        described = [
+            (path, describer.module(module), module.training and not policy.ignores_training(module))
+            for path, module in modules.items()
+        ]
         self.structure = intern((*described, *[describer.kind(type(layer)) for layer in called]))
         self._containers = describer.containers
         states = list(map(vars, modules.values()))

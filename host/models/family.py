@@ -30,6 +30,8 @@ class Family:
     """The functions to which the forward hands its layers, looked up anew because packs swap them."""
     is_part: Callable[[nn.Module], bool] = lambda module: False
     """Whether a module inside a block is worth a graph of its own."""
+    ignores_training: Callable[[nn.Module], bool] = lambda module: False
+    """ComfyUI leaves that flag on in a ControlNet, whose blocks can share the UNet's recordings if none reads it."""
     engines: tuple[str, ...] = ("cuda", "oneflow")
     """Those that can run it."""
     labels: frozenset[str] = frozenset()

@@ -12,6 +12,7 @@ _HINT = "input_hint_block"
 _STAGES = ("time_embed", "input_blocks", "middle_block", "output_blocks")
 _PATH = ("input_blocks", "middle_block", "output_blocks", "out")
 _EMBEDDINGS = ("emb_layers", "attn2.to_k", "attn2.to_v")
+_LAYERS = (nn.Linear, nn.Conv2d, nn.GroupNorm, nn.LayerNorm, nn.SiLU, nn.Identity, nn.Sequential, nn.ModuleList)
 
 
 def unet() -> Family:
@@ -32,6 +33,11 @@ def unet() -> Family:
         normalises = type(module) is nn.Sequential and isinstance(module[0], nn.GroupNorm)
         return normalises or isinstance(module, (CrossAttention, FeedForward))
 
+    def ignores_training(module: nn.Module) -> bool:
+        if isinstance(module, nn.Dropout):
+            return module.p == 0
+        return isinstance(module, _LAYERS) or type(module).__module__ in (sd.__name__, CrossAttention.__module__)
+
     def work(network: nn.Module, method: str) -> Work:
         return by_layer(network, _PATH, {sd.Downsample: 1 / 4, sd.Upsample: 4}, without_pixels=_EMBEDDINGS)
 
@@ -45,6 +51,7 @@ def unet() -> Family:
         takes_fp8=True,
         helpers=lambda: [getattr(sd, name, None) for name in ("forward_timestep_embed", "apply_control")],
         is_part=is_part,
+        ignores_training=ignores_training,
         has_skips=True,
     )
 
@@ -64,6 +71,7 @@ def controlnet() -> ControlFamily:
         takes_fp8=True,
         helpers=parts.helpers,
         is_part=parts.is_part,
+        ignores_training=parts.ignores_training,
         hint_block=_HINT,
         ignores_step=lambda block: all(isinstance(m, nn.SiLU) or hasattr(m, "kernel_size") for m in block.children()),
         built_from_denoiser=ControlLora,

@@ -22,7 +22,8 @@ from .layers import is_quantized
 LOADER_STATE = frozenset(
     """_v _v_block _v_signature _v_weight _v_bias _prefetch _pins _pin_state seed_key weight_lowvram_function
     bias_lowvram_function dynamic_vbars dynamic_pins dynamic_patchers comfy_patched_weights current_weight_patches_uuid
-    model_loaded_weight_memory model_lowvram lowvram_patch_counter model_offload_buffer_memory""".split()
+    model_loaded_weight_memory model_lowvram lowvram_patch_counter model_offload_buffer_memory
+    weight_comfy_model_dtype bias_comfy_model_dtype""".split()
 )
 STREAMS = Reason("its weights do not fit in VRAM, so ComfyUI streams them", "free some VRAM, or use a smaller size")
 MERGES = Reason("the first call after a LoRA is merged into 8-bit weights runs as stock, which rounds them after it")

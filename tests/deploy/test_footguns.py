@@ -120,6 +120,11 @@ def test_a_changed_attribute(engine, change):
     follows(engine, change)
 
 
+def test_a_changed_training_flag(engine, monkeypatch):
+    monkeypatch.setattr(Block, "plain", lambda m, x: m.conv(x) * (-1 if m.conv.training else 1))
+    follows(engine, lambda m: m.conv.train())
+
+
 @pytest.mark.parametrize("where", ["class", "class's dict", "nested dict"])
 def test_state_that_is_not_an_attribute_of_the_instance(engine, where):
     class Steered(Block):

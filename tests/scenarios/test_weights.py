@@ -1,11 +1,14 @@
 """Whatever changes the weights reaches the next call, including every copy that an engine keeps of them."""
 
+import inspect
 from contextlib import contextmanager
 from unittest import mock
 
 import pytest
 import torch
 
+from onediff_comfy.deploy import cache
+from onediff_comfy.host.models import sd_unet
 from support.rig import unet_dtype
 from support.third_party import during_runs, resident
 from support.workflows import FAST, checkpoint, control, custom_node, lora, node, patch, picture, text
@@ -98,6 +101,21 @@ def test_a_second_checkpoint_shares_what_was_built(rig):
     rig.comfyui.free_memory()  # Both are to be freshly loaded, with no attribute that an earlier test left on a layer.
     _, *later = rig.follows(PLAIN, picture(FAST, model=checkpoint("sdxl_b")), PLAIN)
     assert [run.recordings for run in later] == [0, 0]
+
+
+def test_a_controlnet_shares_the_unets_recordings_although_its_training_flag_is_on(rig):
+    from comfy.ldm.modules import attention
+    from comfy.ldm.modules.diffusionmodules import openaimodel
+
+    assert not any(".training" in inspect.getsource(module) for module in (attention, openaimodel))
+    layers = torch.nn.Dropout(0.0), torch.nn.Dropout(0.1), torch.nn.BatchNorm2d(8)
+    assert list(map(sd_unet.controlnet().ignores_training, layers)) == [True, False, False]
+    rig.comfyui.free_memory()
+    cache.entries.clear()
+    (alone,) = rig.follows(picture(controls=[control()]))
+    cache.entries.clear()
+    _, beside = rig.follows(PLAIN, picture(FAST, controls=[control()]))
+    assert 0 < 2 * beside.recordings < alone.recordings
 
 
 @pytest.mark.every_engine
