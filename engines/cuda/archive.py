@@ -16,6 +16,7 @@ from ...graph.fallback import Fallback, first_line
 FILE = Path(__file__).with_name("kernels.xz")
 HOPPER = 90
 """Its builds use instructions that no other generation has."""
+_FEW_VARIANTS = 4
 
 
 class TensorMap(TypedDict):
@@ -52,11 +53,11 @@ def contents() -> dict[str, Any]:
 
 
 def builds_for(generation: int) -> list[Build]:
-    """The likeliest to be needed come first: those of the kernels that have the fewest variants."""
-    kernels = {variant: variant.partition(" ")[0] for variant in contents()["kernels"]}
-    counts = Counter(kernels.values())
-    variants = sorted(kernels, key=lambda variant: counts[kernels[variant]])
-    return [build for variant in variants if (build := build_for(variant, generation))]
+    """Kernels with few variants come first, since each is likely to be needed. Among those, long builds do."""
+    builds = [(name.split()[0], build) for name in contents()["kernels"] if (build := build_for(name, generation))]
+    counts = Counter(kernel for kernel, _ in builds)
+    builds.sort(key=lambda each: (max(_FEW_VARIANTS, counts[each[0]]), -len(each[1]["ptx"])))
+    return [build for _, build in builds]
 
 
 def build_for(variant: str, generation: int) -> Build | None:

@@ -60,10 +60,13 @@ def computing_in(model, precision):
 
 @pytest.mark.every_engine
 def test_a_few_large_channels_cost_no_more_precision_than_in_stock(rig, outliers):
-    wider = "float64" if unet_dtype() == torch.float32 else "float32"
-    for settings in ({"seed": 1}, {"seed": 2, "size": (192, 128)}):
+    """In half precision, one seed's error is between half and twice stock's by chance, so several are summed."""
+    wider, stocks_error, error = "float64" if unet_dtype() == torch.float32 else "float32", 0, 0
+    for seed in range(1, 3 if unet_dtype() == torch.float32 else 13):
+        settings = {"seed": seed, "size": (128 if seed % 2 else 192, 128)}
         workflow = picture(FAST, model=outliers, **settings)
         exact = rig.stock(picture(lambda model: computing_in(model, wider), model=outliers, **settings)).value
-        stocks_error, run = distance(rig.stock(workflow).value, exact), rig.ours(workflow)
+        stocks_error, run = stocks_error + distance(rig.stock(workflow).value, exact), rig.ours(workflow)
         run.assert_all_in_graphs(rig.engine)
-        assert distance(run.value, exact) <= 2 * stocks_error + tolerance(torch.float32)
+        error += distance(run.value, exact)
+    assert error <= 1.5 * stocks_error + tolerance(torch.float32)
