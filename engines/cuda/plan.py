@@ -21,6 +21,8 @@ _FEWEST_LAUNCHES = 3
 _BYTES_WORTH_A_LAUNCH = 8 << 20
 # With more arithmetic than this, even the fastest card is still busy when the host makes its next launch.
 _OPERATIONS_THAT_HIDE_A_LAUNCH = 30e9
+# The guard, the call's key and the views take the host about as long as this many launches.
+_LAUNCHES_IN_A_CALL = 50
 # With larger tensors the GPU has enough to do while the host calls the blocks, and a full graph only costs memory.
 _LARGEST_IN_A_FULL_GRAPH = 288 << 20
 
@@ -51,8 +53,8 @@ def piece_plan(graph: fx.Graph, operations: int, capturing: Capturing | None) ->
     work = [node for node in graph.nodes if node.op == "call_function" and not is_call(node, *_NO_LAUNCH)]
     launches = len(work) + 2 * sum(is_call(node, "norm_groups") for node in work)
     edges = _edges(graph)
-    for_a_launch = min(_BYTES_WORTH_A_LAUNCH, _OPERATIONS_THAT_HIDE_A_LAUNCH * edges / max(1, operations))
-    most_edges = launches * for_a_launch if launches >= _FEWEST_LAUNCHES else -1
+    hidden_from = (launches + _LAUNCHES_IN_A_CALL) * _OPERATIONS_THAT_HIDE_A_LAUNCH * edges / max(1, operations)
+    most_edges = min(launches * _BYTES_WORTH_A_LAUNCH, hidden_from) if launches >= _FEWEST_LAUNCHES else -1
     return Plan(capturing, most_edges, 4 * _largest(work) / edges, pays=bool(capturing) and edges <= most_edges)
 
 
