@@ -73,6 +73,7 @@ class Replay:
             if isinstance(step, Piece):
                 activations = [values[i] for i in step.inputs] + [evaluate(size, values) for size in step.sizes]
                 made = run_piece(step, next(runners), activations, [weights[i] for i in step.weights])
+                del activations
                 if recorded_layout or index + 1 < len(program.steps):
                     made = [
                         _restride(tensor, program.specs.get(i)) for tensor, i in zip(made, step.outputs, strict=True)
@@ -83,6 +84,8 @@ class Replay:
                 evaluate(step, values)
                 continue
             values.update(zip(step.outputs, made, strict=True))
+            for number in step.expired:
+                del values[number]
         return fill(program.result, values)
 
 

@@ -21,6 +21,8 @@ class Piece:
     weights: tuple[int, ...]
     """Positions in the block's list of weights."""
     outputs: tuple[int, ...]
+    expired: frozenset[int] = frozenset()
+    """The tensors that no later step needs."""
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,7 @@ class Break:
     """The outline of what came back. Later pieces hold only while it and `specs` stay the same."""
     specs: tuple[Spec, ...]
     outputs: tuple[int, ...]
+    expired: frozenset[int] = frozenset()
 
 
 @dataclass(frozen=True)

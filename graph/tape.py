@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable, Hashable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -73,7 +73,7 @@ def divide(sections: list[Section], result: Hashable, *, any_size: bool) -> Prog
     handed_on = {number for section in sections for number in section.handed_on if number not in section.lent}
     for section in reversed(sections):
         if section.graph_break:
-            steps.append(section.graph_break)
+            steps.append(replace(section.graph_break, expired=frozenset(section.handed_on) - needed))
         needed.update(section.handed_on)
         made = {value.number: value for op in section.ops if isinstance(op, Op) for value in _results(op)}
         conditions = [op for op in section.ops if isinstance(op, Formula)]
@@ -83,7 +83,7 @@ def divide(sections: list[Section], result: Hashable, *, any_size: bool) -> Prog
                 value for value in outputs if value.number not in handed_on and _may_stay_a_view(value, section)
             ]
             piece = _PieceBuilder(made).build(section.ops, outputs, handed_on, borrowed)
-            steps.append(piece)
+            steps.append(replace(piece, expired=frozenset(piece.inputs) - needed))
             needed.update(piece.inputs, (dim.number for size in piece.sizes for dim in dims(size)))
             specs.update((value.number, value.spec) for value in outputs if value not in borrowed)
         elif len(early) < len(conditions):
