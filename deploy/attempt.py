@@ -23,7 +23,7 @@ Outcome = tuple[Any, dict[int, Tensor]]
 class Attempt:
     def __init__(self, call: Call, binding: Binding, context: Context) -> None:
         self.call, self.weights = call, binding.bind(call.tensors)
-        self.journal, self._live = Journal(call, binding.live, binding.guard, context.copies), binding.live
+        self.journal, self._live = Journal(call, binding.live, binding.guard, context), binding.live
         self._may_restart = context.policy.any_size
         self.inputs: list[Any] = [*call.tensors, *call.sizes]
         """The engine always gets these as they were passed, so that it rounds the same way on every call."""
@@ -42,7 +42,7 @@ class Attempt:
 
     def resume(self) -> Any:
         """The result of the block's own code, after an attempt that was given up at or after a graph break."""
-        on_break = self.journal.reader()
+        on_break = self.journal.reader(is_last=True)
         with self._live.intercepted(on_break, None):
             return self.call.resume(on_break)
 

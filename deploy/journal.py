@@ -1,18 +1,19 @@
 """Makes sure that opaque code runs once per real call, however often its block is tried.
 
-A later attempt is given the results that the patches returned. A patch may also edit one of the block's inputs in
-place, or the block itself, so each attempt starts from the first values, and the edits are made again where they were.
+A later attempt is given the results that the patches returned. A patch may also edit its arguments in place, or the
+block itself, so each attempt starts from the first values, and the edits are made again where they were.
+Stock would have freed those results as it went, so a block that has no room for them all is left to its own code.
 """
 
 from collections.abc import Hashable, Sequence
 from typing import Any
 
-from torch import Tensor
-
-from ..graph.fallback import Fallback, Untrusted
-from ..graph.tree import tensors_in
+from ..graph.bindings import Bindings
+from ..graph.fallback import Fallback, Reason, Untrusted
+from ..graph.stops import Stopped
+from .answers import Answer, Answers, editable
 from .call import Call, OnBreak
-from .copies import Copies
+from .context import Context
 from .guards.edits import WeightTables
 from .guards.guard import Guard
 from .guards.tripwire import allowing
@@ -20,6 +21,9 @@ from .guards.watch import Watch
 from .live import LayerSite, LiveLayers
 
 EDITS_THE_BLOCK = Untrusted("a patch changes the block while it runs")
+_NO_ROOM = Reason("VRAM is too short to keep the results of the Python code in the block", "free some VRAM")
+_ALWAYS_KEPT = 128 << 20
+"""Bytes that fit in ComfyUI's reserve."""
 
 
 class PatchFailed(BaseException):
@@ -30,42 +34,37 @@ class PatchFailed(BaseException):
 
 
 class Journal:
-    def __init__(self, call: Call, live: LiveLayers, guard: Guard, copies: Copies) -> None:
-        self._call, self._live, self._guard, self._copies = call, live, guard, copies
-        self._entries: list[tuple[Any, dict[int, Tensor]]] = []
-        """Each patch's result, and the values that it left in the inputs which it was given, by their positions."""
-        self._first_values: dict[int, Tensor] = {}
+    def __init__(self, call: Call, live: LiveLayers, guard: Guard, context: Context) -> None:
+        self._call, self._live, self._guard, self._context = call, live, guard, context
+        self._answers = Answers()
         self._weights = WeightTables([])
         self._due: Watch | None = None
         self.block_was_edited = False
 
     @property
     def has_answers(self) -> bool:
-        return bool(self._entries)
+        return bool(self._answers.entries)
 
-    def reader(self, watches: Sequence[Watch] | None = None) -> OnBreak:
+    def reader(self, watches: Sequence[Watch] | None = None, *, is_last: bool = False) -> OnBreak:
         """Answers one attempt's graph breaks: from the journal as far as it goes, and then by calling the patches.
 
         A replay passes a watch for each break. It must call `check_last_patch` at its end.
+        Nothing is kept for another attempt if this one `is_last`.
         """
-        earlier, inputs, redo = self._entries.copy(), self._call.tensors, None
-        for position, first in self._first_values.items():
-            inputs[position].copy_(first)
+        earlier, redo = self._answers.rewind(self._call.tensors) if self.has_answers else [], None
         if earlier and not self._is_unchanged(self._guard):
             redo = self._guard.attributes.undo(self._weights)
+        if is_last:
+            self._answers = Answers()
 
         def on_break(site: Hashable, arguments: Any) -> Any:
             if not earlier:
                 self.check_last_patch()
-                result = self._invoke(site, arguments)
-                if watches:
-                    self._due = watches[len(self._entries) - 1]
-                elif not self._is_unchanged(self._guard):
-                    self.block_was_edited = True
-                return result
-            result, edits = earlier.pop(0)
-            for position, values in edits.items():
-                inputs[position].copy_(values)
+                return self._invoke(site, arguments) if is_last else self._invoke_and_keep(site, arguments, watches)
+            given = editable(arguments)
+            if not (is_last or self._live.only_reads(site)):
+                self._answers.protect(given, self._call.tensors)
+            result = earlier.pop(0).play(given)
             if redo and not earlier:  # An edit that mattered before this break would have ended the replay there.
                 redo()
             if not earlier:
@@ -81,26 +80,29 @@ class Journal:
             self.block_was_edited = True
             raise Fallback(EDITS_THE_BLOCK)
 
-    def _invoke(self, site: Any, arguments: Any) -> Any:
-        inputs = self._call.tensors
-        if not self._entries:
+    def _invoke_and_keep(self, site: Any, arguments: Any, watches: Sequence[Watch] | None) -> Any:
+        answers, only_reads = self._answers, self._live.only_reads(site)
+        if not answers.entries:
             self._weights = self._guard.attributes.weights()
-        exposed = [] if self._live.only_reads(site) else _sharing_memory(inputs, arguments)
-        for position in exposed:
-            if position not in self._first_values:
-                self._first_values[position] = inputs[position].clone()
+        given = [] if only_reads else editable(arguments)
+        answers.protect(given, self._call.tensors)
+        answers.add(Answer(result := self._invoke(site, arguments), given))
+        if only_reads and watches is None:  # The block's own code may write to a layer's result. A replay never does.
+            answers.protect(editable(result))
+        if watches:
+            self._due = watches[len(answers.entries) - 1]
+        elif not self._is_unchanged(self._guard):
+            self.block_was_edited = True
+        if answers.nbytes > _ALWAYS_KEPT and answers.nbytes > self._context.engine.spare_memory():
+            raise Stopped(_NO_ROOM, Bindings())
+        return result
+
+    def _invoke(self, site: Any, arguments: Any) -> Any:
         try:
-            with allowing(), self._copies.in_doubt():
-                result = (self._live if isinstance(site, LayerSite) else self._call).invoke(site, arguments)
+            with allowing(), self._context.copies.in_doubt():
+                return (self._live if isinstance(site, LayerSite) else self._call).invoke(site, arguments)
         except Exception as error:
             raise PatchFailed(error) from None
-        self._entries.append((result, {position: inputs[position].clone() for position in exposed}))
-        return result
 
     def _is_unchanged(self, watch: Watch | Guard) -> bool:
         return watch.holds() and self._weights.holds()
-
-
-def _sharing_memory(inputs: Sequence[Tensor], arguments: Any) -> list[int]:
-    storages = {tensor.untyped_storage().data_ptr() for tensor in tensors_in(arguments)}
-    return [position for position, tensor in enumerate(inputs) if tensor.untyped_storage().data_ptr() in storages]

@@ -121,6 +121,10 @@ class Engine(ABC):
         """Bytes of device memory that `limit_memory` could give back."""
         return 0
 
+    def spare_memory(self) -> float:
+        """Bytes that it may still take."""
+        return math.inf
+
     def limit_memory(self, nbytes: float, copies: float = math.inf) -> None:  # noqa: B027
         """Gives everything back if it holds more than `nbytes`. It copies weights only up to `copies`."""
 

@@ -40,6 +40,9 @@ class Budget:
     def held(self) -> int:
         return sum(owner.nbytes for owner in (*self._copies, *self._workspaces.values()))  # type: ignore[attr-defined]
 
+    def spare(self) -> float:
+        return self._limit - self.held()
+
     def release(self) -> None:
         self._limit = self._limit_for_copies = 0
         self._start_afresh()

@@ -124,6 +124,9 @@ class CudaEngine(Engine):
     def held_memory(self) -> int:
         return budget.held()
 
+    def spare_memory(self) -> float:
+        return budget.spare()
+
     def limit_memory(self, nbytes: float, copies: float = math.inf) -> None:
         budget.limit(nbytes, copies)
 

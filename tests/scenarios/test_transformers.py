@@ -294,6 +294,24 @@ def test_a_patch_inside_the_blocks_is_a_graph_break(rig):
     assert first.calls and first.unet.opaque == {"negated"} and not other.recordings
 
 
+@custom_node
+def with_values_edited_in_place(model):
+    def negate(q, k, v, extra_options, **rest):
+        note("values", extra_options, v.neg_())
+        return {}
+
+    clone = model.clone()
+    clone.set_model_attn1_patch(negate)
+    return clone
+
+
+def test_a_patch_that_edits_in_place_and_returns_nothing_takes_effect_from_the_first_call(rig):
+    rig.require("FluxKVCache")  # It came with this slot.
+    workflow = drawn_by("flux", IN_FP32, FAST, with_values_edited_in_place)
+    (run,) = rig.follows(workflow, baseline=drawn_by("flux", IN_FP32), in_graphs=False)
+    assert run.calls and run.unet.replays, run.unet.line()
+
+
 def test_nag_on_flux_is_a_graph_break(rig):
     rig.require("NAGuidance")
     nag = drawn_by("flux2", IN_FP32, FAST, patch("NAGuidance"), cfg=1.0)

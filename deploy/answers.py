@@ -1,0 +1,88 @@
+"""What a block's graph breaks returned, and the values that they left in the tensors which they were given.
+
+Nothing tells us of a write in place, so a tensor is held as it is, and is copied before code runs that may write to it.
+"""
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from ..graph.tree import tensors_in
+from .guards.weights import PLAIN_TENSORS
+
+
+class Answer:
+    def __init__(self, result: Any, given: list[Tensor]) -> None:
+        self.result, self.given = result, given
+        storages = [tensor.untyped_storage() for tensor in (*editable(result), *given)]
+        self.memory = {storage.data_ptr(): storage.nbytes() for storage in storages}
+        """The bytes that it holds at each address."""
+
+    def play(self, given: Sequence[Tensor]) -> Any:
+        """Leaves the same values in another attempt's arguments, and gives a result that may be written to."""
+        pairs = [(old, new) for old, new in zip(self.given, given, strict=False) if old.shape == new.shape]
+        for old, new in pairs:
+            if new is not old:
+                _write(new, old)
+        return _with_copies(self.result, self.memory, {id(old): new for old, new in pairs})
+
+
+class Answers:
+    def __init__(self) -> None:
+        self.entries: list[Answer] = []
+        self.nbytes = 0
+        self._first_values: dict[int, Tensor] = {}
+        """Of the block's inputs, by their positions."""
+
+    def add(self, answer: Answer) -> None:
+        self.entries.append(answer)
+        self.nbytes += sum(answer.memory.values())
+
+    def protect(self, tensors: Sequence[Tensor], inputs: Sequence[Tensor] = ()) -> None:
+        """Copies the answers' tensors and the block's `inputs` that share memory with these tensors."""
+        if not (addresses := set(map(_address, tensors))):
+            return
+        for position, tensor in enumerate(inputs):
+            if position not in self._first_values and _address(tensor) in addresses:
+                self._first_values[position] = tensor.clone()
+                self.nbytes += tensor.nbytes
+        for position, old in enumerate(self.entries):
+            if not addresses.isdisjoint(old.memory):
+                new = self.entries[position] = Answer(*_with_copies((old.result, old.given), addresses, {}))
+                self.nbytes += sum(new.memory.values()) - sum(old.memory.values())
+
+    def rewind(self, inputs: Sequence[Tensor]) -> list[Answer]:
+        """Gives the inputs their first values again."""
+        self.protect([inputs[position] for position in self._first_values])
+        for position, first in self._first_values.items():
+            _write(inputs[position], first)
+        return self.entries.copy()
+
+
+def editable(value: Any) -> list[Tensor]:
+    """The tensors in it that a replay can follow."""
+    return [each for each in tensors_in(value) if type(each) in PLAIN_TENSORS and each.layout is torch.strided]
+
+
+def _with_copies(value: Any, addresses: Collection[int], made: dict[int, Tensor]) -> Any:
+    """Copies the tensors at those addresses. One that appears twice gets one copy, which `made` may have already."""
+
+    def copy(tensor: Tensor) -> Tensor:
+        if id(tensor) not in made and editable(tensor) and _address(tensor) in addresses:
+            made[id(tensor)] = tensor.clone()
+        return made.get(id(tensor), tensor)
+
+    return tree_map_only(Tensor, copy, value)
+
+
+def _write(target: Tensor, values: Tensor) -> None:
+    """torch refuses a write to an expanded tensor."""
+    once = tuple(slice(None if stride else 1) for stride in target.stride())
+    target[once].copy_(values[once])
+
+
+def _address(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()

@@ -1,0 +1,100 @@
+"""A block that starts again is given what its graph breaks did, whatever has been written in place since."""
+
+import copy
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+from onediff_comfy.deploy import journal
+from onediff_comfy.deploy.guards.trust import Trust
+from support import foreign_layers
+from support.blocks import CLOSE, deployed, distance, draw, ready
+from support.engines import CudaEngineOnCpu
+
+
+class Block(nn.Module):
+    def __init__(self, body, ending):
+        super().__init__()
+        self.body, self.ending, self.norm = body, ending, nn.LayerNorm(8)
+        self.first, self.second, self.third = (foreign_layers.Linear(8, 8) for _ in range(3))
+        if body in (reads_what_a_hook_has_edited, reads_a_result_before_and_after_a_hook_edits_it):
+            self.second.register_forward_pre_hook(foreign_layers.halve_the_input)
+
+    def forward(self, x):
+        y = self.body(self, self.norm(x))
+        return self.ending(x, y + self.third(y.sin()))
+
+
+def writes_into_a_result(self, x):
+    y = self.first(x).add_(x)
+    return y + self.second(y)
+
+
+def writes_into_a_part_of_a_result(self, x):
+    y = self.first(x)
+    y[:, 1:].mul_(2)
+    return y + self.second(y)
+
+
+def reads_what_a_hook_has_edited(self, x):
+    y = self.first(x).cos()
+    return self.second(y) + y
+
+
+def reads_a_result_before_and_after_a_hook_edits_it(self, x):
+    y = self.first(x)
+    return y.cos() + self.second(y) + y
+
+
+def returns(x, y):
+    return x + y
+
+
+def writes_into_its_argument(x, y):
+    return x.add_(y)
+
+
+def branches_on_its_size(x, y):
+    return x + y if x.shape[1] < 7 else x - y
+
+
+def reads_a_value(x, y):
+    return x + y * float(x.max())
+
+
+BODIES = [
+    writes_into_a_result,
+    writes_into_a_part_of_a_result,
+    reads_what_a_hook_has_edited,
+    reads_a_result_before_and_after_a_hook_edits_it,
+]
+
+
+def follow_stock(block, engine):
+    stock = copy.deepcopy(block)
+    ours = deployed(block, engine, any_size=True, calls_layers=True, trust=Trust(Path(__file__)))
+    for tokens in (5, 5, 6, 4, 9, 9):
+        x, foreign_layers.Linear.calls = draw(2, tokens, 8), 0
+        with torch.inference_mode():
+            found = ours(x.clone())
+            assert foreign_layers.Linear.calls == 3
+            assert distance(found, stock(x.clone())) < CLOSE
+    return ours.report
+
+
+@pytest.mark.parametrize("ending", [returns, writes_into_its_argument, branches_on_its_size, reads_a_value])
+@pytest.mark.parametrize("body", BODIES)
+def test_each_write_takes_effect_once(body, ending):
+    report = follow_stock(ready(Block(body, ending)), CudaEngineOnCpu())
+    assert report.replays == (0 if ending is reads_a_value else 6), report.line()
+
+
+@pytest.mark.parametrize("room", [0, 400, 800])
+@pytest.mark.parametrize("body", BODIES)
+def test_so_it_does_where_there_is_no_room_to_go_on(body, room, monkeypatch):
+    monkeypatch.setattr(journal, "_ALWAYS_KEPT", 0)
+    engine = CudaEngineOnCpu()
+    engine.spare_memory = (room * draw(1).itemsize / 4).__float__
+    assert "VRAM is too short" in follow_stock(ready(Block(body, returns)), engine).line()

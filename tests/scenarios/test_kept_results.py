@@ -1,0 +1,85 @@
+"""A block with graph breaks keeps what they return, so that none runs twice. That must never cost a small card."""
+
+import weakref
+from contextlib import contextmanager
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+
+from onediff_comfy.deploy import journal
+from onediff_comfy.host import memory, pace
+from support.rig import CALLS
+from support.transformers import IN_FP32, drawn_by
+from support.workflows import FAST, custom_node
+
+SEEN = SimpleNamespace(inputs=[], results=[], most={})
+
+
+def note(kind, tensor):
+    storages = {id(each): each for ref in getattr(SEEN, kind) if (each := ref()) is not None}
+    storages[id(tensor.untyped_storage())] = tensor.untyped_storage()
+    setattr(SEEN, kind, [weakref.ref(each) for each in storages.values()])
+    SEEN.most[kind] = max(SEEN.most.get(kind, 0), sum(each.nbytes() for each in storages.values()))
+
+
+@custom_node
+def with_watched_layers(file):
+    """Its linear layers are another pack's, and note how many bytes of their inputs and results are still alive."""
+    import comfy.ops
+    import comfy.sd
+    import folder_paths
+
+    class Linear(comfy.ops.manual_cast.Linear):
+        def forward(self, x):
+            CALLS.append(x.shape)
+            note("inputs", x)
+            note("results", result := 0.9 * super().forward(x))
+            return result
+
+    options = {"custom_operations": type("Operations", (comfy.ops.manual_cast,), {"Linear": Linear})}
+    return comfy.sd.load_diffusion_model(folder_paths.get_full_path("diffusion_models", file), model_options=options)
+
+
+@pytest.fixture(params=["flux", "qwen_image"])
+def workflow(request, rig, monkeypatch):
+    monkeypatch.setattr(pace, "multiprocessors", lambda device: 0)
+    model = with_watched_layers(rig.comfyui.stand_in(f"tiny_{request.param}.safetensors").name)
+    return drawn_by(request.param, IN_FP32, FAST, model=model, size=(256, 256))
+
+
+def most_bytes(run, *args, **kwargs):
+    vars(SEEN).update(inputs=[], results=[], most={})
+    run(*args, **kwargs)
+    return SEEN.most
+
+
+@contextmanager
+def room_for(nbytes):
+    def allow(engine, *args, allow=memory.allow):
+        allowance = allow(engine, *args)
+        engine.limit_memory(nbytes, 0)
+        return allowance
+
+    with mock.patch.object(journal, "_ALWAYS_KEPT", 0), mock.patch.object(memory, "allow", allow):
+        yield
+
+
+def test_a_replay_frees_what_it_has_passed_to_a_layer(rig, workflow):
+    """One piece may make the inputs of two layers at once, such as the picture's and the prompt's."""
+    rig.follows(workflow)
+    assert most_bytes(rig.ours, workflow)["inputs"] <= 1.1 * most_bytes(rig.stock, workflow, fresh=True)["inputs"]
+
+
+@pytest.mark.parametrize("is_recorded", [False, True], ids=["recording", "replaying"])
+@pytest.mark.parametrize("share", [0, 0.5])
+def test_without_room_for_the_results_a_block_runs_as_stock_until_there_is_some(rig, workflow, is_recorded, share):
+    stock = most_bytes(rig.stock, workflow, fresh=True)["results"]
+    if is_recorded:
+        rig.follows(workflow)
+    with room_for(share * stock):
+        (short,) = rig.follows(workflow, in_graphs=False)
+        assert "VRAM is too short to keep" in short.unet.line() and short.unet.work_in_graphs < 1
+        assert most_bytes(rig.ours, workflow)["results"] <= (1 + share) * stock
+    rig.follows(workflow)
+    assert most_bytes(rig.ours, workflow)["results"] > stock
