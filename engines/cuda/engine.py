@@ -18,7 +18,7 @@ from .dispatch import Function
 from .eager import SharedPlans
 from .kernels import KERNELS, with_wide_tiles
 from .live import LiveExecutable
-from .passes import fp8, fuse, images, residuals, tidy, two_level, writes
+from .passes import activations, fp8, fuse, images, residuals, tidy, two_level, writes
 from .plan import arithmetic, full_graph_plan, piece_plan
 from .runner import CudaExecutable, CudaRunner, by_hand
 from .support import require_kernels
@@ -91,6 +91,7 @@ class CudaEngine(Engine):
         kernels = {plain: kernel for plain, kernel in self.kernels().items() if plain not in lost}
         residuals.sum_in_epilogues(graph)
         writes.chain_writes(graph)
+        activations.activate_in_place(graph)
         if not self._capturing:
             remarks.append("kernels are launched one by one because CUDA graphs are switched off by a flag of ComfyUI")
         executable = LiveExecutable if calls(graph, "call_layer") and self._capturing else CudaExecutable

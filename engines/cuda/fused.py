@@ -183,11 +183,15 @@ def _scaled(x: Tensor, modulation: Modulation) -> Tensor:
     return x if modulation.shift is None else x + modulation.shift
 
 
-def activate(before: Tensor | None, x: Tensor, kind: str, factor: Tensor | None) -> Tensor:
-    """The SiLU or the tanh GELU of `x`, times `factor`, joined to the channels of `before`."""
+def activate(before: Tensor | None, x: Tensor, kind: str, factor: Tensor | None, out: Tensor | None = None) -> Tensor:
+    """The SiLU or the tanh GELU of `x`, times `factor`, joined to the channels of `before`.
+
+    It goes into `out` if it has that shape. The last channels of `out` may be those of `x`.
+    """
     x = F.silu(x) if kind == "silu" else F.gelu(x, approximate="tanh")
     x = x if factor is None else x * factor
-    return x if before is None else torch.cat([before, x], -1)
+    x = x if before is None else torch.cat([before, x], -1)
+    return out.copy_(x) if out is not None and out.shape == x.shape else x
 
 
 def join_heads(parts: Sequence[Heads], axis: int, rotations: Tensor | None) -> Tensor:

@@ -12,7 +12,7 @@ from ...graph.spec import is_tensor, spec
 from ..base import TOO_LARGE, Capturing
 
 _NO_LAUNCH = """getitem __getitem__ reshape view permute transpose movedim flatten unflatten unsqueeze chunk split
-    unbind squeeze expand size compute_size""".split()
+    unbind narrow squeeze expand size compute_size""".split()
 CUBLAS_SCRATCH = 40 << 20
 """The least that a capture is taken to need."""
 

@@ -1,4 +1,4 @@
-"""Makes writes into slices in place again, where nothing else needs the tensor. It runs after every other pass."""
+"""Makes writes into slices in place again, where nothing else needs the tensor. It runs after every fusion."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,21 +13,14 @@ from .patterns import same_shape, same_type
 _VIEWS = ("__getitem__", "getitem", "narrow", "chunk", "split")
 _IN_PLACE = {name: getattr(Tensor, name + "_") for name in ("add", "sub", "mul", "div", "addcmul")}
 _MAKE_A_NEW_TENSOR = """add sub mul div addcmul neg __radd__ __rsub__ __rmul__ size linear layer_norm rms_norm add_bias
-    merge_axes""".split()
+    merge_axes attention scaled_dot_product_attention""".split()
 
 
 def chain_writes(graph: fx.Graph) -> None:
-    order = {node: position for position, node in enumerate(graph.nodes)}
-
-    def is_over_before(reader: fx.Node, write: fx.Node) -> bool:
-        if is_call(reader, *_VIEWS):
-            return order[reader] < order[write] and all(is_over_before(user, write) for user in reader.users)
-        return is_call(reader, *_MAKE_A_NEW_TENSOR) and order[reader] < order[write]
-
     for write in calls(graph, "with_part"):
         whole, values = arguments(write, "whole", "values")
         is_ours = is_call(whole, "with_part", "put_part", *_MAKE_A_NEW_TENSOR) and values is not whole
-        if is_ours and all(is_over_before(user, write) for user in whole.users if user is not write):
+        if is_ours and last_reads(whole, write) == {whole}:
             write.target = put_part
     for write in calls(graph, "put_part"):
         whole, values, *place = write.args
@@ -44,6 +37,18 @@ def update_part(
     """Calls an in-place `function` on a view of `whole`."""
     function(view_of(whole, *place, **kwargs), *operands)
     return whole
+
+
+def last_reads(whole: fx.Node, write: fx.Node) -> set[fx.Node] | None:
+    """The arguments of `write` that may be on the memory of `whole`, or None if a later call may read that memory."""
+    views, pending = {whole}, list(whole.users)
+    while pending:
+        if (reader := pending.pop()) > write:
+            return None
+        if not (reader is write or reader in views or is_call(reader, *_MAKE_A_NEW_TENSOR)):
+            views.add(reader)
+            pending += reader.users
+    return views.intersection(write.all_input_nodes)
 
 
 def _is_own_place(view: Any, write: fx.Node) -> bool:

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from .declare import FLOATS, Int, Stride, Tensor, Width, kernel, variants
+from .declare import FLOATS, Stride, Tensor, Width, kernel, variants
 
 
 @triton.jit
@@ -21,11 +21,11 @@ def sigmoid(x):
 @kernel(variants(T=FLOATS, GELU=(False, True), GATED=(False, True), COLUMNS=1024))
 def activate(
     before: Tensor, before_image: Stride, before_token: Stride, x: Tensor, x_image: Stride, x_token: Stride,
-    factor: Tensor, factor_image: Stride, factor_token: Stride, out: Tensor, tokens: Int, copied: Width, width: Width,
-    GELU: tl.constexpr, GATED: tl.constexpr, COLUMNS: tl.constexpr,
+    factor: Tensor, factor_image: Stride, factor_token: Stride, out: Tensor, out_image: Stride, out_token: Stride,
+    copied: Width, width: Width, GELU: tl.constexpr, GATED: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     token, image = tl.program_id(0).to(tl.int64), tl.program_id(2).to(tl.int64)
-    out += (image * tokens + token) * (copied + width)
+    out += image * out_image + token * out_token
     part = tl.program_id(1) - tl.cdiv(copied, COLUMNS)
     if part < 0:
         column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)

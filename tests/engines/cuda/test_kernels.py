@@ -51,6 +51,18 @@ def test_kernel_matches_torch(name, dtype, monkeypatch):
     assert all(map(torch.equal, before, tensors_in(args)))
 
 
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize(("shape", "copied"), [((2, 3), 1040), ((2, 3), 0), ((3,), 0)])
+def test_an_activation_in_place_writes_only_its_own_channels(shape, copied, dtype):
+    whole = torch.randn(*shape, 3400).to(DEVICE, dtype)
+    before = torch.randn(*shape, copied).to(whole) if copied else None
+    first, out = whole.clone(), whole[..., 1104 - copied : 2248]
+    result = KERNELS[fused.activate](before, whole[..., 1104:2248], "silu", whole[..., 2248:3392], out)
+    assert_matches(result, fused.activate, (before, first[..., 1104:2248], "silu", first[..., 2248:3392]), dtype)
+    first[..., 1104 - copied : 2248] = result
+    assert result.data_ptr() == out.data_ptr() and torch.equal(whole, first)
+
+
 def test_every_kernel_has_a_case():
     every = [*cases(torch.float32, "cpu").values(), *fp8_cases(torch.float16, "cpu").values()]
     every += two_level_cases("cpu").values()

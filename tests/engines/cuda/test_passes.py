@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from onediff_comfy.engines.cuda.passes import fuse
+from onediff_comfy.engines.cuda.passes.activations import activate_in_place
 from onediff_comfy.engines.cuda.passes.residuals import add_linear, sum_in_epilogues
 from onediff_comfy.engines.cuda.passes.writes import chain_writes
 from onediff_comfy.graph.effects import name_of
@@ -20,6 +21,7 @@ def fused_calls(function, *inputs):
     fuse(graph)
     sum_in_epilogues(graph)
     chain_writes(graph)
+    activate_in_place(graph)
     graph.lint()
     expected = function(*inputs)
     for found, wanted in zip(
@@ -210,6 +212,98 @@ def test_an_rms_norm_without_an_epsilon_takes_torchs(dtype):
 )
 def test_activations_and_their_near_misses(body, is_fused):
     assert fused_calls(body, draw(2, 5, 32), draw(2, 5, 32) + 1)["activate"] == is_fused
+
+
+class Activated(nn.Module):
+    def __init__(self, body, width):
+        super().__init__()
+        self.body, self.up, self.down = body, nn.Linear(16, 96), nn.Linear(width, 16)
+
+    def forward(self, x):
+        return self.body(self.up(x), x, self.down)
+
+
+def swiglu(h, x, down):
+    gate, value = h.chunk(2, dim=-1)
+    return down(F.silu(gate) * value)
+
+
+def swiglu_with_the_gate_last(h, x, down):
+    value, gate = h.chunk(chunks=2, dim=-1)
+    return down(F.silu(gate) * value)
+
+
+def after_attention(h, x, down):
+    heads, rest = torch.split(h, [48, 48], dim=-1)
+    q, k, v = heads[:, None].chunk(3, -1)
+    return down(torch.cat((F.scaled_dot_product_attention(q, k, v)[:, 0], F.gelu(rest, approximate="tanh")), 2))
+
+
+def gated_after_other_channels(h, x, down):
+    gate, value = h.split([32, 64], -1)[1].chunk(2, -1)
+    return down(torch.cat((x, F.silu(gate) * value), 2))
+
+
+def with_no_room_in_front(h, x, down):
+    return down(torch.cat((x, F.silu(h.chunk(2, -1)[0])), 2))
+
+
+def with_the_factor_in_front(h, x, down):
+    value, gate = h.chunk(2, -1)
+    return down(torch.cat((x, F.silu(gate) * value), 2))
+
+
+def after_a_view_of_the_same_result(h, x, down):
+    _, first, second = h.chunk(3, -1)
+    return down(torch.cat((first.to(h.dtype)[..., 8:24], F.silu(second)), 2))
+
+
+def after_its_own_input(h, x, down):
+    second = h.chunk(2, -1)[1]
+    return down(torch.cat((second, F.silu(second)), 2))
+
+
+def with_an_overlapping_factor(h, x, down):
+    return down(F.silu(h.chunk(2, -1)[0]) * h[..., 8:56])
+
+
+def with_a_later_reader(h, x, down):
+    gate, value = h.chunk(2, -1)
+    early = gate.mT.flatten(1)
+    return down(F.silu(gate) * value), early.cos()
+
+
+def with_a_part_handed_out(h, x, down):
+    gate, value = h.chunk(2, -1)
+    return gate, down(F.silu(gate) * value)
+
+
+def split_by_tokens(h, x, down):
+    gate, value = h.chunk(2, 1)
+    return down(F.silu(gate) * value)
+
+
+@pytest.mark.parametrize(
+    ("body", "width", "is_in_place"),
+    [
+        (swiglu, 48, True),
+        (swiglu_with_the_gate_last, 48, True),
+        (after_attention, 64, True),
+        (gated_after_other_channels, 48, True),
+        (lambda h, x, down: down(F.silu(h) * x.repeat(1, 1, 6)), 96, True),
+        (with_no_room_in_front, 64, False),
+        (with_the_factor_in_front, 64, False),
+        (after_a_view_of_the_same_result, 48, False),
+        (after_its_own_input, 96, False),
+        (with_an_overlapping_factor, 48, False),
+        (with_a_later_reader, 48, False),
+        (with_a_part_handed_out, 48, False),
+        (split_by_tokens, 96, False),
+    ],
+)
+def test_an_activation_overwrites_a_layers_result_that_nothing_else_needs(body, width, is_in_place):
+    calls = fused_calls(ready(Activated(body, width)), draw(2, 6, 16))
+    assert calls["activate"] == 1 and calls["linear_on_rows"] == calls["narrow"] == is_in_place
 
 
 def rotated(x, table, columns=(0, 1)):

@@ -1,0 +1,44 @@
+"""Writes an activation over the layer's result that it reads. Together they would set the block's peak of memory."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, fx
+
+from ....graph.edit import arguments, calls, insert, is_call, replace
+from ....graph.spec import spec
+from .writes import last_reads
+
+
+def activate_in_place(graph: fx.Graph) -> None:
+    for node in calls(graph, "activate"):
+        before, x, _, factor = arguments(node, "before", "x", "kind", "factor")
+        layer, (whole, channels) = next(iter(node.users), None), _channels(x)
+        if not (len(node.users) == 1 and is_call(whole, "linear") and is_call(layer, "linear")):
+            continue
+        operands = arguments(layer, "input", "weight", bias=None)
+        start, (source, gate) = channels.stop - spec(node).shape[-1], _channels(factor or x)
+        is_apart = source is whole and (gate.start >= channels.stop or gate.stop <= start)
+        reads = {x, factor} if is_apart else {x}
+        if start >= 0 and operands[0] is node and before not in reads and last_reads(whole, node) == reads:
+            node.args += (insert(node, Tensor.narrow, whole, -1, start, channels.stop - start),)
+            replace(layer, linear_on_rows, *operands)
+
+
+def linear_on_rows(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """With gaps between the rows, torch gives cuBLAS the bias only for a matrix."""
+    return F.linear(x.flatten(0, -2), weight, bias).unflatten(0, x.shape[:-1])
+
+
+def _channels(part: Any) -> tuple[fx.Node, range]:
+    """The tensor from whose last axis it was split, and which of its channels it is."""
+    shape, parts = spec(part).shape, part.args[0] if is_call(part, "getitem") else None
+    if is_call(parts, "chunk", "split") and len(parts.all_input_nodes) == 1:
+        source, _, axis = arguments(parts, "input", size=None, dim=0)
+        if axis in (-1, len(shape) - 1):
+            split: Any = parts.target
+            views = split(torch.empty(spec(source).shape, device="meta"), *parts.args[1:], **parts.kwargs)
+            whole, outer = _channels(source)
+            return whole, outer[views[part.args[1]].storage_offset() :][: shape[-1]]
+    return part, range(shape[-1])
