@@ -200,6 +200,6 @@ def test_fp16_accumulation_leaves_no_product_to_our_kernels(engine, set_matmul):
 
 @pytest.mark.parametrize(("tokens", "pays"), [(256, True), (4096, False)])
 def test_a_capture_pays_only_while_the_host_could_fall_behind(engine, tokens, pays):
-    layers = torch.nn.Sequential(*(torch.nn.Linear(*pair, device="meta") for pair in [(256, 32768), (32768, 256)] * 2))
+    layers = torch.nn.Sequential(*(torch.nn.Linear(*pair, device="meta") for pair in [(256, 2**18), (2**18, 256)] * 2))
     graph = trace(layers, torch.empty(tokens, 256, device="meta"))[0]
     assert engine.compile(graph).saves_launches == pays
