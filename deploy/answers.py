@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from ..graph.tree import tensors_in
 from .guards.weights import PLAIN_TENSORS
@@ -36,6 +35,8 @@ class Answers:
         self.nbytes = 0
         self._first_values: dict[int, Tensor] = {}
         """Of the block's inputs, by their positions."""
+        self._returned: list[tuple[Tensor, Tensor]] = []
+        """The patches' own tensors among the results that were set aside, each with its copy."""
 
     def add(self, answer: Answer) -> None:
         self.entries.append(answer)
@@ -54,6 +55,18 @@ class Answers:
                 new = self.entries[position] = Answer(*_with_copies((old.result, old.given), addresses, {}))
                 self.nbytes += sum(new.memory.values()) - sum(old.memory.values())
 
+    def set_aside_the_last(self) -> bool:
+        """Copies its result. Gives False if the patch wrote it over an earlier result, of which a replay has no copy."""
+        made, given = editable(self.entries[-1].result), self.entries[-1].given
+        own = set(map(_address, made)) - set(map(_address, given))
+        is_sound = all(torch.equal(old, copy) for old, copy in self._returned if _address(old) in own)
+        self.protect(made)
+        for old, copy in zip(made, editable(self.entries[-1].result), strict=True):
+            if given and _address(old) in own:
+                self._returned.append((old, copy))
+                self.nbytes += copy.nbytes
+        return is_sound
+
     def rewind(self, inputs: Sequence[Tensor]) -> list[Answer]:
         """Gives the inputs their first values again."""
         self.protect([inputs[position] for position in self._first_values])
@@ -64,18 +77,22 @@ class Answers:
 
 def editable(value: Any) -> list[Tensor]:
     """The tensors in it that a replay can follow."""
-    return [each for each in tensors_in(value) if type(each) in PLAIN_TENSORS and each.layout is torch.strided]
+    return list(filter(_is_plain, tensors_in(value)))
 
 
 def _with_copies(value: Any, addresses: Collection[int], made: dict[int, Tensor]) -> Any:
     """Copies the tensors at those addresses. One that appears twice gets one copy, which `made` may have already."""
+    if type(value) in (tuple, list):
+        return type(value)([_with_copies(item, addresses, made) for item in value])
+    if type(value) is dict:
+        return {name: _with_copies(item, addresses, made) for name, item in value.items()}
+    if id(value) not in made and _is_plain(value) and _address(value) in addresses:
+        made[id(value)] = value.clone()
+    return made.get(id(value), value)
 
-    def copy(tensor: Tensor) -> Tensor:
-        if id(tensor) not in made and editable(tensor) and _address(tensor) in addresses:
-            made[id(tensor)] = tensor.clone()
-        return made.get(id(tensor), tensor)
 
-    return tree_map_only(Tensor, copy, value)
+def _is_plain(value: Any) -> bool:
+    return type(value) in PLAIN_TENSORS and value.layout is torch.strided
 
 
 def _write(target: Tensor, values: Tensor) -> None:

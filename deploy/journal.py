@@ -22,6 +22,7 @@ from .live import LayerSite, LiveLayers
 
 EDITS_THE_BLOCK = Untrusted("a patch changes the block while it runs")
 _NO_ROOM = Reason("VRAM is too short to keep the results of the Python code in the block", "free some VRAM")
+_ONE_BUFFER = Reason("a patch returns its results in the same memory again and again")
 _ALWAYS_KEPT = 128 << 20
 """Bytes that fit in ComfyUI's reserve."""
 
@@ -81,18 +82,19 @@ class Journal:
             raise Fallback(EDITS_THE_BLOCK)
 
     def _invoke_and_keep(self, site: Any, arguments: Any, watches: Sequence[Watch] | None) -> Any:
-        answers, only_reads = self._answers, self._live.only_reads(site)
+        answers = self._answers
         if not answers.entries:
             self._weights = self._guard.attributes.weights()
-        given = [] if only_reads else editable(arguments)
+        given = [] if self._live.only_reads(site) else editable(arguments)
         answers.protect(given, self._call.tensors)
         answers.add(Answer(result := self._invoke(site, arguments), given))
-        if only_reads and watches is None:  # The block's own code may write to a layer's result. A replay never does.
-            answers.protect(editable(result))
         if watches:
             self._due = watches[len(answers.entries) - 1]
         elif not self._is_unchanged(self._guard):
             self.block_was_edited = True
+        # The block's own code may write to a layer's result. A replay never does.
+        if watches is None and not answers.set_aside_the_last():
+            raise Stopped(_ONE_BUFFER, Bindings())
         if answers.nbytes > _ALWAYS_KEPT and answers.nbytes > self._context.engine.spare_memory():
             raise Stopped(_NO_ROOM, Bindings())
         return result

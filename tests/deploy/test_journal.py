@@ -1,6 +1,7 @@
 """A block that starts again is given what its graph breaks did, whatever has been written in place since."""
 
 import copy
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -98,3 +99,21 @@ def test_so_it_does_where_there_is_no_room_to_go_on(body, room, monkeypatch):
     engine = CudaEngineOnCpu()
     engine.spare_memory = (room * draw(1).itemsize / 4).__float__
     assert "VRAM is too short" in follow_stock(ready(Block(body, returns)), engine).line()
+
+
+@pytest.mark.parametrize("ending", [returns, writes_into_its_argument, reads_a_value])
+def test_a_hook_may_use_its_buffer_again(ending):
+    block, hook = (
+        ready(Block(lambda self, x: self.first(x).cos() + self.second(x), ending)),
+        foreign_layers.IntoOneBuffer(),
+    )
+    for layer in (block.first, block.second):
+        layer.register_forward_hook(hook)
+    assert "the same memory" in follow_stock(block, CudaEngineOnCpu()).line()
+
+
+def test_a_hook_may_return_one_constant_again():
+    block, constant = ready(Block(lambda self, x: self.first(x).cos() + self.second(x), returns)), draw(1, 1, 8)
+    for layer in (block.first, block.second):
+        layer.register_forward_hook(partial(foreign_layers.replace_the_result, constant))
+    assert follow_stock(block, CudaEngineOnCpu()).replays == 6

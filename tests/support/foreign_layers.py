@@ -11,5 +11,20 @@ class Linear(nn.Linear):
         return super().forward(x)
 
 
+class IntoOneBuffer:
+    """A hook that gives every result in the same memory."""
+
+    buffer = None
+
+    def __call__(self, layer, args, result):
+        if self.buffer is None or self.buffer.shape != result.shape:
+            self.buffer = result.clone()
+        return self.buffer.copy_(result)[:]
+
+
 def halve_the_input(layer, args):
     args[0].mul_(0.5)
+
+
+def replace_the_result(constant, layer, args, result):
+    return constant.expand_as(result)
