@@ -56,7 +56,7 @@ class Answers:
                 self.nbytes += sum(new.memory.values()) - sum(old.memory.values())
 
     def set_aside_the_last(self) -> bool:
-        """Copies its result. Gives False if the patch wrote it over an earlier result, of which a replay has no copy."""
+        """Copies its result. Gives False if the patch wrote it over an earlier result, which a replay would lose."""
         made, given = editable(self.entries[-1].result), self.entries[-1].given
         own = set(map(_address, made)) - set(map(_address, given))
         is_sound = all(torch.equal(old, copy) for old, copy in self._returned if _address(old) in own)
