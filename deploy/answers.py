@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..graph.addresses import storage_address
 from ..graph.tree import tensors_in
 from .guards.weights import PLAIN_TENSORS
 
@@ -32,39 +33,36 @@ class Answer:
 class Answers:
     def __init__(self) -> None:
         self.entries: list[Answer] = []
-        self.nbytes = 0
         self._first_values: dict[int, Tensor] = {}
         """Of the block's inputs, by their positions."""
         self._returned: list[tuple[Tensor, Tensor]] = []
         """The patches' own tensors among the results that were set aside, each with its copy."""
 
-    def add(self, answer: Answer) -> None:
-        self.entries.append(answer)
-        self.nbytes += sum(answer.memory.values())
+    @property
+    def nbytes(self) -> int:
+        copies = [*self._first_values.values(), *(copy for _, copy in self._returned)]
+        return sum(sum(answer.memory.values()) for answer in self.entries) + sum(copy.nbytes for copy in copies)
 
     def protect(self, tensors: Sequence[Tensor], inputs: Sequence[Tensor] = ()) -> None:
         """Copies the answers' tensors and the block's `inputs` that share memory with these tensors."""
-        if not (addresses := set(map(_address, tensors))):
+        if not (addresses := set(map(storage_address, tensors))):
             return
         for position, tensor in enumerate(inputs):
-            if position not in self._first_values and _address(tensor) in addresses:
+            if position not in self._first_values and storage_address(tensor) in addresses:
                 self._first_values[position] = tensor.clone()
-                self.nbytes += tensor.nbytes
         for position, old in enumerate(self.entries):
             if not addresses.isdisjoint(old.memory):
-                new = self.entries[position] = Answer(*_with_copies((old.result, old.given), addresses, {}))
-                self.nbytes += sum(new.memory.values()) - sum(old.memory.values())
+                self.entries[position] = Answer(*_with_copies((old.result, old.given), addresses, {}))
 
     def set_aside_the_last(self) -> bool:
         """Copies its result. Gives False if the patch wrote it over an earlier result, which a replay would lose."""
         made, given = editable(self.entries[-1].result), self.entries[-1].given
-        own = set(map(_address, made)) - set(map(_address, given))
-        is_sound = all(torch.equal(old, copy) for old, copy in self._returned if _address(old) in own)
+        own = set(map(storage_address, made)) - set(map(storage_address, given))
+        is_sound = all(torch.equal(old, copy) for old, copy in self._returned if storage_address(old) in own)
         self.protect(made)
         for old, copy in zip(made, editable(self.entries[-1].result), strict=True):
-            if given and _address(old) in own:
+            if given and storage_address(old) in own:
                 self._returned.append((old, copy))
-                self.nbytes += copy.nbytes
         return is_sound
 
     def rewind(self, inputs: Sequence[Tensor]) -> list[Answer]:
@@ -86,7 +84,7 @@ def _with_copies(value: Any, addresses: Collection[int], made: dict[int, Tensor]
         return type(value)([_with_copies(item, addresses, made) for item in value])
     if type(value) is dict:
         return {name: _with_copies(item, addresses, made) for name, item in value.items()}
-    if id(value) not in made and _is_plain(value) and _address(value) in addresses:
+    if id(value) not in made and _is_plain(value) and storage_address(value) in addresses:
         made[id(value)] = value.clone()
     return made.get(id(value), value)
 
@@ -99,7 +97,3 @@ def _write(target: Tensor, values: Tensor) -> None:
     """torch refuses a write to an expanded tensor."""
     once = tuple(slice(None if stride else 1) for stride in target.stride())
     target[once].copy_(values[once])
-
-
-def _address(tensor: Tensor) -> int:
-    return tensor.untyped_storage().data_ptr()

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
+from ..graph.addresses import storage_address
 from ..graph.fallback import Fallback, Reason
 from ..graph.recorder import Recorder
 from .binding import Binding
@@ -48,7 +49,7 @@ class Attempt:
 
     def require_separate(self, written: Collection[int]) -> None:
         """A write into a copy would not show in another input on the same memory."""
-        addresses = [tensor.untyped_storage().data_ptr() for tensor in self.inputs[: len(self.call.tensors)]]
+        addresses = [storage_address(tensor) for tensor in self.inputs[: len(self.call.tensors)]]
         if any(addresses.count(addresses[position]) > 1 for position in written):
             raise Fallback("the block writes in place to an argument that shares memory with another")
 

@@ -8,6 +8,8 @@ Stock would have freed those results as it went, so a block that has no room for
 from collections.abc import Hashable, Sequence
 from typing import Any
 
+from torch import Tensor
+
 from ..graph.bindings import Bindings
 from ..graph.fallback import Fallback, Reason, Untrusted
 from ..graph.stops import Stopped
@@ -52,7 +54,7 @@ class Journal:
         A replay passes a watch for each break. It must call `check_last_patch` at its end.
         Nothing is kept for another attempt if this one `is_last`.
         """
-        earlier, redo = self._answers.rewind(self._call.tensors) if self.has_answers else [], None
+        earlier, redo = self._answers.rewind(self._call.tensors), None
         if earlier and not self._is_unchanged(self._guard):
             redo = self._guard.attributes.undo(self._weights)
         if is_last:
@@ -62,10 +64,7 @@ class Journal:
             if not earlier:
                 self.check_last_patch()
                 return self._invoke(site, arguments) if is_last else self._invoke_and_keep(site, arguments, watches)
-            given = editable(arguments)
-            if not (is_last or self._live.only_reads(site)):
-                self._answers.protect(given, self._call.tensors)
-            result = earlier.pop(0).play(given)
+            result = earlier.pop(0).play(editable(arguments) if is_last else self._expose(site, arguments))
             if redo and not earlier:  # An edit that mattered before this break would have ended the replay there.
                 redo()
             if not earlier:
@@ -85,9 +84,8 @@ class Journal:
         answers = self._answers
         if not answers.entries:
             self._weights = self._guard.attributes.weights()
-        given = [] if self._live.only_reads(site) else editable(arguments)
-        answers.protect(given, self._call.tensors)
-        answers.add(Answer(result := self._invoke(site, arguments), given))
+        given = self._expose(site, arguments)
+        answers.entries.append(Answer(result := self._invoke(site, arguments), given))
         if watches:
             self._due = watches[len(answers.entries) - 1]
         elif not self._is_unchanged(self._guard):
@@ -95,9 +93,15 @@ class Journal:
         # The block's own code may write to a layer's result. A replay never does.
         if watches is None and not answers.set_aside_the_last():
             raise Stopped(_ONE_BUFFER, Bindings())
-        if answers.nbytes > _ALWAYS_KEPT and answers.nbytes > self._context.engine.spare_memory():
+        if (held := answers.nbytes) > _ALWAYS_KEPT and held > self._context.engine.spare_memory():
             raise Stopped(_NO_ROOM, Bindings())
         return result
+
+    def _expose(self, site: Hashable, arguments: Any) -> list[Tensor]:
+        """The tensors that this graph break may write to. What another attempt needs of them is copied first."""
+        given = [] if self._live.only_reads(site) else editable(arguments)
+        self._answers.protect(given, self._call.tensors)
+        return given
 
     def _invoke(self, site: Any, arguments: Any) -> Any:
         try:

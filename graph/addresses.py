@@ -16,6 +16,11 @@ _FIRST_ADDRESS, _SPAN = 4096, 1 << 56
 _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
+def storage_address(tensor: Tensor) -> int:
+    """A tensor and its views have the same one."""
+    return tensor.untyped_storage().data_ptr()
+
+
 class Storages:
     """Tells at once whether the memory of any of many tensors has been freed, without keeping it."""
 

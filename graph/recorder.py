@@ -19,6 +19,7 @@ from torch import fx
 from torch.overrides import TorchFunctionMode, _get_current_function_mode
 
 from . import effects
+from .addresses import storage_address
 from .bindings import Bindings
 from .fallback import Fallback, Reason, Untrusted
 from .program import Break, Program
@@ -59,7 +60,9 @@ class Recorder(TorchFunctionMode):
         self._values: dict[int, tuple[weakref.ref[torch.Tensor], Value]] = {}
         self._sections = [Section()]
         self._views = Views(self._numbers, lambda op: self._sections[-1].ops.append(op))
-        self._guarded = {_address(tensor): at for at, tensor in enumerate(inputs) if may_restart and tensor.numel()}
+        self._guarded = {
+            storage_address(tensor): at for at, tensor in enumerate(inputs) if may_restart and tensor.numel()
+        }
         self._reason: Reason | None = None
         self._paused = self._is_lending = False
         self._patch: str | None = None
@@ -140,8 +143,8 @@ class Recorder(TorchFunctionMode):
             self._is_lending = False
 
     def _require_new(self, outputs: Sequence[Any], inputs: Sequence[Any]) -> None:
-        taken = {_address(each) for each in inputs if isinstance(each, torch.Tensor) and each.numel()}
-        if not all(isinstance(each, torch.Tensor) and _address(each) not in taken for each in outputs):
+        taken = {storage_address(each) for each in inputs if isinstance(each, torch.Tensor) and each.numel()}
+        if not all(isinstance(each, torch.Tensor) and storage_address(each) not in taken for each in outputs):
             self.fall_back(Reason("a layer returns something other than a new tensor"))
 
     def call_as_one_operation(
@@ -217,8 +220,8 @@ class Recorder(TorchFunctionMode):
         if not self._is_pure(pure) or effects.is_unrepeatable(pure, args, kwargs):
             raise Fallback(f"the operation {name} cannot be replayed")
         for target in targets:
-            if _address(target) in self._guarded:
-                raise WritesToInput(self._guarded[_address(target)])
+            if storage_address(target) in self._guarded:
+                raise WritesToInput(self._guarded[storage_address(target)])
             if not self._tracked(target).storage.is_owned:
                 raise Fallback(f"the operation {name} writes in place to a tensor that the graph does not own")
 
@@ -335,7 +338,9 @@ class Recorder(TorchFunctionMode):
         if tensor.device != self._device:
             raise Fallback(f"the operation {name} leaves {self._device}")
         for source, value in zip(sources, reads, strict=True):
-            if _address(source) == _address(tensor) != 0:  # Tensors with no values all have the address 0.
+            if (
+                storage_address(source) == storage_address(tensor) != 0
+            ):  # Tensors with no values all have the address 0.
                 return self._track(tensor, value.storage)
         return self._track(tensor, Storage(True))
 
@@ -399,7 +404,3 @@ class Recorder(TorchFunctionMode):
             return size.expression
 
         return outline(tree, number, size)
-
-
-def _address(tensor: torch.Tensor) -> int:
-    return tensor.untyped_storage().data_ptr()

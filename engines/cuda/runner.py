@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from ...graph.addresses import storage_address
 from ...graph.edit import calls
 from ...graph.fallback import Fallback, first_line, is_out_of_memory
 from ...graph.interpret import Interpreter, Step
@@ -205,9 +206,9 @@ def _call_into(buffers: dict[fx.Node, Tensor], step: Step, args: Any, kwargs: An
 
 def _owned(outputs: list[Tensor], borrowed: Sequence[int], arguments: Sequence[Tensor]) -> list[Tensor]:
     """The passes remove copies, so an output may be a view of an argument or of another output."""
-    taken = {tensor.untyped_storage().data_ptr() for tensor in arguments if isinstance(tensor, Tensor)}
+    taken = {storage_address(tensor) for tensor in arguments if isinstance(tensor, Tensor)}
     for at, output in enumerate(outputs):
-        address = output.untyped_storage().data_ptr()
+        address = storage_address(output)
         if at not in borrowed and (address in taken or not (output.is_contiguous() or is_channels_last(output))):
             outputs[at] = output.clone(memory_format=torch.contiguous_format)
         taken.add(address)

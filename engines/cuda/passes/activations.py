@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx
 
-from ....graph.edit import arguments, calls, insert, is_call, replace
+from ....graph.edit import arguments, calls, insert, is_call, is_private, replace
 from ....graph.spec import spec
 from .writes import last_reads
 
@@ -15,7 +15,7 @@ def activate_in_place(graph: fx.Graph) -> None:
     for node in calls(graph, "activate"):
         before, x, _, factor = arguments(node, "before", "x", "kind", "factor")
         layer, (whole, channels) = next(iter(node.users), None), _channels(x)
-        if not (len(node.users) == 1 and is_call(whole, "linear") and is_call(layer, "linear")):
+        if not (is_private(node, "activate") and is_call(whole, "linear") and is_call(layer, "linear")):
             continue
         operands = arguments(layer, "input", "weight", bias=None)
         start, (source, gate) = channels.stop - spec(node).shape[-1], _channels(factor or x)
