@@ -10,7 +10,7 @@ import pytest
 from onediff_comfy.deploy import journal
 from onediff_comfy.host import memory, pace
 from support.rig import CALLS
-from support.transformers import IN_FP32, drawn_by
+from support.transformers import IN_FP32, drawn_by, load_with_layers
 from support.workflows import FAST, custom_node
 
 SEEN = SimpleNamespace(inputs=[], results=[], most={})
@@ -27,8 +27,6 @@ def note(kind, tensor):
 def with_watched_layers(file):
     """Its linear layers are another pack's, and note how many bytes of their inputs and results are still alive."""
     import comfy.ops
-    import comfy.sd
-    import folder_paths
 
     class Linear(comfy.ops.manual_cast.Linear):
         def forward(self, x):
@@ -37,8 +35,7 @@ def with_watched_layers(file):
             note("results", result := 0.9 * super().forward(x))
             return result
 
-    options = {"custom_operations": type("Operations", (comfy.ops.manual_cast,), {"Linear": Linear})}
-    return comfy.sd.load_diffusion_model(folder_paths.get_full_path("diffusion_models", file), model_options=options)
+    return load_with_layers(file, {"Linear": Linear})
 
 
 @pytest.fixture(params=["flux", "qwen_image"])

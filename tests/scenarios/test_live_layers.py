@@ -16,7 +16,7 @@ from onediff_comfy.register_comfy import sources
 from support.full_card import leave_no_room
 from support.rig import CALLS, has_dynamic_vram
 from support.third_party import resident
-from support.transformers import IN_FP32, drawn_by, lora, transformer
+from support.transformers import IN_FP32, drawn_by, load_with_layers, lora, transformer
 from support.workflows import FAST, custom_node, picture
 
 ON_GPU = torch.cuda.is_available()
@@ -165,12 +165,8 @@ def test_with_graphs_switched_off_no_layer_is_held_for_a_capture(rig, events, mo
     assert not events.placements and not events["capture_begin"]
 
 
-@custom_node
-def with_own_layers(file, kinds):
-    """As GGUF's loader does, it builds the model from layers of its own."""
+def own_layers(kinds):
     import comfy.ops
-    import comfy.sd
-    import folder_paths
 
     def own(stock):
         def forward(self, x):
@@ -179,10 +175,12 @@ def with_own_layers(file, kinds):
 
         return type(stock.__name__, (stock,), {"forward": forward})
 
-    members = {kind: own(getattr(comfy.ops.manual_cast, kind)) for kind in kinds.split()}
-    options = {"custom_operations": type("Operations", (comfy.ops.manual_cast,), members)}
-    path = folder_paths.get_full_path("diffusion_models", file) or folder_paths.get_full_path("checkpoints", file)
-    return comfy.sd.load_diffusion_model(path, model_options=options)
+    return {kind: own(getattr(comfy.ops.manual_cast, kind)) for kind in kinds.split()}
+
+
+@custom_node
+def with_own_layers(file, kinds):
+    return load_with_layers(file, own_layers(kinds))
 
 
 @pytest.mark.parametrize("family", ["flux", "z_image", "qwen_image", "cosmos", "sd3"])
@@ -213,8 +211,9 @@ class Labelled(torch.Tensor):
 
 
 @custom_node
-def with_labelled_norms(model):
+def with_labelled_norms(file):
     """Under dynamic VRAM, GGUF's class stays on the norms' weights, and torch passes it on to their results."""
+    model = load_with_layers(file, own_layers("Linear"))  # Other tests share a loader's cached model.
     for name, layer in model.model.named_modules():
         if name.endswith(("query_norm", "key_norm")):
             ((key, weight),) = layer.named_parameters()
@@ -225,7 +224,7 @@ def with_labelled_norms(model):
 @pytest.mark.parametrize("is_known", [True, False])
 def test_a_class_that_only_labels_weights_stays_out_of_the_activations(rig, monkeypatch, is_known):
     monkeypatch.setattr(sources, "_LABELS", {sources.class_fingerprint(Labelled)} if is_known else set())
-    model = with_labelled_norms(with_own_layers(rig.comfyui.stand_in("tiny_flux.safetensors").name, "Linear"))
+    model = with_labelled_norms(rig.comfyui.stand_in("tiny_flux.safetensors").name)
     workflow = drawn_by("flux", IN_FP32, FAST, model=model)
     (run,) = rig.follows(workflow, baseline=drawn_by("flux", IN_FP32), in_graphs=False)
     assert (run.unet.in_graphs == 4) == is_known != bool(run.unet.reasons)

@@ -13,6 +13,17 @@ IN_FP32 = patch("ModelComputeDtype", dtype="fp32")
 """On a GPU these models compute in bf16, whose rounding would hide a dropped change."""
 
 
+def load_with_layers(file, layers):
+    """As GGUF's loader does, it builds the model from these classes in place of ComfyUI's of the same names."""
+    import comfy.ops
+    import comfy.sd
+    import folder_paths
+
+    options = {"custom_operations": type("Operations", (comfy.ops.manual_cast,), layers)}
+    path = folder_paths.get_full_path("diffusion_models", file) or folder_paths.get_full_path("checkpoints", file)
+    return comfy.sd.load_diffusion_model(path, model_options=options)
+
+
 @custom_node
 def prompt_for(family, words="a house", masked=0, reference=0, method="index"):
     """It has a token for each letter. The last `masked` ones are masked, and a `reference` latent has that size."""
