@@ -148,7 +148,7 @@ def test_scales_that_turn_back_into_equal_numbers_are_not_shared_between_blocks(
     pair.fast.load_lora_weights(lora(), adapter_name="style")
     scales = [module.scaling for module in pair.eager.unet.modules() if hasattr(module, "scaling")]
     for number, scale in enumerate(scales):
-        scale["style"].fill_(1 + number / 8)
+        scale["style"].fill_(1 + number / 32)  # With larger ones, stock in fp16 is itself 1e-2 off.
     assert not pair.follows()
     for scale in scales:
         scale["style"] = float(scale["style"])
