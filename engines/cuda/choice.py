@@ -9,6 +9,7 @@ import hashlib
 import json
 import logging
 import os
+from collections.abc import Callable
 
 import torch
 
@@ -35,6 +36,12 @@ def ours(device: torch.device) -> set[str]:
             raise
         log.warning("VRAM is too short to time our kernels against torch's, so torch's are used for now")
         return set()
+
+
+def put_off(device: torch.device) -> Callable[[], set[str]]:
+    """`ours`, for when it is first needed. By then the driver has compiled the kernels, while the weights uploaded."""
+    _setting()
+    return functools.cache(functools.partial(ours, device))
 
 
 def describe(device: torch.device) -> str:

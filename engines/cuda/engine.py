@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -39,7 +39,7 @@ class CudaEngine(Engine):
     def __init__(self) -> None:
         self._capturing: Capturing | None = lambda device, nbytes: nullcontext()
         self._notes: set[str] = set()
-        self._ours: set[str] = set()
+        self._ours: Callable[[], set[str]] = set
         self._selection: fp8.Selection | None = None
         self._quantized: dict[fp8.Selection, CudaEngine] = {}
 
@@ -58,10 +58,10 @@ class CudaEngine(Engine):
 
     def require(self, device: torch.device) -> None:
         require_kernels(device)
-        self._ours = choice.ours(device)
+        self._ours = choice.put_off(device)
 
     def kernels(self) -> Mapping[Function, Function]:
-        return with_wide_tiles() if race.WIDE in self._ours else KERNELS
+        return with_wide_tiles() if race.WIDE in self._ours() else KERNELS
 
     def prepare(self, capturing: Capturing | None) -> None:
         self._capturing = capturing
@@ -85,9 +85,9 @@ class CudaEngine(Engine):
         fuse(graph)
         if self._selection and fp8.quantize(graph, self._selection):
             remarks.append("fp8 matrix multiplications (lossy)")
-        for apply in (apply for kind, apply in _RACED_PASSES.items() if kind in self._ours):
+        for apply in (apply for kind, apply in _RACED_PASSES.items() if kind in self._ours()):
             apply(graph)
-        lost = [operation for kind, operation in _RACED_OPERATIONS.items() if kind not in self._ours]
+        lost = [operation for kind, operation in _RACED_OPERATIONS.items() if kind not in self._ours()]
         kernels = {plain: kernel for plain, kernel in self.kernels().items() if plain not in lost}
         residuals.sum_in_epilogues(graph)
         writes.chain_writes(graph)

@@ -22,7 +22,7 @@ class CudaEngineOnCpu(CudaEngine):
         return None
 
     def require(self, device):
-        self._ours = choice.ours(device) if os.environ.get(choice.VARIABLE) else set(WINNERS)
+        self._ours = choice.put_off(device) if os.environ.get(choice.VARIABLE) else lambda: set(WINNERS)
 
     def kernels(self):
         return {}

@@ -4,8 +4,10 @@ import pytest
 import torch
 
 from onediff_comfy.engines.cuda import choice, fused, race
+from onediff_comfy.engines.cuda.engine import CudaEngine
 from onediff_comfy.engines.cuda.kernels import KERNELS
 from onediff_comfy.graph.fallback import Fallback
+from onediff_comfy.graph.trace import trace
 from support.launches import imitate, without_a_driver
 
 CPU = torch.device("cpu")
@@ -77,10 +79,20 @@ def test_a_forced_side_needs_no_race(setting, kinds, races, monkeypatch):
     assert choice.describe(CPU).count("torch") == 5 - len(kinds) and not races
 
 
-def test_an_unknown_setting_is_named(monkeypatch):
+@pytest.mark.parametrize("ask", [choice.ours, choice.put_off])
+def test_an_unknown_setting_is_named(ask, monkeypatch):
     monkeypatch.setenv(choice.VARIABLE, "fastest")
     with pytest.raises(Fallback, match="ONEDIFF_COMFY_KERNELS is 'fastest'"):
-        choice.ours(CPU)
+        ask(CPU)
+
+
+def test_the_race_waits_for_the_first_block_that_is_compiled(races, monkeypatch):
+    monkeypatch.setattr("onediff_comfy.engines.cuda.engine.require_kernels", lambda device: None)
+    (engine := CudaEngine()).require(CPU)
+    assert not races
+    for _ in range(2):
+        engine.compile(trace(torch.sin, torch.ones(8))[0])
+        assert races == [CPU]
 
 
 def broken(x):
