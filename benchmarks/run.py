@@ -57,15 +57,14 @@ class Side:
             self.pool.shutdown(wait=False)
 
     def take_turn(self, name: str) -> dict[str, Any]:
-        self.pool.submit(int).result()  # Its garbage collection is over.
         with _only_free(int(self.free * 2**30) - self.held) if self.free and _free() else nullcontext():
             empty = lowest = _free()
             future = self.pool.submit(worker.measure, name)
             while not future.done():
                 time.sleep(0.01)
                 lowest = min(lowest, _free())
+            self.pool.submit(worker.tidy, name).result()  # Freeing a model would slow the next side down.
             peak, self.held = self.held + empty - lowest, self.held + empty - _free()
-        self.pool.submit(worker.tidy, name)
         return future.result() | {"card_gib": peak / 2**30}
 
 
