@@ -1,6 +1,7 @@
 """Finds a network's blocks by its structure: they are the modules with code and layers that stand in its lists."""
 
 from collections import Counter
+from collections.abc import Callable, Iterator
 
 from torch import nn
 
@@ -20,3 +21,14 @@ def block_classes(network: nn.Module) -> set[type]:
         kinds.update(children if isinstance(module, nn.ModuleList) else ())
         in_chains.update(children if isinstance(module, nn.Sequential) else ())
     return kinds | {kind for kind, count in in_chains.items() if count > 1}
+
+
+def outermost(
+    module: nn.Module, is_wanted: Callable[[str, nn.Module], bool], prefix: str = ""
+) -> Iterator[tuple[str, nn.Module]]:
+    """The wanted descendants that lie in no other, with their paths."""
+    for name, child in module.named_children():
+        if is_wanted(prefix + name, child):
+            yield prefix + name, child
+        else:
+            yield from outermost(child, is_wanted, f"{prefix}{name}.")

@@ -52,6 +52,7 @@ _NO_ROOM = Reason("VRAM is too short for graphs, and at this size nothing is gai
 _QUICK_LAYERS = Reason(
     "its layers are another pack's, and at this size this GPU would only wait for our work between them"
 )
+_QUICK_BLOCKS = Reason("it has a Python patch for every block, and at this size this GPU would only wait for the CPU")
 SMALL_TILE = Reason("tiles that are too small to keep this GPU busy run as stock")
 _NOTED = (MERGES, SMALL_TILE)
 """There is nothing to mend about these."""
@@ -123,7 +124,8 @@ class Accelerator:
         self._report: Report | None = None
         self._run = current_run()
         self._news: Hashable = None
-        self._allowance, self._waits = memory.NOTHING, False
+        self._allowance = memory.NOTHING
+        self._waits: Reason | None = None
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Accelerator":
         return self
@@ -154,6 +156,7 @@ class Accelerator:
         dynamic: bool,
         activations: Callable[[], float],
         needs_graphs: bool = False,
+        is_patched: bool = False,
         on_proxy: tuple[Any, Callable[[Deployment], Any]] | None = None,
         untrusted: Reason | None = None,
         name: str = "forward",
@@ -163,6 +166,7 @@ class Accelerator:
         `on_proxy` is that method, and a function that runs it on a proxy instead, unless it turns out `untrusted`.
         `dynamic` says that dynamic VRAM holds the weights. `activations` estimates the bytes that the call needs free.
         With `needs_graphs`, a call that can have none and would keep the GPU waiting is a fallback.
+        So is one of a transformer that `is_patched` in every block, if the GPU would wait for those graph breaks.
         """
         if is_under_compile() or (running := (threading.get_ident(), id(root._modules))) in _running:
             return stock()
@@ -171,9 +175,9 @@ class Accelerator:
                 stack.enter_context(turn(x.device))
                 if not self.has_run or self._run is None:  # Outside ComfyUI's executor, every call is a run's first.
                     self._allowance = memory.allow(self.engine, self.family.name, root, x.device, activations())
-                    self._waits = needs_graphs and pace.waits_for_foreign_layers(root, x, self._policy.trust)
+                    self._waits = self._why_the_gpu_waits(root, x, is_patched) if needs_graphs else None
                 if self._waits:
-                    raise Fallback(_QUICK_LAYERS)
+                    raise Fallback(self._waits)
                 if on_proxy and (reason := untrusted or self._check_code(root, on_proxy[0])):
                     self.report.fall_back(reason)
                     on_proxy = None
@@ -205,6 +209,11 @@ class Accelerator:
                 self._log_news(report)
                 return result
         return stock()
+
+    def _why_the_gpu_waits(self, root: nn.Module, x: torch.Tensor, is_patched: bool) -> Reason | None:
+        if is_patched and pace.waits_for_a_patch(root, x, self.family.is_block):
+            return _QUICK_BLOCKS
+        return _QUICK_LAYERS if pace.waits_for_foreign_layers(root, x, self._policy.trust) else None
 
     def _require_graphs(self, x: torch.Tensor) -> None:
         if pace.is_small(x) and (self.engine.graphs_are_off or not self._allowance.graphs):

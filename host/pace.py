@@ -5,16 +5,20 @@ so that a seed always takes the same path. The limits are estimates from a few r
 """
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
 
+from ..deploy.discover import outermost
 from ..deploy.guards.trust import Trust
 
 _PIXELS = 640
 """Of a latent or a tile, for each multiprocessor."""
 _OPERATIONS = 3.5e9
 """Of a layer that is a graph break, for each multiprocessor."""
+_OPERATIONS_BESIDE_A_PATCH = 1e10
+"""Of a block with an opaque patch, for each multiprocessor. Such a block of Flux costs a fast CPU about 2 ms."""
 _VALUES_IN_A_TOKEN = 64
 """Those of a latent, to within a factor of two in the usual models."""
 _DATA_CENTRE_CARDS = (9, 10)
@@ -27,12 +31,28 @@ def is_small(x: Tensor) -> bool:
 
 def waits_for_foreign_layers(network: nn.Module, latent: Tensor, trust: Trust) -> bool:
     """Whether most of its matrices are in another pack's layers, such as GGUF's, too quick for a graph break."""
-    weights = [(type(layer), layer._parameters.get("weight")) for layer in network.modules()]
-    layers = [(kind, weight.shape) for kind, weight in weights if weight is not None and len(weight.shape) > 1]
+    layers = _matrices(network)
     foreign = {kind for kind in dict(layers) if trust.check_classes(kind.__mro__)}
-    sizes = [math.prod(shape) for kind, shape in layers if kind in foreign]
-    operations = 2 * sum(sizes) * latent.numel() / _VALUES_IN_A_TOKEN
-    return 2 * len(sizes) > len(layers) and operations < len(sizes) * _OPERATIONS * multiprocessors(latent.device)
+    sizes = [size for kind, size in layers if kind in foreign]
+    return 2 * len(sizes) > len(layers) and _is_quick(sum(sizes), latent, len(sizes) * _OPERATIONS)
+
+
+def waits_for_a_patch(network: nn.Module, latent: Tensor, is_block: Callable[[str, nn.Module], bool]) -> bool:
+    """Whether a transformer's blocks are too quick for a graph break in each."""
+    blocks = [block for _, block in outermost(network, is_block)]
+    values = sum(size for block in blocks for _, size in _matrices(block))
+    return _is_quick(values, latent, len(blocks) * _OPERATIONS_BESIDE_A_PATCH)
+
+
+def _matrices(module: nn.Module) -> list[tuple[type, int]]:
+    """The class of each layer that has one, and its number of values."""
+    weights = [(type(layer), layer._parameters.get("weight")) for layer in module.modules()]
+    return [(kind, math.prod(each.shape)) for kind, each in weights if each is not None and len(each.shape) > 1]
+
+
+def _is_quick(values: int, latent: Tensor, limit: float) -> bool:
+    """Whether matrices with that many values give each multiprocessor fewer operations than the limit."""
+    return 2 * values * latent.numel() / _VALUES_IN_A_TOKEN < limit * multiprocessors(latent.device)
 
 
 def multiprocessors(device: torch.device) -> float:

@@ -22,6 +22,7 @@ from ..accelerator import NO_DEEP_CACHE, Accelerator, or_stock
 from ..needs import require
 from ..patches.between_blocks import stock_layout_for_untrusted
 from ..patches.model_call import DenoiserCall
+from ..patches.slots import breaks_every_block
 from ..settings import Boosters, Settings
 from ..stack import in_one_chunk
 from ..status import timing
@@ -87,7 +88,7 @@ class Wrapper:
         self.lossy = cache is not None or accelerator.engine.lossy
         self._model: Callable[[], nn.Module | None] = lambda: None
         self._conflict: Reason | None = None
-        self._dynamic = self._is_second = False
+        self._dynamic = self._is_second = self._is_patched = False
         self._patchers: list[weakref.ref[Any]] = []
         """Those of the networks that patches have brought, such as Z-Image's ControlNet."""
         self._others: weakref.WeakKeyDictionary[nn.Module, Accelerator | str] = weakref.WeakKeyDictionary()
@@ -99,6 +100,7 @@ class Wrapper:
         """Patches added downstream of our node are visible only when sampling starts."""
         pinning.restore(patcher)
         self._model, self._dynamic = weakref.ref(patcher.model), is_dynamic(patcher)
+        self._is_patched = breaks_every_block(patcher.model_options.get("transformer_options", {}))
         if self._cache:
             self._cache.start(patcher)
         self._conflict = None
@@ -161,6 +163,7 @@ class Wrapper:
         for accelerator, network, patcher in networks:
             if accelerator:
                 loaded: Any = {"version": weight_version(patcher and patcher.model), "dynamic": is_dynamic(patcher)}
+                loaded["is_patched"] = self._is_patched and network is root
                 room = partial(model.memory_required, x.shape)
                 run = partial(accelerator.call, network, x, run, **loaded, activations=room, needs_graphs=True)
         return run()

@@ -4,11 +4,9 @@ The network itself runs as it is, and each call of a block is redirected. If a b
 inside it are tried in its place.
 """
 
-from collections.abc import Iterator
-
 from torch import nn
 
-from ...deploy.discover import block_classes, has_code_and_layers
+from ...deploy.discover import block_classes, has_code_and_layers, outermost
 from ...deploy.proxy import Kind
 from ...deploy.report import Work
 from ...graph.fallback import Fallback
@@ -27,7 +25,7 @@ def family_of(network: nn.Module, name: str, title: str | None = None) -> Family
         raise Fallback(f"{type(network).__name__} has no list of blocks")
 
     def work(network: nn.Module, method: str) -> Work:
-        lists = [path for path, module in _outermost(network, (nn.ModuleList, *kinds))]
+        lists = [path for path, _ in outermost(network, lambda _, module: isinstance(module, (nn.ModuleList, *kinds)))]
         return by_layer(network, lists, {}, without_pixels=_WITHOUT_PIXELS)
 
     return Family(
@@ -46,14 +44,6 @@ def work_of_a_coder(network: nn.Module, method: str) -> Work:
     """For a VAE or an upscaler."""
     parts = [part for part, _ in network.named_children() if _SIDES.get(method, " ") not in part]
     return by_layer(network, parts, _resamplers(network))
-
-
-def _outermost(module: nn.Module, kinds: tuple[type, ...], prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
-    for name, child in module.named_children():
-        if isinstance(child, kinds):
-            yield prefix + name, child
-        else:
-            yield from _outermost(child, kinds, f"{prefix}{name}.")
 
 
 def _resamplers(network: nn.Module) -> dict[type, float]:

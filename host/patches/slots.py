@@ -27,6 +27,9 @@ BETWEEN_BLOCKS = frozenset(
 )
 """The UNet calls these itself. Any other slot, known today or not, may be a block's."""
 
+_IN_EVERY_BLOCK = ("attn", "mlp")
+"""The names of ComfyUI's slots inside a transformer's blocks begin so."""
+
 SLOTS = ("patches", "patches_replace")
 
 Site = tuple[str, str, Hashable]
@@ -68,6 +71,12 @@ def patches_for(options: dict[str, Any]) -> dict[Site, Patch]:
             if isinstance(where, tuple) and where[:2] == block:
                 found["patches_replace", slot, where[2:]] = function
     return dict(zip(found, map(Classifier(options), found.values()), strict=True)) if found else {}
+
+
+def breaks_every_block(options: dict[str, Any]) -> bool:
+    """Whether an opaque patch is set for each block of a transformer."""
+    lists = [each for slot, each in options.get("patches", {}).items() if str(slot).startswith(_IN_EVERY_BLOCK)]
+    return any(not converter_for(function) for each in lists if isinstance(each, (list, tuple)) for function in each)
 
 
 def slots_with(stubs: dict[Site, Callable[..., Any]], block: Any) -> dict[str, Any]:

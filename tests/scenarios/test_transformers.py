@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from onediff_comfy.engines.cuda import fused
+from onediff_comfy.host import pace
 from onediff_comfy.runner.errors import Interrupted
 from onediff_comfy.runner.locate import PACK
 from onediff_comfy.runner.result import is_link
@@ -310,6 +311,18 @@ def test_a_patch_that_edits_in_place_and_returns_nothing_takes_effect_from_the_f
     workflow = drawn_by("flux", IN_FP32, FAST, with_values_edited_in_place)
     (run,) = rig.follows(workflow, baseline=drawn_by("flux", IN_FP32), in_graphs=False)
     assert run.calls and run.unet.replays, run.unet.line()
+
+
+def test_a_patch_in_every_block_is_left_to_stock_where_the_gpu_would_wait(rig, monkeypatch):
+    rig.require("FluxKVCache")  # It came with this slot.
+    monkeypatch.setattr(pace, "multiprocessors", lambda device: 1)
+    monkeypatch.setattr(pace, "_OPERATIONS_BESIDE_A_PATCH", 2e7)
+    patched = [drawn_by("flux", IN_FP32, FAST, with_values_edited_in_place, size=(side, side)) for side in (64, 256)]
+    small, large = rig.follows(*patched, baseline=drawn_by("flux", IN_FP32), in_graphs=False)
+    assert "would only wait for the CPU" in small.unet.line() and not small.unet.replays
+    assert large.unet.replays and large.unet.opaque and not large.unet.reasons
+    (plain,) = rig.follows(drawn_by("flux", IN_FP32, FAST, size=(64, 64)), baseline=patched[0])
+    assert plain.unet.replays
 
 
 def test_nag_on_flux_is_a_graph_break(rig):
