@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..graph.addresses import storage_address
 from ..graph.tree import tensors_in
-from .guards.weights import PLAIN_TENSORS
+from .guards.weights import is_plain
 
 
 class Answer:
@@ -75,7 +75,7 @@ class Answers:
 
 def editable(value: Any) -> list[Tensor]:
     """The tensors in it that a replay can follow."""
-    return list(filter(_is_plain, tensors_in(value)))
+    return list(filter(is_plain, tensors_in(value)))
 
 
 def _with_copies(value: Any, addresses: Collection[int], made: dict[int, Tensor]) -> Any:
@@ -84,13 +84,9 @@ def _with_copies(value: Any, addresses: Collection[int], made: dict[int, Tensor]
         return type(value)([_with_copies(item, addresses, made) for item in value])
     if type(value) is dict:
         return {name: _with_copies(item, addresses, made) for name, item in value.items()}
-    if id(value) not in made and _is_plain(value) and storage_address(value) in addresses:
+    if id(value) not in made and is_plain(value) and storage_address(value) in addresses:
         made[id(value)] = value.clone()
     return made.get(id(value), value)
-
-
-def _is_plain(value: Any) -> bool:
-    return type(value) in PLAIN_TENSORS and value.layout is torch.strided
 
 
 def _write(target: Tensor, values: Tensor) -> None:

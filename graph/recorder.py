@@ -338,9 +338,8 @@ class Recorder(TorchFunctionMode):
         if tensor.device != self._device:
             raise Fallback(f"the operation {name} leaves {self._device}")
         for source, value in zip(sources, reads, strict=True):
-            if (
-                storage_address(source) == storage_address(tensor) != 0
-            ):  # Tensors with no values all have the address 0.
+            # Tensors with no values all have the address 0.
+            if storage_address(source) == storage_address(tensor) != 0:
                 return self._track(tensor, value.storage)
         return self._track(tensor, Storage(True))
 

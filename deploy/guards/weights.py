@@ -3,6 +3,7 @@
 from collections.abc import Hashable, Iterable
 from itertools import chain, compress
 from operator import attrgetter, itemgetter
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -109,12 +110,16 @@ class Weights:
         return [tensor if lasting is None else lasting for lasting, tensor in zip(self._lasting, own, strict=True)]
 
 
+def is_plain(value: Any) -> bool:
+    return type(value) in PLAIN_TENSORS and value.layout is torch.strided
+
+
 def elsewhere(device: torch.device) -> Reason:
     return Reason(f"its weights are not all on {device}", "free some VRAM, or leave out --lowvram")
 
 
 def _check(weight: Tensor, device: torch.device) -> None:
-    if type(weight) not in PLAIN_TENSORS or weight.layout is not torch.strided:
+    if not is_plain(weight):
         raise Fallback(f"its weights are {type(weight).__name__} objects, not plain tensors")
     if weight.device != device:
         raise Fallback(elsewhere(device))

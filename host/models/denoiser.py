@@ -163,9 +163,9 @@ class Wrapper:
         for accelerator, network, patcher in networks:
             if accelerator:
                 loaded: Any = {"version": weight_version(patcher and patcher.model), "dynamic": is_dynamic(patcher)}
-                loaded["is_patched"] = self._is_patched and network is root
+                pace: Any = {"needs_graphs": True, "is_patched": self._is_patched and network is root}
                 room = partial(model.memory_required, x.shape)
-                run = partial(accelerator.call, network, x, run, **loaded, activations=room, needs_graphs=True)
+                run = partial(accelerator.call, network, x, run, **loaded, **pace, activations=room)
         return run()
 
     def _other(self, network: nn.Module, name: str, title: str | None = None) -> Accelerator | None:

@@ -96,8 +96,8 @@ def test_each_write_takes_effect_once(body, ending):
 @pytest.mark.parametrize("body", BODIES)
 def test_so_it_does_where_there_is_no_room_to_go_on(body, room, monkeypatch):
     monkeypatch.setattr(journal, "_ALWAYS_KEPT", 0)
-    engine = CudaEngineOnCpu()
-    engine.spare_memory = (room * draw(1).itemsize / 4).__float__
+    engine, nbytes = CudaEngineOnCpu(), room * draw(1).itemsize / 4
+    engine.spare_memory = lambda: nbytes
     assert "VRAM is too short" in follow_stock(ready(Block(body, returns)), engine).line()
 
 
