@@ -66,6 +66,7 @@ def comfyui(comfyui):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(CLIPTokenizer, "from_pretrained", tokenizer)
         _freeze()
+        comfyui.free_memory()  # Makes a new cache. The frozen one would keep its models for good.
         yield comfyui
 
 
