@@ -1,6 +1,7 @@
 """An engine's first result for a recording must agree with the eager result before it is trusted."""
 
 import math
+from collections.abc import Sequence
 from operator import is_not
 from typing import Any
 
@@ -19,23 +20,47 @@ _TOLERANCE = {torch.float16: 2e-2, torch.bfloat16: 8e-2}
 _TOLERANCE_OTHERWISE = 1e-3
 _TOLERANCE_TF32 = 1e-2
 _TOLERANCE_LOSSY = 0.3
+_FORGIVEN_EPSILONS = 2
+_CHUNK = 1 << 23
+
+_norm = torch.linalg.vector_norm
 
 
 def is_finite(outcome: Any) -> bool:
     floats = [tensor for tensor in flatten(outcome)[1] if tensor.is_floating_point() and tensor.numel()]
-    return all(math.isfinite(torch.linalg.vector_norm(tensor, math.inf)) for tensor in floats)
+    return all(math.isfinite(_norm(tensor, math.inf)) for tensor in floats)
 
 
-def check(outcome: Any, expected: Any, *, lossy: bool) -> None:
+def check(outcome: Any, expected: Any, inputs: Sequence[Any], *, lossy: bool) -> None:
+    """Raises `Fallback` unless each tensor of `outcome` is close to the expected one.
+
+    A residual block returns its input plus an update, which may be tiny beside it. So the error is measured against the
+    update, after forgiving each element the rounding of the residual sums.
+    """
     (found_outline, found), (wanted_outline, wanted) = flatten(outcome), flatten(expected)
     if found_outline != wanted_outline or [(t.shape, t.dtype) for t in found] != [(t.shape, t.dtype) for t in wanted]:
         raise Fallback("the engine's first result had another shape or type than torch's")
     for ours, theirs in zip(found, wanted, strict=True):
-        distance, size = (float(torch.linalg.vector_norm(t, dtype=torch.float32)) for t in _comparable(ours, theirs))
+        residuals = [x for x in inputs if isinstance(x, torch.Tensor) and x.shape == theirs.shape]
+        chunks = zip(*map(_chunks, (ours, theirs, *residuals)), strict=True)
+        error, *updates = _norm(torch.stack([_norms(*chunk) for chunk in chunks]), dim=0).tolist()
         otherwise = _TOLERANCE_TF32 if ours.is_cuda else _TOLERANCE_OTHERWISE
         tolerance = _TOLERANCE_LOSSY if lossy else _TOLERANCE.get(ours.dtype, otherwise)
-        if not math.isfinite(distance) or distance > tolerance * size:
+        if not math.isfinite(error) or error > tolerance * min(updates):
             raise Fallback("the engine's first result did not match torch's")
+
+
+def _chunks(x: torch.Tensor) -> Sequence[torch.Tensor]:
+    """Splits along the longest axis, because fp32 temporaries of a VAE's whole tensors would set the peak of VRAM."""
+    return x.chunk(x.numel() // _CHUNK + 1, x.shape.index(max(x.shape))) if x.numel() > _CHUNK else [x]
+
+
+def _norms(ours: torch.Tensor, theirs: torch.Tensor, *residuals: torch.Tensor) -> torch.Tensor:
+    """The norms of the error, of the expected tensor, and of its difference from each of the `residuals`."""
+    rounding = _FORGIVEN_EPSILONS * torch.finfo(theirs.dtype).eps if theirs.is_floating_point() else 0
+    theirs = theirs.float()
+    error = (theirs - ours).abs_().sub_(theirs.abs(), alpha=rounding).relu_()
+    return torch.stack([_norm(error), _norm(theirs), *(_norm(theirs - x.float()) for x in residuals)])
 
 
 def check_on_noise(piece: Piece, runner: Runner, activations: list[Any], weights: list[Any], *, lossy: bool) -> None:
@@ -45,7 +70,7 @@ def check_on_noise(piece: Piece, runner: Runner, activations: list[Any], weights
     if any(map(is_not, noisy, activations)):
         expected = Interpreter(piece.graph)([*noisy, *weights])
         if is_finite(expected):
-            check(runner(noisy, weights), expected, lossy=lossy)
+            check(runner(noisy, weights), expected, noisy, lossy=lossy)
 
 
 def _is_flat(x: Any) -> bool:
@@ -55,10 +80,3 @@ def _is_flat(x: Any) -> bool:
     is_image = x.ndim in (4, 5) and x.numel() > x.shape[1]
     first = x[tuple(slice(None if is_image and axis == 1 else 1) for axis in range(x.ndim))]
     return torch.equal(x, first.expand_as(x))
-
-
-def _comparable(ours: torch.Tensor, theirs: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """The difference and the reference. Half precision stays as it is, because a VAE's tensors are huge."""
-    if ours.dtype not in _TOLERANCE:
-        ours, theirs = ours.float(), theirs.float()
-    return ours - theirs, theirs

@@ -14,8 +14,9 @@ from torch import nn
 from onediff_comfy.deploy import backends, binding
 from onediff_comfy.deploy.guards.trust import Trust
 from onediff_comfy.engines.base import Executable
+from onediff_comfy.engines.cuda import fused
 from support.blocks import CLOSE, DEVICE, DTYPE, deployed, distance, draw, ready
-from support.engines import ENGINES, make_cuda_runnable
+from support.engines import ENGINES, CudaEngineOnCpu, make_cuda_runnable
 
 
 class Block(nn.Module):
@@ -348,6 +349,26 @@ def test_a_faulty_engine_is_never_believed(engine, monkeypatch, run, reason):
 
     monkeypatch.setattr(engine, "compile", lambda graph: Faulty())
     stays_eager(engine, None, reason)
+
+
+@pytest.mark.parametrize("update", [0.05, 0.004])
+@pytest.mark.parametrize("outlier", [1, 1e4], ids=["even channels", "a massive channel"])
+def test_a_kernel_that_drops_a_small_update_is_not_believed(monkeypatch, update, outlier):
+    def block_with(kernel):
+        engine = CudaEngineOnCpu()
+        monkeypatch.setattr(engine, "kernels", lambda: {fused.modulate: kernel})
+        return deployed(ready(Block(lambda m, x, y, gate: x + gate * y)), engine)
+
+    def in_fp32(x, term, modulation):
+        return [(x.float() + term.gate.float() * term.x.float()).to(x.dtype)] * 2
+
+    x, y = torch.randn(2, 1, 64, 96, generator=torch.Generator().manual_seed(0)).bfloat16()
+    x[..., 3] *= outlier
+    inputs = x, y, torch.full((1, 1, 96), update, dtype=torch.bfloat16)
+    sound, broken = block_with(in_fp32), block_with(lambda x, term, modulation: [x.clone()] * 2)
+    sound(*inputs)
+    assert sound.report.replays == 1
+    assert torch.equal(broken(*inputs), broken.module(*inputs)) and "did not match torch's" in broken.report.line()
 
 
 @pytest.mark.parametrize("level", [0.0, -1.0], ids=["zeros", "black"])
