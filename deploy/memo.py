@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..graph.addresses import Samples
+from ..graph.checksums import Checksums
 from .binding import Binding
 from .block import DeployableBlock
 
@@ -16,11 +16,11 @@ class Memo:
 
     def __init__(self) -> None:
         self._last: tuple[Hashable, Tensor, Any] | None = None
-        self._samples = Samples()
+        self._checksums = Checksums()
 
     def __call__(self, block: DeployableBlock, x: Tensor, *constants: Any) -> Any:
         """The comparison waits for the device."""
-        last, has_same_weights = self._last, self._samples.compare()
+        last, has_same_weights = self._last, self._checksums.compare()
         is_same = (
             last and _is_unchanged(block.binding) and last[0] == _key(block, x, constants) and torch.equal(last[1], x)
         )
@@ -30,7 +30,7 @@ class Memo:
         result = block.forward(x, *constants)
         if block.context.version is not None and block.report.replays > replays:
             self._last = _key(block, x, constants), x.clone(), result
-            self._samples = Samples([weight for _, weight in block.binding.weights.in_use()], self._samples)
+            self._checksums = Checksums([weight for _, weight in block.binding.weights.in_use()])
         return result
 
 

@@ -28,10 +28,6 @@ def quarters(weight: Tensor) -> Tensor:
     return sums.permute(3, 5, 0, 2, 4, 1).reshape(4 * outputs, 2, 2, inputs).permute(0, 3, 1, 2)
 
 
-def stacked(*weights: Tensor) -> Tensor:
-    return torch.cat(weights)
-
-
 def address_table(*weights: Tensor) -> Tensor:
     """This copies from the host, so it must not run inside a capture."""
     return torch.tensor([weight.data_ptr() for weight in weights], dtype=torch.int64, device=weights[0].device)
@@ -53,7 +49,6 @@ def norm_scale(gamma: Tensor, beta: Tensor) -> Tensor:
 _NBYTES: dict[Any, Callable[[list[Spec]], int]] = {
     channels_last: lambda sources: sources[0].nbytes,
     quarters: lambda sources: sources[0].nbytes * 16 // 9,
-    stacked: lambda sources: sum(source.nbytes for source in sources),
     weight_fp8: lambda sources: sum(math.prod(source.shape) for source in sources),
     weight_scale: lambda sources: 4,
     norm_scale: lambda sources: 4,

@@ -230,12 +230,13 @@ def linear_geglu(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     return geglu(F.linear(x, weight, bias))
 
 
-def stacked_linear(x: Tensor, weight: Tensor, widths: Sequence[int]) -> Sequence[Tensor]:
-    return F.linear(x, weight).split(list(widths), dim=-1)
+def linears(x: Tensor, *weights: Tensor) -> Sequence[Tensor]:
+    """Projections of one input, such as Q, K and V, which the two-level and fp8 passes turn into one GEMM."""
+    return [F.linear(x, weight) for weight in weights]
 
 
 def grouped_linear(x: Tensor, addresses: Tensor, *weights: Tensor) -> Sequence[Tensor]:
-    return [F.linear(x, weight) for weight in weights]
+    return linears(x, *weights)
 
 
 def two_level_linear(
@@ -247,7 +248,7 @@ def two_level_linear(
 
 
 def two_level_linears(x: Tensor, *weights: Tensor) -> Sequence[Tensor]:
-    return [F.linear(x, weight) for weight in weights]
+    return linears(x, *weights)
 
 
 def two_level_geglu(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:

@@ -39,11 +39,8 @@ def _tiles(draw: Draw) -> Iterator[Heat]:
 
 
 def _products(draw: Draw) -> Iterator[Heat]:
-    def stacked(x: Tensor, *weights: Tensor) -> Any:
-        return fused.stacked_linear(x, stack, [1280] * 3)
-
-    x, stack = draw(2048, 1280), draw(3840, 1280)
-    yield fused.two_level_linears, stacked, x, *stack.chunk(3)
+    x = draw(2048, 1280)
+    yield fused.two_level_linears, fused.linears, x, *draw(3, 1280, 1280)
     yield fused.two_level_geglu, KERNELS[fused.linear_geglu], x, draw(10240, 1280), draw(10240)
     yield fused.two_level_linear, fused.two_level_linear, draw(2048, 5120), draw(1280, 5120), draw(1280), None
 

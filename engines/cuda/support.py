@@ -4,9 +4,11 @@ import functools
 
 import torch
 
+from ...graph.checksums import hash_kernels
 from ...graph.fallback import Fallback, first_line, is_out_of_memory
 from . import archive, driver
 from .kernels import geglu, launch
+from .kernels.checksum import checksum
 
 OLDEST_GENERATION = 75
 
@@ -27,4 +29,5 @@ def require_kernels(device: torch.device) -> None:
             raise Fallback(
                 f"NVIDIA's driver cannot load our kernels: {first_line(error)}", "update the driver"
             ) from None
+        hash_kernels[torch.device("cuda", torch.cuda.current_device())] = checksum
         driver.compile_ahead(archive.builds_for(launch.card().generation))

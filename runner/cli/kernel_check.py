@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_map_only
 
 from ...engines.cuda import choice, constants, fused, race
 from ...engines.cuda.kernels import launch, with_wide_tiles
+from ...engines.cuda.kernels.checksum import checksum
 from ...engines.cuda.kernels.wide_attention import has_wide_results
 from ...graph.fallback import first_line
 from ...graph.tree import tensors_in
@@ -36,7 +37,17 @@ def check_kernels(device: torch.device) -> tuple[int, list[str]]:
             faults.append(f"{name} fails with {type(failure).__name__}: {first_line(failure)}")
         else:
             faults += [] if error <= 1 else [f"{name} is {error:.1f} times as far from torch's result as it may be"]
-    return len(calls), faults
+    return len(calls), faults + check_checksum(device)
+
+
+def check_checksum(device: torch.device) -> list[str]:
+    """The hash has no torch form. It must repeat itself, and change with the last bit of a span."""
+    data = torch.zeros(4096, dtype=torch.uint8, device=device)
+    spans = torch.tensor([[data.data_ptr(), 4096], [data.data_ptr() + 1, 4095]], device=device)
+    before, again = checksum(spans), checksum(spans)
+    data[-1] = 1
+    is_sound = torch.equal(before, again) and (checksum(spans) != before).any(1).all()
+    return [] if is_sound else ["checksum does not follow its input"]
 
 
 def _error(plain: Any, args: list[Any]) -> float:

@@ -27,7 +27,7 @@ class Selection:
 
 def quantize(graph: fx.Graph, selection: Selection) -> int:
     """Gives the number of products that now run in fp8."""
-    densities = {node: _density(node) for node in calls(graph, "linear", "stacked_linear", "linear_geglu")}
+    densities = {node: _density(node) for node in calls(graph, "linear", "linears", "linear_geglu")}
     eligible = sorted((n for n, d in densities.items() if d and d >= selection.density), key=lambda n: -densities[n])
     chosen = set(eligible[: math.ceil(len(eligible) * selection.percentage / 100)])
     return sum(_convert(node) for node in densities if node in chosen)
@@ -35,8 +35,8 @@ def quantize(graph: fx.Graph, selection: Selection) -> int:
 
 def _operands(node: fx.Node) -> tuple[Any, list[Any], Any]:
     """The input, the weights and the bias."""
-    if is_call(node, "stacked_linear"):
-        return node.args[0], list(node.args[1].args), None  # type: ignore[union-attr]
+    if is_call(node, "linears"):
+        return node.args[0], list(node.args[1:]), None
     x, weight, bias = arguments(node, "input", "weight", bias=None)
     return x, [weight], bias
 
@@ -73,9 +73,9 @@ def _convert(node: fx.Node) -> bool:
     weight = [insert(node, constant, *weights) for constant in (constants.weight_fp8, constants.weight_scale)]
     if is_call(node, "linear_geglu"):
         replace(node, operator.getitem, insert(node, fused.linear_geglu_fp8, x, scale, *weight, bias), 0)
-    elif is_call(node, "stacked_linear"):
+    elif is_call(node, "linears"):
         product = insert(node, fused.linear_fp8, x, scale, *weight, None, dtype)
-        substitute(node, insert(node, torch.split, product, node.args[2], -1))
+        substitute(node, insert(node, torch.split, product, [spec(each).shape[0] for each in weights], -1))
     else:
         replace(node, fused.linear_fp8, x, scale, *weight, bias, dtype)
     return True

@@ -57,7 +57,7 @@ def _halved(value: fx.Node, activation: fx.Node) -> Any:
 
 
 def merge_projections(graph: fx.Graph) -> None:
-    """Products of one input become one launch: Q, K and V, or the keys and values of all cross-attention layers."""
+    """Groups the projections of one input: Q, K and V, or the keys and values of all cross-attention layers."""
     groups: dict[fx.Node, list[tuple[fx.Node, fx.Node]]] = defaultdict(list)
     for node in calls(graph, "linear"):
         x, weight, bias = arguments(node, "input", "weight", bias=None)
@@ -71,8 +71,7 @@ def merge_projections(graph: fx.Graph) -> None:
         if x.op == "placeholder" and same_shape(*weights):
             replace_all(nodes, fused.grouped_linear, x, insert(nodes[0], constants.address_table, *weights), *weights)
         elif not any(user.op == "output" for node in nodes for user in node.users):
-            widths = [spec(weight).shape[0] for weight in weights]
-            replace_all(nodes, fused.stacked_linear, x, insert(nodes[0], constants.stacked, *weights), widths)
+            replace_all(nodes, fused.linears, x, *weights)
 
 
 def fuse_attention(graph: fx.Graph) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from ....graph.edit import arguments, calls, insert, is_call, is_private, replace, substitute
+from ....graph.edit import arguments, calls, insert, is_call, is_private, replace
 from ....graph.spec import spec
 from .. import fused
 from ..kernels.two_level import RUN
@@ -22,10 +22,10 @@ def take_products(graph: fx.Graph) -> None:
                 replace(node, fused.two_level_linear, x, weight, bias, None)
             else:
                 replace(node, fused.two_level_geglu, x, weight, bias)
-    for node in calls(graph, "stacked_linear"):
-        x, stack = arguments(node, "input", "weight")
-        if len(stack.args) <= 3 and same_shape(*stack.args) and _fits(stack.args[0]):
-            substitute(node, insert(node, fused.two_level_linears, x, *stack.args))
+    for node in calls(graph, "linears"):
+        weights: Any = node.args[1:]
+        if len(weights) <= 3 and same_shape(*weights) and _fits(weights[0]):
+            node.target = fused.two_level_linears
     for node in calls(graph, "add"):
         if call := _with_residual(terms(node)):
             replace(node, *call)

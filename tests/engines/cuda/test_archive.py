@@ -81,6 +81,7 @@ def test_doctor_launches_exactly_what_a_card_has(generation, set_matmul, monkeyp
         set_matmul("allow_fp16_accumulation", fast)
         for plain, *args in kernel_check.cases(torch.device("cpu")):
             with_wide_tiles()[plain](*args)
+    kernel_check.check_checksum(torch.device("cpu"))
     assert launched == shipped
 
 

@@ -43,7 +43,7 @@ def test_a_transformer_layer():
     block = ready(Transformer())
     calls = fused_calls(block, *block.inputs())
     assert calls["norm_rows"] == 3 and calls["add"] == 1 and calls["linear"] == 2
-    assert calls["stacked_linear"] == calls["grouped_linear"] == calls["linear_geglu"] == 1
+    assert calls["linears"] == calls["grouped_linear"] == calls["linear_geglu"] == 1
     assert calls["attention"] == 2
 
 

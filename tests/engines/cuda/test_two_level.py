@@ -142,7 +142,7 @@ class Resnet(nn.Module):
 def test_a_transformer_layer_needs_no_copy_of_its_weights_and_no_sum_of_its_own():
     calls = calls_after_the_pass(half(Transformer()), draw(2, 9, 64), draw(2, 7, 64))
     assert [calls[f"two_level_{name}"] for name in ("linears", "geglu", "linear")] == [1, 1, 2]
-    assert not calls.keys() & {"stacked", "linear", "add"}
+    assert not calls.keys() & {"linears", "linear", "add"}
 
 
 def test_a_residual_block_is_norms_and_convolutions_alone():
