@@ -17,6 +17,7 @@ from ..graph.fallback import Fallback, Reason
 from .block import DeployableBlock
 from .compiled import is_under_compile
 from .context import Context, Policy
+from .guards.guard import check_gradients
 from .onediff import DeployableModule, register_backend
 from .report import Report
 from .turns import turn
@@ -101,7 +102,7 @@ class DeployedModule(DeployableModule):
         values = chain(self.module.parameters(), args, kwargs.values(), [torch.empty(0)])
         sample = next(value for value in values if isinstance(value, torch.Tensor))
         deployed, stock = (partial(function, *args, **kwargs) for function in (self._block, self.module))
-        return self._standalone.call(sample, deployed, stock, None)
+        return self._standalone.call(sample, deployed, stock, check_gradients(self.module, (args, kwargs)))
 
     def __getattr__(self, name: str) -> Any:
         """Callers read such things as `config` and `dtype` from the module that they passed in."""

@@ -9,7 +9,7 @@
 """
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -37,8 +37,8 @@ from .recording import Recording
 from .report import Report
 
 NO_GAIN = Reason("nothing in the block can be fused, and a graph would save no launches")
-_PASSING = (OUT_OF_MEMORY, NOT_FINITE)
-"""The next call tries again after these."""
+TRANSIENT = (OUT_OF_MEMORY, NOT_FINITE)
+"""Reasons after which the next call tries again."""
 _MOST_RECORDINGS = 128
 """For one structure in one run."""
 
@@ -67,7 +67,7 @@ class DeployableBlock:
             self.report.fall_back(reason := fallback.reason, self.name)
         if self._channels_last:
             args, kwargs = stock_arguments(args, kwargs)
-        tries_parts = isinstance(reason, Untrusted) or not (self._is_in_a_chain or reason in (NO_GAIN, *_PASSING))
+        tries_parts = isinstance(reason, Untrusted) or not (self._is_in_a_chain or reason in (NO_GAIN, *TRANSIENT))
         with (
             self._layers.replaying_under(self.module, self.name + ".")
             if tries_parts
@@ -212,7 +212,7 @@ class DeployableBlock:
 
         try:
             with self.context.engine.eager_mode():
-                return recorder, without_untrusted_code(policy.trust, partial(recorder.watch, run))
+                return recorder, self._trusted_only(partial(recorder.watch, run))
         except WritesToInput as write:
             if write.position in written:
                 raise Fallback("the block writes in place to a tensor that a patch has brought") from None
@@ -228,10 +228,7 @@ class DeployableBlock:
         context, replay = self.context, self.binding.replay_of(recording)
 
         def run_piece(piece: Piece, runner: Runner, activations: list[Any], own: list[Tensor]) -> list[Tensor]:
-            if replay.derived.has_copies:
-                context.copies.finish_check(context.version)
-            elif not context.copies.are_checked:
-                self.binding.weights.refresh(piece.weights)
+            context.copies.prepare(self.binding, piece.weights, context.version, has_copies=replay.derived.has_copies)
             made = runner(activations, own)
             if eager and not recording.checks:
                 check_on_noise(piece, runner, activations, own, lossy=context.engine.lossy)
@@ -246,7 +243,7 @@ class DeployableBlock:
         if context.on_replay:
             context.on_replay(self.binding, recording, attempt.inputs, outcome)
         if eager:
-            check(outcome, eager, lossy=context.engine.lossy)
+            check(outcome, eager, attempt.inputs, lossy=context.engine.lossy)
             recording.checks += 1
             recording.tried.add(attempt.call.shapes)
         attempt.call.describe(outcome[0], self.report)
@@ -259,14 +256,17 @@ class DeployableBlock:
     def _eager(self, attempt: Attempt, recording: Recording) -> Outcome:
         self._lay_out(attempt)
         run = partial(attempt.run, recording.written, attempt.journal.reader(), None)
-        return without_untrusted_code(self.context.policy.trust, run)
+        return self._trusted_only(run)
+
+    def _trusted_only(self, function: Callable[[], Any]) -> Any:
+        return without_untrusted_code(self.context.policy.trust, self.context.policy.critical_section(), function)
 
     def _lay_out(self, attempt: Attempt) -> None:
         if self._channels_last and attempt.is_small:
             attempt.call.use_stock_layout()
 
     def _fail(self, entry: CacheEntry, reason: Reason, bindings: Bindings) -> None:
-        if reason not in _PASSING:
+        if reason not in TRANSIENT:
             entry.fail(reason, bindings, self.context.version)
         self.report.fall_back(reason, self.name)
 

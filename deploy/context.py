@@ -9,6 +9,7 @@ from torch import nn
 
 from ..engines.base import Engine
 from ..graph.fallback import Reason
+from ..graph.stops import CriticalSection
 from .call import Call
 from .copies import Copies
 from .guards.trust import Trust
@@ -50,6 +51,9 @@ class Policy:
     """Whether a module may read its layers' weights without calling them. It is then read or called as one layer."""
     functions_of: Callable[[nn.Module], Iterable[Callable[..., Any]]] = lambda layer: ()
     """What a layer calls on a loader's behalf, such as the patches of its weights."""
+    loader_code: Callable[[nn.Module], Iterable[Callable[..., Any]]] = lambda layer: ()
+    """Functions that the loader runs when a called layer fetches its weights. Packs may replace them."""
+    critical_section: Callable[[], CriticalSection] = CriticalSection
     weight_dicts: tuple[str, ...] = ()
     """The attributes in which a module may keep a dict of further weights."""
 

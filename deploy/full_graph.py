@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 from ..engines.base import TOO_LARGE
 from ..graph.addresses import Storages
+from ..graph.ephemerons import EphemeronTable
 from ..graph.fallback import Fallback, Reason
 from ..graph.lru import LRU
 from ..graph.recorder import Recorder
@@ -145,7 +146,8 @@ class FullGraphs:
             self._binding.replay_of(recording)
             graph.load = self._binding.load
             if not self._checked_sizes[call.key]:
-                check(self._replay(call, graph, recording, weights), outcome, lossy=self._context.engine.lossy)
+                replayed = self._replay(call, graph, recording, weights)
+                check(replayed, outcome, call.tensors, lossy=self._context.engine.lossy)
                 self._checked_sizes[call.key].add(call.shapes)
                 self._context.report.notes.update(self._context.engine.take_notes())
             graph.recording = recording
@@ -215,7 +217,8 @@ class FullGraphs:
         self._pause, self._failures = min(4**self._failures, _LONGEST_PAUSE), self._failures + 1
 
 
-_full_graphs: weakref.WeakKeyDictionary[Deployment, FullGraphs] = weakref.WeakKeyDictionary()
+_full_graphs: EphemeronTable[FullGraphs] = EphemeronTable()
+"""By deployment."""
 
 
 def run(deployment: Deployment, call: Call) -> Any:

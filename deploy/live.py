@@ -42,7 +42,7 @@ class Way(IntEnum):
     CALLED_BY_HAND = 2
     """Trusted code was added to it. That may keep state, so it is never captured."""
     FOREIGN = 3
-    """Its class is untrusted. Like any layer, it is taken neither to keep nor to edit its input."""
+    """Its class or its loader is untrusted. Like any layer, it is taken neither to keep nor to edit its input."""
     HOOKED = 4
     """Untrusted code was added to it, which may do both."""
 
@@ -92,7 +92,8 @@ class LiveLayers:
                 Way.FOREIGN if any(map(self._is_foreign, kinds)) else Way.READ,
                 Way(policy.is_quantized(part) or not all(map(self._is_at_hand, weights))),
             ]
-        return max(ways)
+        loader_code = (function for part in layer.modules() for function in policy.loader_code(part))
+        return max(*ways, Way.FOREIGN) if any(ways) and any(map(policy.trust.owner, loader_code)) else max(ways)
 
     def _way_of_added_code(self, layer: nn.Module) -> Way:
         policy = self._context.policy
@@ -146,7 +147,12 @@ class LiveLayers:
             report.called[block] = list(self.by_path)
             for path in self.by_path.keys() - self.called.keys():
                 layer, policy = self.by_path[path], self._context.policy
-                code = [*added_code(layer), *policy.functions_of(layer), type(layer).forward]
+                code = [
+                    *added_code(layer),
+                    *policy.functions_of(layer),
+                    type(layer).forward,
+                    *policy.loader_code(layer),
+                ]
                 report.ran_as_python(type(layer).__name__, next(filter(None, map(policy.trust.owner, code)), None))
 
     def _break(self, on_break: OnBreak, recorder: Recorder | None, path: str, /, *args: Any, **kwargs: Any) -> Any:
@@ -189,11 +195,14 @@ class _Callers(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         frame: FrameType | None = sys._getframe(1)
+        owner, frames = None, []
         while frame and frame.f_code is not call_layer.__code__:
+            frames.append(frame)
             space = frame.f_globals
             if str(space.get("__name__")).partition(".")[0] not in sys.stdlib_module_names:
                 self._recorder.bindings.add_code(frame.f_code, space)
-                if owner := self._trust.untrusted(space.get("__file__") or frame.f_code.co_filename):
-                    self._recorder.fall_back(Untrusted(f"code from {owner} runs inside the block"))
+                owner = owner or self._trust.untrusted(space.get("__file__") or frame.f_code.co_filename)
             frame = frame.f_back
+        if owner and not self._recorder.interrupts.include(frames):
+            self._recorder.fall_back(Untrusted(f"code from {owner} runs inside the block"))
         return function(*args, **(kwargs or {}))

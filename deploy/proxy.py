@@ -55,7 +55,7 @@ class Deployment:
     """The deployable blocks of one model on one engine. It holds no reference to the model's root."""
 
     def __init__(self, context: Context, classify: Classify) -> None:
-        self.context, self._classify = context, classify
+        self.context, self.classify = context, classify
         self._blocks: dict[str, DeployableBlock] = {}
         self._layers = inner_blocks(context, with_parts=False)
 
@@ -71,7 +71,7 @@ class Deployment:
             path = prefix + name
             if child is None:
                 continue
-            kind = self._classify(path, child)
+            kind = self.classify(path, child)
             if is_compiled(child):
                 self.context.report.fall_back(COMPILED, path)
             if kind is Kind.BLOCK:

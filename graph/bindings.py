@@ -1,38 +1,48 @@
 """The global functions that recorded code names. Packs replace them at any time, and a recording must notice."""
 
-from collections.abc import Iterator, Mapping
-from operator import is_
+import itertools
+import weakref
+from collections.abc import Callable, Iterator, Mapping
 from types import CodeType, ModuleType
 from typing import Any
 
 import torch
 
 _METHODS = vars(torch.Tensor)
+_ABSENT = object()
 
 
 class Bindings:
+    """Holds the functions weakly: recordings outlive their model, and a pack's replacement may be a closure over it."""
+
     def __init__(self) -> None:
-        self._found: dict[tuple[int, str], tuple[Mapping[str, Any], str, Any]] = {}
+        self._found: dict[tuple[int, str], tuple[Mapping[str, Any], str, Callable[[], Any]]] = {}
         self._scanned: dict[int, CodeType] = {}
-        self._columns: tuple[Any, ...] = ((), (), ())
+        self._bindings: list[tuple[Callable[[str], Any], str, Callable[[], Any]]] = []
 
     def add_code(self, code: CodeType, space: dict[str, Any]) -> None:
         """`space` holds the globals of `code`."""
         if id(code) not in self._scanned:  # Hashing a code object is slow.
             self._scanned[id(code)] = code
-            for binding in named(code, space):
-                self._found.setdefault((id(binding[0]), binding[1]), binding)
+            for namespace, name, value in named(code, space):
+                if (id(namespace), name) not in self._found:
+                    self._found[id(namespace), name] = namespace, name, _reference(value)
 
     def update(self, other: "Bindings") -> None:
         self._found = other._found | self._found
 
     def are_current(self) -> bool:
-        if len(self._columns[0]) != len(self._found):
-            self._columns = tuple(
-                zip(*[(space.get, name, value) for space, name, value in self._found.values()], strict=True)
-            )
-        getters, names, values = self._columns
-        return all(map(is_, [get(name) for get, name in zip(getters, names, strict=True)], values))
+        if len(self._bindings) != len(self._found):
+            self._bindings = [(space.get, name, reference) for space, name, reference in self._found.values()]
+        # A dead reference gives None, which a pack may also have put in the function's place.
+        return not [1 for get, name, old in self._bindings if (now := get(name, _ABSENT)) is not old() or now is None]
+
+
+def _reference(value: Any) -> Callable[[], Any]:
+    try:
+        return weakref.ref(value)
+    except TypeError:
+        return itertools.repeat(value).__next__
 
 
 def named(code: CodeType, space: Mapping[str, Any]) -> Iterator[tuple[Mapping[str, Any], str, Any]]:
@@ -46,4 +56,5 @@ def named(code: CodeType, space: Mapping[str, Any]) -> Iterator[tuple[Mapping[st
                 spaces.append(vars(value))
             if callable(value) or isinstance(value, ModuleType):
                 yield namespace, name, value
-    yield from ((_METHODS, name, _METHODS.get(name)) for name in code.co_names if hasattr(torch.Tensor, name))
+    methods = [name for name in code.co_names if hasattr(torch.Tensor, name)]
+    yield from ((_METHODS, name, _METHODS.get(name, _ABSENT)) for name in methods)

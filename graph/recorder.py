@@ -1,8 +1,8 @@
 """Watches one ordinary eager call and writes down its tensor operations.
 
-The recorder never changes the call. When it meets something that a replay would get wrong, it notes why. If its owner
-can start afresh, it stops the call there, before that operation runs. Otherwise it lets the call finish unwatched, so
-that stateful code still runs exactly once.
+Operations run with their real arguments, but the recorded code may see symbolic sizes. When the recorder meets
+something that a replay would get wrong, it notes why. If its owner can start afresh, it stops the call there, before
+that operation runs. Otherwise it lets the call finish unwatched, so that stateful code still runs exactly once.
 """
 
 import itertools
@@ -22,10 +22,11 @@ from . import effects
 from .addresses import storage_address
 from .bindings import Bindings
 from .fallback import Fallback, Reason, Untrusted
+from .interrupts import Interrupts
 from .program import Break, Program
 from .sizes import Dim, Expression, Formula, Size, dims, free_shape
 from .spec import Spec
-from .stops import Stopped, WritesToInput
+from .stops import Stopped, WritesToInput, must_wait
 from .tape import Op, Section, Storage, Value, divide, overlap
 from .tree import PLAIN, Constant, concrete, fill, flatten, outline, tensors_in
 from .writes import Views, with_part
@@ -50,6 +51,7 @@ class Recorder(TorchFunctionMode):
         super().__init__()
         self.bindings = Bindings()
         self._trusted: set[int] = set()
+        self.interrupts = Interrupts()
         self._any_size = sizes is not None
         self._conditions: set[Formula] = set()
         self._shapes: dict[int, torch.Size] = {}
@@ -64,7 +66,7 @@ class Recorder(TorchFunctionMode):
             storage_address(tensor): at for at, tensor in enumerate(inputs) if may_restart and tensor.numel()
         }
         self._reason: Reason | None = None
-        self._paused = self._is_lending = False
+        self._paused = self._is_lending = self._is_put_off = False
         self._patch: str | None = None
         self._patch_owners: set[str | None] = set()
         self._entry: FrameType | None = None
@@ -84,6 +86,8 @@ class Recorder(TorchFunctionMode):
         try:
             with self:
                 result = function()
+            if self._reason and self._is_put_off:
+                self.fall_back(self._reason)
             with self._noting_fallbacks():
                 self._outline = self._hand_on(result)
         finally:
@@ -99,7 +103,9 @@ class Recorder(TorchFunctionMode):
     def fall_back(self, reason: Reason) -> None:
         self._reason = self._reason or reason
         if self._may_restart and self._entry:
-            raise Stopped(self._reason, self.bindings)
+            self._is_put_off = must_wait.get()()
+            if not self._is_put_off:
+                raise Stopped(self._reason, self.bindings)
 
     @contextmanager
     def _noting_fallbacks(self) -> Iterator[None]:
@@ -195,9 +201,12 @@ class Recorder(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if self._reason and not self._paused and self._is_put_off:
+            self.fall_back(self._reason)
         if not (self._paused or self._reason):
             with self._noting_fallbacks():
-                self._check_callers()
+                if not self._check_callers():
+                    return function(*args, **kwargs)
                 self._require_repeatable(function, args, kwargs)
         result = function(*concrete(args), **concrete(kwargs)) if self._any_size else function(*args, **kwargs)
         if not (self._paused or self._reason):
@@ -225,10 +234,12 @@ class Recorder(TorchFunctionMode):
             if not self._tracked(target).storage.is_owned:
                 raise Fallback(f"the operation {name} writes in place to a tensor that the graph does not own")
 
-    def _check_callers(self) -> None:
+    def _check_callers(self) -> bool:
+        """Raises `Fallback` for untrusted code. Returns False inside a signal handler or a finalizer."""
         frame: FrameType | None = sys._getframe(2)
-        owner = None
+        owner, frames = None, []
         while frame is not None and frame is not self._entry:
+            frames.append(frame)
             if id(code := frame.f_code) not in self._trusted:
                 self.bindings.add_code(code, frame.f_globals)  # It keeps the code, and so its id.
                 if (found := self._untrusted(code)) is None:
@@ -236,8 +247,9 @@ class Recorder(TorchFunctionMode):
                 elif found not in self._patch_owners:
                     owner = owner or found
             frame = frame.f_back
-        if owner:
+        if owner and not self.interrupts.include(frames):
             raise Fallback(Untrusted(f"code from {owner} runs inside the block"))
+        return not owner
 
     def _with_sizes(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> Any:
         """What a query of a tensor's metadata gives the recorded code."""

@@ -3,15 +3,16 @@
 import functools
 import logging
 import threading
-import weakref
 from collections.abc import Callable, Hashable
 from contextlib import ExitStack
+from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import nn
 
 from ..deploy.backends import choose
+from ..deploy.block import TRANSIENT
 from ..deploy.call import Call
 from ..deploy.compiled import is_under_compile
 from ..deploy.context import Context, Policy
@@ -20,6 +21,7 @@ from ..deploy.report import Report
 from ..deploy.source import WeightSource
 from ..deploy.turns import turn
 from ..engines.base import Engine
+from ..graph.ephemerons import EphemeronTable
 from ..graph.fallback import Fallback, Reason, first_line
 from . import allocations, memory, pace
 from .models.family import Family
@@ -30,7 +32,7 @@ from .patches.slots import trust
 from .settings import Settings
 from .stack import in_one_chunk
 from .status import timing, tracking
-from .weights import layers
+from .weights import layers, loader
 from .weights.dynamic import LOADER_STATE, MERGES, STREAMS, DynamicLayers, DynamicWeights
 from .weights.version import current_run
 
@@ -46,6 +48,7 @@ _NO_FP8 = "Quantization is not applied: fp8 needs the cuda engine and an RTX 40 
 _NO_GRAPHS = Reason("a flag of ComfyUI switches CUDA graphs off, and at this size nothing is gained without them")
 _NO_BLOCKS = Reason("none of its blocks was called as a module", "look for a node that compiles or replaces them")
 _OUTSIDE = Reason("some of its layers lie outside its lists of blocks")
+_TRAINING = Reason("it is being trained, or gradients are switched on")
 _MOST = 0.9
 """A smaller share of the work in graphs needs a reason."""
 _NO_ROOM = Reason("VRAM is too short for graphs, and at this size nothing is gained without them", "free some VRAM")
@@ -58,7 +61,8 @@ _NOTED = (MERGES, SMALL_TILE)
 """There is nothing to mend about these."""
 
 # Nodes run again whenever something before them changes, so what is built is kept with the model, not the node.
-_deployments: weakref.WeakKeyDictionary[nn.Module, dict[Hashable, Deployment]] = weakref.WeakKeyDictionary()
+# The anchor is an object that every module owns and that no forward reads, so the module's attributes stay as they are.
+_deployments: EphemeronTable[dict[Hashable, Deployment]] = EphemeronTable(attrgetter("_state_dict_hooks"))
 _running: set[tuple[int, int]] = set()
 """The thread and the network's table of children, for each call under way. A call from inside it needs no hook."""
 
@@ -95,7 +99,10 @@ def _our_fault(error: Exception) -> Reason:
 
 
 class Accelerator:
-    def __init__(self, family: Family, settings: Settings, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(
+        self, family: Family, settings: Settings, device: torch.device, dtype: torch.dtype, *, may_idle: bool = False
+    ) -> None:
+        """A network that `may_idle` belongs to a patch, and need not be called at every step."""
         import comfy.model_management as manager
 
         require("comfy_execution.utils", "get_executing_context current_executing_context")
@@ -120,12 +127,15 @@ class Accelerator:
             is_quantized=layers.is_quantized,
             goes_round_layers=layers.goes_round_layers,
             functions_of=layers.weight_functions,
+            loader_code=loader.patching_code,
+            critical_section=loader.Loading,
         )
         self._report: Report | None = None
         self._run = current_run()
         self._news: Hashable = None
         self._allowance = memory.NOTHING
-        self._waits: Reason | None = None
+        self._stock_for_the_run: Reason | None = None
+        self._may_idle = may_idle
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Accelerator":
         return self
@@ -173,11 +183,13 @@ class Accelerator:
         with ExitStack() as stack:
             try:
                 stack.enter_context(turn(x.device))
+                if _is_training():
+                    raise Fallback(_TRAINING)
                 if not self.has_run or self._run is None:  # Outside ComfyUI's executor, every call is a run's first.
                     self._allowance = memory.allow(self.engine, self.family.name, root, x.device, activations())
-                    self._waits = self._why_the_gpu_waits(root, x, is_patched) if needs_graphs else None
-                if self._waits:
-                    raise Fallback(self._waits)
+                    self._stock_for_the_run = self._why_the_gpu_waits(root, x, is_patched) if needs_graphs else None
+                if self._stock_for_the_run:
+                    raise Fallback(self._stock_for_the_run)
                 if on_proxy and (reason := untrusted or self._check_code(root, on_proxy[0])):
                     self.report.fall_back(reason)
                     on_proxy = None
@@ -201,6 +213,7 @@ class Accelerator:
                     report.reasons.pop(_NO_BLOCKS, None)  # A patch's network may be idle in the first steps.
                 else:
                     report.fall_back(_NO_BLOCKS)
+                self._stock_for_the_run = self._why_nothing_replays(report)
                 if name not in report.work:  # The GPU is busy with the call in the meantime.
                     report.work[name] = self.family.work(root, name)
                     is_explained = report.reasons or report.notes or report.stock_calls
@@ -209,6 +222,13 @@ class Accelerator:
                 self._log_news(report)
                 return result
         return stock()
+
+    def _why_nothing_replays(self, report: Report) -> Reason | None:
+        """Redirecting blocks that all fall back only costs time, and keeps ComfyUI's allocation planner off."""
+        is_idle = self._may_idle and _NO_BLOCKS in report.reasons
+        if report.replays or is_idle or self.settings.boosters.deep_cache or report.reasons.keys() & TRANSIENT:
+            return None
+        return next(iter(report.reasons))
 
     def _why_the_gpu_waits(self, root: nn.Module, x: torch.Tensor, is_patched: bool) -> Reason | None:
         if is_patched and pace.waits_for_a_patch(root, x, self.family.is_block):
@@ -233,7 +253,7 @@ class Accelerator:
         if key not in deployments:
             context = Context(self.engine, self._policy, self.report, source=kind())
             deployments[key] = Deployment(context, self.family.classify)
-        context = deployments[key].context
+        deployments[key].classify, context = self.family.classify, deployments[key].context
         if context.version != version:
             context.recorded.clear()
             if self._policy.is_repeated:  # Whether a capture pays depends on the size.
@@ -276,6 +296,13 @@ class Accelerator:
         if news != self._news:
             self._news = news
             tracking.log_report(self.settings.node_id, report)
+
+
+def _is_training() -> bool:
+    """Nodes run without gradients. The flag also covers the no-grad forward passes of a checkpointed training step."""
+    import comfy.model_management as manager
+
+    return torch.is_grad_enabled() or getattr(manager, "in_training", False)
 
 
 def _engine(family: Family, settings: Settings, device: torch.device, dtype: torch.dtype) -> Engine:

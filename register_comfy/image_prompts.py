@@ -9,7 +9,6 @@ Their own code is recorded, on stand-ins for what changes from queue to queue:
 
 import functools
 import math
-import weakref
 from collections.abc import Callable, Hashable, Mapping
 from contextvars import ContextVar
 from operator import is_
@@ -19,7 +18,8 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch import Tensor, nn
 
-from ..graph.addresses import Samples
+from ..graph.checksums import Checksums
+from ..graph.ephemerons import EphemeronTable
 from ..graph.fallback import Fallback
 from .patches import Prepared, function_of, register_patch
 from .sources import fingerprint
@@ -61,16 +61,17 @@ class _Kept(NamedTuple):
     state: list[Any]
     weights: list[tuple[dict[str, Any], Tensor]]
     """The projections' tables of parameters, each with the weight that was used."""
-    samples: Samples
+    checksums: Checksums
     prepared: Prepared
     """Without the adapters' numbers, which come first among its inputs."""
 
 
-_kept: weakref.WeakKeyDictionary[Any, _Kept] = weakref.WeakKeyDictionary()
+_kept: EphemeronTable[_Kept] = EphemeronTable()
+"""By patch."""
 _last_call: list[Any] = [None, None, math.inf, None]
 """Its `sigmas`, its `cond_or_uncond`, which ComfyUI makes anew for each call, its sigma on the host, and its device."""
-_samples: list[Any] = [[], Samples()]
-"""The samples of everything that is kept, and all of them as one."""
+_checksums: list[Any] = [[], Checksums()]
+"""The checksums of everything that is kept, and all of them as one."""
 _attend: ContextVar[Callable[..., Tensor]] = ContextVar("attend")
 
 
@@ -116,9 +117,9 @@ def _is_current(kept: _Kept, state: list[Any]) -> bool:
 
 
 def _drop_what_was_written_to(run: Hashable) -> None:
-    if (parts := [kept.samples for kept in _kept.values() if kept.run == run]) != _samples[0]:
-        _samples[:] = parts, Samples.joined(parts)
-    if not _samples[1].compare()():
+    if (parts := [kept.checksums for kept in _kept.values() if kept.run == run]) != _checksums[0]:
+        _checksums[:] = parts, Checksums.joined(parts)
+    if not _checksums[1].compare()():
         _kept.clear()
 
 
@@ -157,7 +158,7 @@ def _projected(patch: Any, active: list[tuple[Any, dict[str, Any]]], device: tor
     codes = tuple(adapter.code.function.__code__ for adapter in adapters)
     weights = [table["weight"] for table in tables]
     prepared = Prepared((call, tuple(adapters)), tuple(inputs), tuple(dict.fromkeys(reads)), codes)
-    return _Kept(None, [], list(zip(tables, weights, strict=True)), Samples([*weights, *embeddings]), prepared)
+    return _Kept(None, [], list(zip(tables, weights, strict=True)), Checksums([*weights, *embeddings]), prepared)
 
 
 def _known(function: Any) -> Code:

@@ -11,6 +11,7 @@ from ..backends import Standalone
 from ..block import inner_blocks
 from ..context import Policy
 from ..discover import has_code_and_layers
+from ..guards.guard import check_gradients
 from .parts import LORA_SCALES, trust
 
 _NOT_ONEFLOW = Reason("the oneflow engine runs only Stable Diffusion's own models")
@@ -41,4 +42,4 @@ class FoundModel(Standalone):
                 return stock()
 
         sample = next((tensor for tensor in tensors_in((args, kwargs)) if tensor.is_floating_point()), None)
-        return self.call(sample, redirected, stock, None)
+        return self.call(sample, redirected, stock, check_gradients(model, (args, kwargs)))

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from ...graph.fallback import Reason
 from ..backends import Standalone
 from ..context import Context, Policy
+from ..guards.guard import check_gradients
 from ..layout import stock_layout
 from ..proxy import Deployment, Kind, shallow
 from .parts import CONTROLNETS, LORA_SCALES, classify, trust
@@ -29,7 +30,8 @@ class DeployedModel(Standalone):
         # The input decides the engine, because an offloaded model is not on its device yet.
         sample = (*args, next((kwargs[name] for name in ("sample", "x", "z") if name in kwargs), None))[0]
         stock = partial(getattr(type(model), method), model, *args, **kwargs)
-        return self.call(sample, partial(self._on_proxy, model, method, args, kwargs), stock, _check(model, method))
+        reason = _check(model, method) or check_gradients(model, (args, kwargs))
+        return self.call(sample, partial(self._on_proxy, model, method, args, kwargs), stock, reason)
 
     def _on_proxy(self, model: nn.Module, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self.context.policy = _CHANNELS_LAST

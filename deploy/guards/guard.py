@@ -2,18 +2,23 @@
 
 from collections.abc import Collection
 from functools import cached_property
+from itertools import chain
+from typing import Any
 
 import torch
 from torch import nn
 from torch.nn.modules import module as torch_module
 
 from ...graph.fallback import Reason
+from ...graph.tree import tensors_in
 from ..context import Policy
 from .edits import Attributes
 from .structure import Describer, intern
 from .trust import HOOKS
 from .watch import Watch
 from .weights import PLAIN_TENSORS, Weights, elsewhere
+
+_GRADIENTS = Reason("gradients are needed", "call it under torch.no_grad")
 
 
 class Guard:
@@ -56,5 +61,11 @@ def check_circumstances(inputs: list[torch.Tensor], tensors: list[torch.Tensor],
     if torch.is_autocast_enabled(device.type):
         return Reason("autocast is on")
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (*inputs, *tensors)):
-        return Reason("gradients are needed", "call it under torch.no_grad")
+        return _GRADIENTS
     return None
+
+
+def check_gradients(model: nn.Module, arguments: Any) -> Reason | None:
+    """A training step runs wholly as stock, because checkpointing expects its recomputation to match its forward."""
+    tensors = chain(tensors_in(arguments), model.parameters()) if torch.is_grad_enabled() else ()
+    return _GRADIENTS if any(tensor.requires_grad for tensor in tensors) else None

@@ -18,8 +18,9 @@ import torch
 
 from ...graph.bindings import Bindings
 from ...graph.fallback import Untrusted
+from ...graph.interrupts import Interrupts
 from ...graph.sizes import Size
-from ...graph.stops import Stopped
+from ...graph.stops import CriticalSection, Stopped, must_wait
 from .trust import Trust
 
 _ASIDES = ("importlib", "logging", "warnings")
@@ -42,32 +43,44 @@ def allowing(owners: Collection[str | None] | None = None) -> Iterator[None]:
         _allowed.reset(token)
 
 
-def without_untrusted_code(trust: Trust, function: Callable[[], Any]) -> Any:
-    """Calls `function`, or raises `Stopped`."""
+def without_untrusted_code(trust: Trust, section: CriticalSection, function: Callable[[], Any]) -> Any:
+    """Calls `function`, or raises `Stopped`. Inside the critical `section`, untrusted code runs and the stop waits."""
     harmless: set[str] = set()
-    trips: list[Stopped] = []
+    interrupts, trip, is_unwinding = Interrupts(), None, False
 
     def on_call(frame: FrameType) -> bool:
-        """Gives whether that code may always run."""
+        """Returns whether the frame's code never needs to be looked at again."""
+        nonlocal trip, is_unwinding
+        if is_reported := frame.f_code.co_name in section.functions:
+            section.on_call(frame)
         if (file := frame.f_code.co_filename) in harmless:
-            return True
+            return not is_reported
         if _package(frame) in sys.stdlib_module_names or not trust.untrusted(file):
             harmless.update([file] if file[0] != "<" else [])
             return False
         allowed = _allowed.get()
-        owner = None if allowed is None or trips else _owner(trust, frame)
-        if owner and owner not in (allowed or ()) and not _is_aside(frame):
-            trips.append(Stopped(Untrusted(f"code from {owner} runs inside the block"), Bindings()))
-            for caller in _above(frame):
-                trips[0].bindings.add_code(caller.f_code, caller.f_globals)
-            raise trips[0]
+        owner = None if allowed is None or is_unwinding else _owner(trust, frame)
+        if not owner or owner in (allowed or ()) or _is_aside(frame):
+            return False
+        if interrupts.include([frame, *(callers := _above(frame))]):
+            return False
+        trip = Stopped(Untrusted(f"code from {owner} runs inside the block"), trip.bindings if trip else Bindings())
+        for caller in callers:
+            trip.bindings.add_code(caller.f_code, caller.f_globals)
+        if is_unwinding := not section.is_active(callers):
+            raise trip
         return False
 
-    with allowing(()), _monitoring(on_call) if hasattr(sys, "monitoring") else _tracing(on_call):
-        result = function()
-    if trips:  # A bare `except` has swallowed it.
-        raise trips[0]
-    return result
+    token = must_wait.set(lambda: section.is_active(_above(sys._getframe())))
+    try:
+        with allowing(()), _monitoring(on_call) if hasattr(sys, "monitoring") else _tracing(on_call):
+            result = function()
+        if trip:  # It had to wait, or a bare `except` has swallowed it.
+            raise trip
+        return result
+    finally:
+        must_wait.reset(token)
+        trip = None  # Its traceback holds this frame.
 
 
 @contextmanager

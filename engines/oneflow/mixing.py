@@ -1,6 +1,7 @@
 """Keeps torch tensors out of OneFlow's operations, where `flow_tensor + torch_tensor` is a segfault."""
 
 import inspect
+from traceback import walk_stack
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 from ...graph.effects import name_of
 from ...graph.fallback import Fallback
+from ...graph.interrupts import Interrupts
 from ...register_comfy.ops import Converter
 
 
@@ -25,7 +27,8 @@ class NoTorchTensors(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = function(*args, **(kwargs or {}))
-        if isinstance(result, torch.Tensor):
+        callers = (frame for frame, _ in walk_stack(inspect.currentframe()))
+        if isinstance(result, torch.Tensor) and not Interrupts().include(callers):
             raise WrongFramework(f"the converter for {describe(self._node)} made a torch tensor in a OneFlow graph")
         return result
 

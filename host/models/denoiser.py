@@ -31,6 +31,7 @@ from ..weights.dynamic import is_dynamic
 from ..weights.version import weight_version
 from . import discover, sd_unet
 from .deepcache import FeatureCache
+from .family import Family
 
 _KEY = "onediff_comfy"
 _NEVER_CALLED = Reason(
@@ -49,7 +50,7 @@ def accelerate(model: Any, settings: Settings) -> Any:
         raise Fallback(COMPILED)
     if not isinstance(root, nn.Module):
         raise Fallback(f"{type(network).__name__} is not one of ComfyUI's own kinds of model")
-    family = unet if (unet := sd_unet.unet()).recognises(root) else discover.family_of(root, "UNet", "Model")
+    family = _family(root)
     require(model, "add_wrapper_with_key remove_wrappers_with_key add_callback_with_key remove_callbacks_with_key")
     require(WrappersMP, "DIFFUSION_MODEL APPLY_MODEL SAMPLER_SAMPLE PREDICT_NOISE")
     require(WrapperExecutor, "new_class_executor execute")
@@ -73,6 +74,10 @@ def accelerate(model: Any, settings: Settings) -> Any:
         clone.remove_callbacks_with_key(event, _KEY)
         clone.add_callback_with_key(event, _KEY, callback)
     return clone
+
+
+def _family(root: nn.Module) -> Family:
+    return unet if (unet := sd_unet.unet()).recognises(root) else discover.family_of(root, "UNet", "Model")
 
 
 def is_sped_up(model: Any) -> bool:
@@ -152,13 +157,12 @@ class Wrapper:
         model, run = executor.class_obj, partial(executor, x, *args, **kwargs)
         if self._conflict:
             return run()
-        networks = [
-            (self._other(each.model, "ControlNet"), each.model, each) for weak in self._patchers if (each := weak())
-        ]
+        patchers = [each for weak in self._patchers if (each := weak())]
+        networks = [(self._other(each.model, is_patch=True), each.model, each) for each in patchers]
         # DualModelGuider calls a second model with the wrappers of the first.
         self._is_second, root = self._model() not in (None, model), model.diffusion_model
         if self._is_second or not self._accelerator.family.arguments:
-            own = self._other(root, "UNet", "Second model") if self._is_second else self._accelerator
+            own = self._other(root, is_patch=False) if self._is_second else self._accelerator
             networks.append((own, root, model.current_patcher))
         for accelerator, network, patcher in networks:
             if accelerator:
@@ -168,15 +172,17 @@ class Wrapper:
                 run = partial(accelerator.call, network, x, run, **loaded, **pace, activations=room)
         return run()
 
-    def _other(self, network: nn.Module, name: str, title: str | None = None) -> Accelerator | None:
+    def _other(self, network: nn.Module, *, is_patch: bool) -> Accelerator | None:
         """Each further network has a line of its own in the status."""
         own = self._accelerator
         if network not in self._others:
             try:
                 settings = replace(own.settings, boosters=Boosters())
-                self._others[network] = Accelerator(
-                    discover.family_of(network, name, title), settings, own.device, own.dtype
-                )
+                if is_patch:
+                    family = discover.family_of(network, "ControlNet")
+                else:
+                    family = replace(_family(network), title="Second model")
+                self._others[network] = Accelerator(family, settings, own.device, own.dtype, may_idle=is_patch)
             except Fallback as fallback:
                 self._others[network] = f"a further network runs as stock: {fallback}"
         if isinstance(other := self._others[network], str):

@@ -5,10 +5,12 @@ other is a graph break, and is always called with the live options plus what the
 """
 
 import inspect
+import weakref
 from collections.abc import Callable, Hashable
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cache, partial
+from types import FunctionType
 from typing import Any
 
 from torch import Tensor, nn
@@ -42,9 +44,13 @@ class Options:
     """A UNet leaves the tables of patches out of its copies."""
 
 
-@cache
+_signatures: weakref.WeakKeyDictionary[Callable[..., Any], list[str]] = weakref.WeakKeyDictionary()
+
+
 def _parameters(forward: Callable[..., Any]) -> list[str]:
-    return list(inspect.signature(forward).parameters)[1:]
+    if forward not in _signatures:
+        _signatures[forward] = list(inspect.signature(forward).parameters)[1:]
+    return _signatures[forward]
 
 
 def block_call(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], engine: Engine) -> "BlockCall | None":
@@ -96,7 +102,7 @@ class BlockCall(CallWithOptions):
 
     def _live(self, value: Any) -> Any:
         if isinstance(value, Constant):
-            return value.value
+            return value.value() if type(value.value) is weakref.ref else value.value
         if not isinstance(value, Options):
             return {name: self._live(item) for name, item in value.items()} if type(value) is dict else value
         if value.copy is None:
@@ -178,7 +184,7 @@ class _Run:
             return self._attend(function, *args, **kwargs)
         if call.picks_attention and (result := self._chosen(call.override, (function,), args, kwargs)) is not None:
             return result
-        return self._break(OVERRIDE, Constant(function), *args, **kwargs)
+        return self._break(OVERRIDE, _by_reference(function), *args, **kwargs)
 
     def _attend(self, function: Any, *args: Any, **kwargs: Any) -> Any:
         inner, result = attention.unwrapped(function), None
@@ -186,7 +192,7 @@ class _Run:
             result = attention.in_our_own_terms(args, kwargs)
         if result is None and (is_exact or attention.calls_a_library(inner, self._bindings)):
             result = self._chosen(inner, (), args, kwargs)
-        return self._break(_ATTENTION, Constant(function), *args, **kwargs) if result is None else result
+        return self._break(_ATTENTION, _by_reference(function), *args, **kwargs) if result is None else result
 
     def _chosen(self, function: Any, first: tuple[Any, ...], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """The result of the user's own attention as one operation, or None if the engine cannot hold that."""
@@ -232,6 +238,11 @@ class _Resumed(_Run):
     def _convert(self, site: Site, *args: Any) -> Any:
         """The layer under way may have taken its stubs before they were removed."""
         return super()._convert(site, *args) if self._has_stubs else self._break(site, *args)
+
+
+def _by_reference(function: Any) -> Constant:
+    """A recording outlives its model, and a pack's attention function may be a closure over that model."""
+    return Constant(weakref.ref(function) if isinstance(function, FunctionType) else function)
 
 
 def _swapped(result: Any, old: Any, new: Any) -> Any:

@@ -1,5 +1,7 @@
 """Functions that are replaced and modules that are edited, at any time and on either side of our nodes."""
 
+import contextlib
+import gc
 import os
 import random
 
@@ -15,7 +17,7 @@ from support.meddling import (
     with_edited_control_model,
     with_edited_network,
 )
-from support.meddling_anywhere import ANYWHERE, WITHOUT_ATTENTION
+from support.meddling_anywhere import ANYWHERE, NETWORKS, WITHOUT_ATTENTION, interruptions
 from support.rig import distance, tolerance, vae_dtype
 from support.third_party import foreign, resident
 from support.transformers import IN_FP32, drawn_by
@@ -170,8 +172,29 @@ def test_random_meddling(rig, first):
     for seed in range(first, min(first + 6, SEQUENCES)):
         draw = random.Random(seed)
         for number, workflow in enumerate([drawn(draw) for _ in range(3)]):
-            stock, ours = rig.stock(workflow), rig.ours(workflow)
+            stock = rig.stock(workflow)
+            with interruptions() if draw.random() < 0.3 else contextlib.nullcontext():
+                ours = rig.ours(workflow)
             assert distance(ours.value, stock.value) <= 3 * tolerance(vae_dtype()), (seed, number, ours.lines)
             assert ours.calls == stock.calls, (seed, number, ours.lines)
             replays += sum(report.replays for report in ours.reports)
     assert replays
+    assert_no_network_is_left(rig)
+
+
+def assert_no_network_is_left(rig):
+    rig.comfyui.free_memory()
+    for _ in range(2):
+        gc.collect()
+    assert not NETWORKS
+
+
+@pytest.mark.parametrize("kind", ["hooks_that_know_their_network", "a_closure_over_the_network"])
+@pytest.mark.every_engine
+def test_a_network_that_its_own_blocks_refer_to_is_freed(rig, kind):
+    net = meddled_control(fast_net(), kind, "later steps", -1.0)
+    workflows = [sampled(FAST, meddling(kind, "later steps"), controls=[control(net)])]
+    workflows += [drawn_by("flux", resident, FAST, meddling(kind))] * (rig.engine == "cuda")
+    for workflow in workflows:
+        assert rig.ours(workflow).unet.replays and NETWORKS
+        assert_no_network_is_left(rig)

@@ -3,7 +3,9 @@
 Each change is a context manager, given the network and an amount.
 """
 
+import signal
 import sys
+import weakref
 from contextlib import ExitStack, contextmanager
 from unittest.mock import patch as replaced
 
@@ -13,6 +15,7 @@ import torch.nn.functional as F
 from .adapters import draw
 from .rig import CALLS
 
+NETWORKS, INTERRUPTIONS = weakref.WeakSet(), []
 _SCRIPTED = torch.jit.CompilationUnit("def share(heads: int) -> float:\n    return 1.0 + 1.0 / heads\n").share
 
 
@@ -78,6 +81,57 @@ def replaced_norms(network, amount):
 
 def one_scaled_row(network, amount):
     return written(layers(network, (2, 4, 5)), lambda weight: weight[len(weight) // 3].mul_(2 * amount - 2))
+
+
+def a_corner_off_the_diagonal(network, amount):
+    def write(weight):
+        weight[: len(weight) // 4, weight.shape[1] // 2 :] *= 4 * amount - 4
+
+    return written(layers(network, (2, 4, 5)), write)
+
+
+def one_value_in_each_layer(network, amount):
+    def write(weight):
+        weight[(len(weight) // 3, *[-1] * (weight.ndim - 1))] += 4 * amount
+
+    return written(layers(network, (2, 4, 5)), write)
+
+
+@contextmanager
+def hooks_that_know_their_network(network, amount):
+    """As in block-swap packs. `NETWORKS` lets a test see that the network is freed all the same."""
+    NETWORKS.add(network)
+    with ExitStack() as hooks:
+        for layer in layers(network, (2, 4, 5))[::4]:
+            hooks.enter_context(layer.register_forward_hook(lambda _, args, out: network and out * (1 + amount / 4)))
+        yield
+
+
+def a_closure_over_the_network(network, amount):
+    NETWORKS.add(network)
+    silu = F.silu
+    return replaced.object(F, "silu", lambda x, inplace=False: network and silu(x) * (1 + amount / 4))
+
+
+@contextmanager
+def interruptions():
+    """A sampling profiler's timer, whose handler also drops objects with finalizers. All of them call torch."""
+
+    class Finalized:
+        def __del__(self):
+            INTERRUPTIONS.append(float(torch.ones(2).sum()))
+
+    def handler(number, frame):
+        frame = frame.f_back
+        weakref.finalize(Finalized(), torch.zeros, 1)
+
+    earlier = signal.signal(signal.SIGPROF, handler)
+    signal.setitimer(signal.ITIMER_PROF, 0.002, 0.002)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_PROF, 0)
+        signal.signal(signal.SIGPROF, earlier)
 
 
 def a_merged_lora(network, amount):
@@ -153,7 +207,17 @@ def _by_name(*changes):
 
 
 WITHOUT_ATTENTION = _by_name(
-    scaled_weights, scaled_norms, replaced_norms, one_scaled_row, a_merged_lora, hooks_that_write, a_counting_activation
+    scaled_weights,
+    scaled_norms,
+    replaced_norms,
+    one_scaled_row,
+    a_corner_off_the_diagonal,
+    one_value_in_each_layer,
+    a_merged_lora,
+    hooks_that_write,
+    hooks_that_know_their_network,
+    a_closure_over_the_network,
+    a_counting_activation,
 )
 ANYWHERE = WITHOUT_ATTENTION | _by_name(
     attention_that_copies_the_options, attention_with_a_table, attention_that_tries_torchscript

@@ -1,0 +1,54 @@
+"""ComfyUI's weight loader, as far as it runs inside a block: the code that it calls, and when it must not be stopped.
+
+`cast_bias_weight` pins a layer's pages, marks them as uploaded and only then merges the LoRAs. An exception in between
+would leave the pages pinned for good, and an unpatched weight marked as current.
+"""
+
+from types import FrameType
+from typing import Any
+
+from torch import nn
+
+from ...graph.stops import CriticalSection
+from .layers import weight_functions
+
+_CAST, _UNCAST = "cast_bias_weight", "uncast_bias_weight"
+
+
+class Loading(CriticalSection):
+    functions = frozenset([_CAST, _UNCAST])
+
+    def __init__(self) -> None:
+        self._pinned: set[int] = set()
+        """The paged layers that were cast outside a `with` block, which no unwinding would release."""
+
+    def on_call(self, frame: FrameType) -> None:
+        code, local = frame.f_code, frame.f_locals
+        layer = local[code.co_varnames[0]] if code.co_argcount else None
+        if code.co_name == _UNCAST:
+            self._pinned.discard(id(layer))
+        elif hasattr(layer, "_v") and _will_be_uncast(frame):
+            self._pinned.add(id(layer))
+
+    def is_active(self, frames: list[FrameType]) -> bool:
+        return bool(self._pinned) or any(map(self._is_loading, frames))
+
+    def _is_loading(self, frame: FrameType) -> bool:
+        code = frame.f_code
+        return code.co_name in self.functions or (code.co_name == "__exit__" and _UNCAST in code.co_names)
+
+
+def _will_be_uncast(cast: FrameType) -> bool:
+    return cast.f_back is not None and _UNCAST in cast.f_back.f_code.co_names
+
+
+def patching_code(layer: nn.Module) -> list[Any]:
+    """The replaceable functions that merge a layer's LoRAs while it is called."""
+    import comfy.lora
+    from comfy.model_patcher import LowVramPatch
+
+    streamed = [vars(layer).get(f"{name}_lowvram_function") for name in ("weight", "bias")]
+    mergers = [each for each in (*weight_functions(layer), *streamed) if isinstance(each, LowVramPatch)]
+    patches = [patch for each in mergers for patch in each.patches.get(each.key, ())]
+    called = [each for patch in patches for each in (getattr(patch[1], "calculate_weight", None), patch[4]) if each]
+    return [comfy.lora.calculate_weight, *called] if patches else []
