@@ -8,7 +8,6 @@ import pytest
 import torch
 
 from onediff_comfy.host import pace
-from onediff_comfy.host.status import wording
 from onediff_comfy.runner.standins.zoo import DENOISERS, decoding, encoding
 from support import zoo
 from support.adapters import draw
@@ -127,8 +126,8 @@ def test_a_guiders_second_model_has_a_line_of_its_own(rig, second):
         latent_image=node.EmptyLatentImage(width=64, height=64),
     )
     (run,) = rig.follows(workflow)
-    assert [wording.headline(each, each.title).text.split(",")[0] for each in run.reports] == [
-        f"{title}: 100% of the work sped up" for title in ("Model", "Second model")
+    assert [(each.title, each.share()) for each in run.reports] == [
+        (title, "100% of the work sped up") for title in ("Model", "Second model")
     ]
 
 

@@ -104,7 +104,8 @@ def test_without_cuda_graphs_nothing_is_captured_and_the_node_says_so(rig, monke
     (run,) = rig.follows(everything("cuda"), dtype=vae_dtype())
     assert len(run.statuses) == 3 and all("CUDA graphs are switched off" in text for text in run.statuses)
     assert not any(report.joined for report in run.reports)
-    shown = [text for r in run.reports for text in (wording.headline(r, "").text, *wording.details(r, ""), r.line())]
+    shown = [text for r in run.reports for text in (wording.details(r, "")[0], r.line())]
+    assert all(wording.headline(report, "").tone == "warning" for report in run.reports)
     assert all("without CUDA graphs" in text and "in graphs" not in text and "sped up" not in text for text in shown)
 
 

@@ -15,7 +15,7 @@ FOLDER = "2nd-OneDiff_copy"  # Not a Python name. ComfyUI serves no files from a
 
 
 @contextmanager
-def serving(base, packs, settings, environment=None):
+def serving(base, packs, settings, environment=None, flags=()):
     """`packs` are further custom node files, by the names that they get."""
     for name in ("custom_nodes", "input", "output", "user/default"):
         (base / name).mkdir(parents=True)
@@ -25,7 +25,7 @@ def serving(base, packs, settings, environment=None):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     command = [sys.executable, find_comfyui() / "main.py", "--cpu", "--disable-api-nodes", "--listen", "127.0.0.1"]
-    command += ["--port", str(port), "--base-directory", str(base), "--database-url", "sqlite:///:memory:"]
+    command += ["--port", str(port), "--base-directory", str(base), "--database-url", "sqlite:///:memory:", *flags]
     log = base / "log.txt"
     with log.open("wb") as output:
         process = subprocess.Popen(command, stdout=output, stderr=output, env=os.environ | (environment or {}))
