@@ -29,6 +29,7 @@ ROWS = {
     "stock": [],
     "highvram": ["--highvram"],  # Stock.
     "ours": [],
+    "switch": [],  # Ours, through the switch.
     "all_ours": [],
     "library": [],
     "restarted": [],  # Ours again, on the kernel caches that it left.
@@ -116,11 +117,12 @@ def main() -> None:
     parser.add_argument("works", nargs="+", choices=[*SUITES, *WORKS], help="suites or single works")
     parser.add_argument("--rows", nargs="+", choices=ROWS, default=["stock", "ours"], help="the first is the baseline")
     parser.add_argument("--other", help="the checkout for the row `other`")
-    parser.add_argument("--gguf", help="the folder of the ComfyUI-GGUF pack, for `flux_gguf`")
+    parser.add_argument("--gguf", help="the folder of the ComfyUI-GGUF pack, for the suite `gguf`")
     parser.add_argument("--flags", default="", help="ComfyUI's own flags, as --flags='--highvram'")
     parser.add_argument("--free", nargs="+", type=float, default=[0], help="GiB of VRAM; 0 is the whole card")
     parser.add_argument("--slice", type=int, default=0, help="keep to this many multiprocessors, as on an RTX card")
     parser.add_argument("--depth", type=float, default=1, help="the share of a transformer's blocks to keep")
+    parser.add_argument("--steps", type=int, help="the number of sampler steps, in place of each work's own")
     parser.add_argument("--slow-host", action="store_true", help="also time each step at half the CPU's speed")
     parser.add_argument("--profile", action="store_true", help="add the kernels' times and the GPU's waits to the JSON")
     parser.add_argument("--size", choices=("full", "tiny"), default="full", help="tiny only tries the script out")

@@ -10,7 +10,7 @@ from onediff_comfy.runner.bench.queues import Files, Queue
 from onediff_comfy.runner.result import Prompt
 from onediff_comfy.runner.standins import zoo
 
-LORA, GGUF = "seeded_lora.safetensors", "seeded_flux.gguf"
+LORA = "seeded_lora.safetensors"
 
 
 @dataclass(frozen=True)
@@ -73,8 +73,36 @@ def _patched_flux(family: str, patch: dict[str, Any], reference: bool, size: str
     return nodes
 
 
-def _gguf(size: str, seed: int) -> Prompt:
-    return _transformer("flux", "", 512, 1, size, seed) | {"loader": node("UnetLoaderGGUF", unet_name=GGUF)}
+def _with_loras(family: str, form: str, kind: str | None, loras: int, side: int, size: str, seed: int) -> Prompt:
+    """With a GGUF type as `kind`, the model comes from that pack's loader. A `side` of 0 is the usual one."""
+    nodes = _transformer(family, form, *_TOKENS_AND_CFG[family], size, seed)
+    nodes |= _gguf_loader(size, family, kind) if kind else {}
+    nodes["latent_image"]["inputs"] |= {"width": side, "height": side} if side and size == "full" else {}
+    for letter in "abc"[:loras]:
+        settings = {"lora_name": f"{size}_{family}_lora_{letter}.safetensors", "strength_model": 0.8}
+        nodes[f"lora {letter}"] = node("LoraLoaderModelOnly", model=nodes["base"]["inputs"]["model"], **settings)
+        nodes["base"]["inputs"]["model"] = [f"lora {letter}", 0]
+    return nodes
+
+
+def _gguf_loader(size: str, family: str, kind: str) -> Prompt:
+    return {"loader": node("UnetLoaderGGUF", unet_name=f"{size}-{family}-{kind}.gguf")}
+
+
+def _gguf(family: str, kind: str, loras: int = 0, side: int = 0) -> Work:
+    return Work(f"{family} as {kind}", partial(_with_loras, family, "", kind, loras, side), is_alone=True)
+
+
+def _wan_gguf(size: str, seed: int) -> Prompt:
+    """33 frames of 832x480."""
+    nodes = _sped_up(zoo.sampling("WAN21_T2V", size, 1, steps=3, seed=seed), "ModelSpeedup", "model")
+    return nodes | _gguf_loader(size, "WAN21_T2V", "Q4_K")
+
+
+def _sdxl_gguf(size: str, seed: int) -> Prompt:
+    nodes = _step("", steps=6).prompt(size, seed) | _gguf_loader(size, "sdxl", "Q8_0")
+    nodes["unet"]["inputs"]["model"] = ["loader", 0]
+    return nodes
 
 
 def _wan_vae(frames: int, height: int, width: int, size: str, seed: int) -> Prompt:
@@ -149,7 +177,26 @@ SUITES: dict[str, dict[str, Work]] = {
         "flux_kv": Work(
             "Flux 2 with KV Cache", partial(_patched_flux, "flux2", node("FluxKVCache"), True), is_alone=True
         ),
-        "flux_gguf": Work("Flux as Q8_0", _gguf, is_alone=True),
+    },
+    "gguf": {
+        "flux_q4k": _gguf("flux", "Q4_K"),
+        "flux_q4k_lora": _gguf("flux", "Q4_K", loras=1),
+        "flux_q8": _gguf("flux", "Q8_0"),
+        "flux_q8_lora": _gguf("flux", "Q8_0", loras=1),
+        "flux_q5k": _gguf("flux", "Q5_K"),
+        "flux_q6k": _gguf("flux", "Q6_K"),
+        "flux_q4k_3loras": _gguf("flux", "Q4_K", loras=3),
+        "flux_q4k_512": _gguf("flux", "Q4_K", loras=1, side=512),
+        "qwen_image_q4k": _gguf("qwen_image", "Q4_K"),
+        "z_image_q4k": _gguf("z_image", "Q4_K"),
+        "wan_q4k": Work("Wan as Q4_K", _wan_gguf, is_alone=True),
+        "sdxl_q8": Work("SDXL as Q8_0", _sdxl_gguf, is_alone=True),
+    },
+    "streamed": {
+        f"flux{form}_lora": Work(
+            f"flux{form} with a LoRA", partial(_with_loras, "flux", form, None, 1, 0), is_alone=True
+        )
+        for form in ("_int8", "_fp8")
     },
     "vaes": {
         "wan_picture": Work("Wan VAE, 1024x1024", partial(_wan_vae, 1, 128, 128), is_alone=True),
@@ -164,7 +211,14 @@ SUITES: dict[str, dict[str, Work]] = {
 }
 WORKS = {name: work for suite in SUITES.values() for name, work in suite.items()}
 
-_MODEL = {"stock": None, "highvram": None, "fp32": None, "peer": "PeerModel", "compiled": "TorchCompileModel"}
+_MODEL = {
+    "stock": None,
+    "switch": None,
+    "highvram": None,
+    "fp32": None,
+    "peer": "PeerModel",
+    "compiled": "TorchCompileModel",
+}
 _OURS = {"ModelSpeedup": "model", "ControlnetSpeedup": "control_net", "VaeSpeedup": "vae", "DeployPipeline": "pipeline"}
 _OURS["UpscaleModelSpeedup"] = "upscale_model"
 
@@ -182,4 +236,4 @@ def for_row(nodes: Prompt, row: str) -> Prompt:
             )
             source, widgets = each["inputs"][socket], {"backend": "inductor"} if row == "compiled" else {}
             nodes[key] = node(kind, **{socket: source}, **widgets) if kind else node("Unchanged", value=source)
-    return nodes
+    return nodes | ({"switch": node("OneDiffSwitch")} if row == "switch" else {})

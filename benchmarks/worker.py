@@ -13,7 +13,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import card
-from suites import GGUF, LORA, WORKS, for_row, node
+from suites import LORA, SUITES, WORKS, for_row, node
 
 from onediff_comfy.runner.compare import relative_error
 from onediff_comfy.runner.headless import Headless
@@ -46,10 +46,12 @@ def start(row: str, flags: list[str], works: list[str], options: argparse.Namesp
     # The race's result goes beside this side's compiled kernels, while the test models stay in the shared cache.
     choice.cache_folder = lambda: Path(os.environ["CUDA_CACHE_PATH"]).parent
     comfyui.add_nodes(extra_nodes.nodes(row, works))
-    if "flux_gguf" in works:
-        from quantised import write_q8_0
+    files = [_prompt(name).get("loader", {}).get("inputs", {}).get("unet_name", "") for name in works]
+    if files := [name for name in files if name.endswith(".gguf")]:
+        import gguf_files
 
-        write_q8_0(comfyui.stand_in(f"{options.size}_flux.safetensors"), comfyui.models / "diffusion_models" / GGUF)
+        for name in files:
+            gguf_files.provide(name, scratch)
         comfyui.load_pack(options.gguf)
     for prompt in map(_prompt, works):
         provide_named(prompt)
@@ -73,6 +75,7 @@ def _prompt(name: str, **changes: Any) -> dict[str, Any]:
     inputs = prompt["base"]["inputs"]
     if "model" in inputs:
         prompt["probe"], inputs["model"] = node("FirstCall", model=inputs["model"]), ["probe", 0]
+    changes = ({"steps": _side.options.steps} if _side.options.steps else {}) | changes
     inputs.update({key: value for key, value in changes.items() if key in inputs}, again=uuid.uuid4().hex)
     return prompt
 
@@ -109,7 +112,7 @@ def _reference(name: str) -> float:
     torch.backends.cudnn.allow_tf32, counter = False, FlopCounterMode(display=False)
     torch.save(_run(name, steps=1)["first_call"], _saved("fp32", name))
     prompt = {key: each for key, each in _prompt(name, steps=1).items() if not key.startswith("end")}
-    with nullcontext() if name == "flux_gguf" else counter:  # GGUF's tensors fail under the counter.
+    with nullcontext() if name in SUITES["gguf"] else counter:  # GGUF's tensors fail under the counter.
         _side.comfyui.run(prompt | {"end": node("Discard", value=["base", 0])})
     _side.comfyui.free_memory()
     return counter.get_total_flops()

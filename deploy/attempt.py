@@ -35,7 +35,7 @@ class Attempt:
         call, copies = self.call, {position: self.call.tensors[position].clone() for position in written}
         tensors = [copies.get(position, tensor) for position, tensor in enumerate(call.tensors)]
         arguments = call.on_copies(tensors, (recorder and recorder.sizes) or call.sizes)
-        with arguments if self._may_restart else nullcontext(), self._live.intercepted(on_break, recorder):
+        with arguments if self._may_restart else nullcontext(), self._live.intercepted(on_break, recorder) as on_break:
             before, result = recorder and call.fingerprint(), call.run(on_break, recorder)
             if recorder and call.fingerprint() != before:
                 recorder.fall_back(Reason("the block edits a list or a dict that it is passed"))
@@ -43,8 +43,7 @@ class Attempt:
 
     def resume(self) -> Any:
         """The result of the block's own code, after an attempt that was given up at or after a graph break."""
-        on_break = self.journal.reader(is_last=True)
-        with self._live.intercepted(on_break, None):
+        with self._live.intercepted(self.journal.reader(is_last=True), None) as on_break:
             return self.call.resume(on_break)
 
     def require_separate(self, written: Collection[int]) -> None:

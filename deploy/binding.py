@@ -57,7 +57,8 @@ class Binding:
             if not self._has_guard and (reason := context.policy.trust.check_hooks(modules.values())):
                 raise Fallback(reason)
             self.weights = Weights(modules, context.source, context.version, device, context.policy.weight_dicts)
-            self.guard = self.guard if self._has_guard else Guard(modules, context.policy, live.called.values())
+            if not self._has_guard:
+                self.guard = Guard(modules | live.converted, context.policy, live.called.values())
             self._has_guard = self._has_weights = True
             tensors = self.current_weights() or []
         if reason := self.guard.reason or check_circumstances(inputs, tensors, self.weights):

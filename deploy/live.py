@@ -1,13 +1,14 @@
 """Decides for each layer of a block whether a program reads its weights or calls it. One that it calls is *live*.
 
 - A layer is read if its weights are plain tensors on the device, and only its class's trusted code would run.
+- A GGUF layer is converted: its forward is recorded, and one operation produces each weight from the layer.
 - Any other trusted layer is one operation of the program, so its weights may be quantised, streamed or patched on each
   call. While it only reads weights that stay in place, the engine may capture it.
 - A layer with untrusted code, in its class, a hook or a weight function, is a graph break.
 """
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from enum import IntEnum
 from functools import cache, partial
@@ -24,7 +25,8 @@ from ..graph.recorder import Recorder
 from ..graph.sizes import Size
 from ..graph.tape import call_layer
 from ..graph.tree import PLAIN, Constant, flatten
-from ..register_comfy.sources import is_a_label
+from ..register_comfy import gguf
+from ..register_comfy.sources import is_vouched_for
 from .call import OnBreak
 from .context import Context
 from .guards.guard import Guard
@@ -38,12 +40,13 @@ from .report import Report
 
 class Way(IntEnum):
     READ = 0
-    CALLED = 1
-    CALLED_BY_HAND = 2
+    CONVERTED = 1
+    CALLED = 2
+    CALLED_BY_HAND = 3
     """Trusted code was added to it. That may keep state, so it is never captured."""
-    FOREIGN = 3
+    FOREIGN = 4
     """Its class or its loader is untrusted. Like any layer, it is taken neither to keep nor to edit its input."""
-    HOOKED = 4
+    HOOKED = 5
     """Untrusted code was added to it, which may do both."""
 
 
@@ -63,17 +66,20 @@ class LiveLayers:
         self._is_foreign: Any = cache(lambda kind: context.policy.trust.check_classes(kind.__mro__) is not None)
         self._sort("", block)
         self.called = {path: layer for path, layer in self.by_path.items() if self.ways[path] < Way.FOREIGN}
+        self.converted = {path: layer for path, layer in self.called.items() if self.ways[path] is Way.CONVERTED}
         self._parts = [part for layer in self.by_path.values() for part in layer.modules()]
         self._added = list(map(self._way_of_added_code, self._parts))
         self._guard: Guard | None = None
         # A called layer's widths decide which kernels follow it. A graph break's result is checked on each call.
-        shapes = [weight.shape for layer in self.called.values() for weight in layer.parameters()]
+        # Each mix of GGUF types gets a recording, and with it a check against the pack's own code.
+        shapes = [(each.shape, gguf.format_of(each)) for layer in self.called.values() for each in layer.parameters()]
         self.structure = intern((*self.ways.items(), *shapes))
 
     def _sort(self, path: str, module: nn.Module) -> None:
         policy = self._context.policy
-        is_layer = path and policy.calls_layers and (not module._modules or policy.goes_round_layers(module))
-        if is_layer and (way := self._way(module)):
+        is_layer = policy.calls_layers and (not module._modules or policy.goes_round_layers(module))
+        way = self._way(module) if is_layer else Way.READ
+        if (not module._modules) if way is Way.CONVERTED else (way and path):
             self.by_path[path], self.ways[path] = module, way
             return
         self.others[path] = module
@@ -82,18 +88,22 @@ class LiveLayers:
                 self._sort(f"{path}.{name}".lstrip("."), child)
 
     def _way(self, layer: nn.Module) -> Way:
-        policy, source, ways = self._context.policy, self._context.source, []
-        for part in layer.modules():
-            own = {name: each for name, each in (part._parameters | part._buffers).items() if each is not None}
-            weights = [source.in_use((part, name), each) for name, each in own.items()]
-            kinds = [type(each) for each in (part, *own.values()) if type(each) not in PLAIN_TENSORS]
-            ways += [
-                self._way_of_added_code(part),
-                Way.FOREIGN if any(map(self._is_foreign, kinds)) else Way.READ,
-                Way(policy.is_quantized(part) or not all(map(self._is_at_hand, weights))),
-            ]
-        loader_code = (function for part in layer.modules() for function in policy.loader_code(part))
-        return max(*ways, Way.FOREIGN) if any(ways) and any(map(policy.trust.owner, loader_code)) else max(ways)
+        policy, parts = self._context.policy, list(layer.modules())
+        way = max(*map(self._way_of_weights, parts), *map(self._way_of_added_code, parts))
+        loader_code = (function for part in parts for function in policy.loader_code(part))
+        return max(way, Way.FOREIGN) if way and any(map(policy.trust.owner, loader_code)) else way
+
+    def _way_of_weights(self, layer: nn.Module) -> Way:
+        if gguf.refusal(layer):
+            return Way.FOREIGN
+        if gguf.is_packed(layer):
+            return Way.FOREIGN if self._is_foreign(type(layer)) else Way.CONVERTED
+        own = {name: each for name, each in (layer._parameters | layer._buffers).items() if each is not None}
+        if any(self._is_foreign(type(each)) for each in (layer, *own.values()) if type(each) not in PLAIN_TENSORS):
+            return Way.FOREIGN
+        weights = [self._context.source.in_use((layer, name), each) for name, each in own.items()]
+        is_readable = all(map(self._is_at_hand, weights)) and not self._context.policy.is_quantized(layer)
+        return Way.READ if is_readable else Way.CALLED
 
     def _way_of_added_code(self, layer: nn.Module) -> Way:
         policy = self._context.policy
@@ -123,7 +133,7 @@ class LiveLayers:
         for layer in layers.values():
             if (read := self._context.source.pin(layer, stack)) is None:
                 return None
-            tensors += [part for tensor in read if tensor is not None for part in _plain_parts(tensor)]
+            tensors += [part for tensor in read if tensor is not None for part in plain_parts(tensor)]
         if not all(map(self._is_at_hand, tensors)):
             return None
         if not (self._guard and self._guard.holds()):
@@ -132,27 +142,39 @@ class LiveLayers:
         return Placement(kind, (self._guard, *map(Tensor.data_ptr, tensors)))
 
     @contextmanager
-    def intercepted(self, on_break: OnBreak, recorder: Recorder | None) -> Iterator[None]:
-        """Around the block's own code."""
-        with ExitStack() as stack:
+    def intercepted(self, on_break: OnBreak, recorder: Recorder | None) -> Iterator[OnBreak]:
+        """Around the block's own code. Yields the function to which that code must report its graph breaks."""
+        with ExitStack() as stack, ExitStack() as conversions:
+
+            def convert() -> None:
+                for layer in self.converted.values() if recorder else ():
+                    conversions.enter_context(gguf.producing(layer, partial(_record_weight, recorder)))
+
+            def unconverted(site: Hashable, arguments: Any) -> Any:
+                """A patch, and the guard that is checked after it, must find the layers as they were."""
+                conversions.close()
+                try:
+                    return on_break(site, arguments)
+                finally:
+                    convert()
+
             for path, layer in self.by_path.items():
                 if path not in self.called:
-                    stack.enter_context(redirected(layer, partial(self._break, on_break, recorder, path)))
-                elif recorder:
+                    stack.enter_context(redirected(layer, partial(self._break, unconverted, recorder, path)))
+                elif recorder and path not in self.converted:
                     stack.enter_context(redirected(layer, partial(self._record, recorder, layer)))
-            yield
+            convert()
+            yield unconverted
 
     def describe(self, block: str, report: Report) -> None:
-        if self.by_path and block not in report.called:
-            report.called[block] = list(self.by_path)
+        if self.converted:
+            report.converted.add("GGUF layers")
+        if len(self.by_path) > len(self.converted) and block not in report.called:
+            report.called[block] = [path for path in self.by_path if path not in self.converted]
             for path in self.by_path.keys() - self.called.keys():
                 layer, policy = self.by_path[path], self._context.policy
-                code = [
-                    *added_code(layer),
-                    *policy.functions_of(layer),
-                    type(layer).forward,
-                    *policy.loader_code(layer),
-                ]
+                added = [*added_code(layer), *policy.functions_of(layer)]
+                code = [*added, type(layer).forward, *policy.loader_code(layer)]
                 report.ran_as_python(type(layer).__name__, next(filter(None, map(policy.trust.owner, code)), None))
 
     def _break(self, on_break: OnBreak, recorder: Recorder | None, path: str, /, *args: Any, **kwargs: Any) -> Any:
@@ -165,8 +187,11 @@ class LiveLayers:
 
     def invoke(self, site: LayerSite, arguments: Any) -> Any:
         args, kwargs = stock_arguments(*arguments)
-        result = self.by_path[site.path]._call_impl(*args, **kwargs)
-        return result.as_subclass(Tensor) if is_a_label(type(result)) else result
+        layer = self.by_path[site.path]
+        if gguf.refusal(layer) or not gguf.is_packed(layer):
+            return layer._call_impl(*args, **kwargs)
+        with gguf.producing(layer, self._context.engine.kernel_for(gguf.produce_weight)):
+            return layer._call_impl(*args, **kwargs)
 
     def only_reads(self, site: Any) -> bool:
         return isinstance(site, LayerSite) and self.ways[site.path] is Way.FOREIGN
@@ -179,8 +204,15 @@ class LiveLayers:
         return recorder.call_as_one_operation(call_layer, layer, Constant(form), *tensors, mode=callers)[0]
 
 
-def _plain_parts(tensor: Any) -> list[Tensor]:
-    """A quantised tensor is made of plain ones."""
+def _record_weight(recorder: Any, layer: nn.Module, request: Constant) -> list[Tensor]:
+    gguf.add_bindings(layer, recorder.bindings)
+    return recorder.call_as_one_operation(gguf.produce_weight, layer, request)
+
+
+def plain_parts(tensor: Any) -> list[Tensor]:
+    """The plain tensors that make up a quantised one. A GGUF tensor with LoRAs has none: those are uploaded."""
+    if gguf.format_of(tensor) and not gguf.patches_of(tensor):
+        return [Tensor.as_subclass(tensor, Tensor)]
     if type(tensor) in PLAIN_TENSORS or not hasattr(tensor, "__tensor_flatten__"):
         return [tensor]
     return [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
@@ -201,7 +233,8 @@ class _Callers(TorchFunctionMode):
             space = frame.f_globals
             if str(space.get("__name__")).partition(".")[0] not in sys.stdlib_module_names:
                 self._recorder.bindings.add_code(frame.f_code, space)
-                owner = owner or self._trust.untrusted(space.get("__file__") or frame.f_code.co_filename)
+                if not (owner or is_vouched_for(frame.f_code)):
+                    owner = self._trust.untrusted(space.get("__file__") or frame.f_code.co_filename)
             frame = frame.f_back
         if owner and not self._recorder.interrupts.include(frames):
             self._recorder.fall_back(Untrusted(f"code from {owner} runs inside the block"))

@@ -1,6 +1,6 @@
 """Where a model's weights come from."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any
 
@@ -14,7 +14,9 @@ class WeightSource:
     """This one gives the modules' own tensors. A host subclasses it for a loader that keeps the weights elsewhere."""
 
     saves_host_time = False
-    """Whether stock's layers would each fetch their weights, which a replay is spared."""
+    """Whether stock's layers would each fetch, unpack or patch their weights, which costs us less."""
+    notes: Collection[str] = ()
+    """What the user should hear about how the weights were handled in this run."""
 
     def acquire(self, root: nn.Module, x: Tensor, version: Hashable) -> AbstractContextManager[None]:
         """Holds the weights of `root` in place for one call on `x`. `version` is the host's number for this load."""

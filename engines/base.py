@@ -3,7 +3,8 @@
 An engine is given one piece of a recording as a `torch.fx.Graph`:
 
 - Placeholders come first: the activations, then the weights. A weight's `meta["weight"]` is its name in the block.
-  For an engine with `live_layers`, a weight may be a layer, which has no spec and is only passed to `call_layer`.
+  For an engine with `live_layers`, a weight may be a layer, which has no spec and is only passed to `call_layer`
+  or `produce_weight`.
 - For an engine with `any_size`, the activations end with integers, and some nodes compute or check sizes. A call
   whose sizes fail a check raises `Diverged`.
 - Every other node is a `call_function` of a torch callable, with the arguments that the block passed, or an
@@ -91,6 +92,10 @@ class Engine(ABC):
     def adopt(self, kind: Hashable, operation: Operation, inputs: Sequence[torch.Tensor]) -> Operation | None:
         """Another library's pure operation in a form that a graph may call, or None. Those of a `kind` behave alike."""
         return None
+
+    def kernel_for(self, operation: Operation) -> Operation:
+        """The engine's own form of one of the registry's operations, for a call outside any graph."""
+        return operation
 
     def eager_mode(self) -> AbstractContextManager[Any]:
         """Around the eager call that a result is checked against."""

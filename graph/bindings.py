@@ -18,7 +18,7 @@ class Bindings:
     def __init__(self) -> None:
         self._found: dict[tuple[int, str], tuple[Mapping[str, Any], str, Callable[[], Any]]] = {}
         self._scanned: dict[int, CodeType] = {}
-        self._bindings: list[tuple[Callable[[str], Any], str, Callable[[], Any]]] = []
+        self._bindings: list[tuple[Callable[..., Any], str, Callable[[], Any]]] = []
 
     def add_code(self, code: CodeType, space: dict[str, Any]) -> None:
         """`space` holds the globals of `code`."""

@@ -50,3 +50,8 @@ class EphemeronTable(MutableMapping[Any, Value]):
 
     def __len__(self) -> int:
         return len(self._keys)
+
+
+def by_module() -> EphemeronTable[Any]:
+    """A table keyed by `nn.Module`. Its anchor is a dict that each module owns, so no module gains an attribute."""
+    return EphemeronTable(lambda module: module._state_dict_hooks)

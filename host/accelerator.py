@@ -5,7 +5,6 @@ import logging
 import threading
 from collections.abc import Callable, Hashable
 from contextlib import ExitStack
-from operator import attrgetter
 from typing import Any
 
 import torch
@@ -18,11 +17,11 @@ from ..deploy.compiled import is_under_compile
 from ..deploy.context import Context, Policy
 from ..deploy.proxy import Deployment
 from ..deploy.report import Report
-from ..deploy.source import WeightSource
 from ..deploy.turns import turn
 from ..engines.base import Engine
-from ..graph.ephemerons import EphemeronTable
+from ..graph.ephemerons import EphemeronTable, by_module
 from ..graph.fallback import Fallback, Reason, first_line
+from ..register_comfy import gguf
 from . import allocations, memory, pace
 from .models.family import Family
 from .needs import require
@@ -34,6 +33,7 @@ from .stack import in_one_chunk
 from .status import timing, tracking
 from .weights import layers, loader
 from .weights.dynamic import LOADER_STATE, MERGES, STREAMS, DynamicLayers, DynamicWeights
+from .weights.labels import LoadedWeights
 from .weights.version import current_run
 
 log = logging.getLogger("onediff_comfy")
@@ -61,8 +61,7 @@ _NOTED = (MERGES, SMALL_TILE)
 """There is nothing to mend about these."""
 
 # Nodes run again whenever something before them changes, so what is built is kept with the model, not the node.
-# The anchor is an object that every module owns and that no forward reads, so the module's attributes stay as they are.
-_deployments: EphemeronTable[dict[Hashable, Deployment]] = EphemeronTable(attrgetter("_state_dict_hooks"))
+_deployments: EphemeronTable[dict[Hashable, Deployment]] = by_module()
 _running: set[tuple[int, int]] = set()
 """The thread and the network's table of children, for each call under way. A call from inside it needs no hook."""
 
@@ -187,6 +186,8 @@ class Accelerator:
                     raise Fallback(_TRAINING)
                 if not self.has_run or self._run is None:  # Outside ComfyUI's executor, every call is a run's first.
                     self._allowance = memory.allow(self.engine, self.family.name, root, x.device, activations())
+                    refusals = filter(None, map(gguf.refusal, root.modules()))
+                    self.report.notes.update(f"GGUF layers run as Python because {each}" for each in refusals)
                     self._stock_for_the_run = self._why_the_gpu_waits(root, x, is_patched) if needs_graphs else None
                 if self._stock_for_the_run:
                     raise Fallback(self._stock_for_the_run)
@@ -209,6 +210,7 @@ class Accelerator:
                 with timing.model_call(report), deployment.context.copies.one_call():
                     result = on_proxy[1](deployment) if on_proxy else deployment.call_redirected(root, stock)
                 report.calls += 1
+                report.notes.update(deployment.context.source.notes)
                 if report.replays or report.reasons.keys() - {_NO_BLOCKS}:
                     report.reasons.pop(_NO_BLOCKS, None)  # A patch's network may be idle in the first steps.
                 else:
@@ -248,7 +250,7 @@ class Accelerator:
         self, stack: ExitStack, root: nn.Module, x: torch.Tensor, version: Hashable, paged: bool
     ) -> Deployment:
         """Weights that stream cost more than our graphs gain, so the engine's memory goes first."""
-        kind = (DynamicLayers if self._allowance.streams else DynamicWeights) if paged else WeightSource
+        kind = (DynamicLayers if self._allowance.streams else DynamicWeights) if paged else LoadedWeights
         deployments, key = _deployments.setdefault(root, {}), (self.engine, kind)
         if key not in deployments:
             context = Context(self.engine, self._policy, self.report, source=kind())

@@ -4,6 +4,7 @@ If it has not, we are slower than stock. The answers follow from sizes and from 
 so that a seed always takes the same path. The limits are estimates from a few runs on Hoppers.
 """
 
+import functools
 import math
 from collections.abc import Callable
 
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 
 from ..deploy.discover import outermost
 from ..deploy.guards.trust import Trust
+from ..register_comfy import gguf
 
 _PIXELS = 640
 """Of a latent or a tile, for each multiprocessor."""
@@ -30,10 +32,9 @@ def is_small(x: Tensor) -> bool:
 
 
 def waits_for_foreign_layers(network: nn.Module, latent: Tensor, trust: Trust) -> bool:
-    """Whether most of its matrices are in another pack's layers, such as GGUF's, too quick for a graph break."""
-    layers = _matrices(network)
-    foreign = {kind for kind in dict(layers) if trust.check_classes(kind.__mro__)}
-    sizes = [size for kind, size in layers if kind in foreign]
+    """Whether most of its matrices are in unconverted layers of another pack, too quick for a graph break."""
+    layers, is_foreign = _matrices(network), functools.cache(lambda kind: trust.check_classes(kind.__mro__))
+    sizes = [size for layer, size in layers if gguf.refusal(layer) or is_foreign(type(layer))]
     return 2 * len(sizes) > len(layers) and _is_quick(sum(sizes), latent, len(sizes) * _OPERATIONS)
 
 
@@ -44,10 +45,10 @@ def waits_for_a_patch(network: nn.Module, latent: Tensor, is_block: Callable[[st
     return _is_quick(values, latent, len(blocks) * _OPERATIONS_BESIDE_A_PATCH)
 
 
-def _matrices(module: nn.Module) -> list[tuple[type, int]]:
-    """The class of each layer that has one, and its number of values."""
-    weights = [(type(layer), layer._parameters.get("weight")) for layer in module.modules()]
-    return [(kind, math.prod(each.shape)) for kind, each in weights if each is not None and len(each.shape) > 1]
+def _matrices(module: nn.Module) -> list[tuple[nn.Module, int]]:
+    """Each layer that has a weight matrix, with its number of values."""
+    weights = [(layer, layer._parameters.get("weight")) for layer in module.modules()]
+    return [(layer, math.prod(each.shape)) for layer, each in weights if each is not None and len(each.shape) > 1]
 
 
 def _is_quick(values: int, latent: Tensor, limit: float) -> bool:

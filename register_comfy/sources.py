@@ -4,11 +4,11 @@ import functools
 import hashlib
 import inspect
 import textwrap
+import weakref
 from types import CodeType
 
-from torch import Tensor
-
 _pure_codes: set[CodeType] = set()
+_pure_classes: weakref.WeakSet[type] = weakref.WeakSet()
 _PURE_SOURCES = {
     # Easy-Use and LayerDiffuse wrap every transformer layer when they are imported. The wrapper stores the options
     # for the packs' own attention layers, which are untrusted, and so run only in calls that pass through it.
@@ -19,8 +19,6 @@ _PURE_SOURCES = {
     "attention_override_sage": {"5697b437c9fd95d3"},
     "attention_override_flash": {"057aec520c276e12"},
 }
-_LABELS = {"14f5e36ffd545da4"}  # ComfyUI-GGUF 795e451
-"""Subclasses of `Tensor` that only label a weight. torch passes the class on to whatever is computed from it."""
 
 
 @functools.cache
@@ -30,26 +28,23 @@ def fingerprint(code: CodeType) -> str:
         lines = textwrap.dedent(inspect.getsource(code)).splitlines()
     except OSError:
         return ""
-    return _digest("\n".join(filter(None, map(str.rstrip, lines))))
-
-
-def class_fingerprint(kind: type) -> str:
-    """A digest of the methods and properties that the class itself defines."""
-    members = [getattr(member, "fget", getattr(member, "__func__", member)) for member in vars(kind).values()]
-    return _digest(" ".join(fingerprint(member.__code__) for member in members if hasattr(member, "__code__")))
-
-
-def _digest(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()[:16]
-
-
-def is_a_label(kind: type) -> bool:
-    return kind.__bases__ == (Tensor,) and class_fingerprint(kind) in _LABELS
+    return hashlib.sha256("\n".join(filter(None, map(str.rstrip, lines))).encode()).hexdigest()[:16]
 
 
 def vouch_for(code: CodeType) -> None:
+    """Comprehensions and lambdas inside it count too."""
     _pure_codes.add(code)
+    for inner in code.co_consts:
+        if isinstance(inner, CodeType) and inner.co_name.startswith("<"):
+            vouch_for(inner)
 
 
-def is_vouched_for(code: CodeType) -> bool:
+def vouch_for_class(kind: type) -> None:
+    """Its instances may be part of a recorded block. Each method that then runs still has to be vouched for."""
+    _pure_classes.add(kind)
+
+
+def is_vouched_for(code: CodeType | type) -> bool:
+    if isinstance(code, type):
+        return code in _pure_classes
     return code in _pure_codes or (code.co_name in _PURE_SOURCES and fingerprint(code) in _PURE_SOURCES[code.co_name])

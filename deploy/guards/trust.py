@@ -84,7 +84,7 @@ class Trust:
     def check_classes(self, classes: Iterable[type]) -> Reason | None:
         for kind in classes:
             # transformers adds a helper to nn.Module. The recorder still falls back if such code runs.
-            for name, member in vars(kind).items() if kind is not nn.Module else ():
+            for name, member in vars(kind).items() if kind is not nn.Module and not is_vouched_for(kind) else ():
                 function = getattr(member, "__func__", member) if name == "__torch_function__" else member
                 if isinstance(function, FunctionType) and (reason := self.check_function(function, kind.__name__)):
                     return reason

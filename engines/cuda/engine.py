@@ -94,11 +94,16 @@ class CudaEngine(Engine):
         activations.activate_in_place(graph)
         if not self._capturing:
             remarks.append("kernels are launched one by one because CUDA graphs are switched off by a flag of ComfyUI")
-        executable = LiveExecutable if calls(graph, "call_layer") and self._capturing else CudaExecutable
+        executable = (
+            LiveExecutable if calls(graph, "call_layer", "produce_weight") and self._capturing else CudaExecutable
+        )
         return executable(graph, piece_plan(graph, operations, self._capturing), kernels, self._notes, remarks)
 
     def adopt(self, kind: Hashable, operation: Operation, inputs: Sequence[torch.Tensor]) -> Operation | None:
         return foreign.adopt(kind, operation, inputs) if self._capturing else operation
+
+    def kernel_for(self, operation: Function) -> Function:
+        return self.kernels().get(operation, operation)
 
     def eager_mode(self) -> AbstractContextManager[Any]:
         return SharedPlans()

@@ -37,9 +37,11 @@ class Plan:
     is_full_graph: bool = False
     pays: bool = True
     """Whether a capture is worth making at the recorded size."""
+    scratch: int = 0
+    """The bytes of the largest weight that the piece unpacks, which do not grow with the activations."""
 
     def temporaries(self, edges: int) -> int:
-        return int(self.growth * edges) + CUBLAS_SCRATCH
+        return int(self.growth * edges) + self.scratch + CUBLAS_SCRATCH
 
 
 def arithmetic(graph: fx.Graph) -> int:
@@ -55,7 +57,9 @@ def piece_plan(graph: fx.Graph, operations: int, capturing: Capturing | None) ->
     edges = _edges(graph)
     hidden_from = (launches + _LAUNCHES_IN_A_CALL) * _OPERATIONS_THAT_HIDE_A_LAUNCH * edges / max(1, operations)
     most_edges = min(launches * _BYTES_WORTH_A_LAUNCH, hidden_from) if launches >= _FEWEST_LAUNCHES else -1
-    return Plan(capturing, most_edges, 4 * _largest(work) / edges, pays=bool(capturing) and edges <= most_edges)
+    scratch = _largest(user for node in calls(graph, "produce_weight") for user in node.users)
+    pays = bool(capturing) and edges <= most_edges
+    return Plan(capturing, most_edges, 4 * _largest(work) / edges, pays=pays, scratch=scratch)
 
 
 def full_graph_plan(graph: fx.Graph, capturing: Capturing | None) -> Plan:

@@ -6,7 +6,7 @@ merges its LoRA, and notes the pages' serial numbers in `_v_signature`. So addre
 """
 
 from collections.abc import Hashable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from operator import itemgetter
 from typing import Any
 
@@ -15,15 +15,17 @@ from torch import Tensor, nn
 
 from ...deploy.guards.weights import PLAIN_TENSORS
 from ...deploy.source import Slot, WeightSource
+from ...graph.ephemerons import EphemeronTable, by_module
 from ...graph.fallback import Fallback, Reason
 from ..needs import require
 from .layers import is_quantized
+from .premerged import Premerged, requantises
 
 LOADER_STATE = frozenset(
     """_v _v_block _v_signature _v_weight _v_bias _prefetch _pins _pin_state seed_key weight_lowvram_function
     bias_lowvram_function dynamic_vbars dynamic_pins dynamic_patchers comfy_patched_weights current_weight_patches_uuid
     model_loaded_weight_memory model_lowvram lowvram_patch_counter model_offload_buffer_memory
-    weight_comfy_model_dtype bias_comfy_model_dtype""".split()
+    weight_comfy_model_dtype bias_comfy_model_dtype largest_layer""".split()
 )
 STREAMS = Reason("its weights do not fit in VRAM, so ComfyUI streams them", "free some VRAM, or use a smaller size")
 MERGES = Reason("the first call after a LoRA is merged into 8-bit weights runs as stock, which rounds them after it")
@@ -34,6 +36,7 @@ _SIGNATURE = itemgetter("_v_signature")
 
 held_in_place: dict[Any, int] = {}
 """The virtual buffers whose weights are acquired, each with the bytes from its start that may not be evicted."""
+_premerged: EphemeronTable[Premerged] = by_module()
 
 
 def is_dynamic(patcher: Any) -> bool:
@@ -49,12 +52,15 @@ class DynamicLayers(WeightSource):
 
     def acquire(self, root: nn.Module, x: Tensor, version: Hashable) -> AbstractContextManager[None]:
         """A live layer is called twice while its block is checked, and the second call would see rounded weights."""
+        premerged = _premerged.setdefault(root, Premerged())
         if version != self._looked_at:
             _require_dynamic_vram()
             self._looked_at = version
+            premerged.follow(root, version)
+            self.saves_host_time, self.notes = bool(premerged.layers), premerged.notes
             if any(map(_is_about_to_round, root.modules())):
                 raise Fallback(MERGES)
-        return nullcontext()
+        return premerged.streaming()
 
     def in_use(self, slot: Slot, own: Tensor) -> Tensor:
         return _NOT_AT_HAND if slot[1] in ("weight", "bias") and "_v" in vars(slot[0]) else own
@@ -182,7 +188,7 @@ def _is_about_to_round(layer: Any) -> bool:
     """Whether the layer's next call computes with a freshly merged LoRA, and only then rounds it to the stored type."""
     from comfy_aimdo import model_vbar
 
-    if vars(layer).get("weight_lowvram_function") is None or "_v" not in vars(layer):
+    if vars(layer).get("weight_lowvram_function") is None or "_v" not in vars(layer) or requantises(layer):
         return False
     stored = getattr(layer, "weight_comfy_model_dtype", None) or layer.weight.dtype
     if type(layer.weight) in PLAIN_TENSORS and stored.itemsize > 1:

@@ -10,6 +10,7 @@ from typing import Any
 from torch import nn
 
 from ...graph.stops import CriticalSection
+from ...register_comfy import gguf
 from .layers import weight_functions
 
 _CAST, _UNCAST = "cast_bias_weight", "uncast_bias_weight"
@@ -50,5 +51,6 @@ def patching_code(layer: nn.Module) -> list[Any]:
     streamed = [vars(layer).get(f"{name}_lowvram_function") for name in ("weight", "bias")]
     mergers = [each for each in (*weight_functions(layer), *streamed) if isinstance(each, LowVramPatch)]
     patches = [patch for each in mergers for patch in each.patches.get(each.key, ())]
+    patches += [patch for weight in layer._parameters.values() for patch in gguf.patches_of(weight)]
     called = [each for patch in patches for each in (getattr(patch[1], "calculate_weight", None), patch[4]) if each]
     return [comfy.lora.calculate_weight, *called] if patches else []

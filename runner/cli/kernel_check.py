@@ -1,5 +1,6 @@
 """Launches every variant of every kernel that the card would use, and compares it with its plain torch form."""
 
+import importlib.util
 import itertools
 from collections.abc import Iterator
 from functools import partial
@@ -12,9 +13,11 @@ from torch.utils._pytree import tree_map_only
 from ...engines.cuda import choice, constants, fused, race
 from ...engines.cuda.kernels import launch, with_wide_tiles
 from ...engines.cuda.kernels.checksum import checksum
+from ...engines.cuda.kernels.gguf_weights import dequantize
 from ...engines.cuda.kernels.wide_attention import has_wide_results
 from ...graph.fallback import first_line
 from ...graph.tree import tensors_in
+from ...register_comfy.gguf import BLOCK_SIZES
 from ..compare import relative_error
 
 _TOLERANCES = {torch.float16: 2e-3, torch.bfloat16: 1.6e-2, torch.float32: 2e-3, fused.FP8: 8e-2}
@@ -37,7 +40,7 @@ def check_kernels(device: torch.device) -> tuple[int, list[str]]:
             faults.append(f"{name} fails with {type(failure).__name__}: {first_line(failure)}")
         else:
             faults += [] if error <= 1 else [f"{name} is {error:.1f} times as far from torch's result as it may be"]
-    return len(calls), faults + check_checksum(device)
+    return len(calls), faults + check_checksum(device) + check_dequantize(device)
 
 
 def check_checksum(device: torch.device) -> list[str]:
@@ -48,6 +51,28 @@ def check_checksum(device: torch.device) -> list[str]:
     data[-1] = 1
     is_sound = torch.equal(before, again) and (checksum(spans) != before).any(1).all()
     return [] if is_sound else ["checksum does not follow its input"]
+
+
+def check_dequantize(device: torch.device) -> list[str]:
+    """Compares with the `gguf` package. Where that is not installed, no GGUF file can be loaded."""
+    if importlib.util.find_spec("gguf") is None:
+        return []
+    import gguf
+
+    from ..standins.gguf_files import random_blocks
+
+    faults = []
+    for kind, dtype in itertools.product(BLOCK_SIZES, _dtypes()):
+        blocks = random_blocks(kind, 40, 1.0, torch.Generator().manual_seed(0))
+        wanted = torch.from_numpy(gguf.quants.dequantize(blocks, gguf.GGMLQuantizationType[kind])).flatten()
+        found = dequantize(torch.from_numpy(blocks).to(device), kind, dtype)
+        if not relative_error(found.float().cpu(), wanted) <= _TOLERANCES[dtype]:
+            faults.append(f"dequantize gives wrong values for {kind} in {str(dtype).removeprefix('torch.')}")
+    return faults
+
+
+def _dtypes() -> list[torch.dtype]:
+    return [torch.float16, torch.float32, *[torch.bfloat16] * (launch.card().generation >= 80)]
 
 
 def _error(plain: Any, args: list[Any]) -> float:
@@ -72,7 +97,7 @@ def cases(device: torch.device) -> Iterator[Case]:
     def draw(dtype: torch.dtype, *shape: int) -> Tensor:
         return torch.randn(shape, generator=generator).to(device, dtype)
 
-    for dtype in (torch.float16, torch.float32, *[torch.bfloat16] * (generation >= 80)):
+    for dtype in _dtypes():
         yield from _on_images(partial(draw, dtype))
         yield from _on_tokens(partial(draw, dtype))
         if launch.has_fast_dot(dtype):

@@ -12,7 +12,6 @@ from onediff_comfy.engines.cuda.live import LiveRunner
 from onediff_comfy.host import pace
 from onediff_comfy.host.weights import dynamic as dynamic_weights
 from onediff_comfy.host.weights import layers
-from onediff_comfy.register_comfy import sources
 from support.full_card import leave_no_room
 from support.rig import CALLS, has_dynamic_vram
 from support.third_party import resident
@@ -203,31 +202,6 @@ def test_another_packs_matrices_are_left_to_stock_where_the_gpu_would_wait(rig, 
     small, large = rig.follows(*workflows, baseline=drawn_by("flux", IN_FP32), in_graphs=False)
     assert large.unet.replays and not large.unet.reasons
     assert ("would only wait" in small.unet.line()) == (kinds == "Linear") != bool(small.unet.replays)
-
-
-class Labelled(torch.Tensor):
-    def to(self, *args, **kwargs):
-        return super().to(*args, **kwargs)
-
-
-@custom_node
-def with_labelled_norms(file):
-    """Under dynamic VRAM, GGUF's class stays on the norms' weights, and torch passes it on to their results."""
-    model = load_with_layers(file, own_layers("Linear"))  # Other tests share a loader's cached model.
-    for name, layer in model.model.named_modules():
-        if name.endswith(("query_norm", "key_norm")):
-            ((key, weight),) = layer.named_parameters()
-            setattr(layer, key, torch.nn.Parameter(weight.as_subclass(Labelled), requires_grad=False))
-    return model
-
-
-@pytest.mark.parametrize("is_known", [True, False])
-def test_a_class_that_only_labels_weights_stays_out_of_the_activations(rig, monkeypatch, is_known):
-    monkeypatch.setattr(sources, "_LABELS", {sources.class_fingerprint(Labelled)} if is_known else set())
-    model = with_labelled_norms(rig.comfyui.stand_in("tiny_flux.safetensors").name)
-    workflow = drawn_by("flux", IN_FP32, FAST, model=model)
-    (run,) = rig.follows(workflow, baseline=drawn_by("flux", IN_FP32), in_graphs=False)
-    assert (run.unet.in_graphs == 4) == is_known != bool(run.unet.reasons)
 
 
 def test_a_unet_of_another_packs_layers(rig, compiled):

@@ -100,9 +100,9 @@ def install(monkeypatch):
             layer._v_signature = None
 
     def cast_bias_weight(layer, x=None, dtype=None, device=None, **kwargs):
-        if not hasattr(layer, "_v") or (signature := layer._v[0].fault(*layer._v[1:])) is None:
+        if not hasattr(layer, "_v") or (signature := model_vbar.vbar_fault(layer._v)) is None:
             return cast(layer, x, dtype, device, **kwargs)
-        if signature != layer._v_signature:
+        if not model_vbar.vbar_signature_compare(signature, layer._v_signature):
             pairs = zip(memory[layer._v], (layer.weight, layer.bias), strict=True)
             layer._v_weight, layer._v_bias = (None if to is None else to.copy_(w).detach() for to, w in pairs)
             layer._v_signature = signature
@@ -110,7 +110,7 @@ def install(monkeypatch):
         return layer._v_weight, layer._v_bias, layer._v[0]
 
     def uncast_bias_weight(layer, weight, bias, state):
-        state.unpin() if isinstance(state, VirtualBuffer) else uncast(layer, weight, bias, state)
+        model_vbar.vbar_unpin(layer._v) if isinstance(state, VirtualBuffer) else uncast(layer, weight, bias, state)
 
     model_vbar = SimpleNamespace(
         vbar_fault=lambda span: span[0].fault(*span[1:]),

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from ....register_comfy import gguf
 from .. import fused
 from .activate import activate
 from .add_bias import add_bias
@@ -11,6 +12,7 @@ from .attention import attention
 from .convolve import convolve
 from .convolve_frames import convolve_frames, mirror_frames
 from .geglu import geglu
+from .gguf_weights import produce_weight
 from .grouped_linear import grouped_linear
 from .join_heads import join_heads
 from .linear_fp8 import linear_fp8
@@ -54,6 +56,7 @@ KERNELS: dict[Callable[..., Any], Callable[..., Any]] = {
     fused.two_level_linears: two_level_linears,
     fused.upsample_convolve: upsample_convolve,
     fused.wide_attention: wide_attention,
+    gguf.produce_weight: produce_weight,
 }
 
 

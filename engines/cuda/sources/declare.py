@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 
 Tensor, Other = tl.constexpr("*{T}"), tl.constexpr("*{U}")
-Floats, Addresses = tl.constexpr("*fp32"), tl.constexpr("*i64")
+Floats, Addresses, Bytes = tl.constexpr("*fp32"), tl.constexpr("*i64"), tl.constexpr("*u8")
 Int, Float = tl.constexpr("i32"), tl.constexpr("fp32")
 Width, Stride = tl.constexpr("i32/8"), tl.constexpr("i64/8")
 """Multiples of 8, which let a kernel load 16 bytes at a time."""

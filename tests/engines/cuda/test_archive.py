@@ -82,6 +82,7 @@ def test_doctor_launches_exactly_what_a_card_has(generation, set_matmul, monkeyp
         for plain, *args in kernel_check.cases(torch.device("cpu")):
             with_wide_tiles()[plain](*args)
     kernel_check.check_checksum(torch.device("cpu"))
+    kernel_check.check_dequantize(torch.device("cpu"))
     assert launched == shipped
 
 

@@ -78,7 +78,7 @@ def test_an_engines_failure_is_forgotten_with_its_run(engine, monkeypatch):
 
 
 def test_copies_are_given_up_before_graphs(engine):
-    block = deployed(ready(Transformer()), engine, version=1)
+    block = deployed(ready(Residual()), engine, version=1)
     inputs = block.module.inputs()
     engine.limit_memory(200 << 20, copies=0)
     for _ in range(3):

@@ -1,0 +1,39 @@
+"""The weights of a model that ComfyUI loads plainly, some of which may carry GGUF's tensor class as a mere label."""
+
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch import Tensor, nn
+
+from ...deploy.source import WeightSource
+from ...register_comfy import gguf
+
+
+class LoadedWeights(WeightSource):
+    """For the length of a call, fp16 and fp32 parameters lose that class.
+
+    torch would pass it on to every activation that is computed from them, and a graph takes only plain tensors.
+    """
+
+    def __init__(self) -> None:
+        self._version: Hashable = None
+        self._labels: set[type] = set()
+        self._tables: list[dict[str, Any]] = []
+
+    @contextmanager
+    def acquire(self, root: nn.Module, x: Tensor, version: Hashable) -> Iterator[None]:
+        if version is None or version != self._version:
+            tables = [module._parameters for module in root.modules()]
+            self._labels = set(filter(gguf.is_label, {type(each) for table in tables for each in table.values()}))
+            self._tables = [table for table in tables if self._labels.intersection(map(type, table.values()))]
+            self._version, self.saves_host_time = version, bool(self._labels)
+        labelled = [each for table in self._tables for each in table.values() if type(each) in self._labels]
+        dense = [(tensor, type(tensor)) for tensor in labelled if gguf.is_dense(tensor)]
+        for tensor, _ in dense:
+            tensor.__class__ = nn.Parameter
+        try:
+            yield
+        finally:
+            for tensor, label in dense:
+                tensor.__class__ = label
