@@ -5,7 +5,9 @@ The allocator, dynamic VRAM and everything else that `main.py` sets up are there
 
 import importlib
 import logging
+import os
 import runpy
+import shlex
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -42,6 +44,16 @@ def boot(folder: Path, scratch: Path, flags: Sequence[str]) -> list[str]:
         except ImportError as error:
             raise RunnerError(f"ComfyUI cannot start: {error}. Run: {install_command(folder)}") from error
     return warnings
+
+
+def environment_flags() -> list[str]:
+    """The flags in `COMFYUI_ARGS`. Quotes group words, and a backslash stands for itself, as Windows paths need."""
+    words = shlex.shlex(os.environ.get("COMFYUI_ARGS", ""), posix=True)
+    words.whitespace_split, words.escape, words.commenters = True, "", ""
+    try:
+        return list(words)
+    except ValueError as error:
+        raise RunnerError(f"cannot read COMFYUI_ARGS: {error}") from None
 
 
 def install_command(folder: Path) -> str:

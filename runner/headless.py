@@ -5,9 +5,7 @@ import gc
 import importlib
 import json
 import logging
-import os
 import re
-import shlex
 import shutil
 import tempfile
 import traceback
@@ -17,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from . import standins
-from .boot import boot, held_log, install_command
+from .boot import boot, environment_flags, held_log, install_command
 from .errors import RunnerError, UnknownNode
 from .locate import PACK, comfyui_version, find_comfyui
 from .result import Prompt, Result, is_sampler
@@ -53,7 +51,8 @@ class Headless:
         scratch = Path(tempfile.mkdtemp(prefix="onediff-comfy-")).resolve()
         atexit.register(shutil.rmtree, scratch, ignore_errors=True)
         base = ["--base-directory", str(scratch)] if isolated else []
-        self._warnings = boot(self.folder, scratch, [*base, *shlex.split(os.environ.get("COMFYUI_ARGS", "")), *flags])
+        (scratch / "custom_nodes").mkdir()  # Every server has one, and packs list it to find their neighbours.
+        self._warnings = boot(self.folder, scratch, [*base, *environment_flags(), *flags])
 
         import folder_paths
         import server

@@ -1,10 +1,12 @@
 import gc
+import os
 import pickle
 import weakref
 
 import pytest
 from PIL import Image
 
+from onediff_comfy.runner.boot import environment_flags
 from onediff_comfy.runner.errors import Interrupted, NodeError, RunnerError, UnknownNode
 from onediff_comfy.runner.headless import Headless
 
@@ -203,3 +205,17 @@ def test_a_damaged_or_mistaken_model_file_is_named(comfyui, prompt, node, folder
             comfyui.run(prompt)
     finally:
         path.unlink()
+
+
+def test_an_isolated_comfyui_has_a_custom_nodes_folder(comfyui):
+    import folder_paths
+
+    assert [os.listdir(folder) for folder in folder_paths.get_folder_paths("custom_nodes")] == [[]]
+
+
+def test_the_flags_in_the_environment_keep_their_backslashes(monkeypatch):
+    monkeypatch.setenv("COMFYUI_ARGS", r"""--a C:\ComfyUI\new#1 --b "D:\My models\" --c='\\nas\a b' """)
+    assert environment_flags() == ["--a", r"C:\ComfyUI\new#1", "--b", "D:\\My models\\", r"--c=\\nas\a b"]
+    monkeypatch.setenv("COMFYUI_ARGS", '--a "open')
+    with pytest.raises(RunnerError, match="COMFYUI_ARGS: No closing quotation"):
+        environment_flags()
