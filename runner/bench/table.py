@@ -28,6 +28,7 @@ def summary(stock: Side, ours: Side) -> dict[str, Any]:
                 },
                 "error": {what: error if math.isfinite(error) else None for what, error in errors.items()},
                 "status": mine.lines,
+                "replayed": sorted(mine.replayed),
             }
         )
     stand_in = standins.parse(ours.checkpoint)
@@ -41,6 +42,11 @@ def summary(stock: Side, ours: Side) -> dict[str, Any]:
     }
 
 
+def _ratio(times: dict[str, float], has_replayed: bool) -> str:
+    """Two stock runs differ only by noise."""
+    return f"{times['stock'] / times['ours']:.2f}" if has_replayed else "both stock"
+
+
 def markdown(data: dict[str, Any]) -> Iterator[str]:
     yield "; ".join(f"{name}: {value or 'none'}" for name, value in data["machine"].items())
     yield ""
@@ -50,12 +56,13 @@ def markdown(data: dict[str, Any]) -> Iterator[str]:
     yield ""
     rows = [["", "Stock", "onediff-comfy", "Times as fast", "Latent error", "Picture error"]]
     step = data["step_ms"]
-    rows.append(["A step, ms", *(f"{ms:.1f}" for ms in step.values()), f"{step['stock'] / step['ours']:.2f}", "", ""])
+    ratio = _ratio(step, "UNet" in data["queues"][SHORT_DAY.index(WARM)]["replayed"])
+    rows.append(["A step, ms", *(f"{ms:.1f}" for ms in step.values()), ratio, "", ""])
     for queue in data["queues"]:
         seconds = queue["seconds"]
         times = [f"{seconds[who]:.2f} ({wait:.2f})" for who, wait in queue["wait"].items()]
         errors = ["not finite" if error is None else f"{error:.1e}" for error in queue["error"].values()]
-        rows.append([f"{queue['title']}, s (wait)", *times, f"{seconds['stock'] / seconds['ours']:.2f}", *errors])
+        rows.append([f"{queue['title']}, s (wait)", *times, _ratio(seconds, bool(queue["replayed"])), *errors])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in [rows[0], ["-" * width for width in widths], *rows[1:]]:
         yield "| " + " | ".join(map(str.ljust, row, widths)) + " |"

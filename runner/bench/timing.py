@@ -44,6 +44,8 @@ class Timing:
     latents: list[numpy.ndarray]
     picture: numpy.ndarray
     """In 8 bits, as it would be saved."""
+    replayed: frozenset[str] = frozenset()
+    """The kinds of model of which some block ran through us."""
 
     def distance(self, stock: Timing) -> float:
         import torch
@@ -68,4 +70,5 @@ def time_queue(comfyui: Headless, prompt: Prompt) -> Timing:
         list(dict.fromkeys(report.line() for report in result.reports)),
         [latent.float().cpu().numpy() for latent in result.latents],
         result.output("decode picture").float().mul(255).byte().cpu().numpy(),
+        frozenset(report.model for report in result.reports if report.replays),
     )

@@ -66,6 +66,15 @@ def test_it_times_the_users_checkpoint_and_compares_every_queue(run_bench, comfy
     assert "lora key not loaded" not in caplog.text
 
 
+@pytest.mark.parametrize("has_engine", [True, False])
+def test_it_prints_a_ratio_only_where_something_ran_through_us(run_bench, monkeypatch, has_engine):
+    if not has_engine:
+        monkeypatch.setattr(backends.ENGINES["cuda"], "why_unavailable", lambda device, dtype: "there is no GPU")
+    _, out = run_bench("--stand-ins", "tiny")
+    ratios = [line.split("|")[4].strip() for line in out.splitlines() if line.startswith("|")][2:]
+    assert len(ratios) == 5 and all(float(ratio) > 0 if has_engine else ratio == "both stock" for ratio in ratios)
+
+
 def test_a_wrong_picture_fails_it_even_where_the_latents_agree(run_bench, monkeypatch):
     monkeypatch.setattr(vae, "stock_layout", torch.neg)
     status, out = run_bench("--stand-ins", "tiny")
