@@ -3,14 +3,24 @@
 import math
 import statistics
 from dataclasses import dataclass, field
+from enum import Enum
 from typing import Any
 
-from ..graph.fallback import Reason
+from ..graph.fallback import Note, Reason
 
 SLOWER_ON_CPU = "OneFlow on a CPU is slower than stock"
 
 Work = tuple[tuple[str, float], ...]
 """The path of each layer, with its arithmetic in any one unit."""
+
+_MOST, _LITTLE = 0.9, 0.1
+"""The shares of the arithmetic from which a model counts as sped up, and as partly sped up."""
+
+
+class Verdict(Enum):
+    SPED_UP = "sped up"
+    PARTLY = "partly sped up"
+    NOT = "not sped up"
 
 
 def _outermost(paths: set[str]) -> set[str]:
@@ -68,6 +78,8 @@ class Report:
             self.opaque_packs.add(pack)
 
     def add(self, other: "Report") -> None:
+        if self.engine == "stock":
+            self.engine, self.device = other.engine, other.device
         self.recordings += other.recordings
         self.replays += other.replays
         self.joined += other.joined
@@ -106,6 +118,22 @@ class Report:
         """The share of the layers' arithmetic, from 0 to 1, or None if it is not known."""
         return self._share_of_work(dict.fromkeys(self.replayed, True))
 
+    @property
+    def work_in_called_layers(self) -> float:
+        """The part of `work_in_graphs` in layers that ran their own code, such as quantised ones."""
+        called = [f"{block}.{layer}" for block, layers in self.called.items() for layer in layers]
+        return (called and self._share_of_work(dict.fromkeys(called, True))) or 0.0
+
+    @property
+    def verdict(self) -> Verdict:
+        """It says how much of the model ran through us. Only a measurement against stock says how much faster."""
+        share = self.work_in_graphs
+        if not self.replays or self.is_slower_than_stock or (share is not None and share < _LITTLE):
+            return Verdict.NOT
+        is_slowed = self.graphs_are_off or any(isinstance(note, Note) and note.costs_speed for note in self.notes)
+        is_whole = share is None or share - self.work_in_called_layers >= _MOST
+        return Verdict.SPED_UP if is_whole and not (self.reasons or is_slowed) else Verdict.PARTLY
+
     def _share_of_work(self, counted: dict[str, bool]) -> float | None:
         """A layer counts if the innermost reported module around it does, and never fell back."""
         fallen = set().union(*self.reasons.values())
@@ -133,24 +161,31 @@ class Report:
     def share(self) -> str:
         """It rounds down, and never says 100% after a fallback."""
         percent = min(math.floor(100 * (self.work_in_graphs or 0)), 99 if self.reasons else 100)
-        called = [f"{block}.{layer}" for block, layers in self.called.items() for layer in layers]
-        if own := math.ceil(100 * (self._share_of_work(dict.fromkeys(called, True)) or 0)):
+        if own := math.ceil(100 * self.work_in_called_layers):
             fused = f"{percent}% of the work in fused blocks{', without CUDA graphs' * self.graphs_are_off}"
             return f"{fused}, but {min(own, percent)}% in layers that run as they are"
         if self.graphs_are_off:
             return f"{percent}% of the work replayed {self.manner}"
         return f"{percent}% of the work {self.manner if self.is_slower_than_stock else 'sped up'}"
 
+    def block_counts(self) -> str:
+        fallen = _outermost(set().union(*self.reasons.values()))
+        parts = sum(any(path.startswith(f"{block}.") for path in self.replayed) for block in fallen)
+        if parts and not self.in_graphs:
+            return f"parts of {parts}/{self.blocks} blocks {self.manner}, {self.recordings} built"
+        more = f" and parts of {parts} more" if parts else ""
+        return f"{self.in_graphs}/{self.blocks} blocks{more} {self.manner}, {self.recordings} built"
+
     def times(self) -> list[str]:
-        step = [f"{_duration(statistics.fmean(self.step_seconds))} a step"] if self.step_seconds else []
-        return step + ([f"{_duration(self.build_seconds)} building"] if self.build_seconds else [])
+        step = [f"{duration(statistics.fmean(self.step_seconds))} a step"] if self.step_seconds else []
+        return step + ([f"{duration(self.build_seconds)} building"] if self.build_seconds else [])
 
     def line(self) -> str:
         if self.engine == "stock":
             return f"{self.title or self.model} runs as stock because " + "; ".join(
                 [*self.fallbacks, *sorted(self.notes)]
             )
-        parts = [f"{self.in_graphs}/{self.blocks} blocks {self.manner}, {self.recordings} built"] if self.blocks else []
+        parts = [self.block_counts()] if self.blocks else []
         if self.work:
             parts.insert(0, ", ".join([self.share(), *self.times()]))
         if self.converted:
@@ -182,5 +217,5 @@ class Report:
         }
 
 
-def _duration(seconds: float) -> str:
-    return f"{1000 * seconds:.3g} ms" if seconds < 0.9995 else f"{seconds:.1f} s"
+def duration(seconds: float) -> str:
+    return f"{1000 * round(seconds, 4):.3g} ms" if seconds < 0.9994 else f"{seconds:.1f} s"

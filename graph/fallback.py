@@ -1,31 +1,54 @@
 """Why something runs on stock code instead of in a graph."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
 
 @dataclass(frozen=True)
 class Reason:
-    """The user reads the cause after "because", and the remedy as an instruction."""
+    """The log, the JSON report and the page's details give `cause` after "because", and `remedy` as an instruction."""
 
     cause: str
     remedy: str = ""
+    summary: str = field(default="", compare=False, kw_only=True)
+    """Whole sentences for the page, in a user's words: which node or pack it is, and what they can do, if anything.
+
+    A reason has none if it concerns only how a model is written. It never advises removing a loader or a node that
+    saves VRAM.
+    """
 
     def __str__(self) -> str:
         return f"{self.cause} ({self.remedy})" if self.remedy else self.cause
 
 
+@dataclass(frozen=True)
 class Untrusted(Reason):
     """Untrusted code is in the way. It runs as Python, and the layers that it calls can still run in graphs."""
+
+    pack: str | None = field(default=None, compare=False, kw_only=True)
+    """The pack, or the lone file, that the code is from."""
+
+
+class Note(str):
+    """One of a report's notes that the page also shows outside its details, as `summary`."""
+
+    summary: str
+    costs_speed: bool
+
+    def __new__(cls, text: str, summary: str = "", *, costs_speed: bool = False) -> "Note":
+        """With `costs_speed`, the model counts as only partly sped up."""
+        note = super().__new__(cls, text)
+        note.summary, note.costs_speed = summary or f"{text}.", costs_speed
+        return note
 
 
 class Fallback(Exception):
     """Tells the caller to run stock code and to report `reason`."""
 
-    def __init__(self, cause: str | Reason, remedy: str = "") -> None:
-        self.reason = cause if isinstance(cause, Reason) else Reason(cause, remedy)
+    def __init__(self, cause: str | Reason, remedy: str = "", *, summary: str = "") -> None:
+        self.reason = cause if isinstance(cause, Reason) else Reason(cause, remedy, summary=summary)
         super().__init__(str(self.reason))
 
 

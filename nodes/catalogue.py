@@ -1,9 +1,11 @@
 """Every node, under the id that workflows know it by."""
 
+from ..host import executor
 from ..host.page import routes
-from . import boosters, compat, diagnostics, loaders, speedup, switch
+from . import added, boosters, compat, diagnostics, loaders, speedup
 
-NODE_CLASS_MAPPINGS = speedup.NODES | loaders.NODES | boosters.NODES | diagnostics.NODES | compat.NODES | switch.NODES
+NODE_CLASS_MAPPINGS = speedup.NODES | loaders.NODES | boosters.NODES | diagnostics.NODES | compat.NODES | added.NODES
 NODE_DISPLAY_NAME_MAPPINGS = {name: node.TITLE for name, node in NODE_CLASS_MAPPINGS.items()}  # type: ignore[attr-defined]
 
+executor.install()
 routes.install(NODE_CLASS_MAPPINGS.keys())

@@ -3,6 +3,8 @@ import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
 
 const EMPTY = { run: null, running: false, building: [], measuring: 0, measured: [] };
+const NO_ID = "00000000-0000-0000-0000-000000000000";
+const claimed = new Set();
 const names = new WeakMap();
 const listeners = [];
 let known = { name: null, view: EMPTY };
@@ -13,6 +15,14 @@ const workflows = () => app.extensionManager.workflow;
 // The page loads another workflow's nodes before it makes that workflow the active one.
 export const view = () => (known.name?.startsWith(app.graph.rootGraph.id) ? known.view : EMPTY);
 export const onChange = (listener) => listeners.push(listener);
+
+export const isOwn = (promptId) => claimed.has(promptId);
+
+// A workflow in API format has no id, and the page would make up another at each undo or change of tabs.
+export function ensureId() {
+  const graph = app.graph?.rootGraph;
+  if (graph?.id === NO_ID) graph.id = LiteGraph.uuidv4();
+}
 
 export async function post(route, body) {
   const headers = { "Content-Type": "application/json" };
@@ -54,6 +64,7 @@ async function claim({ detail }) {
   const { activeWorkflow, openWorkflows } = workflows();
   const workflow = [activeWorkflow, ...openWorkflows].find((open) => open?.activeState?.id === detail.graph);
   if (!workflow) return;
+  claimed.add(detail.prompt_id);
   await post("/onediff_comfy/claim", { workflow: await nameOf(workflow), prompt_id: detail.prompt_id });
   await refresh();
 }

@@ -1,28 +1,17 @@
 // Registers the page extension.
 import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
-import { follow, onChange } from "./board.js";
+import { ensureId, follow, onChange } from "./board.js";
 import { element } from "./elements.js";
 import { addStatus, drawStatuses } from "./node_status.js";
 import { addPanel, drawPanel } from "./panel.js";
 import { addBadge, drawBadges } from "./subgraph_badge.js";
-import { SETTING, drawSwitch } from "./switch.js";
+import { SETTING, drawSwitch, settingElement } from "./switch.js";
+import { warnOfTheSwitch } from "./toast.js";
 
 const MAIN_NODES = ["ModelSpeedup", "ControlnetSpeedup", "VaeSpeedup", "UpscaleModelSpeedup"];
 const SEARCH_WORDS = "OneDiff, faster, accelerate: ";
 const ROW_GAP = 4;
-
-const warned = new Set();
-
-// The nodes that the switch adds are not on the canvas, so each of their warnings is shown once as a toast.
-function warnOfAddedNodes({ run }) {
-  const added = (run?.nodes ?? []).filter(({ added }) => added);
-  const warning = added.flatMap(({ problems }) => problems).find((text) => !warned.has(text));
-  if (!warning) return;
-  added.forEach(({ problems }) => problems.forEach((text) => warned.add(text)));
-  const detail = `${warning} The OneDiff tab of the sidebar has the details.`;
-  app.extensionManager.toast.add({ severity: "warn", summary: "OneDiff", detail, life: 10000 });
-}
 
 function drawNodes() {
   drawStatuses();
@@ -38,7 +27,7 @@ app.registerExtension({
       name: "Speed up every workflow",
       category: ["OneDiff", "Speed-up", "Every workflow"],
       tooltip: "Speeds up any model, ControlNet, VAE or upscaler when a workflow runs. The workflow is not changed.",
-      type: "boolean",
+      type: () => settingElement,
       defaultValue: false,
     },
   ],
@@ -46,7 +35,7 @@ app.registerExtension({
   setup() {
     document.head.append(element("link", { rel: "stylesheet", href: new URL("style.css", import.meta.url) }));
     addPanel();
-    [drawNodes, drawPanel, drawSwitch, warnOfAddedNodes].forEach(onChange);
+    [drawNodes, drawPanel, drawSwitch, warnOfTheSwitch].forEach(onChange);
     api.addEventListener("graphChanged", drawNodes);
     app.canvasEl.addEventListener("litegraph:set-graph", drawNodes);
     follow();
@@ -62,6 +51,7 @@ app.registerExtension({
   },
 
   nodeCreated(node) {
+    ensureId();
     if (node.isSubgraphNode()) return addBadge(node);
     const definition = node.constructor.nodeData;
     if (!/^OneDiff(\/|$)/.test(definition?.category) || !definition.input.hidden?.node_id) return;

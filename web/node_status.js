@@ -7,6 +7,9 @@ import { openPanel } from "./panel.js";
 const WIDGET = "onediff_status";
 const MARGIN = 4;
 const LEAST_HEIGHT = 60;
+// A new node has room for a verdict and its reason. A saved one keeps its own size.
+const NEW_WIDTH = 330;
+const NEW_HEIGHT = 135;
 const NO_RUN = [{ text: "The status of a run appears here.", tone: "quiet" }];
 
 const rootGraph = () => app.graph.rootGraph;
@@ -37,6 +40,8 @@ export function addStatus(node) {
     getMinHeight: () => LEAST_HEIGHT + 2 * MARGIN,
   });
   widget.serialize = false;
+  const [width, height] = node.computeSize();
+  node.setSize([Math.max(width, NEW_WIDTH), height + NEW_HEIGHT - LEAST_HEIGHT]);
 }
 
 function linesOf(node) {

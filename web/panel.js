@@ -1,6 +1,7 @@
 // The OneDiff tab of the sidebar: the switch, the last run in detail, and the measurement against stock.
 import { app } from "../../scripts/app.js";
 import { view } from "./board.js";
+import { chartElements } from "./chart.js";
 import { element, lineElements, progressLines } from "./elements.js";
 import { measure } from "./measure.js";
 import { switchElements } from "./switch.js";
@@ -10,6 +11,9 @@ const TAB = "onediff";
 const manager = () => app.extensionManager;
 const quiet = (text) => ({ text, tone: "quiet" });
 
+const NO_RUN = quiet("There is no run of this workflow to show.");
+
+const progress = element("div", {});
 const lastRun = element("div", { className: "onediff-last-run" });
 const measured = element("div", { className: "onediff-measured" });
 const button = element("button", { onclick: startMeasuring }, "Measure against stock");
@@ -18,12 +22,13 @@ const panel = element(
   { className: "onediff-panel" },
   element("h2", {}, "OneDiff"),
   ...switchElements,
+  element("h3", {}, "Last run"),
+  progress,
+  lastRun,
   element("h3", {}, "How much faster is this workflow?"),
   ...lineElements([quiet("This samples and decodes twice with the speed-up and twice without. Nodes that save a file are left out.")]),
   button,
   measured,
-  element("h3", {}, "Last run"),
-  lastRun,
 );
 
 async function startMeasuring() {
@@ -37,20 +42,29 @@ async function startMeasuring() {
   }
 }
 
-function section({ id, title, added, lines, details }) {
-  const heading = element("h4", {}, added ? title : `${title} #${id}`);
-  return element("section", {}, heading, ...lineElements([...lines, ...details.map(quiet)]));
+// A node repeats how the run ended, which the panel says once.
+function section({ heading, lines, details, ending = [] }) {
+  const own = lines.slice(ending.length);
+  if (!own.length) return [];
+  const more = element("details", {}, element("summary", {}, "Details"), ...lineElements(details.map(quiet)));
+  return element("section", {}, element("h4", {}, heading), ...lineElements(own), ...(details.length ? [more] : []));
+}
+
+function runElements(run) {
+  return [...lineElements(run.lines), ...chartElements(run.chart), ...run.nodes.flatMap(section)];
 }
 
 export function drawPanel() {
-  const { run, running, building, measuring } = view();
-  const nothing = run ? "Nothing was sped up in the last run." : "There is no run of this workflow to show.";
-  lastRun.replaceChildren(
-    ...lineElements(progressLines(view(), building.length, run)),
-    ...(run?.nodes.length ? run.nodes.map(section) : lineElements(run || !running ? [quiet(nothing)] : [])),
-  );
+  const { run, running, building, measuring, measured: lines, measured_chart } = view();
+  progress.replaceChildren(...lineElements(progressLines(view(), building.length, run)));
+  const drawn = JSON.stringify(run ?? running);
+  if (lastRun.drawn !== drawn) { // Drawing it again would close its details.
+    lastRun.replaceChildren(...(run ? runElements(run) : lineElements(running ? [] : [NO_RUN])));
+    lastRun.drawn = drawn;
+  }
   button.disabled = measuring > 0;
-  measured.replaceChildren(...lineElements(measuring ? [quiet(`Measuring… Runs left: ${measuring}`)] : view().measured));
+  const [answer, ...notes] = lineElements(measuring ? [quiet(`Measuring… Runs left: ${measuring}`)] : lines);
+  measured.replaceChildren(...(answer ? [answer, ...chartElements(measured_chart), ...notes] : []));
 }
 
 export function openPanel() {

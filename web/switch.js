@@ -1,4 +1,4 @@
-// The box for "Speed up every workflow". It shows what the server will do, because another window may change that.
+// The boxes for "Speed up every workflow". They show what the server will do, because another window may change that.
 import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
 import { refresh } from "./board.js";
@@ -7,15 +7,23 @@ import { element } from "./elements.js";
 export const SETTING = "OneDiff.SpeedUpEveryWorkflow";
 
 const quiet = (text, properties) => element("p", { className: "onediff-quiet", ...properties }, text);
-const checkbox = element("input", { type: "checkbox", onchange: () => save(checkbox.checked) });
-const forced = quiet("The server was started with ONEDIFF_COMFY_SPEED_UP=1, which keeps this on.", { hidden: true });
+const FORCED = "The server was started with ONEDIFF_COMFY_SPEED_UP=1, which keeps this on.";
 let saving = 0;
 
+function box(properties) {
+  const input = element("input", { type: "checkbox", onchange: () => save(input.checked), ...properties });
+  return { input, forced: quiet(FORCED, { hidden: true }) };
+}
+
+const inPanel = box();
+const inSettings = box({ ariaLabel: "Speed up every workflow" });
+
 export const switchElements = [
-  element("label", {}, checkbox, "Speed up every workflow"),
-  forced,
-  quiet("A workflow that has its own speed-up nodes is left as it is."),
+  element("label", {}, inPanel.input, "Speed up every workflow"),
+  inPanel.forced,
+  quiet("If a workflow has a speed-up node for one kind of model, that kind is left to it."),
 ];
+export const settingElement = element("div", { className: "onediff-setting" }, inSettings.forced, inSettings.input);
 
 async function save(on) {
   const { setting } = app.extensionManager;
@@ -31,7 +39,9 @@ async function save(on) {
 
 export function drawSwitch(view) {
   if (!view.switch || saving) return;
-  checkbox.checked = view.switch.on;
-  checkbox.disabled = view.switch.forced;
-  forced.hidden = !view.switch.forced;
+  for (const { input, forced } of [inPanel, inSettings]) {
+    input.checked = view.switch.on;
+    input.disabled = view.switch.forced;
+    forced.hidden = !view.switch.forced;
+  }
 }

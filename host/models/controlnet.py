@@ -25,41 +25,51 @@ from ..settings import Settings
 from ..weights.dynamic import is_dynamic
 from ..weights.version import weight_version
 from . import discover, sd_unet
-from .family import ControlFamily
-from .hooked import hooked
+from .family import FOREIGN_KIND, ControlFamily
+from .hooked import Hook, hooked
 
 _hints: weakref.WeakKeyDictionary[Deployment, Memo] = weakref.WeakKeyDictionary()
 
 
 @or_stock("ControlNet")
 def accelerate(control_net: Any, settings: Settings) -> Any:
+    entry = hook(control_net, settings)
+    if isinstance(control_net, sd_unet.controlnet().built_from_denoiser):
+        return _hooked_control_lora(control_net, entry)
+    clone = control_net.copy()
+    clone.control_model = hooked(control_net.control_model, entry)
+    return clone
+
+
+def hook(control_net: Any, settings: Settings) -> Hook:
     import comfy.model_management as manager
 
     family = sd_unet.controlnet()
     if isinstance(control_net, family.built_from_denoiser):
         accelerator = Accelerator(family, settings, manager.get_torch_device(), manager.unet_dtype())
-        return _hooked_control_lora(control_net, Forward(accelerator, family, dynamic=False))
+        return Hook(["__call__"], Forward(accelerator, family, dynamic=False))
     if isinstance(control_net, family.runs_once):
-        raise Fallback("a T2I adapter runs once per picture, so there is nothing to gain")
+        raise Fallback(
+            "a T2I adapter runs once per picture, so there is nothing to gain",
+            summary="A T2I adapter runs only once for each picture, so there is nothing to gain.",
+        )
     if not isinstance(root := getattr(control_net, "control_model", None), nn.Module):
-        raise Fallback("it is not one of ComfyUI's own kinds of ControlNet")
+        raise Fallback("it is not one of ComfyUI's own kinds of ControlNet", summary=FOREIGN_KIND)
     record = family if family.recognises(root) else None
     dtype: Any = control_net.manual_cast_dtype or root.dtype
     accelerator = Accelerator(
         record or discover.family_of(root, "ControlNet"), settings, control_net.load_device, dtype
     )
-    clone, forward = control_net.copy(), Forward(accelerator, record, is_dynamic(control_net.control_model_wrapped))
-    clone.control_model = hooked(root, ["__call__"], forward)
-    return clone
+    return Hook(["__call__"], Forward(accelerator, record, is_dynamic(control_net.control_model_wrapped)))
 
 
-def _hooked_control_lora(source: Any, forward: "Forward") -> Any:
+def _hooked_control_lora(source: Any, entry: Hook) -> Any:
     """A Control-LoRA builds its network anew before every run, and its copies are of its stock class."""
     stock = type(source)
 
     def pre_run(self: Any, *args: Any, **kwargs: Any) -> None:
         stock.pre_run(self, *args, **kwargs)
-        self.control_model = hooked(self.control_model, ["__call__"], forward)
+        self.control_model = hooked(self.control_model, entry)
 
     def copy(self: Any) -> Any:
         clone = stock.copy(self)
@@ -85,7 +95,7 @@ class Forward:
         return self._accelerator.call(
             root,
             arguments["x"],
-            stock,
+            partial(self._accelerator.family.measured, root, "forward", stock),
             on_proxy=(root.forward, partial(self._deployed, family, root, arguments)) if family else None,
             version=weight_version(root),
             dynamic=self._dynamic,

@@ -12,6 +12,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ...deploy.report import Report
+from ...graph.fallback import Note
 from ..settings import DeepCache
 from .shortcut import Features, Shortcut
 
@@ -76,7 +77,7 @@ class FeatureCache:
             yield
             return
         self.applied = True
-        report.notes.add(f"DeepCache (lossy) runs the whole UNet once in {self._settings.interval} steps")
+        report.notes.add(Note(f"DeepCache (lossy) runs the whole UNet once in {self._settings.interval} steps"))
         kind = _kind(control, options)
         self._calls[kind] += 1
         shortcut = Shortcut(proxy, self._depth, control, self._features, (kind, self._calls[kind]))

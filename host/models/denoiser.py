@@ -31,17 +31,46 @@ from ..weights.dynamic import is_dynamic
 from ..weights.version import weight_version
 from . import discover, sd_unet
 from .deepcache import FeatureCache
-from .family import Family
+from .family import FOREIGN_KIND, Family
 
 _KEY = "onediff_comfy"
 _NEVER_CALLED = Reason(
-    "the sampler never called the model's own forward", "look for a node that compiles or replaces it"
+    "the sampler never called the model's own forward",
+    "look for a node that compiles or replaces it",
+    summary="Another node runs this model in its own way, so the sampler never reached OneDiff.",
 )
+_TORCH_COMPILE = Reason(
+    "TorchCompileModel is applied too",
+    "remove one of the two",
+    summary="TorchCompileModel already compiles this model. Bypass that node to use OneDiff instead.",
+)
+_SEVERAL_GPUS = Reason(
+    "the model is split over several GPUs",
+    "use either the split or this node",
+    summary="MultiGPU CFG Split runs this model on several GPUs, which OneDiff does not support.",
+)
+_FURTHER = "A second model or a model patch that this sampler uses keeps its usual speed."
 
 
 @or_stock("UNet", "Model")
 def accelerate(model: Any, settings: Settings) -> Any:
-    from comfy.patcher_extension import CallbacksMP, WrapperExecutor, WrappersMP
+    from comfy.patcher_extension import CallbacksMP
+
+    wrapper = hook(model, settings)
+    require(model, "add_wrapper_with_key remove_wrappers_with_key add_callback_with_key remove_callbacks_with_key")
+    clone = model.clone()
+    for kind in list(clone.wrappers):
+        clone.remove_wrappers_with_key(kind, _KEY)
+    for kind, function in wrapper.by_type().items():
+        clone.add_wrapper_with_key(kind, _KEY, function)
+    for event, callback in ((CallbacksMP.ON_PRE_RUN, wrapper.before_run), (CallbacksMP.ON_CLEANUP, wrapper.after_run)):
+        clone.remove_callbacks_with_key(event, _KEY)
+        clone.add_callback_with_key(event, _KEY, callback)
+    return clone
+
+
+def hook(model: Any, settings: Settings) -> "Wrapper":
+    from comfy.patcher_extension import WrapperExecutor, WrappersMP
 
     network = getattr(model, "model", model)  # Some packs send objects of their own through a MODEL socket.
     # The shared model keeps the object patches of the last clone that ran, which need not be this one's.
@@ -49,31 +78,15 @@ def accelerate(model: Any, settings: Settings) -> Any:
     if is_compiled(root):
         raise Fallback(COMPILED)
     if not isinstance(root, nn.Module):
-        raise Fallback(f"{type(network).__name__} is not one of ComfyUI's own kinds of model")
+        raise Fallback(f"{type(network).__name__} is not one of ComfyUI's own kinds of model", summary=FOREIGN_KIND)
     family = _family(root)
-    require(model, "add_wrapper_with_key remove_wrappers_with_key add_callback_with_key remove_callbacks_with_key")
     require(WrappersMP, "DIFFUSION_MODEL APPLY_MODEL SAMPLER_SAMPLE PREDICT_NOISE")
     require(WrapperExecutor, "new_class_executor execute")
     dtype = model.get_model_object("manual_cast_dtype") or model.model_dtype()
     accelerator = Accelerator(family, settings, model.load_device, dtype)
     deep_cache = settings.boosters.deep_cache if family.has_skips else None
     cache = FeatureCache(deep_cache, root) if deep_cache and deep_cache.interval > 1 else None
-    wrapper = Wrapper(accelerator, cache)
-
-    clone = model.clone()
-    for kind, function in (
-        (WrappersMP.DIFFUSION_MODEL, wrapper if family.arguments else None),
-        (WrappersMP.APPLY_MODEL, wrapper.apply_model),
-        (WrappersMP.SAMPLER_SAMPLE, wrapper.sample),
-        (WrappersMP.PREDICT_NOISE, cache.step if cache else None),
-    ):
-        clone.remove_wrappers_with_key(kind, _KEY)
-        if function:
-            clone.add_wrapper_with_key(kind, _KEY, function)
-    for event, callback in ((CallbacksMP.ON_PRE_RUN, wrapper.before_run), (CallbacksMP.ON_CLEANUP, wrapper.after_run)):
-        clone.remove_callbacks_with_key(event, _KEY)
-        clone.add_callback_with_key(event, _KEY, callback)
-    return clone
+    return Wrapper(accelerator, cache)
 
 
 def _family(root: nn.Module) -> Family:
@@ -101,20 +114,35 @@ class Wrapper:
     def __deepcopy__(self, memo: dict[int, Any]) -> "Wrapper":
         return self
 
+    def by_type(self) -> dict[str, Callable[..., Any]]:
+        """The functions to register, by ComfyUI's wrapper type."""
+        from comfy.patcher_extension import WrappersMP
+
+        functions: dict[str, Any] = {
+            WrappersMP.DIFFUSION_MODEL: self if self._accelerator.family.arguments else None,
+            WrappersMP.APPLY_MODEL: self.apply_model,
+            WrappersMP.SAMPLER_SAMPLE: self.sample,
+            WrappersMP.PREDICT_NOISE: self._cache.step if self._cache else None,
+        }
+        return {kind: function for kind, function in functions.items() if function}
+
     def before_run(self, patcher: Any) -> None:
-        """Patches added downstream of our node are visible only when sampling starts."""
         pinning.restore(patcher)
+        self.start(patcher)
+
+    def start(self, patcher: Any) -> None:
+        """Patches added downstream of our node are visible only when sampling starts."""
         self._model, self._dynamic = weakref.ref(patcher.model), is_dynamic(patcher)
         self._is_patched = breaks_every_block(patcher.model_options.get("transformer_options", {}))
         if self._cache:
             self._cache.start(patcher)
         self._conflict = None
         if "torch_compile_kwargs" in patcher.model_options:
-            self._conflict = Reason("TorchCompileModel is applied too", "remove one of the two")
-        elif is_compiled(patcher.model.diffusion_model):
+            self._conflict = _TORCH_COMPILE
+        elif is_compiled(patcher.get_model_object("diffusion_model")):
             self._conflict = COMPILED
         elif patcher.get_additional_models_with_key("multigpu"):
-            self._conflict = Reason("the model is split over several GPUs", "use either the split or this node")
+            self._conflict = _SEVERAL_GPUS
         if self._conflict:
             self._accelerator.fall_back(self._conflict)
         self._patchers = list(map(weakref.ref, dict.fromkeys(patcher.model_patches_models())))
@@ -169,6 +197,7 @@ class Wrapper:
                 loaded: Any = {"version": weight_version(patcher and patcher.model), "dynamic": is_dynamic(patcher)}
                 pace: Any = {"needs_graphs": True, "is_patched": self._is_patched and network is root}
                 room = partial(model.memory_required, x.shape)
+                run = partial(accelerator.family.measured, network, "forward", run)
                 run = partial(accelerator.call, network, x, run, **loaded, **pace, activations=room)
         return run()
 
@@ -186,7 +215,7 @@ class Wrapper:
             except Fallback as fallback:
                 self._others[network] = f"a further network runs as stock: {fallback}"
         if isinstance(other := self._others[network], str):
-            own.report.fall_back(Reason(other))
+            own.report.fall_back(Reason(other, summary=_FURTHER))
             return None
         return other
 

@@ -11,6 +11,9 @@ from ...deploy.proxy import Classify, Kind
 from ...deploy.report import Work
 from ...graph.fallback import Fallback
 
+FOREIGN_KIND = "Its loader makes a kind of model that OneDiff does not support."
+"""The summary of the reason for an object that is not one of ComfyUI's own."""
+
 
 @dataclass(frozen=True)
 class Family:
@@ -20,6 +23,8 @@ class Family:
     classify: Classify
     work: Callable[[Any, str], Work]
     """How the arithmetic of the named method is spread over the network's layers."""
+    measured: Callable[[nn.Module, str, Callable[[], Any]], Any] = lambda network, method, call: call()
+    """Runs a call of the named method, and takes from it whatever `work` needs."""
     title: str | None = None
     """What the status calls it, if not `name`."""
     arguments: tuple[str, ...] = ()
@@ -47,7 +52,11 @@ class Family:
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         """A call's arguments by name."""
         if len(args) > len(self.arguments):
-            raise Fallback(f"the {self.name} is passed arguments that onediff-comfy does not know", "update it")
+            raise Fallback(
+                f"the {self.name} is passed arguments that onediff-comfy does not know",
+                "update it",
+                summary="This ComfyUI calls the model in a way that is new to OneDiff. Update onediff-comfy.",
+            )
         return dict(zip(self.arguments, args, strict=False), **kwargs)
 
 

@@ -2,73 +2,139 @@
 
 The two have one attribute dict, so an edit of either shows in both. The hook is in the class, so a copy stays hooked,
 and each call runs the object that it was made on, with whatever class and children that has by then.
+
+Because the dict is shared, a pack that saves or wraps a method can leave ours on the original network. So a method
+that was read from a hooked network goes through us only while its reader's node runs and the method is not replaced.
 """
 
+import copy
 import functools
 import inspect
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection
 from types import MethodType
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 
 from ...deploy.compiled import is_under_compile
 from ...deploy.subclass import subclass
 
-_originals: weakref.WeakKeyDictionary[nn.Module, tuple[nn.Module, type]] = weakref.WeakKeyDictionary()
-"""For each hooked object, the network that it stands for and the class that it was given."""
+_originals: weakref.WeakKeyDictionary[nn.Module, tuple[weakref.ref[nn.Module], weakref.ref[type]]]
+_originals = weakref.WeakKeyDictionary()
+"""Maps a hooked object to its original network and its hooked class. Both are weak, since either may reach the key."""
 
 
-def hooked(network: nn.Module, names: Iterable[str], run: Callable[..., Any]) -> nn.Module:
-    """A call of a method becomes `run(network, name, method, *args, **kwargs)`. `run` must not hold the network."""
+class Hook(NamedTuple):
+    """A call of a method in `names` becomes `run(network, name, method, *args, **kwargs)`."""
+
+    names: Collection[str]
+    run: Callable[..., Any]
+
+
+def hooked(network: nn.Module, hook: Hook) -> nn.Module:
     network = _unhooked(network)
-    kind = subclass(type(network), {name: _EntryPoint(type(network), name, run) for name in names})
-    made = object.__new__(kind)
-    object.__setattr__(made, "__dict__", vars(network))
-    _originals[made] = network, kind
-    return made
+    members: dict[str, Any] = {name: _EntryPoint(type(network), name, hook.run) for name in hook.names}
+    return _alias(network, subclass(type(network), {**members, "__deepcopy__": property(_deep_copier)}))
 
 
 def is_hooked(network: Any) -> bool:
-    return isinstance(network, nn.Module) and network in _originals
+    """Also true of a copy of a hooked network."""
+    return any(isinstance(member, _EntryPoint) for kind in type(network).__mro__ for member in vars(kind).values())
+
+
+def _alias(network: nn.Module, kind: Any) -> nn.Module:
+    made = object.__new__(kind)
+    object.__setattr__(made, "__dict__", vars(network))
+    _originals[made] = weakref.ref(network), weakref.ref(kind)
+    return made
 
 
 def _unhooked(network: nn.Module) -> nn.Module:
-    original, kind = _originals.get(network, (network, None))
-    return original if type(network) is kind and vars(network) is vars(original) else network
+    if network not in _originals:
+        return network
+    original, kind = (weak() for weak in _originals[network])
+    is_alias = isinstance(original, nn.Module) and type(network) is kind and vars(network) is vars(original)
+    return original if is_alias else network  # type: ignore[return-value]
 
 
-def _own_function(kind: type, name: str) -> Any:
-    """Without the hook of an earlier node of ours."""
+def _deep_copier(network: nn.Module) -> Callable[[dict[int, Any]], nn.Module]:
+    """Copies the original too, so that methods which are bound to it see later edits of the hooked copy."""
+    if (original := _unhooked(network)) is network:
+        raise AttributeError("__deepcopy__")
+    return lambda memo: _alias(copy.deepcopy(original, memo), type(network))
+
+
+def _executing() -> Any:
+    from comfy_execution.utils import get_executing_context
+
+    return get_executing_context()
+
+
+def _stock_function(kind: type, name: str) -> Any:
+    """The class's function, without the hook of an earlier node of ours."""
     function = getattr(kind, name)
     return getattr(function, "_hooked_function", function)
 
 
+class _Method:
+    """An entry point as read from a hooked network. It has the attributes of the stock method that it wraps."""
+
+    def __init__(self, run: Callable[..., Any], network: nn.Module, name: str, stock: Any) -> None:
+        self.__wrapped__, self._call = stock, functools.partial(run, network, name, stock)
+        self._state, self._name = vars(network), name
+        self._override, self._context = self._state.get(name), _executing()
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        context = _executing() or self._context  # A thread that the node has started has none.
+        is_current = context is self._context and self._state.get(self._name) is self._override
+        return (self._call if is_current and not is_under_compile() else self.__wrapped__)(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__wrapped__, name)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        return copy.deepcopy(self.__wrapped__, memo)
+
+
+def _stock_method(method: Any) -> Any:
+    return method.__wrapped__ if isinstance(method, _Method) else method
+
+
 class _EntryPoint:
-    """A method that also comes before an instance's own attribute of that name, which it then runs in its place."""
+    """A data descriptor, so that it also intercepts a method that was replaced on the instance."""
 
     def __init__(self, kind: type, name: str, run: Callable[..., Any]) -> None:
-        def method(instance: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-            if is_under_compile():
-                return _own_function(kind, name)(instance, *args, **kwargs)
-            network = _unhooked(instance)
-            function = _own_function(kind if network is instance else type(network), name)
-            return run(network, name, MethodType(function, network), *args, **kwargs)
+        def function(instance: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            if is_under_compile() or name in vars(instance) or not is_hooked(instance):
+                return _stock_function(kind, name)(instance, *args, **kwargs)
+            return self._bound(instance, None)(*args, **kwargs)
 
-        functools.update_wrapper(method, _own_function(kind, name))
-        vars(method)["_hooked_function"] = _own_function(kind, name)
-        self._method, self._name, self._run = method, name, run
+        functools.update_wrapper(function, _stock_function(kind, name))
+        vars(function)["_hooked_function"] = _stock_function(kind, name)
+        self._function, self._kind, self._name, self._run = function, kind, name, run
 
     def __get__(self, instance: nn.Module | None, owner: type) -> Any:
         if instance is None:
-            return self._method
-        if self._name in vars(instance) and inspect.getattr_static(type(instance), self._name) is self:
-            return functools.partial(self._run, _unhooked(instance), self._name, vars(instance)[self._name])
-        return MethodType(self._method, instance)
+            return self._function
+        override = _stock_method(vars(instance).get(self._name))
+        if is_under_compile():
+            return override or MethodType(self._function, instance)
+        is_super = inspect.getattr_static(type(instance), self._name) is not self
+        return MethodType(self._function, instance) if is_super else self._bound(instance, override)
 
     def __set__(self, instance: nn.Module, value: Any) -> None:
+        value = _stock_method(value)
+        if isinstance(value, MethodType) and value.__self__ is instance:
+            value = MethodType(getattr(value.__func__, "_hooked_function", value.__func__), _unhooked(instance))
         vars(instance)[self._name] = value
 
     def __delete__(self, instance: nn.Module) -> None:
         del vars(instance)[self._name]
+
+    def _bound(self, instance: nn.Module, override: Any) -> _Method:
+        network = _unhooked(instance)
+        if override is None:
+            function = _stock_function(self._kind if network is instance else type(network), self._name)
+            override = MethodType(function, network)
+        return _Method(self._run, network, self._name, override)

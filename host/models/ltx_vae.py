@@ -7,10 +7,11 @@ from torch import nn
 
 from ...deploy.call import Call, OnBreak
 from ...deploy.proxy import Kind
+from ...deploy.report import Work
 from ...graph.recorder import Recorder
 from ...graph.tree import fill, flatten
-from .discover import work_of_a_coder
 from .family import Family
+from .work import by_layer
 
 _STATE = "temporal_cache_state"
 
@@ -27,11 +28,15 @@ def vae() -> Family:
             Kind.BLOCK if isinstance(module, blocks) else Kind.CONTAINER if type(module) in containers else Kind.OTHER
         )
 
+    def work(network: nn.Module, method: str) -> Work:
+        resamplers = {ltx.DepthToSpaceUpsample: 4, ltx.SpaceToDepthDownsample: 1 / 4}
+        return by_layer(network, ["decoder" if method == "decode" else "encoder"], resamplers)
+
     return Family(
         "VAE",
         lambda network: isinstance(getattr(network, "decoder", None), ltx.Decoder),
         classify,
-        work_of_a_coder,
+        work,
         engines=("cuda",),
         labels=frozenset([_STATE]),
         call=StatefulCall,

@@ -13,7 +13,8 @@ from ..settings import Settings
 from ..weights.dynamic import is_dynamic
 from ..weights.version import weight_version
 from . import discover
-from .hooked import hooked
+from .family import FOREIGN_KIND
+from .hooked import Hook, hooked
 
 _TILE = 512 * 512
 _ACTIVATIONS_PER_VALUE = 1536
@@ -22,17 +23,21 @@ _ACTIVATIONS_PER_VALUE = 1536
 
 @or_stock("Upscaler")
 def accelerate(descriptor: Any, settings: Settings) -> Any:
+    entry, clone = hook(descriptor, settings), copy.copy(descriptor)
+    clone._model = hooked(descriptor._model, entry)
+    return clone
+
+
+def hook(descriptor: Any, settings: Settings) -> Hook:
     import comfy.model_management as manager
 
     if not isinstance(root := getattr(descriptor, "_model", None), nn.Module):
-        raise Fallback("it is not one of ComfyUI's own upscale models")
+        raise Fallback("it is not one of ComfyUI's own upscale models", summary=FOREIGN_KIND)
     accelerator = Accelerator(
         discover.family_of(root, "Upscaler"), settings, manager.get_torch_device(), descriptor.dtype
     )
     run = partial(_run, accelerator, is_dynamic(getattr(descriptor, "patcher", None)), descriptor.scale)
-    clone = copy.copy(descriptor)
-    clone._model = hooked(root, ["__call__"], run)
-    return clone
+    return Hook(["__call__"], run)
 
 
 def _run(
@@ -53,7 +58,7 @@ def _run(
     return accelerator.call(
         root,
         x,
-        partial(call, x, *args, **kwargs),
+        partial(accelerator.family.measured, root, "forward", partial(call, x, *args, **kwargs)),
         version=weight_version(root),
         dynamic=dynamic,
         activations=lambda: x.numel() * scale * _ACTIVATIONS_PER_VALUE,

@@ -17,26 +17,33 @@ from ..settings import Settings
 from ..weights.dynamic import is_dynamic
 from ..weights.version import weight_version
 from . import discover, ltx_vae, sd_vae, wan_vae
-from .hooked import hooked
+from .hooked import Hook, hooked
+
+_NO_NETWORK = "The checkpoint has no VAE, or its loader makes a kind that OneDiff does not support."
 
 
 @or_stock("VAE")
 def accelerate(vae: Any, settings: Settings) -> Any:
+    entry, clone = hook(vae, settings), copy.copy(vae)
+    clone.first_stage_model = hooked(vae.first_stage_model, entry)
+    return clone
+
+
+def hook(vae: Any, settings: Settings) -> Hook:
     root = getattr(vae, "first_stage_model", None)
     if root is None:
-        raise Fallback("it is not one of ComfyUI's own VAEs, or the checkpoint has none")
+        raise Fallback("it is not one of ComfyUI's own VAEs, or the checkpoint has none", summary=_NO_NETWORK)
     records = (module.vae() for module in (sd_vae, wan_vae, ltx_vae))
     record = next((each for each in records if each.recognises(root)), None)
     if sd_vae.is_fused_by_comfyui(root, vae.device, vae.vae_dtype):
-        raise Fallback("ComfyUI already runs this VAE on fused kernels of its own")
+        raise Fallback(
+            "ComfyUI already runs this VAE on fused kernels of its own",
+            summary="ComfyUI already speeds this VAE up by itself.",
+        )
     accelerator = Accelerator(record or discover.family_of(root, "VAE"), settings, vae.device, vae.vae_dtype)
     estimates = {"decode": vae.memory_used_decode, "encode": vae.memory_used_encode}
     estimates = {name: estimate for name, estimate in estimates.items() if hasattr(root, name)}
-    clone = copy.copy(vae)
-    clone.first_stage_model = hooked(
-        root, estimates, partial(_run, accelerator, is_dynamic(vae.patcher), bool(record), estimates)
-    )
-    return clone
+    return Hook(tuple(estimates), partial(_run, accelerator, is_dynamic(vae.patcher), bool(record), estimates))
 
 
 def _run(
@@ -58,7 +65,7 @@ def _run(
     return accelerator.call(
         root,
         x.new_empty(0, device=kwargs.get("device")),  # Some encoders move the frames to that device in parts.
-        partial(method, x, *args, **kwargs),
+        partial(accelerator.family.measured, root, name, partial(method, x, *args, **kwargs)),
         on_proxy=(method, on_proxy) if has_record else None,
         version=weight_version(root),
         dynamic=dynamic,

@@ -1,28 +1,30 @@
 """Keeps the last run and the last measurement of each workflow that a page has queued."""
 
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from ...graph.lru import LRU
 from ..status import tracking
-from ..status.wording import Line
 from . import history, last_run
-from .measuring import Measurement
+from .measuring import Measurement, Result
 
 _MOST_WAITING = 4096
+
+Name = tuple[str | None, str]
+"""The id of a user, and their page's name for a workflow."""
 
 
 @dataclass
 class _Workflow:
     run: dict[str, Any] | None = None
     measuring: Measurement | None = None
-    measured: list[Line] = field(default_factory=list)
+    measured: Result | None = None
 
 
 class Board:
-    """A workflow is named by the page, because copies of one file have the same id."""
+    """A workflow is named by its user and by the page, because copies of one file have the same id."""
 
     def __init__(self, queue: Any, ours: Collection[str]) -> None:
         self._queue, self._ours = queue, ours
@@ -31,19 +33,19 @@ class Board:
         """By prompt id. A prompt that failed validation stays here until newer ones push it out."""
         self._measurements: dict[Measurement, _Workflow] = {}
 
-    def claim(self, workflow: str, prompt_id: str) -> None:
+    def claim(self, workflow: Name, prompt_id: str) -> None:
         self._waiting[prompt_id] = self._workflows[workflow]
         if len(self._waiting) > _MOST_WAITING:
             del self._waiting[next(iter(self._waiting))]
 
-    def measure(self, name: str, measurement: Measurement) -> None:
+    def measure(self, name: Name, measurement: Measurement) -> None:
         workflow = self._measurements[measurement] = self._workflows[name]
-        workflow.measuring, workflow.measured = measurement, []
+        workflow.measuring, workflow.measured = measurement, None
 
-    def rename(self, workflow: str, was: str) -> None:
+    def rename(self, workflow: Name, was: Name) -> None:
         self._workflows[workflow], self._workflows[was] = self._workflows[was], _Workflow()
 
-    def view(self, name: str) -> dict[str, Any]:
+    def view(self, name: Name) -> dict[str, Any]:
         workflow = self._workflows[name]
         running = {item[1] for item in self._queue.get_current_queue_volatile()[0]}
         self.settle()
@@ -53,21 +55,21 @@ class Board:
             "running": bool(current),
             "building": [node_id for node_id, prompt_id in tracking.building.copy().items() if prompt_id in current],
             "measuring": workflow.measuring.left if workflow.measuring else 0,
-            "measured": [line._asdict() for line in workflow.measured],
+            "measured": [line._asdict() for line in workflow.measured.lines] if workflow.measured else [],
+            "measured_chart": workflow.measured and workflow.measured.chart,
         }
 
     def settle(self) -> bool:
         """Takes note of what has ended, before the user clears ComfyUI's history. Says whether a measurement has."""
-        history.add_reports(self._queue)
         ended = filter(None, map(partial(history.ended, self._queue), self._waiting))
         in_order = sorted(ended, key=lambda run: run.started)
         latest = {id(workflow := self._waiting.pop(run.id)): (workflow, run) for run in in_order}
         for workflow, run in latest.values():
             workflow.run = last_run.describe(run, self._ours)
-            if any(line.tone == "error" for line in workflow.measured):
-                workflow.measured = []
-        verdicts = {each: lines for each in self._measurements if (lines := each.follow(self._queue))}
-        for measurement, lines in verdicts.items():
+            if workflow.measured and any(line.tone == "error" for line in workflow.measured.lines):
+                workflow.measured = None
+        results = {each: result for each in self._measurements if (result := each.follow(self._queue))}
+        for measurement, result in results.items():
             if (workflow := self._measurements.pop(measurement)).measuring is measurement:
-                workflow.measuring, workflow.measured = None, lines
-        return bool(verdicts)
+                workflow.measuring, workflow.measured = None, result
+        return bool(results)

@@ -1,105 +1,102 @@
-"""What each of our nodes shows after a run, from ComfyUI's history of the prompt and our own record of it."""
+"""What the page shows after a run: a section for each of our nodes, each switched model file and each slow node."""
 
-from collections import Counter, defaultdict
-from collections.abc import Collection
-from dataclasses import replace
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 from ...deploy.report import Report
-from ..status import tracking, wording
+from ..status import stages, tracking, wording
 from ..status.tracking import Entry, Offer
 from ..status.wording import Line
-from ..switch.rewrite import is_added
-from .prompts import Prompt, ancestry, links, signatures, title
+from .chart import chart
+from .prompts import title
+from .run import Run
+from .sources import Sources
 
-
-class Run:
-    """A prompt that has ended. `item` is its entry in ComfyUI's history."""
-
-    def __init__(self, item: dict[str, Any]) -> None:
-        self.id: str = item["prompt"][1]
-        self.prompt: Prompt = item["prompt"][2]
-        messages = dict(item["status"]["messages"])
-        self.started: float = messages["execution_start"]["timestamp"] / 1000
-        self.seconds: float = item["status"]["messages"][-1][1]["timestamp"] / 1000 - self.started
-        self.cached: set[str] = set(messages.get("execution_cached", {}).get("nodes", ()))
-        self.error, self.cancel = messages.get("execution_error"), messages.get("execution_interrupted")
-
-    def entries(self) -> list[Entry]:
-        """Those of the nodes that finished. A cached node has those of the execution that ComfyUI reused."""
-        record, stop = list(tracking.entries), self.error or self.cancel
-        own = [e for e in record if e.prompt_id == self.id and not (stop and e.executing == stop["node_id"])]
-        earlier: dict[str | None, list[Entry]] = defaultdict(list)
-        for entry in record:
-            if entry.time < self.started + 1e-3:
-                earlier[entry.signature].append(entry)
-        reused = []
-        for key, mark in signatures(self.prompt).items() if self.cached else ():
-            if key in self.cached and mark in earlier:  # It may have had another id then, but our nodes had not.
-                upstream = {None, *ancestry(self.prompt, [key])}
-                alike = [e for e in earlier[mark] if e.node_id in upstream]
-                reused += [replace(e, executing=key) for e in alike if e.prompt_id == alike[-1].prompt_id]
-        return sorted(reused, key=lambda entry: entry.time) + own
-
-    def ending(self, reader: str | None) -> list[Line]:
-        """Why the run stopped early, as the node `reader` says it."""
-        if self.error:
-            failed = self.error["node_id"]
-            return [wording.failure(self.error, None if failed == reader else title(self.prompt[failed]))]
-        return [Line("The last run was cancelled.", "quiet")] if self.cancel else []
+_MODULE = "RELATIVE_PYTHON_MODULE"
+"""ComfyUI sets this on each node class, to a name such as "custom_nodes.a_pack"."""
+_NOTHING = Line("Nothing was sped up: the switch was off, and no speed-up node ran.", "quiet")
+_NO_MODEL = Line("Nothing was sped up: no sampler, VAE or upscaler ran through OneDiff.", "quiet")
 
 
 def describe(run: Run, ours: Collection[str]) -> dict[str, Any] | None:
     """None if the run is older than our record."""
     if len(tracking.entries) == tracking.entries.maxlen and tracking.entries[0].time > run.started:
         return None
-    entries = run.entries()
-    called = {e.content.model for e in entries if isinstance(e.content, Report)}
-    shown: dict[str, list[Entry]] = {key: [] for key, node in run.prompt.items() if node["class_type"] in ours}
-    for entry in entries:
-        shown.setdefault(entry.node_id or entry.executing, []).append(entry)
-    after_loader: dict[str, str] = {}
-    for key, node in run.prompt.items():  # The switch's nodes after one loader count as one.
-        if is_added(node) and (first := after_loader.setdefault(next(iter(links(node)), [key])[0], key)) != key:
-            shown[first] += shown.pop(key)
-    nodes = [_node(run, key, shown[key], called, ours) for key in run.prompt if key in shown]
-    return {"id": run.id, "nodes": [node for node in nodes if node["lines"]]}
+    entries, sources = run.entries(), Sources(run.prompt)
+    reported = [entry for entry in entries if isinstance(entry.content, Report)]
+    wired = [key for key, node in run.prompt.items() if node["class_type"] in ours and key != run.mark]
+    nodes = [_of_our_node(run, key, entries, reported, sources) for key in wired]
+    nodes += _of_the_switch(run, [entry for entry in reported if entry.node_id not in wired], sources)
+    nodes = [node for node in nodes if node["lines"]]
+    lines = run.ending(None) or ([] if nodes else [_NO_MODEL if run.mark else _NOTHING])
+    if (nodes or run.mark) and not (run.error or run.cancel):
+        nodes += _unreached(run, {entry.executing for entry in reported})
+    return {"id": run.id, "lines": [line._asdict() for line in lines], "chart": chart({"Total": run}), "nodes": nodes}
 
 
-def _node(run: Run, node_id: str, entries: list[Entry], called: set[str], ours: Collection[str]) -> dict[str, Any]:
-    """`called` are the kinds of model that the run called, through any of our nodes."""
-    node, reports = run.prompt[node_id], _reports(run, entries)
-    is_wired = node["class_type"] in ours and not is_added(node)
-    problems = [line for report in reports.values() for line in wording.problems(report)]
-    lines = (run.ending(node_id) if is_wired or entries else []) + problems
-    lines += [wording.headline(report, subject) for subject, report in reports.items()]
-    lines += [line for report in reports.values() for line in wording.remarks(report)]
-    lines += [Line(entry.content) for entry in entries if isinstance(entry.content, str)]
-    if is_wired and not (run.error or run.cancel):
-        used = {report.model for report in reports.values()}
-        offered = [entry.content.model for entry in entries if isinstance(entry.content, Offer)]
-        lines += [wording.unused(model, model in called) for model in offered if model not in used]
-    return {
-        "id": node_id,
-        "type": node["class_type"],
-        "title": title(node),
-        "added": not is_wired,
-        "lines": [line._asdict() for line in dict.fromkeys(lines)],
-        "problems": [line.text for line in problems],
-        "details": [text for subject, report in reports.items() for text in wording.details(report, subject)],
-    }
+def _of_our_node(
+    run: Run, node_id: str, entries: Sequence[Entry], reported: Sequence[Entry], sources: Sources
+) -> dict[str, Any]:
+    own = [entry for entry in entries if entry.node_id == node_id]
+    lines = [Line(entry.content) for entry in own if isinstance(entry.content, str)]
+    used = {entry.content.model for entry in own if isinstance(entry.content, Report)}
+    offered = [entry.content.model for entry in own if isinstance(entry.content, Offer)]
+    for model in [] if run.error or run.cancel else [model for model in offered if model not in used]:
+        others = [e.node_id for e in reported if isinstance(e.content, Report) and e.content.model == model]
+        later = (key for key in others if key and key in run.prompt and node_id in sources.chain(key, model))
+        successor = next((f"{title(run.prompt[key])} #{key}" for key in later), None)
+        lines.append(wording.unused(model, bool(others), successor))
+    node = run.prompt[node_id]
+    section = _section(run, f"{title(node)} #{node_id}", own, lines)
+    ending = [line._asdict() for line in run.ending(node_id)]
+    return section | {"id": node_id, "type": node["class_type"], "ending": ending, "lines": ending + section["lines"]}
 
 
-def _reports(run: Run, entries: list[Entry]) -> dict[str, Report]:
-    """One for each model and each node that called it, under a name for the two."""
-    callers = {e.executing: title(run.prompt[e.executing]) for e in entries if e.executing in run.prompt}
-    repeats = Counter(callers.values())
-    reports: dict[str, Report] = {}
+def _of_the_switch(run: Run, reported: Sequence[Entry], sources: Sources) -> list[dict[str, Any]]:
+    by_files: dict[str, list[Entry]] = {}
+    for entry in reported:
+        if isinstance(entry.content, Report):
+            files = sources.files(entry.executing, entry.content.model)
+            by_files.setdefault(" + ".join(files) or run.name(entry.executing), []).append(entry)
+    return [_section(run, heading, found) | {"added": True} for heading, found in by_files.items()]
+
+
+def _unreached(run: Run, reached: Collection[str]) -> Iterator[dict[str, Any]]:
+    """The slow nodes in which no model ran through us."""
+    import nodes
+
+    total = sum(stage["seconds"] for stage in run.stages)
+    for stage in run.stages:
+        if stage["stage"] in (stages.LOADING, stages.TEXT_ENCODING, stages.REST):
+            continue
+        for key, seconds in stage["nodes"].items():
+            if key in run.prompt and key not in reached and stages.is_slow(seconds, total):
+                module = getattr(nodes.NODE_CLASS_MAPPINGS.get(run.prompt[key]["class_type"]), _MODULE, "")
+                pack = module.removeprefix("custom_nodes.") if module.startswith("custom_nodes.") else None
+                could_be_wired = stage["stage"] in stages.RUN_A_MODEL and not (run.mark or pack)
+                lines = wording.unreached(run.name(key), seconds, pack, could_be_wired=could_be_wired)
+                yield _section(run, f"{title(run.prompt[key])} #{key}", [], lines)
+
+
+def _section(run: Run, heading: str, entries: Sequence[Entry], more: Sequence[Line] = ()) -> dict[str, Any]:
+    """It has one verdict for each model and each node that called it."""
+    reports: dict[tuple[str, float | None], Report] = {}
     for entry in entries:
         if isinstance(report := entry.content, Report):
-            subject = report.title or report.model
-            if entry.executing != entry.node_id and (caller := callers.get(entry.executing)):
-                subject += f" in {caller}" + (f" #{entry.executing}" if repeats[caller] > 1 else "")
+            subject, seconds = report.title or report.model, None
+            if entry.executing != entry.node_id and entry.executing in run.prompt:
+                subject += f" in {run.name(entry.executing)}"
                 subject += "" if entry.prompt_id == run.id else " (cached from an earlier run)"
-            reports.setdefault(subject, Report(report.model, report.engine, device=report.device)).add(report)
-    return reports
+                seconds = run.node_seconds.get(entry.executing)
+            reports.setdefault((subject, seconds), Report(report.model, "stock")).add(report)
+    lines = [
+        line
+        for (subject, seconds), report in reports.items()
+        for line in (wording.headline(report, subject, seconds), *wording.explanation(report))
+    ]
+    return {
+        "heading": heading,
+        "lines": [line._asdict() for line in (*lines, *dict.fromkeys(more))],
+        "problems": [line.text for report in reports.values() for line in wording.problems(report)],
+        "details": [text for (subject, _), report in reports.items() for text in wording.details(report, subject)],
+    }

@@ -2,18 +2,27 @@
 
 import time
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-from ...deploy.report import Report
-from ..status import wording
+from ...deploy.report import Report, Verdict, duration
+from ..status import stages, wording
 from ..status.wording import Line
-from . import history
-from .last_run import Run
+from . import chart, history
+from .run import Run
 
 _NOISE = 1.05
 """Two single runs that are closer than this ratio count as equal."""
 _SECONDS_TO_QUEUE = 30
 """A page that has not queued a run by then has gone away."""
+_RELOADED = (
+    "ComfyUI loaded models again in these runs, as it does with --cache-none, so they are not warm. Their times "
+    "include moving each model to the GPU."
+)
+
+
+class Result(NamedTuple):
+    lines: list[Line]
+    chart: dict[str, Any] | None = None
 
 
 class Measurement:
@@ -22,8 +31,8 @@ class Measurement:
         self._awaited = set(prompt_ids)
         self.left = len(prompt_ids)
 
-    def follow(self, queue: Any) -> list[Line] | None:
-        """Gives the verdict when no run is left. One that is cancelled or fails takes the others with it."""
+    def follow(self, queue: Any) -> Result | None:
+        """Gives the result when no run is left. One that is cancelled or fails takes the others with it."""
         import nodes
 
         with queue.mutex:
@@ -38,28 +47,42 @@ class Measurement:
                 if running & runs.keys():
                     nodes.interrupt_processing()
         self.left = len(runs) - len(over)
-        return None if self.left else self._verdict(over)
+        return None if self.left else self._result(over)
 
-    def _verdict(self, runs: Sequence[Run | None]) -> list[Line]:
+    def _result(self, runs: Sequence[Run | None]) -> Result:
         for run in runs:
             if run is None or run.cancel:
-                return [Line("The measurement was cancelled.", "quiet")]
+                return Result([Line("The measurement was cancelled.", "quiet")])
             if run.error:
-                return run.ending(None)
+                return Result(run.ending(None))
         _, ours, _, stock = (run for run in runs if run)
         reports = [entry.content for entry in ours.entries() if isinstance(entry.content, Report)]
-        times = f"Sampling and decoding took {ours.seconds:.2f} s, and {stock.seconds:.2f} s on stock."
-        answer = _answer(ours.seconds, stock.seconds, any(report.replays for report in reports))
-        causes = [line for report in reports for line in [*wording.problems(report), *wording.remarks(report)]]
-        method = Line("One warm run each way, of the workflow as it was when you asked.", "quiet")
-        return [answer, Line(times), *self._notes, *dict.fromkeys(causes), method]
+        seconds = _timed_seconds(ours), _timed_seconds(stock)
+        lines = [
+            _answer(*seconds, any(report.replays for report in reports)),
+            Line("A run took {:.2f} s, and {:.2f} s on stock, without loading and text encoding.".format(*seconds)),
+            *self._notes,
+        ]
+        slowed = [report for report in reports if report.verdict is not Verdict.SPED_UP]
+        lines += dict.fromkeys(line for report in slowed for line in wording.explanation(report))
+        if any(stage["stage"] == stages.LOADING for run in (ours, stock) for stage in run.stages):
+            lines.append(Line(_RELOADED, "warning"))
+        else:
+            lines.append(Line("One warm run each way, of the workflow as it was when you asked.", "quiet"))
+        return Result(lines, chart.chart({"OneDiff": ours, "Stock": stock}))
+
+
+def _timed_seconds(run: Run) -> float:
+    """Leaves out what a warm run would have found in ComfyUI's cache."""
+    untimed = (stages.LOADING, stages.TEXT_ENCODING)
+    return sum(stage["seconds"] for stage in run.stages if stage["stage"] not in untimed)
 
 
 def _answer(ours: float, stock: float, is_sped_up: bool) -> Line:
     if not is_sped_up:
         return Line("Nothing was sped up, so any difference is noise.", "warning")
     if stock > _NOISE * ours:
-        return Line(f"{stock / max(ours, 1e-3):.2f} times as fast as stock.", "good")
+        return Line(f"Saves {duration(stock - ours)} a run: {stock / max(ours, 1e-3):.2f} times as fast.", "good")
     if ours > _NOISE * stock:
-        return Line(f"Slower than stock: it takes {ours / max(stock, 1e-3):.2f} times as long.", "warning")
+        return Line(f"Slower than stock by {duration(ours - stock)} a run.", "warning")
     return Line("About as fast as stock.", "warning")

@@ -6,10 +6,14 @@ import uuid
 from collections.abc import Collection
 from typing import Any
 
+from ..status import stages
 from ..status.wording import Line
-from ..switch.rewrite import is_added, model_files
+from ..switch.rewrite import is_added
 from ..switch.setting import FLAG
 from .prompts import MODELS, Outputs, Prompt, ancestry, is_link, links, title, type_of, with_inputs, without_nodes
+
+END = "OneDiffMeasured"
+"""The type of the node that asks for a result. It shows nothing, so ComfyUI lists no asset for its run."""
 
 _PICTURES = ("LATENT", "IMAGE", "MASK")
 
@@ -73,17 +77,19 @@ def _in_order(prompt: Prompt) -> list[str]:
 
 def _workers(prompt: Prompt, outputs: Outputs, ours: Collection[str]) -> set[str]:
     """The nodes that make a picture from a sped-up model, however the model reaches them."""
-    # A loader may hand on an empty latent too, and loading is not what is measured.
-    before_added = {link[0] for node in prompt.values() if is_added(node) for link in links(node)}
+    is_switched = any(map(is_added, prompt.values()))
     carriers, workers = set(), set()
     for key in _in_order(prompt):
         node = prompt[key]
         gives = outputs.get(node["class_type"], ())
-        if is_added(node) or (node["class_type"] in ours and any(name in gives for name in MODELS)):
+        stage = stages.stage_of(prompt, key, outputs) if is_switched else None
+        if stage == stages.LOADING or (node["class_type"] in ours and any(name in gives for name in MODELS)):
+            carriers.add(key)  # A loader may hand on an empty latent too, but loading is not what is measured.
+        elif stage in stages.RUN_A_MODEL or any(
+            link[0] in carriers and type_of(link, prompt, outputs) not in _PICTURES for link in links(node)
+        ):
             carriers.add(key)
-        elif any(link[0] in carriers and type_of(link, prompt, outputs) not in _PICTURES for link in links(node)):
-            carriers.add(key)
-            if any(name in gives for name in _PICTURES) and not (key in before_added and any(model_files(node))):
+            if any(name in gives for name in _PICTURES):
                 workers.add(key)
     return workers
 
@@ -109,7 +115,7 @@ def _bypassed(prompt: Prompt, node_ids: Collection[str], outputs: Outputs) -> Pr
 
 
 def _request(variant: Prompt, workers: set[str], results: dict[str, Any], own_ends: list[str]) -> dict[str, Any]:
-    ends: Prompt = {key: {"class_type": "PreviewAny", "inputs": {"source": link}} for key, link in results.items()}
+    ends: Prompt = {key: {"class_type": END, "inputs": {"value": link}} for key, link in results.items()}
     nodes = variant | ends
     for key in workers:  # An undeclared input reaches only the key of ComfyUI's cache.
         nodes[key] = {**nodes[key], "inputs": {**nodes[key]["inputs"], "onediff_again": uuid.uuid4().hex}}
@@ -117,5 +123,5 @@ def _request(variant: Prompt, workers: set[str], results: dict[str, Any], own_en
         "prompt_id": str(uuid.uuid4()),
         "prompt": nodes,
         "partial_execution_targets": [*own_ends, *results],
-        "extra_data": {FLAG: False},
+        "extra_data": {FLAG: any(map(is_added, variant.values()))},
     }

@@ -3,7 +3,7 @@
 import graphlib
 import hashlib
 import json
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -20,7 +20,6 @@ _INPUTS = {
     "VAE": "vae",
     "UPSCALE_MODEL": "upscale_model",
     "LATENT": "samples",
-    "*": "value",
 }
 """The input that one of our nodes hands on, by its type."""
 _STOCK_LOADERS = {"ckpt_name": "CheckpointLoaderSimple", "control_net_name": "ControlNetLoader"}
@@ -34,7 +33,7 @@ def links(node: dict[str, Any]) -> list[list[Any]]:
     return [value for value in node.get("inputs", {}).values() if is_link(value)]
 
 
-def type_of(link: list[Any], prompt: Prompt, outputs: Outputs) -> str | None:
+def type_of(link: list[Any], prompt: Mapping[str, Any], outputs: Outputs) -> str | None:
     """None for a broken link, which ComfyUI's validation reports, and for an output that is a list of choices."""
     types = outputs.get(prompt.get(link[0], {}).get("class_type", ""), ())
     return types[link[1]] if 0 <= link[1] < len(types) and isinstance(types[link[1]], str) else None
@@ -89,6 +88,16 @@ def without_nodes(prompt: Prompt, ours: Outputs) -> Prompt:
 def title(node: dict[str, Any]) -> str:
     meta = node.get("_meta")
     return str((isinstance(meta, dict) and meta.get("title")) or node.get("class_type"))
+
+
+def model_files(node: Mapping[str, Any]) -> Iterator[str]:
+    """The model files that the node's own inputs name, each with its subfolder."""
+    import folder_paths
+
+    endings = (*folder_paths.supported_pt_extensions, ".gguf")
+    for value in node.get("inputs", {}).values():
+        if isinstance(value, str) and value[-16:].lower().endswith(endings):
+            yield value
 
 
 def ancestry(prompt: Mapping[str, Any], node_ids: Collection[str]) -> set[str]:

@@ -1,4 +1,4 @@
-"""What the pack adds to ComfyUI's server: the switch's prompt handler, the page's routes, and the history's reports."""
+"""What the pack adds to ComfyUI's server: the switch's prompt handler and the page's routes."""
 
 import asyncio
 import logging
@@ -11,9 +11,9 @@ from aiohttp import web
 from ..status import tracking
 from ..status.wording import Line
 from ..switch import setting
-from ..switch.rewrite import has_speedups, with_added
+from ..switch.rewrite import left_to_nodes, with_added, without_added
 from . import plan
-from .board import Board
+from .board import Board, Name
 from .measuring import Measurement
 from .prompts import outputs_of
 
@@ -63,7 +63,7 @@ class Routes:
     @web.middleware
     async def _around_request(self, request: web.Request, handler: Any) -> Any:
         path = request.path.removeprefix("/api")
-        if path.startswith("/history"):
+        if request.method == "POST" and path == "/history":  # It may be about to be cleared.
             self._settle()
         token = setting.request.set(request)
         try:
@@ -84,37 +84,42 @@ class Routes:
             body["prompt_id"] = body.get("prompt_id") or str(uuid.uuid4())
             queued = {"prompt_id": body["prompt_id"], "graph": workflow.get("id")}
             self._server.send_sync(QUEUED, queued, body["client_id"])
-        if setting.is_on(self._server.user_manager, extra) and not has_speedups(body["prompt"], workflow, self._ours):
-            body["prompt"] = with_added(body["prompt"])
+        prompt = body["prompt"] = without_added(body["prompt"])  # One that comes from the history has the mark.
+        if setting.is_on(self._server.user_manager, extra):
+            body["prompt"] = with_added(prompt, left_to_nodes(prompt, workflow, self._ours))
         return body
 
+    def _name(self, workflow: Any) -> Name:
+        return setting.user(self._server.user_manager), str(workflow)
+
     async def _status(self, request: web.Request) -> web.Response:
-        view = self._board.view(request.query.get("workflow", ""))
+        view = self._board.view(self._name(request.query.get("workflow", "")))
         view["switch"] = {"on": setting.is_on(self._server.user_manager, {}), "forced": setting.is_forced()}
         return web.json_response(view, headers={"Cache-Control": "no-store"})
 
     async def _claim(self, body: dict[str, Any]) -> None:
-        self._board.claim(str(body["workflow"]), str(body["prompt_id"]))
+        self._board.claim(self._name(body["workflow"]), str(body["prompt_id"]))
 
     async def _rename(self, body: dict[str, Any]) -> None:
-        self._board.rename(str(body["workflow"]), str(body["was"]))
+        self._board.rename(self._name(body["workflow"]), self._name(body["was"]))
 
     async def _plan(self, body: dict[str, Any]) -> list[dict[str, Any]]:
         import nodes
 
-        prompt, name, off = body["prompt"], str(body["name"]), None
+        prompt, name, off = body["prompt"], self._name(body["name"]), None
         await plan.validate(prompt)
-        if not has_speedups(prompt, {}, self._ours):
-            if has_speedups(prompt, body["workflow"], self._ours):
-                off = "its OneDiff nodes are bypassed or muted"
-            elif not setting.is_on(self._server.user_manager, {}):
-                off = "the switch is off"
+        is_on, wired = setting.is_on(self._server.user_manager, {}), left_to_nodes(prompt, {}, self._ours)
+        left = left_to_nodes(prompt, body["workflow"], self._ours)
+        if not wired:  # Then the measurement shows what the switch would do.
+            off = "its OneDiff nodes are bypassed or muted" if left else None if is_on else "the switch is off"
             prompt = with_added(prompt)
+        elif is_on:
+            prompt = with_added(prompt, left)
         outputs = outputs_of({node["class_type"] for node in prompt.values()})
         ends = {kind for kind in outputs if getattr(nodes.NODE_CLASS_MAPPINGS[kind], "OUTPUT_NODE", False)}
         requests, notes = plan.plan(prompt, outputs, outputs.keys() & self._ours, ends)
         if off:
-            notes.insert(0, Line(f"As it stands, this workflow runs at stock speed, because {off}.", "warning"))
+            notes.insert(0, Line(f"As it stands, this workflow does not run at this speed, because {off}.", "warning"))
         self._board.measure(name, Measurement([request["prompt_id"] for request in requests], notes))
         return requests
 

@@ -35,6 +35,8 @@ class Entry:
     signature: str | None
     """The signature of that node, by which a later prompt finds this entry if ComfyUI has the node cached."""
     time: float
+    caller: str = ""
+    """`executing`, unless a loop or another expansion added that node: then the id of the added node."""
 
 
 entries: deque[Entry] = deque(maxlen=2048)
@@ -124,7 +126,8 @@ def _add(node_id: str | None, content: Report | Offer | str) -> None:
     executing = shown(context.node_id) if context else ""
     prompt = ChainMap(progress.dynprompt.ephemeral_prompt, progress.dynprompt.original_prompt)
     mark = signatures({key: prompt[key] for key in ancestry(prompt, [executing])}).get(executing)
-    entries.append(Entry(content, shown(node_id), progress.prompt_id, executing, mark, time.time()))
+    caller = context.node_id if context else ""
+    entries.append(Entry(content, shown(node_id), progress.prompt_id, executing, mark, time.time(), caller))
 
 
 def _progress() -> Any:

@@ -1,12 +1,15 @@
-"""Puts a report, or the failure of a run, into the words that the page shows."""
+"""Puts a report, or the failure of a run, into the words that the page shows.
+
+Everything but `details` is for a user who knows ComfyUI and nothing of how this pack works.
+"""
 
 import re
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from ...deploy.backends import NoEngine
-from ...deploy.report import SLOWER_ON_CPU, Report
-from ...graph.fallback import Reason, Untrusted
+from ...deploy.report import SLOWER_ON_CPU, Report, Verdict, duration
+from ...graph.fallback import Note, Reason, Untrusted
 
 _PACK = Path(__file__).resolve().parents[2]
 _FRAME = re.compile(r'\s*File "(.+?)", line \d+')
@@ -16,6 +19,10 @@ _UNUSED = {
     "Upscaler": "Nothing was upscaled with it.",
     "VAE": "Nothing was encoded or decoded with it.",
 }
+_OWN_CODE = "OneDiff cannot speed up {} of this model's code, and no setting changes that."
+_CALLED_LAYERS = "Its quantised, streamed or custom layers run at their usual speed. The work between them is sped up."
+_NOTICEABLE = 0.1
+"""The share of the arithmetic in such layers from which the status mentions them."""
 
 
 class Line(NamedTuple):
@@ -23,41 +30,66 @@ class Line(NamedTuple):
     tone: Literal["good", "warning", "error", "plain", "quiet"] = "plain"
 
 
-def headline(report: Report, subject: str) -> Line:
-    if not report.replays:
-        return Line(f"{subject}: " + ", ".join(["not sped up", *report.times()]), "warning")
-    is_whole = not (report.reasons or report.is_slower_than_stock or report.graphs_are_off)
-    return Line(f"{subject}: " + ", ".join([report.share(), *report.times()]), "good" if is_whole else "warning")
+def headline(report: Report, subject: str, seconds: float | None = None) -> Line:
+    """`seconds` is the wall time of the node that called the model."""
+    text, times = f"{report.verdict.value.capitalize()}: {subject}", ", ".join(report.times())
+    if seconds is not None:
+        text += f", which took {duration(seconds)}"
+    return Line(f"{text} ({times})" if times else text, "good" if report.verdict is Verdict.SPED_UP else "warning")
 
 
 def problems(report: Report) -> list[Line]:
-    lines = [_fallback(reason, partly=report.replays > 0) for reason in report.reasons]
-    if report.is_slower_than_stock:
-        lines.append(Line(f"{SLOWER_ON_CPU}. It is for testing only.", "warning"))
-    return lines
+    """Why blocks, or the whole model, ran on stock code."""
+    texts = [f"{SLOWER_ON_CPU}. It is for testing only."] if report.is_slower_than_stock else []
+    summaries = [_summary(reason) for reason in report.reasons]
+    texts += filter(None, summaries)
+    if not all(summaries):
+        texts.append(_OWN_CODE.format("some" if report.replays else "any"))
+    return [Line(text) for text in dict.fromkeys(texts)]
 
 
-def remarks(report: Report) -> list[Line]:
-    patches, packs = ", ".join(sorted(report.opaque)), ", ".join(sorted(report.opaque_packs))
-    python = [f"Run as Python, at some cost in speed: {patches}" + (packs and f" (from {packs})")] if patches else []
-    return [Line(_sentence(text)) for text in [*python, *sorted(report.notes)]]
+def explanation(report: Report) -> list[Line]:
+    """The lines under a headline. A verdict short of "Sped up" always has one."""
+    texts = [line.text for line in problems(report)]
+    if report.work_in_called_layers >= _NOTICEABLE:
+        texts.append(_CALLED_LAYERS)
+    notes = [note for note in sorted(report.notes) if isinstance(note, Note)]
+    if report.verdict is not Verdict.SPED_UP and not (texts or any(note.costs_speed for note in notes)):
+        texts.append(_OWN_CODE.format("most" if report.verdict is Verdict.NOT else "some"))
+    texts += [note.summary for note in notes]
+    if report.opaque:
+        packs = ", ".join(sorted(report.opaque_packs))
+        subject = f"Code from {packs}" if packs else f"The patch {', '.join(sorted(report.opaque))}"
+        texts.append(f"{subject} takes full effect, at its usual speed.")
+    return [Line(text) for text in dict.fromkeys(texts)]
 
 
 def details(report: Report, subject: str) -> list[str]:
-    if report.engine == "stock":
-        return []
-    counts = f"{report.in_graphs} of {report.blocks} blocks ran {report.manner}, and {report.recordings} were built"
-    lines = [f"{subject}, on the {report.engine} engine: {counts}."]
+    lines = [f"{subject} ran on stock code."]
+    if report.engine != "stock":
+        lines = [f"{subject}, on the {report.engine} engine: {report.share()}; {report.block_counts()}."]
     if report.joined:
-        lines.append(f"{report.joined} of its {report.calls} calls ran as a full graph.")
-    if report.converted:
-        lines.append(f"Patches inside the graphs: {', '.join(sorted(report.converted))}.")
-    lines += [f"Because {r.cause}: {', '.join(sorted(blocks))}." for r, blocks in report.reasons.items() if blocks]
-    return lines
+        lines.append(f"{report.joined} of its {report.calls:.0f} calls ran as a full graph.")
+    for name, patches in ("Patches inside the graphs", report.converted), ("Run as Python", report.opaque):
+        lines += [f"{name}: {', '.join(sorted(patches))}."] if patches else []
+    for reason, blocks in report.reasons.items():
+        lines.append(f"Stock code because {reason}" + (f": {', '.join(sorted(blocks))}." if blocks else "."))
+    return lines + [_sentence(note[0].upper() + note[1:]) for note in sorted(report.notes)]
 
 
-def unused(model: str, another_was: bool) -> Line:
+def unreached(title: str, seconds: float, pack: str | None, *, could_be_wired: bool) -> list[Line]:
+    """For a slow node in which no model ran through us."""
+    why = f"OneDiff cannot speed up this node{f' from {pack}' if pack else ''}."
+    if could_be_wired:
+        why = 'Its model has no speed-up node. Add one, or tick "Speed up every workflow".'
+    return [Line(f"Not sped up: {title}, which took {duration(seconds)}", "warning"), Line(why)]
+
+
+def unused(model: str, another_was: bool, successor: str | None) -> Line:
+    """`successor` is the later speed-up node through which the same model ran."""
     name = "Model" if model == "UNet" else model
+    if successor:
+        return Line(f"{name}: {successor} took over, and has the status.", "quiet")
     if another_was:
         return Line(f"{name}: another was called in the last run. This one was merged into it or left aside.", "quiet")
     return Line(f"{name}: not used in the last run. {_UNUSED[model]}", "warning")
@@ -76,7 +108,7 @@ def failure(error: dict[str, Any], where: str | None) -> Line:
     elif packs[-1].resolve() == _PACK:
         advice = " Run it without the speed-up. If that works, please report this to onediff-comfy."
     else:
-        advice = f" It came from the pack {packs[-1].name}: update that pack, or bypass its nodes."
+        advice = f" It came from the pack {packs[-1].name}. An update of that pack may help."
     return Line(f"The run failed in {where}: {message}{advice}", "error")
 
 
@@ -86,12 +118,10 @@ def _pack_of(frame: str) -> Path | None:
     return next((path for path in [file, *file.parents] if path.parent.name == "custom_nodes"), None)
 
 
-def _fallback(reason: Reason, *, partly: bool) -> Line:
-    remedy = reason.remedy or (
-        "for full speed, bypass the node that does this" if isinstance(reason, Untrusted) else ""
-    )
-    text = f"{'Not at full speed' if partly else 'Stock speed'} because {_sentence(reason.cause)}"
-    return Line(f"{text} {_sentence(remedy[0].upper() + remedy[1:])}" if remedy else text, "warning")
+def _summary(reason: Reason) -> str:
+    if isinstance(reason, Untrusted) and not reason.summary:
+        return f"Code from {reason.pack or 'another node'} runs part of this model, so that part keeps its usual speed."
+    return reason.summary
 
 
 def _sentence(text: str) -> str:

@@ -1,1 +1,1 @@
-"""The switch "Speed up every workflow": it adds a node after each loader of a prompt, which no other node notices."""
+"""The switch "Speed up every workflow". It speeds up each model where it is called, and changes no node's inputs."""

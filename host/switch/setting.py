@@ -19,14 +19,19 @@ def is_forced() -> bool:
     return os.environ.get(VARIABLE, "").strip().lower() in ("1", "true", "yes", "on")
 
 
+def user(users: Any) -> str | None:
+    """The id of the user whose request this is. None if the server has several users, and this is none of them."""
+    try:
+        return str(users.get_request_user_id(_asking()))
+    except KeyError:
+        return None
+
+
 def is_on(users: Any, extra_data: Mapping[str, Any]) -> bool:
     if isinstance(wanted := extra_data.get(FLAG), bool):
         return wanted
-    if is_forced():
-        return True
-    asking = request.get(SimpleNamespace(headers={}))  # With no request, it is the default user.
-    try:
-        users.get_request_user_id(asking)
-    except KeyError:  # The server has several users, and this is none of them.
-        return False
-    return users.settings.get_settings(asking).get(SETTING) is True
+    return is_forced() or (user(users) is not None and users.settings.get_settings(_asking()).get(SETTING) is True)
+
+
+def _asking() -> Any:
+    return request.get(SimpleNamespace(headers={}))  # With no request, it is the default user.

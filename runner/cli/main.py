@@ -78,7 +78,7 @@ def _parser() -> argparse.ArgumentParser:
         help="JSON in UI or API format, a PNG or a WebP; default: SDXL + SAG + ControlNet",
     )
     add("--output", metavar="DIR", type=Path, default=Path("output"), help="default: ./output")
-    add("--accelerate", action="store_true", help="add the speed-up nodes to a workflow that has none of the pack's")
+    add("--accelerate", action="store_true", help="speed up the models that have no speed-up node, as the switch does")
     add("--engine", help="auto, oneflow or cuda, for all of the pack's nodes")
     add("--stand-ins", choices=["tiny", "full"], help="use seeded weights in place of the model files")
     add("--compare", action="store_true", help="also run without the pack's nodes; report the error and the speed")

@@ -4,7 +4,7 @@ import argparse
 import logging
 from typing import Any
 
-from ...host.switch.rewrite import has_speedups, is_added, with_added
+from ...host.switch.rewrite import is_added, left_to_nodes, with_added
 from ..compare import Comparison, compare
 from ..errors import RunnerError, UnknownNode
 from ..headless import Headless, read
@@ -46,22 +46,23 @@ def run(options: argparse.Namespace) -> Outcome:
         result = comfyui.run(prompt, on_node=lambda node: _show_progress(prompt, node), origin=source)
         soundness.check(result)
         _report(outcome, result)
+        has_replayed = any(report.replays and report.model in ("UNet", "ControlNet") for report in result.reports)
         del result  # It holds the models, and a comparison may need their memory.
         files = publish(comfyui.outputs, options.output)
         outcome.add("files", [str(file.absolute()) for file in files], *(f"Saved {file}" for file in files))
         if options.compare:
             log.info("Timing warm runs, with and without the pack's nodes")
-            _report_comparison(outcome, compare(comfyui, prompt))
+            _report_comparison(outcome, compare(comfyui, prompt), has_replayed)
     noise = [f"The picture is noise: it comes from {size} stand-ins, which have random weights."] if size else []
     outcome.add("stand_ins", size, *noise)
     return outcome
 
 
 def _accelerated(comfyui: Headless, prompt: Prompt, document: dict[str, Any]) -> Prompt:
-    if has_speedups(prompt, document, comfyui.our_nodes):
-        log.info("--accelerate adds nothing, because the workflow has this pack's nodes already")
-        return prompt
-    return with_added(prompt)
+    left = left_to_nodes(prompt, document, comfyui.our_nodes)
+    for socket, node in left.items():
+        log.info("--accelerate leaves each %s to %s", socket, node)
+    return with_added(prompt, left)
 
 
 def _edit(comfyui: Headless, prompt: Prompt, options: argparse.Namespace) -> str | None:
@@ -69,7 +70,7 @@ def _edit(comfyui: Headless, prompt: Prompt, options: argparse.Namespace) -> str
     info = comfyui.object_info()
     ours = {node_id: node for node_id, node in prompt.items() if node["class_type"] in comfyui.our_nodes}
     if not ours:
-        hint = "" if options.accelerate else "; --accelerate adds them"
+        hint = "" if options.accelerate else "; --accelerate speeds it up"
         log.warning("The workflow has none of this pack's nodes, so it runs at stock speed%s", hint)
     for node_id, node in ours.items():
         if options.engine and is_added(node):
@@ -100,7 +101,7 @@ def _report(outcome: Outcome, result: Result) -> None:
     outcome.add("step_seconds", result.step_seconds)
 
 
-def _report_comparison(outcome: Outcome, comparison: Comparison) -> None:
+def _report_comparison(outcome: Outcome, comparison: Comparison, has_replayed: bool) -> None:
     ours, stock = comparison.ours, comparison.stock
     data = {
         "error": comparison.error if comparison.error < float("inf") else None,  # JSON has no infinity.
@@ -108,11 +109,11 @@ def _report_comparison(outcome: Outcome, comparison: Comparison) -> None:
         "step_seconds": {"ours": ours.step_seconds, "stock": stock.step_seconds},
         "warm_seconds": {"ours": ours.seconds, "stock": stock.seconds},
     }
+    ratio = f"{comparison.step_ratio:.2f} times stock's speed" if has_replayed else "both sampled as stock"
     outcome.add(
         "compare",
         data,
         f"Latent error against stock: {comparison.error:.1e} (relative)",
-        f"Sampler step: {ours.step_seconds * 1000:.1f} ms, stock {stock.step_seconds * 1000:.1f} ms: "
-        f"{comparison.step_ratio:.2f} times stock's speed",
+        f"Sampler step: {ours.step_seconds * 1000:.1f} ms, stock {stock.step_seconds * 1000:.1f} ms: {ratio}",
         f"Warm run: {ours.seconds:.2f} s, stock {stock.seconds:.2f} s",
     )

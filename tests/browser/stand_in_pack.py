@@ -21,11 +21,14 @@ from onediff_comfy.runner import standins  # noqa: E402
 for model, stand_in in {
     "checkpoints/sd_xl_base_1.0.safetensors": "tiny_sdxl.safetensors",
     "checkpoints/second.safetensors": "tiny_sdxl.safetensors",
+    "checkpoints/a/model.safetensors": "tiny_sdxl.safetensors",
+    "checkpoints/b/model.safetensors": "tiny_sdxl.safetensors",
     "controlnet/diffusers_xl_canny_full.safetensors": "tiny_controlnet.safetensors",
 }.items():
     target = Path(folder_paths.models_dir, model)
     target.parent.mkdir(parents=True, exist_ok=True)
     shutil.copy(standins.provide(stand_in), target)
+Path(folder_paths.models_dir, "checkpoints/corrupt.safetensors").write_bytes(b"no checkpoint")
 standins.draw_picture(Path(folder_paths.get_input_directory(), "example.png"))
 
 
@@ -97,4 +100,20 @@ class SaveAndHandOn:
         return (samples,)
 
 
-NODE_CLASS_MAPPINGS = {node.__name__: node for node in (Meddler, WaitForCancel, SaveAndHandOn)}
+class Interpolate:
+    """Like RIFE, it names a model file and runs that model by itself."""
+
+    CATEGORY = "tests"
+    RETURN_TYPES = ("IMAGE",)
+    FUNCTION = "interpolate"
+
+    @classmethod
+    def INPUT_TYPES(cls):
+        return {"required": {"images": ("IMAGE",), "file": (["rife.pth"],), "seconds": ("FLOAT", {})}}
+
+    def interpolate(self, images, file, seconds):
+        time.sleep(seconds)
+        return (images,)
+
+
+NODE_CLASS_MAPPINGS = {node.__name__: node for node in (Meddler, WaitForCancel, SaveAndHandOn, Interpolate)}

@@ -4,6 +4,7 @@ import io
 import itertools
 import json
 import re
+import uuid
 
 import pytest
 from PIL import Image
@@ -72,15 +73,15 @@ def test_a_status_fits_its_node_and_survives_undo_a_tab_switch_and_a_reload(user
     document = small() | {"id": "5f0c1a52-8a55-4a0e-9d43-1f6f5d1c2b70"}
     first = user.open(document)
     user.page.get_by_role("button", name="Run", exact=True).first.click()
-    shown = {kind: user.status(kind, f"{model} in .*% of the work in graphs") for kind, model in SPEEDUPS.items()}
-    assert re.search(r"UNet in KSampler: 100% of the work in graphs, [\d.]+ m?s a step", shown["ModelSpeedup"])
-    assert all("OneFlow on a CPU is slower than stock" in text and "sped up" not in text for text in shown.values())
+    shown = {kind: user.status(kind, f"^Not sped up: {model} in .*OneFlow") for kind, model in SPEEDUPS.items()}
+    assert re.search(r"UNet in KSampler, which took [\d.]+ m?s \([\d.]+ m?s a step", shown["ModelSpeedup"])
+    assert all("OneFlow on a CPU is slower than stock" in text for text in shown.values())
     picture = "find('SaveImage').imgs?.[0] ?? document.querySelector(`[data-node-id='16'] img`)"
     assert user.wait(f"({picture})?.naturalWidth") == 64
     assert_no_overlap(user)
 
     saved, prompt = user.exported()
-    assert to_prompt(saved, object_info) == prompt and "of the work" not in json.dumps([saved, prompt])
+    assert to_prompt(saved, object_info) == prompt and "which took" not in json.dumps([saved, prompt])
 
     user.edit("find('ModelSpeedup').mode = 4")
     user.status("ModelSpeedup", "^Switched off")
@@ -95,7 +96,8 @@ def test_a_status_fits_its_node_and_survives_undo_a_tab_switch_and_a_reload(user
     user.wait(f"JSON.stringify([localStorage, sessionStorage]).includes({first!r})")
     user.reload()
     assert user.status("ModelSpeedup", "UNet") == shown["ModelSpeedup"]
-    user.page.get_by_text(re.compile("^UNet in KSampler: ")).click()
+    user.page.get_by_text(re.compile("^Not sped up: UNet in KSampler, ")).click()
+    user.page.locator(".onediff-panel section", has_text="UNet in KSampler").get_by_text("Details").click()
     user.page.locator(".onediff-panel").get_by_text("Patches inside the graphs: SAG").wait_for()
 
 
@@ -116,7 +118,7 @@ def test_a_run_that_ends_behind_another_tab_shows_in_its_own_even_in_a_subgraph(
     with user.page.expect_response("**/onediff_comfy/status*renamed*"):
         user.do("await workflows.renameWorkflow(workflows.activeWorkflow, `workflows/${value} renamed.json`)", first)
     user.do("app.canvas.setGraph(app.graph.nodes.find(node => node.subgraph).subgraph)")
-    user.status("ModelSpeedup", "UNet in KSampler: 100%")
+    user.status("ModelSpeedup", "UNet in KSampler, .*OneFlow")
 
 
 @needs_graphs
@@ -135,16 +137,16 @@ def test_the_status_is_true_of_each_run(user):
         find('ModelSpeedup').pos = [800, -90];
         set('ControlNetApplyAdvanced', 'strength', 0)""")
     user.run()
-    user.status("ModelSpeedup", "UNet in KSampler: 100%.*UNet in <b>Refine</b>: 100%")
+    user.status("ModelSpeedup", "UNet in KSampler, .*OneFlow.*UNet in <b>Refine</b>, .*OneFlow")
     user.status("ControlnetSpeedup", "^ControlNet: not used in the last run. Its strength may be 0")
     user.run()
-    user.status("ModelSpeedup", r"UNet in KSampler \(cached from an earlier run\): 100%")
+    user.status("ModelSpeedup", r"UNet in KSampler \(cached from an earlier run\).*OneFlow")
 
     for how, pattern in {
-        "reload": "^Model: not used in the last run. No sampler called it[^%]*$",
+        "reload": "^Model: not used in the last run. No sampler called it[^:]*$",
         "cancel": r"^The last run was cancelled\.$",
-        "replace": "^Stock speed because stand_in.*py replaced.*bypass the node[^%]*: not sped up[^%]*$",
-        "fail": "^The run failed in KSampler: <img src=x .* the pack stand_ins.py: update that pack[^%]*$",
+        "replace": "^Not sped up: UNet in KSampler, [^:]*Code from .* runs part of this model(?!.*OneFlow)",
+        "fail": "^The run failed in KSampler: <img src=x .* the pack stand_ins.py. An update of that pack may help.$",
     }.items():
         user.edit(f"find('Meddler').mode = 0; set('Meddler', 'how', {how!r})")
         user.run()
@@ -206,7 +208,7 @@ def test_a_subgraph_shows_the_status_of_our_nodes_on_a_badge(user, renderer):
     user.click_the_canvas()
     before = user.exported()[0]["nodes"]
     user.run()
-    user.badge("^OneDiff: OneFlow on a CPU is slower than stock")
+    user.badge("^OneDiff: Not sped up: UNet in KSampler, ")
     user.click_the_canvas()
     assert user.exported()[0]["nodes"] == before
     user.edit("app.graph.nodes.find(node => node.subgraph).mode = 4")
@@ -224,6 +226,49 @@ def test_the_second_model_of_a_merge_is_not_called_unused(user):
     statuses = user.page.locator(".onediff-status")
     statuses.locator(".onediff-quiet", has_text="merged").wait_for()
     assert not statuses.get_by_text("Model: not used").count()
+
+
+def test_our_loader_says_that_a_later_speedup_took_over(user):
+    user.open(plain())
+    user.edit("""
+        const loader = add('OneDiffCheckpointLoaderSimple');
+        loader.connect(0, find('ModelSpeedup'), 0);
+        loader.pos = [800, -190]""")
+    user.run()
+    user.status("ModelSpeedup", "UNet in KSampler")
+    user.panel().get_by_text("Model: Model Speedup #6 took over").wait_for()
+    assert "merged" not in user.panel().inner_text()
+
+
+def test_a_workflow_in_api_format_keeps_its_status_through_undo_and_a_change_of_tabs(user):
+    user.open(plain())
+    prompt, name = user.exported()[1], uuid.uuid4().hex[:8]
+    user.do("await app.loadApiJson(value.prompt, value.name)", {"prompt": prompt, "name": name})
+    user.wait(f"workflows.activeWorkflow.filename == {name!r}")
+    user.run()
+    shown = user.panel().get_by_text(re.compile("sped up: UNet in KSampler"))
+    shown.wait_for()
+    user.edit("set('KSampler', 'cfg', 3)")
+    user.do("await app.extensionManager.command.execute('Comfy.Undo')")
+    user.open(plain())
+    user.panel().get_by_text("There is no run of this workflow").wait_for()
+    user.switch_to(name)
+    shown.wait_for()
+
+
+def test_a_new_node_has_room_for_a_verdict_and_its_reason(user, renderer):
+    user.open(plain())
+    user.edit("""
+        const old = find('ModelSpeedup'), made = insert('ModelSpeedup', find('KSampler'), 'model');
+        feed(source(old, 'model'), made, 0);
+        app.graph.remove(old);
+        made.pos = [1300, 640]""")
+    user.run()
+    user.status("ModelSpeedup", "UNet in KSampler")
+    status = user.page.locator(".onediff-status", has_text="UNet in KSampler")
+    status.evaluate("box => box.append(box.lastChild.cloneNode(true))")
+    assert status.evaluate("box => box.lastChild.offsetTop - box.firstChild.offsetTop >= 45")
+    assert status.evaluate("box => box.scrollHeight <= box.clientHeight")
 
 
 def test_an_engine_that_cannot_run_here_names_the_remedy(user):

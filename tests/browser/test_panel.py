@@ -19,6 +19,13 @@ def switch(user):
     return user.panel().get_by_label("Speed up every workflow")
 
 
+def in_settings(user):
+    user.do("app.extensionManager.command.execute('Comfy.ShowSettingsDialog')")
+    dialog = user.page.get_by_role("dialog")
+    dialog.get_by_text("OneDiff", exact=True).first.click()
+    return dialog.get_by_role("checkbox", name="Speed up every workflow")
+
+
 def measure(user):
     user.panel().get_by_role("button", name="Measure against stock").click()
 
@@ -48,7 +55,7 @@ def test_the_switch_speeds_up_a_stock_workflow_and_leaves_no_trace_in_it(user, s
         second.connect(2, find('VAEDecode'), 'vae')""")
     types, stock = ran(user.run())
     assert ADDED not in types
-    user.panel().get_by_text("Nothing was sped up in the last run").wait_for()
+    user.panel().get_by_text("Nothing was sped up: the switch was off").wait_for()
 
     with user.page.expect_response(f"**/settings/{SWITCH}"):
         switch(user).check()
@@ -56,7 +63,7 @@ def test_the_switch_speeds_up_a_stock_workflow_and_leaves_no_trace_in_it(user, s
     user.page.get_by_role("alert").get_by_text("OneFlow on a CPU is slower than stock").wait_for()
     assert ADDED in types
     for model in ("UNet", "ControlNet", "VAE"):
-        user.panel().get_by_text(re.compile(f"^{model} in .*% of the work in graphs")).wait_for()
+        user.panel().get_by_text(re.compile(f"^Not sped up: {model} in ")).wait_for()
     files = ["diffusers_xl_canny_full.safetensors", "sd_xl_base_1.0.safetensors", "second.safetensors"]
     assert sorted(user.panel().locator("h4").all_inner_texts()) == files
     assert max(abs(a - b) for a, b in zip(ours.tobytes(), stock.tobytes(), strict=True)) <= 1
@@ -64,9 +71,58 @@ def test_the_switch_speeds_up_a_stock_workflow_and_leaves_no_trace_in_it(user, s
     assert not re.search(f"Speedup|{ADDED}", saved)
     assert "KSampler" in ours.info["prompt"]
 
-    user.open(small())
-    user.edit("bypass(/Speedup|ControlNetApply|Guidance/)")
-    assert not any(re.search(f"Speedup|{ADDED}", kind) for kind in ran(user.run())[0])
+    user.wait("JSON.stringify([localStorage, sessionStorage]).includes('second.safetensors')")
+    user.reload()
+    user.panel().get_by_text(re.compile("^Not sped up: VAE in ")).wait_for()
+    assert not user.page.get_by_text("The OneDiff tab of the sidebar has the details").count()
+
+
+@needs_graphs
+def test_the_switch_takes_the_models_that_no_wired_or_bypassed_node_is_for(user):
+    def replayed():
+        return {report["model"] for report in user.run()["onediff"]["reports"] if report["replays"]}
+
+    user.switch_elsewhere(True)
+    user.open(plain())
+    user.edit("find('CheckpointLoaderSimple').connect(0, find('KSampler'), 'model')")
+    assert replayed() == {"UNet", "VAE"}
+    user.edit("bypass(/ModelSpeedup/)")
+    assert replayed() == {"VAE"}
+    user.panel().get_by_text("to your node Model Speedup #6, which is bypassed").wait_for()
+
+
+def test_two_files_of_one_name_have_a_heading_each(user):
+    user.switch_elsewhere(True)
+    user.open(plain())
+    without_our_nodes(user)
+    user.edit("""
+        set('CheckpointLoaderSimple', 'ckpt_name', 'a/model.safetensors');
+        const second = add('CheckpointLoaderSimple');
+        second.widgets[0].value = 'b/model.safetensors';
+        second.connect(2, find('VAEDecode'), 'vae')""")
+    user.run()
+    for file, model in ("a/model.safetensors", "UNet"), ("b/model.safetensors", "VAE"):
+        user.panel().locator("section", has_text=file).get_by_text(f"sped up: {model} in ").wait_for()
+
+
+def test_a_run_that_fails_in_its_loader_says_so(user):
+    user.switch_elsewhere(True)
+    user.open(plain())
+    without_our_nodes(user)
+    user.edit("set('CheckpointLoaderSimple', 'ckpt_name', 'corrupt.safetensors')")
+    user.panel()
+    user.run()
+    panel = user.page.locator(".onediff-panel")
+    panel.get_by_text("The run failed in Load Checkpoint").wait_for()
+    assert "Nothing was sped up" not in panel.inner_text()
+
+
+def test_the_settings_dialog_shows_what_another_window_has_ticked(user):
+    user.switch_elsewhere(True)
+    box = in_settings(user)
+    user.until(box.is_checked)
+    box.uncheck()
+    user.until(lambda: user.page.request.get(f"/settings/{SWITCH}").json() is False)
 
 
 def test_the_box_follows_another_window_and_writes_only_when_it_is_clicked(user):
@@ -100,6 +156,8 @@ def test_a_forced_switch_is_ticked_and_says_why(user):
     user.open(plain())
     reason.wait_for()
     assert switch(user).is_checked() and switch(user).is_disabled()
+    box = in_settings(user)
+    assert box.is_checked() and box.is_disabled()
     assert user.page.request.get(f"/settings/{SWITCH}").json() is False
 
 
@@ -112,17 +170,16 @@ def test_the_page_measures_a_workflow_against_stock_and_saves_nothing(user, serv
     user.switch_elsewhere(True)  # It must not reach the stock runs.
     files, before = set(server.outputs.iterdir()), user.page.request.get("/history").json()
     measure(user)
-    answer = user.panel().get_by_text(re.compile(r"^Sampling and decoding took")).inner_text()
+    answer = user.panel().get_by_text(re.compile(r"^A run took")).inner_text()
     runs = [run for key, run in user.page.request.get("/history").json().items() if key not in before]
     kinds = [" ".join(node["class_type"] for node in run["prompt"][2].values()) for run in runs]
     assert [bool(re.search(f"Speedup|{ADDED}", each)) for each in kinds] == [True, True, False, False]
     messages = [dict(run["status"]["messages"]) for run in runs[1::2]]
     assert not any({"14", "15"} & set(said["execution_cached"]["nodes"]) for said in messages)
-    seconds = [
-        (said["execution_success"]["timestamp"] - said["execution_start"]["timestamp"]) / 1000 for said in messages
-    ]
+    seconds = [sum(stage["seconds"] for stage in run["onediff"]["stages"]) for run in runs[1::2]]
     assert [float(number) for number in re.findall(r"\d+\.\d+", answer)] == pytest.approx(seconds, abs=0.006)
     assert set(server.outputs.iterdir()) == files
+    assert not any(run["outputs"] for run in runs)  # The page would list each of those runs among the assets.
 
 
 @pytest.mark.parametrize(
@@ -151,7 +208,7 @@ def test_a_measurement_says_when_the_workflow_does_not_run_as_measured(user, not
     else:
         without_our_nodes(user)
     measure(user)
-    assert note in user.panel().locator(".onediff-measured", has_text="Sampling and decoding took").inner_text()
+    assert note in user.panel().locator(".onediff-measured", has_text="A run took").inner_text()
 
 
 def test_a_cancel_stops_the_whole_measurement(user, server):
@@ -176,5 +233,5 @@ def test_a_failed_measurement_is_forgotten_at_the_next_run(user):
     assert "<img src=x onerror=alert(1)> is no tensor" in failure.inner_text()
     user.edit("bypass(/Meddler/)")
     user.run()
-    user.panel().get_by_text(re.compile("^UNet in KSampler")).first.wait_for()
+    user.panel().get_by_text(re.compile("sped up: UNet in KSampler")).first.wait_for()
     assert not failure.count()

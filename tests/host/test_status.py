@@ -1,17 +1,21 @@
 """The figures and the words of the status. tests/browser shows them in the page."""
 
+from collections import Counter
+from dataclasses import replace
+from functools import partial
+
 import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from onediff_comfy.deploy.report import Report
-from onediff_comfy.graph.fallback import Reason
+from onediff_comfy.graph.fallback import Note, Reason
 from onediff_comfy.host.models import sd_unet, sd_vae
 from onediff_comfy.host.status import timing, wording
 from onediff_comfy.runner.locate import PACK
 from support.engines import make_cuda_runnable
 from support.rig import Rig
-from support.workflows import FAST, checkpoint, control, custom_node, node, picture, stock_net
+from support.workflows import CUSTOM_NODES, FAST, checkpoint, control, custom_node, node, picture, stock_net
 
 WORK = {"forward": (("a.big", 70), ("a.small", 5), ("b.conv", 25))}
 
@@ -39,6 +43,74 @@ def test_the_share_counts_only_layers_and_calls_that_ran_in_graphs(replayed, fel
     report = Report("UNet", "cuda", replays=1, replayed=replayed, reasons=reasons, work=WORK, calls=4)
     report.stock_calls = stock_calls
     assert report.share() == f"{share} of the work sped up"
+
+
+@pytest.mark.parametrize(
+    ("changes", "verdict", "why"),
+    [
+        ({}, "Sped up", None),
+        ({"notes": {"an internal remark"}}, "Sped up", None),
+        ({"notes": {Note("DeepCache (lossy) is on")}}, "Sped up", "DeepCache (lossy) is on."),
+        ({"notes": {Note("no room", "VRAM is short.", costs_speed=True)}}, "Partly sped up", "VRAM is short."),
+        ({"called": {"a": ["big", "small"], "b": ["conv"]}}, "Partly sped up", "Its quantised, streamed or custom"),
+        ({"replayed": {"b"}}, "Partly sped up", "OneDiff cannot speed up some of"),
+        ({"reasons": {Reason("it hands out views"): {"b"}}}, "Partly sped up", "OneDiff cannot speed up some of"),
+        ({"replayed": {"a.small"}}, "Not sped up", "OneDiff cannot speed up most of"),
+        ({"replays": 0, "reasons": {Reason("x", summary="Do this."): set()}}, "Not sped up", "Do this."),
+        ({"engine": "oneflow", "device": "cpu"}, "Not sped up", "OneFlow on a CPU is slower than stock."),
+    ],
+)
+def test_a_line_starts_with_its_verdict_and_leaves_our_own_terms_to_the_details(changes, verdict, why):
+    report = replace(Report("UNet", "cuda", replays=1, replayed={"a", "b"}, work=WORK, step_seconds=[0.02]), **changes)
+    headline, lines = wording.headline(report, "UNet in KSampler", 3.14), wording.explanation(report)
+    assert headline.text == f"{verdict}: UNet in KSampler, which took 3.1 s (20 ms a step)"
+    assert (headline.tone == "good") == (verdict == "Sped up")
+    assert [line.text[: len(why or "")] for line in lines] == ([why] if why else [])
+    details = " ".join(wording.details(report, "UNet")).lower()
+    assert "%" in details and all(text.lower() in details for text in [*report.notes, *report.fallbacks])
+
+
+def test_blocks_of_which_only_parts_replayed_are_counted_as_that():
+    report = Report("UNet", "cuda", replays=1, replayed={"a.big", "b.conv"}, reasons={Reason("x"): {"a", "b"}})
+    assert report.block_counts() == "parts of 2/2 blocks in graphs, 0 built"
+    report.replayed.add("c")
+    assert report.block_counts() == "1/3 blocks and parts of 2 more in graphs, 0 built"
+
+
+COUNTED = Counter()
+
+
+@custom_node
+def counted(vae):
+    """Counts each layer's multiplications with torch's hooks."""
+
+    def count(name, layer, given, made):
+        tensor = given[0] if getattr(layer, "transposed", False) else made
+        COUNTED[name] += tensor.numel() * layer.weight[0].numel()
+
+    for name, layer in vae.first_stage_model.named_modules():
+        if isinstance(layer, torch.nn.Linear | torch.nn.modules.conv._ConvNd):
+            layer.register_forward_hook(partial(count, name))
+    return vae
+
+
+@pytest.mark.parametrize("name", ["ace_vae", "taesd"])
+def test_the_share_of_a_found_vae_is_near_that_of_its_counted_multiplications(rig, name):
+    from onediff_comfy.runner.standins.zoo.nodes import NODES
+
+    def decoded(step):
+        samples = node.ZooLatent(name=name, size="tiny", shape=0)
+        return node.VAEDecode(vae=step(vae=node.ZooVae(name=name, size="tiny")), samples=samples)
+
+    CUSTOM_NODES.update(NODES)
+    COUNTED.clear()
+    report = rig.ours(decoded(node.VaeSpeedup)).vae
+    rig.stock(decoded(counted), fresh=True)
+    rig.comfyui.free_memory()
+    ours = report.replayed.difference(*report.reasons.values())
+    share = sum(n for path, n in COUNTED.items() if any(f"{path}.".startswith(f"{each}.") for each in ours))
+    assert report.work_in_graphs == pytest.approx(share / COUNTED.total(), abs=0.05)
+    assert sum(amount for _, amount in report.work["decode"]) == pytest.approx(COUNTED.total(), rel=0.2)
 
 
 @pytest.mark.parametrize("method", ["forward", "decode", "encode"])
@@ -69,14 +141,14 @@ def without_first_block(model):
     return model
 
 
-def test_a_replaced_block_costs_its_share_and_the_status_names_its_source_and_a_remedy(rig):
+def test_a_replaced_block_costs_its_share_and_the_status_names_its_source(rig):
     (run,) = rig.follows(picture(FAST, without_first_block), baseline=picture(), in_graphs=False)
     layers = dict(run.unet.work["forward"])
     lost = sum(amount for path, amount in layers.items() if path.startswith("input_blocks.1.0."))
     assert lost and run.unet.work_in_graphs == pytest.approx(1 - lost / sum(layers.values()))
-    (problem,) = wording.problems(run.unet)
-    assert "from test_status.py. For full speed, bypass" in problem.text
-    assert wording.headline(run.unet, "UNet").tone == "warning"
+    (problem,) = wording.explanation(run.unet)
+    assert "runs part of this model" in problem.text and "from test_status.py" in wording.details(run.unet, "")[1]
+    assert wording.headline(run.unet, "UNet").text.startswith("Partly sped up: UNet")
     rig.comfyui.free_memory()
 
 
@@ -94,7 +166,7 @@ def halved(model, slot):
 def test_a_patch_that_runs_as_python_is_named_with_its_source(rig, slot):
     (run,) = rig.follows(picture(FAST, lambda model: halved(model=model, slot=slot)), baseline=picture())
     assert run.unet.as_dict()["opaque"] == ["halve"]
-    assert wording.remarks(run.unet)[0].text == "Run as Python, at some cost in speed: halve (from test_status.py)."
+    assert wording.explanation(run.unet)[-1].text == "Code from test_status.py takes full effect, at its usual speed."
 
 
 def test_steps_in_which_any_model_built_are_not_timed(monkeypatch):
@@ -143,7 +215,7 @@ def test_another_packs_object_on_our_socket_passes_through_without_blaming_comfy
 @pytest.mark.parametrize(
     ("files", "kind", "advice"),
     [
-        (["custom_nodes/outer/a.py", "OURS/host/a.py", "custom_nodes/inner/b/c.py", "torch/d.py"], "", "pack inner:"),
+        (["custom_nodes/outer/a.py", "OURS/host/a.py", "custom_nodes/inner/b/c.py", "torch/d.py"], "", "pack inner."),
         (["custom_nodes/outer/a.py", "OURS/host/a.py", "comfy/ops.py"], "", "report this to onediff-comfy."),
         (["OURS/host/a.py"], "torch.OutOfMemoryError", "Use a smaller size or batch."),
         (["comfy/samplers.py"], "", "KSampler: no good."),

@@ -2,6 +2,7 @@
 
 import pytest
 
+from onediff_comfy.host.page.plan import END
 from onediff_comfy.host.switch.rewrite import NODE
 from onediff_comfy.runner.locate import PACK
 from onediff_comfy.runner.workflow.widgets import declared_inputs
@@ -44,7 +45,7 @@ HELP = PACK / "web/docs"
 
 @pytest.fixture(scope="module")
 def ours(comfyui):
-    return {name: info for name, info in comfyui.object_info().items() if name in comfyui.our_nodes - {NODE}}
+    return {name: info for name, info in comfyui.object_info().items() if name in comfyui.our_nodes - {NODE, END}}
 
 
 def help_page(name):
@@ -84,5 +85,5 @@ def test_description_tooltips_and_help(ours, name):
 
 def test_no_stray_help_page_and_none_that_would_collide_on_windows():
     pages = set(HELP.rglob("*.md"))
-    assert pages == {help_page(name) for name in [*EVERY, NODE]}
+    assert pages == {help_page(name) for name in [*EVERY, NODE, END]}
     assert len({str(page).lower() for page in pages}) == len(pages)

@@ -93,7 +93,7 @@ def test_a_script_gets_the_speed_up_its_reports_and_the_stock_picture(server):
     assert json.loads(ours.info["prompt"]) == prompt
     status = server.status("script")
     assert status["switch"] == {"on": True, "forced": True}
-    assert [each["title"] for each in status["run"]["nodes"]] == ["tiny_sdxl.safetensors"]
+    assert [each["heading"] for each in status["run"]["nodes"]] == ["tiny_sdxl.safetensors"]
 
 
 def test_a_prompt_with_new_ids_or_from_the_history_keeps_its_cache_and_its_reports(server):
@@ -103,15 +103,32 @@ def test_a_prompt_with_new_ids_or_from_the_history_keeps_its_cache_and_its_repor
     assert summary(again) == [("2sample", "UNet", True, True), ("2decode", "VAE", True, True)]
 
 
-def test_a_sampler_that_ran_a_model_of_its_own_is_named(server):
+def test_a_sampler_that_loads_its_own_model_is_sped_up(server):
     alone = {
         "empty": workflow()["empty"],
         "sample": node("AllInOne", latent=["empty", 0]) | {"_meta": {"title": "Does it all"}},
         "show": node("PreviewAny", source=["sample", 0]),
     }
-    assert summary(server.run(alone, "alone")) == [("sample", "UNet", False, False)]
+    assert summary(server.run(alone, "alone")) == [("sample", "UNet", True, False)]
     (shown,) = server.status("alone")["run"]["nodes"]
-    assert shown["title"] == "Does it all" and "a model that the switch never saw" in shown["problems"][0]
+    assert shown["heading"] == "Does it all" and "UNet in Does it all" in shown["lines"][0]["text"]
+
+
+def test_the_history_has_the_runs_seconds_by_stage(server):
+    prompt = workflow()
+    prompt["text"]["inputs"]["text"] = prompt["load"]["inputs"]["again"] = uuid.uuid4().hex
+    history = server.run(prompt)
+    stages = history["onediff"]["stages"]
+    assert [(stage["stage"], list(stage["nodes"])) for stage in stages[:4]] == [
+        ("loading", ["load"]),
+        ("text_encoding", ["text"]),
+        ("sampling", ["sample"]),
+        ("decoding", ["decode"]),
+    ]
+    assert stages[-1]["stage"] == "rest" and {stage["verdict"] for stage in stages} == {"not sped up"}
+    built = {report["node"]: report["build_seconds"] for report in history["onediff"]["reports"]}
+    assert [stage["build_seconds"] for stage in stages[2:4]] == [built["sample"], built["decode"]]
+    assert all(stage["seconds"] == sum(stage["nodes"].values()) > stage["build_seconds"] for stage in stages[:4])
 
 
 @pytest.mark.parametrize("how", ["interrupt", "delete"])

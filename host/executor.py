@@ -1,0 +1,118 @@
+"""Wraps ComfyUI's execution of each prompt, for which it has no hook: applies the switch and times the nodes.
+
+Everything else that is replaced in ComfyUI is put back when the prompt ends.
+"""
+
+import functools
+import logging
+import time
+from collections import ChainMap
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from ..deploy.report import Report
+from ..graph.fallback import Fallback, Reason
+from .needs import require
+from .page import history
+from .page.prompts import Prompt
+from .settings import Settings
+from .status import stages, tracking
+from .status.node_clock import NodeClock
+from .switch import cache_keys
+from .switch.calls import Switch
+from .switch.lending import lent
+from .switch.rewrite import is_added, without_added
+
+log = logging.getLogger("onediff_comfy")
+
+_OWN_SAMPLER = Reason(
+    "this node does not sample through ComfyUI's samplers",
+    summary="This node samples with code of its own, which OneDiff cannot reach.",
+)
+
+
+def install() -> None:
+    try:
+        execution = require("execution", "PromptExecutor IsChangedCache reset_progress_state add_progress_handler")
+        execute = require(execution.PromptExecutor, "execute_async").execute_async
+        require("comfy.sampler_helpers", "prepare_model_patcher")
+    except Fallback as fallback:
+        log.warning("onediff-comfy: the switch does nothing and runs are not timed, because %s", fallback)
+        return
+
+    @functools.wraps(execute)
+    async def execute_async(executor: Any, prompt: Prompt, prompt_id: str, *args: Any, **kwargs: Any) -> Any:
+        run = _PromptRun(prompt, prompt_id)
+        with run.watched():
+            result = await execute(executor, run.as_sent, prompt_id, *args, **kwargs)
+        try:
+            executor.history_result[history.KEY] = history.summary(prompt, prompt_id, executor, run.finish())
+        except Exception:  # The user's pictures must reach the history all the same.
+            log.exception("onediff-comfy could not read a run. Please report this")
+        return result
+
+    execution.PromptExecutor.execute_async = execute_async
+
+
+class _PromptRun:
+    def __init__(self, prompt: Prompt, prompt_id: str) -> None:
+        self._id, self._clock, self._started = prompt_id, NodeClock(), time.perf_counter()
+        self._mark = next((key for key, node in prompt.items() if is_added(node)), None)
+        self.as_sent = prompt if self._mark is None else without_added(prompt)
+        self._switch, position = None, cache_keys.OFF
+        if self._mark is not None:
+            inputs = prompt[self._mark].get("inputs", {})
+            engine, left = inputs.get("engine", "auto"), inputs.get("left", {})
+            self._switch, position = Switch(Settings(engine, self._mark), left), f"{engine} {sorted(left)}"
+        self._keys = cache_keys.CacheKeys(position)
+        self._dynprompt: Any = None
+
+    @contextmanager
+    def watched(self) -> Iterator[None]:
+        import execution
+
+        reset = execution.reset_progress_state
+
+        def reset_progress_state(prompt_id: str, dynprompt: Any, *args: Any, **kwargs: Any) -> None:
+            reset(prompt_id, dynprompt, *args, **kwargs)
+            if prompt_id == self._id and self._dynprompt is None:
+                self._dynprompt = dynprompt
+                execution.add_progress_handler(self._clock.handler())
+
+        with ExitStack() as stack:
+            stack.enter_context(lent(execution, "reset_progress_state", reset_progress_state))
+            stack.enter_context(self._keys.applied())
+            if self._switch:
+                stack.enter_context(self._switch.on())
+            yield
+
+    def finish(self) -> list[dict[str, Any]]:
+        """Reports the samplers that the switch did not reach, and returns the run's stages."""
+        self._clock.stop()
+        seconds, graph = time.perf_counter() - self._started, self._dynprompt
+        reports: dict[str, list[Report]] = {}
+        for entry in list(tracking.entries):
+            if entry.prompt_id == self._id and isinstance(entry.content, Report):
+                reports.setdefault(entry.caller, []).append(entry.content)
+        executions = []
+        for key, node_seconds in self._clock.seconds.items():
+            stage = stages.stage_of(ChainMap(graph.ephemeral_prompt, graph.original_prompt), key)
+            has_sampled = stage == stages.SAMPLING and key in self._clock.with_progress
+            if self._switch and has_sampled and all(report.model != "UNet" for report in reports.get(key, ())):
+                reports.setdefault(key, []).append(self._report_own_sampler(key))
+            executions.append(
+                stages.Execution(graph.get_display_node_id(key), stage, node_seconds, reports.get(key, ()))
+            )
+        if self._switch:
+            self._keys.note_sped_up(reports)
+        return stages.add_up(executions, seconds)
+
+    def _report_own_sampler(self, node_id: str) -> Report:
+        from comfy_execution.utils import CurrentNodeContext
+
+        report = Report("UNet", "stock", reasons={_OWN_SAMPLER: set()}, title="Model")
+        with CurrentNodeContext(self._id, node_id):
+            tracking.track(self._mark, report)
+        tracking.log_report(self._mark, report)
+        return report

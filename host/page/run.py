@@ -1,0 +1,57 @@
+"""A prompt that has ended, as ComfyUI's history and our own record have it."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from ..status import tracking, wording
+from ..status.tracking import Entry
+from ..status.wording import Line
+from ..switch.rewrite import is_added
+from .prompts import Prompt, ancestry, signatures, title
+
+
+class Run:
+    """A prompt that has ended. `events` are the status messages of ComfyUI's executor."""
+
+    def __init__(self, prompt_id: str, prompt: Prompt, events: Sequence[Any], stages: list[dict[str, Any]]) -> None:
+        self.id, self.prompt, self.stages, messages = prompt_id, prompt, stages, dict(events)
+        self.mark = next((key for key, node in prompt.items() if is_added(node)), None)
+        """The id of the switch's node, if the switch was on."""
+        self.started: float = messages["execution_start"]["timestamp"] / 1000
+        self.node_seconds: dict[str, float] = defaultdict(float)
+        """For the nodes that executed."""
+        for stage in stages:
+            for node_id, seconds in stage["nodes"].items():
+                self.node_seconds[node_id] += seconds
+        self.cached: set[str] = set(messages.get("execution_cached", {}).get("nodes", ()))
+        self.error, self.cancel = messages.get("execution_error"), messages.get("execution_interrupted")
+
+    def entries(self) -> list[Entry]:
+        """Those of the nodes that finished. A cached node has those of the execution that ComfyUI reused."""
+        record, stop = list(tracking.entries), self.error or self.cancel
+        own = [e for e in record if e.prompt_id == self.id and not (stop and e.executing == stop["node_id"])]
+        earlier: dict[str | None, list[Entry]] = defaultdict(list)
+        for entry in record:
+            if entry.time < self.started + 1e-3:
+                earlier[entry.signature].append(entry)
+        reused = []
+        for key, mark in signatures(self.prompt).items() if self.cached else ():
+            if key in self.cached and mark in earlier:  # It may have had another id then, but our nodes had not.
+                upstream = {None, self.mark, *ancestry(self.prompt, [key])}
+                alike = [e for e in earlier[mark] if e.node_id in upstream]
+                reused += [replace(e, executing=key) for e in alike if e.prompt_id == alike[-1].prompt_id]
+        return sorted(reused, key=lambda entry: entry.time) + own
+
+    def ending(self, reader: str | None) -> list[Line]:
+        """Why the run stopped early, as the node `reader` says it."""
+        if self.error:
+            failed = self.error["node_id"]
+            return [wording.failure(self.error, None if failed == reader else self.name(failed))]
+        return [Line("The last run was cancelled.", "quiet")] if self.cancel else []
+
+    def name(self, node_id: str) -> str:
+        """The node's title, with its id if another node has that title too."""
+        own = title(self.prompt.get(node_id, {"class_type": node_id}))
+        return f"{own} #{node_id}" if sum(title(node) == own for node in self.prompt.values()) > 1 else own

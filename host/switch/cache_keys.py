@@ -1,0 +1,60 @@
+"""Keeps ComfyUI from reusing a picture that was made with the switch in another position.
+
+A switched prompt has the same nodes as a stock one, so ComfyUI's cache would take them for equal. The nodes that run a
+model get the switch's position added to their `IS_CHANGED` value. Loaders and text encoders stay shared.
+"""
+
+from collections import ChainMap
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
+from typing import Any
+
+from ..page.prompts import ancestry, signatures
+from ..status.stages import RUN_A_MODEL, stage_of
+from .lending import lent
+
+OFF = "off"
+_MOST = 4096
+
+_positions: dict[str, str] = {}
+"""By signature, for nodes that ran a model although their sockets do not show it: the position of their first run."""
+
+
+class CacheKeys:
+    def __init__(self, position: str) -> None:
+        self._position = position
+        self._signatures: dict[str, str] = {}
+        self._dynprompt: Any = None
+
+    def applied(self) -> AbstractContextManager[None]:
+        import execution
+
+        keys = self
+
+        class IsChangedCache(execution.IsChangedCache):
+            async def get(self, node_id: str) -> Any:
+                changed = await super().get(node_id)
+                return [changed, keys._position] if keys._differs(self.dynprompt, node_id) else changed
+
+        return lent(execution, "IsChangedCache", IsChangedCache)
+
+    def note_sped_up(self, node_ids: Iterable[str]) -> None:
+        """Records that these nodes ran a model through the switch, and so did the nodes that expanded into them."""
+        for node_id in node_ids if self._dynprompt else ():
+            while node_id is not None:
+                if node_id in self._signatures:
+                    _positions.setdefault(self._signatures[node_id], self._position)
+                node_id = self._dynprompt.get_parent_node_id(node_id)
+        for signature in list(_positions)[:-_MOST]:
+            del _positions[signature]
+
+    def _differs(self, dynprompt: Any, node_id: str) -> bool:
+        if self._dynprompt not in (None, dynprompt) or (self._position == OFF and not _positions):
+            return False
+        self._dynprompt, prompt = dynprompt, ChainMap(dynprompt.ephemeral_prompt, dynprompt.original_prompt)
+        if stage_of(prompt, node_id) in RUN_A_MODEL:
+            return self._position != OFF
+        if node_id not in self._signatures:
+            wanted = ancestry(prompt, [node_id]) if self._signatures else prompt
+            self._signatures = signatures({key: prompt[key] for key in wanted}) | self._signatures
+        return _positions.get(self._signatures.get(node_id, ""), self._position) != self._position
