@@ -11,7 +11,7 @@ from ...register_comfy import gguf
 
 
 class LoadedWeights(WeightSource):
-    """For the length of a call, fp16 and fp32 parameters lose that class.
+    """For the length of a call, fp16 and fp32 parameters and buffers lose that class.
 
     torch would pass it on to every activation that is computed from them, and a graph takes only plain tensors.
     """
@@ -24,14 +24,14 @@ class LoadedWeights(WeightSource):
     @contextmanager
     def acquire(self, root: nn.Module, x: Tensor, version: Hashable) -> Iterator[None]:
         if version is None or version != self._version:
-            tables = [module._parameters for module in root.modules()]
+            tables = [table for module in root.modules() for table in (module._parameters, module._buffers)]
             self._labels = set(filter(gguf.is_label, {type(each) for table in tables for each in table.values()}))
             self._tables = [table for table in tables if self._labels.intersection(map(type, table.values()))]
             self._version, self.saves_host_time = version, bool(self._labels)
         labelled = [each for table in self._tables for each in table.values() if type(each) in self._labels]
         dense = [(tensor, type(tensor)) for tensor in labelled if gguf.is_dense(tensor)]
         for tensor, _ in dense:
-            tensor.__class__ = nn.Parameter
+            tensor.__class__ = nn.Parameter if isinstance(tensor, nn.Parameter) else Tensor
         try:
             yield
         finally:

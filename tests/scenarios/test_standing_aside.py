@@ -198,6 +198,6 @@ def test_training_a_lora_runs_as_stock_and_the_next_picture_does_not(rig):
         runs.append(queue())
     stock, ours = runs
     assert distance(ours.value, stock.value) <= tolerance(unet_dtype())
-    assert not ours.unet.replays and "being trained" in ours.unet.line()
+    assert not any(report.replays for report in ours.reports) and "being trained" in " ".join(ours.lines)
     rig.comfyui.free_memory()
     rig.follows(picture(FAST, size=(64, 64)))

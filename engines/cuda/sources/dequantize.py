@@ -37,14 +37,27 @@ def _field(start, index, BITS: tl.constexpr, SPAN: tl.constexpr):
 
 
 @triton.jit
-def _fields(start, group, BITS: tl.constexpr, SPAN: tl.constexpr):
-    """`_field` for the 16 values of each group, which lie in 16 consecutive bytes. It loads them in pairs."""
+def _fields(start, group, BITS: tl.constexpr, SPAN: tl.constexpr, ALIGNED: tl.constexpr = False):
+    """`_field` for the 16 values of each group, which lie in 16 consecutive bytes.
+
+    They are loaded as one vector if they are `ALIGNED` to 16 bytes, and else in pairs.
+    """
     PER_BYTE: tl.constexpr = 8 // BITS
     first = 16 * group
     start += first // (SPAN * PER_BYTE) * SPAN + first % SPAN
-    pairs = tl.load(start.to(tl.pointer_type(tl.uint16)) + tl.arange(0, 8)[None, :]).to(tl.int32)
-    pairs >>= first // SPAN % PER_BYTE * BITS
-    return tl.join(pairs, pairs >> 8).reshape(group.shape[0], 16) & ((1 << BITS) - 1)
+    words = tl.load(
+        start.to(tl.pointer_type(tl.int32 if ALIGNED else tl.int16)) + tl.arange(0, 4 if ALIGNED else 8)[None, :]
+    )
+    words = words.to(tl.int32) >> (first // SPAN % PER_BYTE * BITS)
+    if ALIGNED:
+        words = tl.join(words, words >> 16).reshape(group.shape[0], 8)
+    return tl.join(words, words >> 8).reshape(group.shape[0], 16) & ((1 << BITS) - 1)
+
+
+@triton.jit
+def _float(q):
+    """Converts a small unsigned integer by writing it into the significand of 2**23, which is faster than a cast."""
+    return (q | 0x4B000000).to(tl.float32, bitcast=True) - 8388608.0
 
 
 @triton.jit
@@ -92,10 +105,10 @@ def _large_block(block, group, FORMAT: tl.constexpr):
         first, second, third = _byte(column), _byte(column + 4), _byte(column + 8)
         scale = tl.where(group < 8, first & 63, (third & 15) | (first >> 6 << 4))
         minimum = tl.where(group < 8, second & 63, (third >> 4) | (second >> 6 << 4))
-        q = _fields(block + (48 if FORMAT == "Q5_K" else 16), group, 4, 32)
+        q = _fields(block + (48 if FORMAT == "Q5_K" else 16), group, 4, 32, True)
         if FORMAT == "Q5_K":
-            q |= _fields(block + 16, group, 1, 32) << 4
-        values = _half(block) * scale * q - _half(block + 2) * minimum
+            q |= _fields(block + 16, group, 1, 32, True) << 4
+        values = _half(block) * scale * _float(q) - _half(block + 2) * minimum
     return values
 
 
