@@ -28,7 +28,7 @@ log = logging.getLogger("onediff_comfy")
 
 _OWN_SAMPLER = Reason(
     "this node does not sample through ComfyUI's samplers",
-    summary="This node samples with code of its own, which OneDiff cannot reach.",
+    summary="This node did not use ComfyUI's samplers, and OneDiff cannot reach a model that a node runs by itself.",
 )
 
 

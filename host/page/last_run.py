@@ -73,7 +73,7 @@ def _unreached(run: Run, reached: Collection[str]) -> Iterator[dict[str, Any]]:
             if key in run.prompt and key not in reached and stages.is_slow(seconds, total):
                 module = getattr(nodes.NODE_CLASS_MAPPINGS.get(run.prompt[key]["class_type"]), _MODULE, "")
                 pack = module.removeprefix("custom_nodes.") if module.startswith("custom_nodes.") else None
-                could_be_wired = stage["stage"] in stages.RUN_A_MODEL and not (run.mark or pack)
+                could_be_wired = stage["stage"] in stages.RUN_A_MODEL and not run.mark
                 lines = wording.unreached(run.name(key), seconds, pack, could_be_wired=could_be_wired)
                 yield _section(run, f"{title(run.prompt[key])} #{key}", [], lines)
 

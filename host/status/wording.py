@@ -54,7 +54,8 @@ def explanation(report: Report) -> list[Line]:
     if report.work_in_called_layers >= _NOTICEABLE:
         texts.append(_CALLED_LAYERS)
     notes = [note for note in sorted(report.notes) if isinstance(note, Note)]
-    if report.verdict is not Verdict.SPED_UP and not (texts or any(note.costs_speed for note in notes)):
+    is_explained = texts or any(note.costs_speed or report.stock_calls for note in notes)
+    if report.verdict is not Verdict.SPED_UP and not is_explained:
         texts.append(_OWN_CODE.format("most" if report.verdict is Verdict.NOT else "some"))
     texts += [note.summary for note in notes]
     if report.opaque:
@@ -79,9 +80,10 @@ def details(report: Report, subject: str) -> list[str]:
 
 def unreached(title: str, seconds: float, pack: str | None, *, could_be_wired: bool) -> list[Line]:
     """For a slow node in which no model ran through us."""
-    why = f"OneDiff cannot speed up this node{f' from {pack}' if pack else ''}."
+    node = f"this node from {pack}" if pack else "this node"
+    why = f"OneDiff cannot speed up {node}."
     if could_be_wired:
-        why = 'Its model has no speed-up node. Add one, or tick "Speed up every workflow".'
+        why = f'The model in {node} has no speed-up node. Try one, or tick "Speed up every workflow".'
     return [Line(f"Not sped up: {title}, which took {duration(seconds)}", "warning"), Line(why)]
 
 

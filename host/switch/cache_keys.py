@@ -4,14 +4,17 @@ A switched prompt has the same nodes as a stock one, so ComfyUI's cache would ta
 model get the switch's position added to their `IS_CHANGED` value. Loaders and text encoders stay shared.
 """
 
+import logging
 from collections import ChainMap
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any
 
 from ..page.prompts import ancestry, signatures
 from ..status.stages import RUN_A_MODEL, stage_of
 from .lending import lent
+
+log = logging.getLogger("onediff_comfy")
 
 OFF = "off"
 _MOST = 4096
@@ -24,6 +27,8 @@ class CacheKeys:
     def __init__(self, position: str) -> None:
         self._position = position
         self._signatures: dict[str, str] = {}
+        self._answers: dict[str, bool] = {}
+        """ComfyUI asks about a node once for each of its descendants."""
         self._dynprompt: Any = None
 
     def applied(self) -> AbstractContextManager[None]:
@@ -51,7 +56,17 @@ class CacheKeys:
     def _differs(self, dynprompt: Any, node_id: str) -> bool:
         if self._dynprompt not in (None, dynprompt) or (self._position == OFF and not _positions):
             return False
-        self._dynprompt, prompt = dynprompt, ChainMap(dynprompt.ephemeral_prompt, dynprompt.original_prompt)
+        self._dynprompt = dynprompt
+        if node_id not in self._answers:
+            try:
+                prompt = ChainMap(dynprompt.ephemeral_prompt, dynprompt.original_prompt)
+                self._answers[node_id] = self._needs_position(prompt, node_id)
+            except Exception:  # Here it would end ComfyUI's worker. An expansion's inputs can be any objects.
+                log.debug("onediff-comfy could not read node %s", node_id, exc_info=True)
+                self._answers[node_id] = True
+        return self._answers[node_id]
+
+    def _needs_position(self, prompt: Mapping[str, Any], node_id: str) -> bool:
         if stage_of(prompt, node_id) in RUN_A_MODEL:
             return self._position != OFF
         if node_id not in self._signatures:

@@ -266,9 +266,10 @@ def test_a_new_node_has_room_for_a_verdict_and_its_reason(user, renderer):
     user.run()
     user.status("ModelSpeedup", "UNet in KSampler")
     status = user.page.locator(".onediff-status", has_text="UNet in KSampler")
-    status.evaluate("box => box.append(box.lastChild.cloneNode(true))")
-    assert status.evaluate("box => box.lastChild.offsetTop - box.firstChild.offsetTop >= 45")
-    assert status.evaluate("box => box.scrollHeight <= box.clientHeight")
+    fits = "box => box.scrollHeight <= box.clientHeight"
+    assert status.evaluate(fits)
+    status.evaluate("box => box.lastChild.innerText = 'A reason\\nof three\\nlines'")
+    assert status.evaluate(fits)
 
 
 def test_an_engine_that_cannot_run_here_names_the_remedy(user):

@@ -47,7 +47,7 @@ def test_the_switch_speeds_up_a_stock_workflow_and_leaves_no_trace_in_it(user, s
             server.outputs / saved["filename"]
         )
 
-    user.open(small())
+    name = user.open(small())
     without_our_nodes(user)
     user.edit("""
         const second = add('CheckpointLoaderSimple');
@@ -71,7 +71,7 @@ def test_the_switch_speeds_up_a_stock_workflow_and_leaves_no_trace_in_it(user, s
     assert not re.search(f"Speedup|{ADDED}", saved)
     assert "KSampler" in ours.info["prompt"]
 
-    user.wait("JSON.stringify([localStorage, sessionStorage]).includes('second.safetensors')")
+    user.wait(f"JSON.stringify([localStorage, sessionStorage]).includes({name!r})")
     user.reload()
     user.panel().get_by_text(re.compile("^Not sped up: VAE in ")).wait_for()
     assert not user.page.get_by_text("The OneDiff tab of the sidebar has the details").count()
@@ -209,6 +209,20 @@ def test_a_measurement_says_when_the_workflow_does_not_run_as_measured(user, not
         without_our_nodes(user)
     measure(user)
     assert note in user.panel().locator(".onediff-measured", has_text="A run took").inner_text()
+
+
+def test_the_assets_show_the_users_pictures_and_nothing_of_a_measurement(user):
+    def listed():
+        """The page's assets are the finished jobs that have something to show."""
+        return [job["id"] for job in user.page.request.get("/api/jobs").json()["jobs"] if job.get("preview_output")]
+
+    if not user.page.request.get("/api/jobs").ok:
+        pytest.skip("this ComfyUI has no list of jobs")
+    user.open(plain())
+    own, before = user.run()["prompt"][1], listed()
+    measure(user)
+    user.panel().get_by_text(re.compile("^A run took")).wait_for()
+    assert own in before and listed() == before
 
 
 def test_a_cancel_stops_the_whole_measurement(user, server):

@@ -190,6 +190,23 @@ def test_the_switch_reaches_tiled_coding_and_an_upscaler(rig, monkeypatch):
     assert [report.model for report in ours.reports if report.replays] == ["Upscaler", "VAE", "VAE"]
 
 
+def test_a_second_switched_prompt_builds_nothing_under_dynamic_vram(rig, dynamic):
+    for seed, chain in enumerate([[], [lora("a")]]):
+        latent = picture(*chain, controls=[control(stock_net())], size=(32, 32), seed=seed)
+        ours, stock = both(rig, node.VAEDecode(samples=latent, vae=checkpoint()[2]))
+        assert distance(ours.value, stock.value) <= tolerance(vae_dtype())
+        assert len(ours.reports) == 3 and all(report.replays and not report.fallbacks for report in ours.reports)
+    assert ours.recordings == 0 and ours.unet.joined
+
+
+@pack_node(("LATENT",), seed="INT")
+def expands_into_a_sampler(seed):
+    from comfy_execution.graph_utils import GraphBuilder
+
+    graph = GraphBuilder()
+    return {"result": (graph.node("Test_switch_does_it_all", seed=seed).out(0),), "expand": graph.finalize()}
+
+
 def test_a_kind_of_model_that_is_left_to_a_node_runs_as_wired_and_the_rest_is_sped_up(rig):
     latent = small(latent=small(FAST), seed=2)
     ours, _ = both(rig, node.VAEDecode(samples=latent, vae=checkpoint()[2]), {"MODEL": "Mine #4"}, rig.engine)
@@ -208,11 +225,11 @@ def does_it_all(seed):
     )
 
 
-@pytest.mark.parametrize("sampler", ["KSampler", "Test_switch_does_it_all"])
+@pytest.mark.parametrize("sampler", ["KSampler", "Test_switch_does_it_all", "Test_switch_expands_into_a_sampler"])
 def test_comfyui_reuses_loaders_but_no_picture_from_the_other_position_of_the_switch(rig, sampler):
     rig.comfyui.stand_in(FIRST)
     rig.comfyui.free_memory()
-    prompt, output = rig._prompt(small() if sampler == "KSampler" else does_it_all(seed=1), None)
+    prompt, output = rig._prompt(small() if sampler == "KSampler" else getattr(node, sampler)(seed=1), None)
     on = switched(rig, prompt)
     runs = [rig.comfyui.run(each) for each in (on, on, prompt, prompt, on)]
     executed = [set(run.node_seconds) for run in runs]
