@@ -18,6 +18,7 @@ first_calls: list[torch.Tensor] = []
 step_ends: list[Any] = []
 """The instants that a node with steps of its own has noted."""
 
+_INTO_THE_STREAM = ("out_layers.3", "to_out.0", "ff.net.2", "proj_in", "attn.proj", "_mlp.2", "linear2")
 _LARGE = [3, 17]
 _nodes: dict[str, type] = {"Discard": Discard, **NODES}
 
@@ -86,7 +87,7 @@ def large_channels(model: Any) -> Any:
     """As in trained weights, two channels of all that is added to a residual stream are 100 times the others."""
     lora = {}
     for name, weight in model.model.state_dict().items():
-        if name.endswith(("out_layers.3.weight", "to_out.0.weight", "ff.net.2.weight", "proj_in.weight")):
+        if name.endswith(tuple(f"{layer}.weight" for layer in _INTO_THE_STREAM)):
             up, layer = 99 * torch.eye(len(weight))[:, _LARGE], name.removesuffix(".weight")
             lora |= {f"{layer}.lora_up.weight": up, f"{layer}.lora_down.weight": weight[_LARGE].float()}
     return comfy.sd.load_lora_for_models(model, None, lora, 1, 0)[0]

@@ -1,9 +1,8 @@
-"""The two-level kernels' FLOP a clock for each multiprocessor, on SDXL's shapes at 1024x1024 with cond and uncond.
+"""Prints the rate of the kernels for RTX cards in FLOP a clock for each SM, with all conversions, beside torch's.
 
-It keeps to 16 multiprocessors and to an RTX card's builds. A GeForce's limit is 1,024, and 512 with fp32 sums.
+It keeps to 16 SMs and to an RTX card's builds. A GeForce's limit is 1,024, and 512 with fp32 accumulation.
 """
 
-import itertools
 import runpy
 import time
 from collections.abc import Iterator
@@ -17,61 +16,116 @@ runpy.run_path(str(Path(__file__).parents[1] / "__main__.py"))["import_clone"]()
 
 import card  # noqa: E402
 
-from onediff_comfy.engines.cuda import race  # noqa: E402
-from onediff_comfy.engines.cuda.kernels import launch, two_level  # noqa: E402
+from onediff_comfy.engines.cuda import autotune, fused, tunables  # noqa: E402
+from onediff_comfy.engines.cuda.eager import attention_backends  # noqa: E402
+from onediff_comfy.engines.cuda.kernels import KERNELS  # noqa: E402
+from onediff_comfy.engines.cuda.support import require_kernels  # noqa: E402
 
 _CORES, _CLOCKS = 16, 20_000_000
-_TRANSFORMERS = [(8192, 640, 10, 5), (2048, 1280, 60, 6)]
+_SDXL_TRANSFORMERS = [(8192, 640, 10, 5), (2048, 1280, 60, 6)]
 """Tokens, width, layers and blocks."""
-_CONVOLUTIONS = {
+_SDXL_CONVOLUTIONS = {
     (128, 320): {320: 7, 640: 2, 960: 1},
     (64, 640): {320: 1, 640: 6, 960: 1, 1280: 1, 1920: 1},
     (32, 1280): {640: 1, 1280: 10, 1920: 1, 2560: 2},
 }
 """For the picture's side and the output channels, the number of 3x3 layers with each number of input channels."""
+_VAE_CONVOLUTIONS = {
+    (128, 512): {512: 10},
+    (256, 512): {512: 6},
+    (512, 256): {512: 1, 256: 5},
+    (1024, 128): {256: 1, 128: 5},
+}
 
-Layers = Iterator[tuple[str, int, int, Any]]
-"""A name, how often the layer occurs, its operations and its call."""
-
-
-def draw(*shape: int) -> torch.Tensor:
-    return torch.randn(shape, dtype=torch.float16, device="cuda") / 8
-
-
-def products() -> Layers:
-    for tokens, width, layers, blocks in _TRANSFORMERS:
-        x, weight, bias, square = draw(tokens, width), draw(width, width), draw(width), 2 * tokens * width**2
-        calls = {
-            "Q, K and V": (layers, 3, two_level.two_level_linears, x, *draw(3, width, width)),
-            "square": (3 * layers + 2 * blocks, 1, two_level.two_level_linear, x, weight, bias, x),
-            "GEGLU": (layers, 8, two_level.two_level_geglu, x, draw(8 * width, width), draw(8 * width)),
-            "down": (layers, 4, two_level.two_level_linear, draw(tokens, 4 * width), draw(width, 4 * width), bias, x),
-        }
-        for name, (count, squares, *call) in calls.items():
-            yield f"{width}, {name}", count, squares * square, partial(*call)
+Layers = Iterator[tuple[int, int, Any, tuple[Any, ...]]]
+"""How often a layer occurs, its FLOP, its operation and its arguments."""
 
 
-def convolutions() -> Layers:
-    for (side, outputs), counts in _CONVOLUTIONS.items():
+def draw(dtype: torch.dtype, *shape: int) -> torch.Tensor:
+    return torch.randn(shape, dtype=dtype, device="cuda") / 8
+
+
+fp16, bf16 = partial(draw, torch.float16), partial(draw, torch.bfloat16)
+
+
+def sdxl_gemms() -> Layers:
+    for tokens, width, layers, blocks in _SDXL_TRANSFORMERS:
+        x, bias, square = fp16(tokens, width), fp16(width), 2 * tokens * width**2
+        yield layers, 3 * square, fused.two_level_linears, (x, *fp16(3, width, width))
+        yield 3 * layers + 2 * blocks, square, fused.two_level_linear, (x, fp16(width, width), bias, x)
+        yield layers, 8 * square, fused.two_level_geglu, (x, fp16(8 * width, width), fp16(8 * width))
+        yield layers, 4 * square, fused.two_level_linear, (fp16(tokens, 4 * width), fp16(width, 4 * width), bias, x)
+
+
+def gemms(rows: int, *layers: tuple[int, int, int]) -> Layers:
+    for count, columns, depth in layers:
+        args = bf16(rows, depth), bf16(columns, depth), bf16(columns), None
+        yield count, 2 * rows * columns * depth, fused.two_level_linear, args
+
+
+def convolutions(draw: Any, batch: int, layers: dict[tuple[int, int], dict[int, int]]) -> Layers:
+    for (side, outputs), counts in layers.items():
         for inputs, count in counts.items():
-            x, weight = draw(2, side, side, inputs).movedim(3, 1), draw(outputs, 3, 3, inputs).movedim(3, 1)
-            call = partial(two_level.two_level_convolve, x, weight, 1, 1, draw(outputs), None, None)
-            yield f"{side}x{side}, {inputs} to {outputs}", count, 4 * side**2 * weight.numel(), call
+            x, weight = draw(batch, side, side, inputs).movedim(3, 1), draw(outputs, 3, 3, inputs).movedim(3, 1)
+            args = x, weight, 1, 1, draw(outputs), None, None
+            yield count, 2 * batch * side**2 * weight.numel(), fused.two_level_convolve, args
+
+
+def wan_vae_convolutions() -> Layers:
+    for channels, height, width in ((384, 120, 208), (192, 240, 416), (96, 480, 832)):
+        parts = [bf16(1, frames, height, width, channels).movedim(4, 1) for frames in (2, 4)]
+        weight = bf16(channels, channels, 3, 3, 3)
+        args = 0, parts, weight, (1, 1, 1), (0, 1, 1), (1, 1, 1), 1
+        yield 6, 8 * height * width * weight.numel(), fused.two_level_convolve_frames, args
+
+
+def attention(draw: Any, width: int, tokens: int, heads: int) -> Layers:
+    q, k, v = (8 * draw(1, tokens, heads, width).transpose(1, 2) for _ in range(3))
+    yield 1, 4 * heads * width * tokens**2, fused.attention, (q, k, v, None)
+
+
+WORKS = {
+    "SDXL's GEMMs, fp16": sdxl_gemms(),
+    "SDXL's convolutions, fp16": convolutions(fp16, 2, _SDXL_CONVOLUTIONS),
+    "Flux's GEMMs": gemms(
+        4608, (1, 9216, 3072), (1, 3072, 3072), (1, 12288, 3072), (1, 3072, 12288), (2, 21504, 3072), (2, 3072, 15360)
+    ),
+    "Wan 14B's GEMMs": gemms(32760, (6, 5120, 5120), (1, 13824, 5120), (1, 5120, 13824)),
+    "Wan 1.3B's GEMMs": gemms(14040, (6, 1536, 1536), (1, 8960, 1536), (1, 1536, 8960)),
+    "The SDXL VAE's convolutions": convolutions(bf16, 1, _VAE_CONVOLUTIONS),
+    "The Wan VAE's convolutions": wan_vae_convolutions(),
+    "Attention, heads of 64, 1,024 tokens, fp16": attention(fp16, 64, 1024, 40),
+    **{
+        f"Attention, heads of {width}, {tokens:,} tokens": attention(bf16, width, tokens, heads)
+        for width in (64, 128)
+        for tokens, heads in ((4096, 24), (14040, 12), (32768, 4))
+    },
+    "Attention, heads of 256, 4,096 tokens": attention(bf16, 256, 4096, 12),
+}
+
+
+def rates(layers: Layers) -> dict[str, float]:
+    clocks_per_ms = _CORES * _CLOCKS / min(autotune.milliseconds(partial(torch.cuda._sleep, _CLOCKS)) for _ in range(2))
+    work, times = 0, dict[str, float]()
+    for count, operations, operation, args in layers:
+        candidates = tunables.CLASSES[operation](*args).tunable.candidates
+        calls = {name: partial(KERNELS[operation], *args, **settings) for name, settings in candidates.items()}
+        calls.pop("Hopper's kernel", None)
+        for name, call in (calls | {"torch": partial(tunables.LIBRARY[operation], *args)}).items():
+            times[name] = times.get(name, 0) + count * min(autotune.milliseconds(call) for _ in range(3))
+        work += count * operations
+    return {name: work / (ms * clocks_per_ms) for name, ms in times.items()}
 
 
 def main() -> None:
     card.keep_to(_CORES)
-    start, speed_ups = time.perf_counter(), race.speed_ups(torch.device("cuda", 0))
-    print(f"The race took {time.perf_counter() - start:.2f} s: {speed_ups}\n\n| Layer | FLOP a clock |\n|---|---|")
-    launch.prefers_half_tiles = lambda half, whole: False
-    for wide, layers in itertools.product((False, True), (products, convolutions)):
-        work = clocks = 0.0
-        for name, count, operations, call in layers():
-            ms = min(race.milliseconds(partial(call, wide=wide)) for _ in range(5))
-            spent = _CORES * _CLOCKS * ms / race.milliseconds(partial(torch.cuda._sleep, _CLOCKS))
-            work, clocks = work + count * operations, clocks + count * spent
-            print(f"| {name} | {operations / spent:.0f} |")
-        print(f"| **All {layers.__name__}, in {'wide' if wide else 'narrow'} tiles** | **{work / clocks:.0f}** |")
+    require_kernels(device := torch.device("cuda", 0))
+    for shape in tunables.TYPICAL:
+        start, timings = time.perf_counter(), autotune.time_candidates(shape, device)
+        print(f"Autotuning {shape} took {time.perf_counter() - start:.3f} s: {timings}")
+    with attention_backends(device):
+        for name, layers in WORKS.items():
+            print(f"{name}: {', '.join(f'{kernel} {rate:,.0f}' for kernel, rate in rates(layers).items())}", flush=True)
 
 
 if __name__ == "__main__":

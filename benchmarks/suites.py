@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+from onediff_comfy.host.switch.rewrite import with_added
 from onediff_comfy.runner.bench import queues
 from onediff_comfy.runner.bench.queues import Files, Queue
 from onediff_comfy.runner.result import Prompt
@@ -174,6 +175,11 @@ SUITES: dict[str, dict[str, Work]] = {
     },
     "patched": {
         "flux_nag": Work("Flux with NAG", partial(_patched_flux, "flux", _NAG, False), is_alone=True),
+        "flux_large_channels": Work(
+            "Flux with a few large channels",
+            partial(_patched_flux, "flux", node("LargeChannels"), False),
+            is_alone=True,
+        ),
         "flux_kv": Work(
             "Flux 2 with KV Cache", partial(_patched_flux, "flux2", node("FluxKVCache"), True), is_alone=True
         ),
@@ -236,4 +242,4 @@ def for_row(nodes: Prompt, row: str) -> Prompt:
             )
             source, widgets = each["inputs"][socket], {"backend": "inductor"} if row == "compiled" else {}
             nodes[key] = node(kind, **{socket: source}, **widgets) if kind else node("Unchanged", value=source)
-    return nodes | ({"switch": node("OneDiffSwitch")} if row == "switch" else {})
+    return with_added(nodes) if row == "switch" else nodes

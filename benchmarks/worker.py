@@ -43,7 +43,7 @@ def start(row: str, flags: list[str], works: list[str], options: argparse.Namesp
     from onediff_comfy.runner.bench.lora import write_lora
     from onediff_comfy.runner.standins.zoo import building
 
-    # The race's result goes beside this side's compiled kernels, while the test models stay in the shared cache.
+    # The autotuner's timings go beside this side's compiled kernels, while the test models stay in the shared cache.
     choice.cache_folder = lambda: Path(os.environ["CUDA_CACHE_PATH"]).parent
     comfyui.add_nodes(extra_nodes.nodes(row, works))
     files = [_prompt(name).get("loader", {}).get("inputs", {}).get("unet_name", "") for name in works]

@@ -3,6 +3,7 @@
 Calling each block costs the host a fraction of a millisecond, and the GPU idles for as long after every sync. A full
 graph launches the same kernels, so the result is the same to the bit. It is bound, recorded and checked as a block is,
 against running block by block. Once it is captured, it is launched first and checked afterwards.
+Building one costs more than it saves in a short run, so it waits until its size comes back in a later run.
 """
 
 import logging
@@ -36,6 +37,8 @@ from .report import Report
 log = logging.getLogger("onediff_comfy")
 
 MAX_FULL_GRAPHS = 24
+_CALLS_IN_A_LONG_RUN = 128
+"""A run that makes this many calls at one size earns its full graph back by itself."""
 _LONGEST_PAUSE = 128
 _CHANGED = Reason("the model has changed")
 
@@ -61,6 +64,8 @@ class FullGraphs:
         self._attributes: Hashable = None
         self._graphs: LRU[_Graph] = LRU(MAX_FULL_GRAPHS, _Graph)
         self._checked_sizes: LRU[set[Hashable]] = LRU(MAX_FULL_GRAPHS, set)
+        self._early_calls: LRU[list[Hashable]] = LRU(4 * MAX_FULL_GRAPHS, list)
+        """For each key and size, the version of each call that ran before its full graph was due."""
         self._resets, self._failures, self._pause = context.resets, 0, 0
         self._version: Hashable = None
         self._storages: Storages | None = None
@@ -73,7 +78,7 @@ class FullGraphs:
             self._failures, self._pause, self._binding.keeps_state = 0, 0, False
         self._context.policy.poll()
         self._pause = max(0, self._pause - 1)
-        if not self._pause:
+        if self._is_due(call) and not self._pause:
             graph = self._graphs[call.key, call.shapes]
             try:
                 outcome = None if is_new_run else self._launch(call, graph)
@@ -82,6 +87,13 @@ class FullGraphs:
                 self._take_a_pause(fallback.reason)
         call.module = build_proxy()
         return call.finish(call.run(_no_breaks, None))
+
+    def _is_due(self, call: Call) -> bool:
+        versions = self._early_calls[call.key, call.shapes]
+        if len(versions) >= _CALLS_IN_A_LONG_RUN or (versions and versions[0] != self._version):
+            return True
+        versions.append(self._version)
+        return False
 
     def _launch(self, call: Call, graph: _Graph) -> Any:
         """Launches a capture, and runs the guard while the GPU is busy.

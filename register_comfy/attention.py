@@ -3,14 +3,21 @@
 ComfyUI's own functions choose chunk sizes from the free memory of the moment, which a recording must not freeze.
 """
 
-import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 
-def attention_of_heads(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
+def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, scale: float | None = None) -> Tensor:
+    """Calls torch's attention on heads. Keys and values may have fewer heads than the queries."""
+    if mask is not None and k.shape[1] < q.shape[1]:  # Only torch's slowest kernel takes both a mask and grouped heads.
+        k, v = (x.repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, v))
+    return F.scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=k.shape[1] < q.shape[1])
+
+
+def attention_of_heads(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
     """For inputs whose heads are already an axis of their own, before the tokens."""
-    return F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2)
+    return attend(q, k, v, mask).transpose(1, 2).flatten(2)
 
 
-def attention(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, heads: int) -> torch.Tensor:
-    return attention_of_heads(*(t.unflatten(2, (heads, -1)).transpose(1, 2) for t in (q, k, v)))
+def attention(q: Tensor, k: Tensor, v: Tensor, heads: int, mask: Tensor | None = None) -> Tensor:
+    return attention_of_heads(*(t.unflatten(2, (heads, -1)).transpose(1, 2) for t in (q, k, v)), mask)

@@ -35,12 +35,13 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def clean_engines(monkeypatch):
     """Each test has engines of its own, which have recorded nothing and hold no memory."""
-    from onediff_comfy.deploy import backends, cache
+    from onediff_comfy.deploy import backends, cache, full_graph
     from onediff_comfy.engines.cuda import choice
     from onediff_comfy.host import accelerator
-    from support.engines import WINNERS
+    from support.engines import timings
 
-    monkeypatch.setattr(choice, "_speed_ups", lambda device: WINNERS)
+    monkeypatch.setattr(choice, "_timings", timings)
+    monkeypatch.setattr(full_graph, "_CALLS_IN_A_LONG_RUN", 0)  # So that one short run tests blocks and a full graph.
     for name, engine in backends.ENGINES.items():
         monkeypatch.setitem(backends.ENGINES, name, type(engine)())
     yield

@@ -1,6 +1,6 @@
-"""Which kinds of work go to our kernels, and which to the library's.
+"""Chooses between our kernels and the library's for each class of shape, when a model first needs it.
 
-A race's result is kept on disk, so that a seed gives the same bits after a restart.
+The autotuner's timings are kept on disk, so that a seed gives the same bits after a restart.
 """
 
 import ctypes
@@ -9,77 +9,128 @@ import hashlib
 import json
 import logging
 import os
-from collections.abc import Callable
+from pathlib import Path
+from typing import Any
 
 import torch
 
 from ...graph.fallback import Fallback, is_out_of_memory
 from ..disk import cache_folder
-from . import archive, driver, race
-from .kernels import launch
+from . import archive, autotune, driver
+from .autotune import TORCH, Timings
+from .fused import Unfit
+from .kernels import KERNELS, launch
+from .tunables import CLASSES, LIBRARY, TYPICAL, Function, ShapeClass
 
 log = logging.getLogger("onediff_comfy")
 
 VARIABLE = "ONEDIFF_COMFY_KERNELS"
-_KINDS = [kind for kind in race.HEATS if kind != race.WIDE]
-_FORCED = {"ours": set(_KINDS), "library": set[str]()}
+MARGIN = 1.05
+"""Our kernel must be this many times as fast as the library's."""
 
 
-def ours(device: torch.device) -> set[str]:
-    """The first call may run the race, so it must not come from inside a capture."""
-    if setting := _setting():
-        return _FORCED[setting]
-    try:
-        return {kind for kind, speed_up in _speed_ups(device).items() if speed_up >= race.MARGIN}
-    except RuntimeError as error:
-        if not is_out_of_memory(error):
-            raise
-        log.warning("VRAM is too short to time our kernels against torch's, so torch's are used for now")
-        return set()
+class Choices:
+    """The winning kernel of each class of shape on one device."""
+
+    def __init__(self, device: torch.device, forced: str) -> None:
+        self.device, self.forced = device, forced
+        self._winners: dict[tuple[ShapeClass, bool], str] = {}
+        """Each run starts anew, so that a class for which VRAM was short gets another chance."""
+
+    def winner(self, shape: ShapeClass) -> str:
+        """Returns a candidate's name or `TORCH`. It may run the autotuner, but never inside a capture."""
+        if self.forced:
+            return next(iter(shape.tunable.candidates)) if self.forced == "ours" else TORCH
+        if (key := (shape, launch.accumulates_in_half(shape.dtype))) not in self._winners:
+            if self.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+                return TORCH
+            try:
+                self._winners[key] = _fastest(_timings(self.device, *key))
+            except RuntimeError as error:
+                if not is_out_of_memory(error):
+                    raise
+                log.warning("VRAM is too short to autotune %s, so torch's kernel is used for now", shape)
+                self._winners[key] = TORCH
+        return self._winners[key]
+
+    def prefers_ours(self, shape: ShapeClass) -> bool:
+        return self.winner(shape) != TORCH
+
+    def call(self, operation: Function, *args: Any, **kwargs: Any) -> Any:
+        """Runs a tuned operation on the kernel that won its class."""
+        if (name := self.winner(shape := CLASSES[operation](*args))) != TORCH:
+            try:
+                return KERNELS[operation](*args, **kwargs, **shape.tunable.candidates[name])
+            except Unfit:
+                pass
+        return LIBRARY[operation](*args, **kwargs)
 
 
-def put_off(device: torch.device) -> Callable[[], set[str]]:
-    """`ours`, for when it is first needed. By then the driver has compiled the kernels, while the weights uploaded."""
-    _setting()
-    return functools.cache(functools.partial(ours, device))
+def setting() -> str:
+    """Returns the side that the user has forced, or an empty string."""
+    if (forced := os.environ.get(VARIABLE, "").strip().lower()) not in ("ours", "library", ""):
+        raise Fallback(f"{VARIABLE} is {forced!r}", "set it to ours or library, or remove it")
+    return forced
 
 
-def describe(device: torch.device) -> str:
-    chosen, results = ours(device), {} if _setting() else _speed_ups(device)
-    remarks = {
-        kind: f" (ours {speed_up:.2f} times as fast)" if speed_up else " (ours cannot run or disagree)"
-        for kind, speed_up in results.items()
-    }
-    choices = [f"{kind} {'ours' if kind in chosen else 'torch'}{remarks.get(kind, '')}" for kind in _KINDS]
-    choices += [f"in {race.WIDE}"] * (race.WIDE in chosen)
-    return f"{', '.join(choices)}, by {f'{VARIABLE}={_setting()}' if _setting() else 'a race on this card'}"
+def describe(device: torch.device) -> list[str]:
+    """Returns a line with the times for each class that was ever tuned on this card, and for the typical ones."""
+    if forced := setting():
+        return [f"{forced}, by {VARIABLE}={forced}"]
+    for shape in TYPICAL:
+        _timings(device, shape, launch.accumulates_in_half(shape.dtype))
+    return [
+        f"{label}: {_fastest(times)} ({', '.join(f'{name} {ms:.3f} ms' for name, ms in times.items())})"
+        for label, times in sorted(_table(_file(device)).items())
+    ] or ["torch, since this card has none of the tuned kernels"]
 
 
-def _setting() -> str:
-    if (setting := os.environ.get(VARIABLE, "").strip().lower()) not in (*_FORCED, ""):
-        raise Fallback(f"{VARIABLE} is {setting!r}", "set it to ours or library, or remove it")
-    return setting
+def _fastest(timings: Timings) -> str:
+    return min(timings, key=lambda name: timings[name] / (MARGIN if name == TORCH else 1))
 
 
 @functools.cache
-def _speed_ups(device: torch.device) -> dict[str, float]:
+def _timings(device: torch.device, shape: ShapeClass, under_fast: bool) -> Timings:
     with torch.cuda.device(device.index if device.type == "cuda" else -1):
-        file = cache_folder() / "races" / hashlib.sha256(repr(_circumstances()).encode()).hexdigest()[:16]
-        try:
-            kept = json.loads(file.read_bytes())
-            return {kind: float(kept[kind]) for kind in race.HEATS}
-        except (OSError, ValueError, LookupError, TypeError):
-            results = race.speed_ups(device)
+        if not launch.has_fast_dot(shape.dtype):
+            return {TORCH: 0.0}
+        table = _table(file := _file(device))
+        label = f"{shape}{' under --fast' * under_fast}"
+        if TORCH in (kept := table.get(label, {})) and kept.keys() <= {TORCH, *shape.tunable.candidates}:
+            return kept
+        table[label] = autotune.time_candidates(shape, device)
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
-        file.write_text(json.dumps(results))
+        file.write_text(json.dumps(_read(file) | table))
     except OSError as error:
-        log.warning("The kernels will race again after a restart, because the result cannot be saved: %s", error)
-    return results
+        log.warning("The autotuner will run again after a restart, because its result cannot be saved: %s", error)
+    return table[label]
 
 
-def _circumstances() -> tuple[object, ...]:
-    """All that can change the result. torch's version stands for its libraries'."""
+def _read(file: Path) -> dict[str, Timings]:
+    try:
+        kept = json.loads(file.read_bytes())
+        return {label: {name: float(ms) for name, ms in times.items()} for label, times in kept.items() if times}
+    except (OSError, ValueError, TypeError, AttributeError):
+        return {}
+
+
+_table = functools.cache(_read)
+"""The timings of this process, which start as the file's."""
+
+
+def _file(device: torch.device) -> Path:
+    return cache_folder() / "autotune" / hashlib.sha256(repr(_circumstances(device)).encode()).hexdigest()[:16]
+
+
+def _circumstances(device: torch.device) -> tuple[object, ...]:
+    """Returns all that can change a timing. torch's version stands for its libraries'."""
     driver.check(driver.library().cuDriverGetVersion(ctypes.byref(version := ctypes.c_int())))
-    software = version.value, torch.__version__, archive.contents()["digest"]
-    return torch.cuda.get_device_name(), launch.card(), *software, launch.accumulates_in_half(torch.float16)
+    with torch.cuda.device(device):
+        return (
+            torch.cuda.get_device_name(),
+            launch.card(),
+            version.value,
+            torch.__version__,
+            archive.contents()["digest"],
+        )

@@ -2,8 +2,9 @@
 
 import copy
 import math
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,24 +13,19 @@ from torch import fx
 from ...graph.edit import calls, copied
 from ...graph.fallback import Reason
 from ..base import Capturing, Engine, Executable, Operation, Runner
-from . import choice, foreign, fused, race
+from . import choice, foreign
 from .budget import budget
 from .dispatch import Function
 from .eager import SharedPlans
-from .kernels import KERNELS, with_wide_tiles
+from .kernels import KERNELS
 from .live import LiveExecutable
 from .passes import activations, fp8, fuse, images, residuals, tidy, two_level, writes
 from .plan import arithmetic, full_graph_plan, piece_plan
 from .runner import CudaExecutable, CudaRunner, by_hand
 from .support import require_kernels
+from .tunables import CLASSES
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32)
-_RACED_PASSES = {race.PRODUCTS: two_level.take_products, race.CONVOLUTIONS: two_level.take_convolutions}
-_RACED_OPERATIONS = {
-    race.ATTENTION: fused.attention,
-    race.GROUPED: fused.grouped_linear,
-    race.VAE_ATTENTION: fused.wide_attention,
-}
 
 
 class CudaEngine(Engine):
@@ -39,7 +35,7 @@ class CudaEngine(Engine):
     def __init__(self) -> None:
         self._capturing: Capturing | None = lambda device, nbytes: nullcontext()
         self._notes: set[str] = set()
-        self._ours: Callable[[], set[str]] = set
+        self._choices = choice.Choices(torch.device("cpu"), "library")
         self._selection: fp8.Selection | None = None
         self._quantized: dict[fp8.Selection, CudaEngine] = {}
 
@@ -58,10 +54,13 @@ class CudaEngine(Engine):
 
     def require(self, device: torch.device) -> None:
         require_kernels(device)
-        self._ours = choice.put_off(device)
+        self._choices = choice.Choices(device, choice.setting())
 
     def kernels(self) -> Mapping[Function, Function]:
-        return with_wide_tiles() if race.WIDE in self._ours() else KERNELS
+        return KERNELS | {operation: partial(self._call_tuned, operation) for operation in CLASSES}
+
+    def _call_tuned(self, operation: Function, *args: Any, **kwargs: Any) -> Any:
+        return self._choices.call(operation, *args, **kwargs)
 
     def prepare(self, capturing: Capturing | None) -> None:
         self._capturing = capturing
@@ -77,7 +76,7 @@ class CudaEngine(Engine):
             engine = self._quantized[selection] = copy.copy(self)
             engine.lossy, engine._selection, engine._notes = True, selection, set()
             engine.any_size = False  # Which products run in fp8 depends on the size.
-        self._quantized[selection]._ours = self._ours
+        self._quantized[selection]._choices = self._choices
         return self._quantized[selection]
 
     def compile(self, graph: fx.Graph) -> Executable:
@@ -85,10 +84,8 @@ class CudaEngine(Engine):
         fuse(graph)
         if self._selection and fp8.quantize(graph, self._selection):
             remarks.append("fp8 matrix multiplications (lossy)")
-        for apply in (apply for kind, apply in _RACED_PASSES.items() if kind in self._ours()):
-            apply(graph)
-        lost = [operation for kind, operation in _RACED_OPERATIONS.items() if kind not in self._ours()]
-        kernels = {plain: kernel for plain, kernel in self.kernels().items() if plain not in lost}
+        two_level.take_gemms(graph, self._choices.prefers_ours)
+        two_level.take_convolutions(graph, self._choices.prefers_ours)
         residuals.sum_in_epilogues(graph)
         writes.chain_writes(graph)
         activations.activate_in_place(graph)
@@ -97,7 +94,7 @@ class CudaEngine(Engine):
         executable = (
             LiveExecutable if calls(graph, "call_layer", "produce_weight") and self._capturing else CudaExecutable
         )
-        return executable(graph, piece_plan(graph, operations, self._capturing), kernels, self._notes, remarks)
+        return executable(graph, piece_plan(graph, operations, self._capturing), self.kernels(), self._notes, remarks)
 
     def adopt(self, kind: Hashable, operation: Operation, inputs: Sequence[torch.Tensor]) -> Operation | None:
         return foreign.adopt(kind, operation, inputs) if self._capturing else operation

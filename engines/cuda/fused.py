@@ -11,6 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ...register_comfy.attention import attend
+
 FP8 = torch.float8_e4m3fn
 FP8_MAX = 448.0
 
@@ -230,6 +232,13 @@ def linear_geglu(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     return geglu(F.linear(x, weight, bias))
 
 
+def linear_on_rows(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """A linear layer. If there are gaps between the rows, torch gives cuBLAS the bias only for a matrix."""
+    return (
+        F.linear(x.flatten(0, -2), weight, bias).unflatten(0, x.shape[:-1]) if x.ndim > 2 else F.linear(x, weight, bias)
+    )
+
+
 def linears(x: Tensor, *weights: Tensor) -> Sequence[Tensor]:
     """Projections of one input, such as Q, K and V, which the two-level and fp8 passes turn into one GEMM."""
     return [F.linear(x, weight) for weight in weights]
@@ -242,8 +251,8 @@ def grouped_linear(x: Tensor, addresses: Tensor, *weights: Tensor) -> Sequence[T
 def two_level_linear(
     x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, out: Tensor | None = None
 ) -> Tensor:
-    """The kernels of these four sum short runs in fp16, and the runs in fp32. `out` may be used for the result."""
-    product = F.linear(x, weight, bias)
+    """The two-level kernels accumulate short runs in fp16, and the runs in fp32. `out` may be used for the result."""
+    product = linear_on_rows(x, weight, bias)
     return product if residual is None else product + residual
 
 
@@ -270,8 +279,12 @@ def two_level_convolve(
     return result if bias is None else add_bias(result, bias, residual, residual_bias)
 
 
-def attention(q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> Tensor:
-    return F.scaled_dot_product_attention(q, k, v, scale=scale)
+def two_level_convolve_frames(blank: int, parts: Sequence[Tensor], weight: Tensor, *geometry: Any) -> Tensor:
+    return convolve_frames(blank, parts, weight, *geometry)
+
+
+def attention(q: Tensor, k: Tensor, v: Tensor, scale: float | None, mask: Tensor | None = None) -> Tensor:
+    return attend(q, k, v, mask, scale)
 
 
 def wide_attention(q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> Tensor:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+import torch
 from torch import fx
 
 from ...graph.edit import arguments, calls, is_call
@@ -38,7 +39,7 @@ class Plan:
     pays: bool = True
     """Whether a capture is worth making at the recorded size."""
     scratch: int = 0
-    """The bytes of the largest weight that the piece unpacks, which do not grow with the activations."""
+    """The bytes of the largest weight that the piece unpacks or converts, which do not grow with the activations."""
 
     def temporaries(self, edges: int) -> int:
         return int(self.growth * edges) + self.scratch + CUBLAS_SCRATCH
@@ -58,6 +59,10 @@ def piece_plan(graph: fx.Graph, operations: int, capturing: Capturing | None) ->
     hidden_from = (launches + _LAUNCHES_IN_A_CALL) * _OPERATIONS_THAT_HIDE_A_LAUNCH * edges / max(1, operations)
     most_edges = min(launches * _BYTES_WORTH_A_LAUNCH, hidden_from) if launches >= _FEWEST_LAUNCHES else -1
     scratch = _largest(user for node in calls(graph, "produce_weight") for user in node.users)
+    weights = [
+        spec(arguments(node, "input", "weight")[1]) for node in calls(graph, "two_level_linear", "two_level_geglu")
+    ]
+    scratch += max((weight.nbytes for weight in weights if weight.dtype == torch.bfloat16), default=0)
     pays = bool(capturing) and edges <= most_edges
     return Plan(capturing, most_edges, 4 * _largest(work) / edges, pays=pays, scratch=scratch)
 

@@ -1,6 +1,7 @@
 """What becomes of a call of one of ComfyUI's attention functions.
 
-- One that is written in torch is exact, and becomes our own attention operation. With a mask, it stays as it is.
+- One that is written in torch is exact, and becomes our own attention operation. With a mask that is not
+  an additive one over the keys, it stays as it is.
 - One that calls a library which the user chose (xformers, FlashAttention, SageAttention) stays as it is, as one
   operation of the graph. So does an override that only picks such a function.
 - Any other is a graph break.
@@ -15,7 +16,7 @@ from torch import Tensor, nn
 
 from ...graph.bindings import Bindings
 from ...graph.fallback import Reason
-from ...register_comfy.attention import attention, attention_of_heads
+from ...register_comfy.attention import attend, attention, attention_of_heads
 from ...register_comfy.patches import cells
 from ...register_comfy.sources import is_vouched_for
 from .slots import trust
@@ -25,22 +26,32 @@ OVERRIDE = "optimized_attention_override"
 _IN_TORCH = {f"attention_{kind}" for kind in ("basic", "sub_quad", "split", "pytorch")}
 _LIBRARIES = {f"attention{kind}" for kind in ("_xformers", "_flash", "_sage", "3_sage", "_comfy_kitchen_int8")}
 _OPTIONS = {"attn_precision", "transformer_options", "_inside_attn_wrapper", "low_precision_attention"}
+_WITH_HEADS = {"enable_gqa", "skip_output_reshape"}
 _LARGEST_BATCH = 2**15
 
 
 def in_our_own_terms(args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor | None:
-    """The result of an exact function, or None if it is passed a mask or anything else that ours does not take."""
+    """Computes a call of an exact function with our operation, or returns None if that does not take its arguments."""
     named = dict(zip(("q", "k", "v", "heads", "mask"), args, strict=False), **kwargs)
     given = {name for name, value in named.items() if value is not None and value is not False} - _OPTIONS
-    if len(args) > 5 or given - {"skip_reshape"} != {"q", "k", "v", "heads"}:
+    if len(args) > 5 or given - {"mask", "skip_reshape", *_WITH_HEADS} != {"q", "k", "v", "heads"}:
         return None
-    q, k, v = named["q"], named["k"], named["v"]
-    if q.shape[0] > _LARGEST_BATCH:
+    q, k, v, mask = named["q"], named["k"], named["v"], named.get("mask")
+    if q.shape[0] > _LARGEST_BATCH or not (mask is None or _is_key_mask(mask, q)):
         return None
+    mask = mask[:, None] if mask is not None and mask.ndim == 3 else mask
     if "skip_reshape" in given:
-        return attention_of_heads(q, k, v) if k.shape[:2] == q.shape[:2] and v.shape == k.shape else None
+        if k.shape[0] != q.shape[0] or v.shape != k.shape or not ("enable_gqa" in given or k.shape[1] == q.shape[1]):
+            return None
+        return (attend if "skip_output_reshape" in given else attention_of_heads)(q, k, v, mask)
     v = v.flatten(2) if v.ndim > 3 else v  # SD3 leaves its heads apart.
-    return attention(q, k, v, named["heads"]) if k.shape[::2] == q.shape[::2] and v.shape == k.shape else None
+    fits = k.shape[::2] == q.shape[::2] and v.shape == k.shape and not given & _WITH_HEADS
+    return attention(q, k, v, named["heads"], mask) if fits else None
+
+
+def _is_key_mask(mask: Tensor, q: Tensor) -> bool:
+    """ComfyUI's functions disagree about boolean masks, so only additive ones are taken."""
+    return mask.dtype == q.dtype and mask.shape[1:-1] in ((1,), (1, 1))
 
 
 def is_exact(function: Any, bindings: Bindings) -> bool:

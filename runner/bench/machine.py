@@ -35,7 +35,7 @@ def facts() -> dict[str, str | None]:
 def kernel_choice() -> str:
     try:
         require_kernels(device := manager.get_torch_device())
-        return choice.describe(device)
+        return "\n".join(choice.describe(device))
     except Fallback as fallback:
         return str(fallback)
 

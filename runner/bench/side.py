@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from .. import standins
 from ..headless import Headless
+from ..standins import zoo
 from .queues import SHORT_DAY, Files, prompt
 from .timing import Timing, time_queue
 
@@ -20,6 +21,7 @@ class Side:
     checkpoint: str
     timings: list[Timing]
     """One for each queue of `SHORT_DAY`."""
+    transformer: Timing
 
 
 def shrink_for(checkpoint: str) -> int:
@@ -43,6 +45,20 @@ def measure(comfyui: Headless, named: str | None, *, ours: bool) -> Side:
         nodes = prompt(queue, Files(name, lora=_LORA), seed, ours=ours, shrink=shrink_for(name))
         timings.append(time_queue(comfyui, nodes))
         log.info("%s, %s: %.1f s", "onediff-comfy" if ours else "Stock", queue.title, timings[-1].seconds)
-    if ours and facts["GPU"]:  # It comes last, so that a race counts towards the first queue.
+    transformer = _time_transformer(comfyui, "tiny" if shrink_for(name) > 1 else "full", ours)
+    if ours and facts["GPU"]:  # It comes last, so that autotuning counts towards the first queue.
         facts["Kernel choice"] = machine.kernel_choice()
-    return Side(facts, name, timings)
+    return Side(facts, name, timings, transformer)
+
+
+def _time_transformer(comfyui: Headless, size: str, ours: bool) -> Timing:
+    """Samples with three of Flux's blocks and seeded weights, which fit any card."""
+    from ..standins.zoo.nodes import NODES
+
+    comfyui.free_memory()
+    comfyui.add_nodes(NODES)
+    nodes = zoo.sampling("Flux", size, 0, steps=8 if size == "full" else 3)
+    if ours:
+        nodes["ours"] = {"class_type": "ModelSpeedup", "inputs": {"model": ["loader", 0]}}
+        nodes["base"]["inputs"]["model"] = ["ours", 0]
+    return time_queue(comfyui, nodes)

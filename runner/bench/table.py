@@ -31,14 +31,22 @@ def summary(stock: Side, ours: Side) -> dict[str, Any]:
                 "replayed": sorted(mine.replayed),
             }
         )
-    stand_in = standins.parse(ours.checkpoint)
+    stand_in, error = standins.parse(ours.checkpoint), ours.transformer.distance(stock.transformer)
+    transformer = {
+        "step_ms": {"stock": stock.transformer.step_ms, "ours": ours.transformer.step_ms},
+        "error": {"latent": error if math.isfinite(error) else None},
+        "status": ours.transformer.lines,
+        "replayed": sorted(ours.transformer.replayed),
+    }
+    checked: list[Any] = [*queues, transformer]
     return {
         "machine": ours.facts,
         "checkpoint": ours.checkpoint,
         "stand_ins": stand_in and stand_in.size,
         "step_ms": {who: timings[warm].step_ms for who, timings in sides.items()},
         "queues": queues,
-        "agrees": all(error is not None and error <= _FAR for queue in queues for error in queue["error"].values()),
+        "transformer": transformer,
+        "agrees": all(error is not None and error <= _FAR for each in checked for error in each["error"].values()),
     }
 
 
@@ -47,8 +55,13 @@ def _ratio(times: dict[str, float], has_replayed: bool) -> str:
     return f"{times['stock'] / times['ours']:.2f}" if has_replayed else "both stock"
 
 
+def _error(error: float | None) -> str:
+    return "not finite" if error is None else f"{error:.1e}"
+
+
 def markdown(data: dict[str, Any]) -> Iterator[str]:
-    yield "; ".join(f"{name}: {value or 'none'}" for name, value in data["machine"].items())
+    choices = (machine := dict(data["machine"])).pop("Kernel choice", "")
+    yield "; ".join(f"{name}: {value or 'none'}" for name, value in machine.items())
     yield ""
     shrunk = ", shrunk to fit it" if shrink_for(data["checkpoint"]) > 1 else ""
     model = f"{data['checkpoint']}{' (a stand-in with seeded weights)' if data['stand_ins'] else ''}"
@@ -61,8 +74,12 @@ def markdown(data: dict[str, Any]) -> Iterator[str]:
     for queue in data["queues"]:
         seconds = queue["seconds"]
         times = [f"{seconds[who]:.2f} ({wait:.2f})" for who, wait in queue["wait"].items()]
-        errors = ["not finite" if error is None else f"{error:.1e}" for error in queue["error"].values()]
+        errors = map(_error, queue["error"].values())
         rows.append([f"{queue['title']}, s (wait)", *times, _ratio(seconds, bool(queue["replayed"])), *errors])
+    flux = data["transformer"]
+    times = [f"{ms:.1f}" for ms in flux["step_ms"].values()]
+    ratio = _ratio(flux["step_ms"], bool(flux["replayed"]))
+    rows.append(["A step of three seeded Flux blocks, ms", *times, ratio, _error(flux["error"]["latent"]), ""])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in [rows[0], ["-" * width for width in widths], *rows[1:]]:
         yield "| " + " | ".join(map(str.ljust, row, widths)) + " |"
@@ -73,6 +90,8 @@ def markdown(data: dict[str, Any]) -> Iterator[str]:
     for queue in data["queues"]:
         first_said.update({line: queue["title"] for line in queue["status"] if line not in first_said})
     yield from (f"- {title}: {line}" for line, title in first_said.items())
+    yield from (f"- Flux: {line}" for line in flux["status"])
+    yield from (f"- Kernel choice: {line}" for line in choices.splitlines())
     if not data["agrees"]:
         yield ""
         yield "The two sides do not give the same picture. Please report this table."

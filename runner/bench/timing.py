@@ -42,8 +42,8 @@ class Timing:
     recordings: int
     lines: list[str]
     latents: list[numpy.ndarray]
-    picture: numpy.ndarray
-    """In 8 bits, as it would be saved."""
+    picture: numpy.ndarray | None
+    """In 8 bits, as it would be saved, if the queue decodes one."""
     replayed: frozenset[str] = frozenset()
     """The kinds of model of which some block ran through us."""
 
@@ -69,6 +69,6 @@ def time_queue(comfyui: Headless, prompt: Prompt) -> Timing:
         sum(report.recordings for report in result.reports),
         list(dict.fromkeys(report.line() for report in result.reports)),
         [latent.float().cpu().numpy() for latent in result.latents],
-        result.output("decode picture").float().mul(255).byte().cpu().numpy(),
+        result.output("decode picture").float().mul(255).byte().cpu().numpy() if "decode picture" in prompt else None,
         frozenset(report.model for report in result.reports if report.replays),
     )

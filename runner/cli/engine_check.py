@@ -49,7 +49,8 @@ def check_engines(outcome: Outcome, device: torch.device, dtype: torch.dtype) ->
         summary = f"Kernels: {calls - len(faults)} of {calls} calls agree with torch"
         outcome.add("kernels", {"calls": calls, "faults": faults}, summary, *(f"  {fault}" for fault in faults))
         outcome.ok &= not faults
-        outcome.add("choice", chosen := choice.describe(device), f"Kernel choice: {chosen}")
+        chosen = choice.describe(device)
+        outcome.add("choice", "; ".join(chosen), "Kernel choice:", *(f"  {line}" for line in chosen))
     try:
         picked = choose("auto", device, dtype).name
     except Fallback:

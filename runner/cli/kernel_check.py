@@ -3,6 +3,7 @@
 import importlib.util
 import itertools
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -10,11 +11,12 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from ...engines.cuda import choice, constants, fused, race
-from ...engines.cuda.kernels import launch, with_wide_tiles
+from ...engines.cuda import constants, fused
+from ...engines.cuda.kernels import KERNELS, launch
 from ...engines.cuda.kernels.checksum import checksum
 from ...engines.cuda.kernels.gguf_weights import dequantize
 from ...engines.cuda.kernels.wide_attention import has_wide_results
+from ...engines.cuda.tunables import CLASSES
 from ...graph.fallback import first_line
 from ...graph.tree import tensors_in
 from ...register_comfy.gguf import BLOCK_SIZES
@@ -75,11 +77,22 @@ def _dtypes() -> list[torch.dtype]:
     return [torch.float16, torch.float32, *[torch.bfloat16] * (launch.card().generation >= 80)]
 
 
+def run_candidates(plain: Any, args: list[Any]) -> list[list[Tensor]]:
+    """Returns the outputs of the operation's kernel, or of each of the autotuner's candidates that fits."""
+    if plain not in CLASSES:
+        return [tensors_in(KERNELS[plain](*args))]
+    outputs = []
+    for settings in CLASSES[plain](*args).tunable.candidates.values():
+        with suppress(fused.Unfit):
+            outputs.append(tensors_in(KERNELS[plain](*args, **settings)))
+    return outputs
+
+
 def _error(plain: Any, args: list[Any]) -> float:
     """In units of the tolerance."""
     exact = tree_map_only(Tensor, lambda x: x.float() if x.dtype in launch.HALF else x, args)
-    errors = []
-    for ours, wanted in zip(tensors_in(with_wide_tiles()[plain](*args)), tensors_in(plain(*exact)), strict=True):
+    errors, results = [], tensors_in(plain(*exact))
+    for ours, wanted in (pair for found in run_candidates(plain, args) for pair in zip(found, results, strict=True)):
         tolerance = max(_TOLERANCES[ours.dtype], 1.6e-2 if _has_fp8(args) else 0)
         if plain is fused.linear_geglu_fp8 and ours.ndim == 1:  # Only the greatest of its peaks counts.
             ours, wanted = ours.max(), wanted.max()
@@ -102,8 +115,7 @@ def cases(device: torch.device) -> Iterator[Case]:
         yield from _on_tokens(partial(draw, dtype))
         if launch.has_fast_dot(dtype):
             yield from _products(partial(draw, dtype))
-            if dtype == torch.float16 and choice.ours(device) & {race.PRODUCTS, race.CONVOLUTIONS}:
-                yield from _two_level(partial(draw, dtype))
+            yield from _two_level(partial(draw, dtype))
         if dtype in launch.HALF and generation >= 89:
             yield from _in_fp8(partial(draw, dtype))
 
@@ -141,8 +153,9 @@ def _products(draw: Any) -> Iterator[Case]:
     if not launch.accumulates_in_half(weights[0].dtype):
         yield fused.grouped_linear, draw(2, 77, 128), constants.address_table(*weights), *weights
     on_hopper = launch.hopper_cores()
-    for width, keys in [(width, 77) for width in _HEAD_WIDTHS] + [(64, 400), (128, 400)] * bool(on_hopper):
-        yield fused.attention, *(draw(2, tokens, 2, width).transpose(1, 2) for tokens in (70, keys, keys)), None
+    for width, keys in [(40, 77), (64, 400), (128, 400), (160, 400)]:
+        heads = [draw(2, tokens, 2, width).transpose(1, 2) for tokens in (70, keys, keys)]
+        yield from ((fused.attention, *heads, None, mask) for mask in (None, draw(2, 1, 1, keys)))
     if has_wide_results(weights[0].dtype):
         yield fused.wide_attention, draw(1, 1, 5, 264), *draw(2, 1, 1, 2056, 264), None
     for rows in (8, 128 * on_hopper) if on_hopper else ():  # Half tiles, and whole ones.
@@ -151,11 +164,12 @@ def _products(draw: Any) -> Iterator[Case]:
 
 def _two_level(draw: Any) -> Iterator[Case]:
     cores = launch.card().cores
-    for width in (64, 128):  # Half tiles, and whole ones.
-        x, weight, bias = draw(128 * cores, 64), draw(width, 64) / 8, draw(width)
-        yield fused.two_level_linear, x, weight, bias, draw(128 * cores, width)
-        yield fused.two_level_geglu, x, weight, bias
-        yield fused.two_level_convolve, draw(cores, 64, 8, 16), draw(width, 64, 3, 3) / 24, 1, 1, bias, None, None
+    x, weight, bias = draw(128 * cores, 64), draw(128, 64) / 8, draw(128)
+    yield fused.two_level_linear, x, weight, bias, draw(128 * cores, 128)
+    yield fused.two_level_geglu, x, weight, bias
+    for channels in (64, 96) if x.dtype == torch.bfloat16 else (64,):
+        image, weight = draw(cores, channels, 8, 16), draw(128, channels, 3, 3) / 24
+        yield fused.two_level_convolve, image, weight, 1, 1, bias, None, None
 
 
 def _in_fp8(draw: Any) -> Iterator[Case]:

@@ -63,6 +63,7 @@ def test_it_times_the_users_checkpoint_and_compares_every_queue(run_bench, comfy
     for queue in data["queues"]:
         assert 0 < queue["error"]["latent"] < tolerance(vae_dtype()) and queue["error"]["picture"] < 0.05
         assert [line.partition(":")[0] for line in queue["status"]] == ["UNet on cuda", "VAE on cuda"]
+    assert data["transformer"]["replayed"] and 0 <= data["transformer"]["error"]["latent"] < 0.05
     assert "lora key not loaded" not in caplog.text
 
 
@@ -72,7 +73,7 @@ def test_it_prints_a_ratio_only_where_something_ran_through_us(run_bench, monkey
         monkeypatch.setattr(backends.ENGINES["cuda"], "why_unavailable", lambda device, dtype: "there is no GPU")
     _, out = run_bench("--stand-ins", "tiny")
     ratios = [line.split("|")[4].strip() for line in out.splitlines() if line.startswith("|")][2:]
-    assert len(ratios) == 5 and all(float(ratio) > 0 if has_engine else ratio == "both stock" for ratio in ratios)
+    assert len(ratios) == 6 and all(float(ratio) > 0 if has_engine else ratio == "both stock" for ratio in ratios)
 
 
 def test_a_wrong_picture_fails_it_even_where_the_latents_agree(run_bench, monkeypatch):

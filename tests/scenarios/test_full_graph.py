@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from onediff_comfy.deploy import full_graph
 from onediff_comfy.deploy.guards.guard import Guard
 from onediff_comfy.engines.cuda import engine, plan
 from onediff_comfy.engines.cuda.runner import CudaRunner
@@ -20,6 +21,16 @@ def test_a_full_graph_changes_no_bit(rig, engine_in_use, monkeypatch):
     apart = rig.ours(workflow)
     assert apart.unet.joined == 0 and apart.unet.replays == again.unet.replays
     assert torch.equal(apart.value, full.value) and torch.equal(apart.value, again.value)
+
+
+def test_a_full_graph_waits_for_a_second_run_at_its_size_or_for_a_long_one(rig, monkeypatch):
+    monkeypatch.setattr(full_graph, "_CALLS_IN_A_LONG_RUN", 5)
+    first, second, other, long = (
+        rig.ours(picture(FAST, **settings))
+        for settings in ({"steps": 3}, {"steps": 3}, {"size": (136, 72)}, {"size": (88, 120), "steps": 8})
+    )
+    assert [run.unet.joined for run in (first, second, other, long)] == [0, 3, 0, 3]
+    assert first.unet.replays and torch.equal(first.value, second.value)
 
 
 def test_a_call_that_is_too_large_is_tried_as_a_full_graph_only_once(rig, monkeypatch):

@@ -15,7 +15,7 @@ from support.workflows import FAST, control, lora, picture, sag
 def operations(monkeypatch):
     """Counts the calls after the last pass. On a CPU, the two-level pass takes the tiny models' fp32 layers."""
     if not torch.cuda.is_available():
-        monkeypatch.setattr(two_level, "_DTYPE", torch.float32)
+        monkeypatch.setattr(two_level, "HALF", (torch.float32,))
         monkeypatch.setattr(two_level, "RUN", 16)
     counts, last_pass = Counter(), writes.chain_writes
     monkeypatch.setattr(

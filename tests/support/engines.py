@@ -1,15 +1,20 @@
 """The engines that this machine can test."""
 
-import os
-
 import pytest
 import torch
 
-from onediff_comfy.engines.cuda import choice, race
+from onediff_comfy.engines.cuda import choice
 from onediff_comfy.engines.cuda.engine import CudaEngine
 
-WINNERS = {race.ATTENTION: 1.2, race.GROUPED: 1.3, race.VAE_ATTENTION: 1.5}
-"""In place of a race, which a CPU cannot run and tests that share a GPU would spoil."""
+
+def timings(device, shape, under_fast):
+    """Replaces the autotuner, which a CPU cannot run and tests that share a GPU would spoil.
+
+    Our attention and projections win, and the two-level kernels lose.
+    """
+    if shape.tunable.operation.__name__.startswith("two_level"):
+        return {"torch": 1.0}
+    return {"torch": 1.0, next(iter(shape.tunable.candidates)): 0.5}
 
 
 class CudaEngineOnCpu(CudaEngine):
@@ -22,7 +27,7 @@ class CudaEngineOnCpu(CudaEngine):
         return None
 
     def require(self, device):
-        self._ours = choice.put_off(device) if os.environ.get(choice.VARIABLE) else lambda: set(WINNERS)
+        self._choices = choice.Choices(device, choice.setting())
 
     def kernels(self):
         return {}

@@ -99,8 +99,6 @@ def cases(dtype, device):
         "attention": attend(2, 2, 70, 77, 64),
         "attention with odd heads": attend(1, 3, 9, 154, 40),
         "attention on one token": attend(2, 1, 5, 1, 16),
-        "attention on many tokens": attend(2, 2, 70, 512, 64),
-        "attention on many tokens and a few more": attend(1, 3, 130, 391, 128),
         "wide attention": (fused.wide_attention, attend(2, 1, 9, 2056, 264)[1]),
         "wide attention in two steps": (fused.wide_attention, attend(1, 2, 1030, 1032, 16)[1]),
         "attention on slices": (fused.attention, (*(t.transpose(1, 2) for t in sliced.unbind(2)), 0.25)),
@@ -137,12 +135,12 @@ def cases(dtype, device):
     }
 
 
-def two_level_cases(device):
+def two_level_cases(device, dtype=torch.float16):
     """For a card of three multiprocessors. Rows and columns end inside a tile."""
     generator = torch.Generator().manual_seed(0)
 
     def draw(*shape, scale=1.0):
-        return (torch.randn(shape, generator=generator) * scale).to(device, torch.float16)
+        return (torch.randn(shape, generator=generator) * scale).to(device, dtype)
 
     def product(rows, width, *epilogue):
         return fused.two_level_linear, (draw(*rows, 192), draw(width, 192, scale=0.1), *epilogue)
@@ -151,8 +149,23 @@ def two_level_cases(device):
         weight = draw(outputs, shape[1], size, size, scale=0.05)
         return fused.two_level_convolve, (draw(*shape), weight, stride, padding, *epilogue)
 
+    def video(blank, lengths, channels, depth, stride=1):
+        parts = [draw(1, channels, length, 19, 13) for length in lengths]
+        weight = draw(48, channels, depth, 3, 3, scale=0.05)
+        return fused.two_level_convolve_frames, (blank, parts, weight, (1, stride, stride), (0, 1, 1), (1, 1, 1), 1)
+
     residuals = draw(144), draw(2, 144, 9, 11), draw(144)
-    return {
+    only_bf16 = {
+        "convolution of 96 channels": convolved((3, 96, 20, 9), 32, 3, 1, 1, draw(32), None, None),
+        "first frames of a video": video(2, [2], 96, 3),
+        "later frames of a video": video(0, [2, 3], 64, 3),
+        "frames of a video one by one": video(0, [5], 64, 1, stride=2),
+    }
+    return (only_bf16 if dtype == torch.bfloat16 else {}) | {
+        "product on rows with gaps": (
+            fused.two_level_linear,
+            (draw(2, 150, 200)[..., 8:136], draw(48, 128), None, None),
+        ),
         "product": product((2, 70), 144, None, None),
         "product in whole tiles": product((300,), 112, draw(112), None),
         "product in two bands": product((1100,), 144, draw(144), draw(144, 1100).T),

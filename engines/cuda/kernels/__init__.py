@@ -1,7 +1,6 @@
 """What launches each fused operation, one a file. The kernels themselves are compiled from `../sources`."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 from ....register_comfy import gguf
@@ -23,7 +22,13 @@ from .norm_groups import norm_groups
 from .norm_rows import norm_biased_rows, norm_rows
 from .quantize import quantize
 from .rotate import rotate
-from .two_level import two_level_convolve, two_level_geglu, two_level_linear, two_level_linears
+from .two_level import (
+    two_level_convolve,
+    two_level_convolve_frames,
+    two_level_geglu,
+    two_level_linear,
+    two_level_linears,
+)
 from .upsample_convolve import upsample_convolve
 from .wide_attention import wide_attention
 
@@ -51,6 +56,7 @@ KERNELS: dict[Callable[..., Any], Callable[..., Any]] = {
     fused.quantize: quantize,
     fused.rotate: rotate,
     fused.two_level_convolve: two_level_convolve,
+    fused.two_level_convolve_frames: two_level_convolve_frames,
     fused.two_level_geglu: two_level_geglu,
     fused.two_level_linear: two_level_linear,
     fused.two_level_linears: two_level_linears,
@@ -58,8 +64,3 @@ KERNELS: dict[Callable[..., Any], Callable[..., Any]] = {
     fused.wide_attention: wide_attention,
     gguf.produce_weight: produce_weight,
 }
-
-
-def with_wide_tiles() -> dict[Callable[..., Any], Callable[..., Any]]:
-    two_level = [plain for plain in KERNELS if plain.__name__.startswith("two_level")]
-    return KERNELS | {plain: partial(KERNELS[plain], wide=True) for plain in two_level}

@@ -1,12 +1,101 @@
-"""Chooses the attention kernel by the number of keys."""
+"""Launches flash attention, with any number of query heads for each key head and an optional mask over the keys."""
 
+import math
+from typing import Any, Literal
+
+import torch
 from torch import Tensor
 
+from . import launch
+from .launch import Kernel, cdiv, has_fast_dot, power_of_two, require
 from .long_attention import long_attention
-from .short_attention import short_attention
 
-_FEW_KEYS = 384
+WIDEST_HEAD = 256
+FEW_KEYS = 256
+"""Up to this many keys, converting them costs more than fp16 accumulation saves."""
+
+_TILES = {
+    (64, False): (128, 128, 4, 2),
+    (64, True): (128, 128, 4, 2),
+    (128, False): (128, 64, 8, 2),
+    (128, True): (128, 32, 2, 3),
+    (256, False): (64, 32, 4, 2),
+    (256, True): (64, 32, 4, 2),
+}
+"""By padded head size and presence of a mask: a tile's queries and keys, its slices of channels, and the stages."""
+_LARGEST_SCORE = {torch.float16: 32.0, torch.bfloat16: 64.0}
+"""In units of log2. Past it, rounding a score to fp16 costs more than rounding Q and K to the model's type did."""
+_TOKENS = 256
+_prepare_keys, _in_fp16, _in_fp32 = Kernel("prepare_keys"), Kernel("attention_fp16"), Kernel("attention_fp32")
 
 
-def attention(q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> Tensor:
-    return (short_attention if k.shape[2] <= _FEW_KEYS else long_attention)(q, k, v, scale)
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    scale: float | None,
+    mask: Tensor | None = None,
+    *,
+    kernel: Literal["fp16", "fp32", "hopper"] = "fp16",
+) -> Tensor:
+    (batch, heads, queries, width), (_, key_heads, keys, _) = q.shape, k.shape
+    require(k.shape == v.shape == (batch, key_heads, keys, width) and k.numel() > 0 and heads % key_heads == 0)
+    if kernel == "hopper":
+        require(mask is None)
+        return long_attention(q, k, v, scale)
+    require(has_fast_dot(q.dtype) and width <= WIDEST_HEAD and batch * heads < 2**16)
+    out, padded = q.new_empty((batch, queries, heads, width)), padded_head(width)
+    factor = (width**-0.5 if scale is None else scale) * math.log2(math.e)
+    query, sources = _with_strides(q), (*_with_strides(k), *_with_strides(v), *_key_mask(mask, k))
+    is_retry = kernel == "fp16" and keys > FEW_KEYS
+    is_done = _accumulate_in_fp16(query, sources, out, factor) if is_retry else out.view(torch.uint8)
+    _in_fp32(
+        (cdiv(queries, 64), heads, batch),
+        *query, *sources, out, is_done, int(is_retry), heads, heads // key_heads, queries, keys, width, factor,
+        PADDED=padded, QUERIES=64, KEYS=32, num_warps=4, num_stages=2,
+    )  # fmt: skip
+    return out.transpose(1, 2)
+
+
+def padded_head(width: int) -> int:
+    return max(64, power_of_two(width))
+
+
+def _accumulate_in_fp16(query: tuple[Any, ...], sources: tuple[Any, ...], out: Tensor, factor: float) -> Tensor:
+    """Fills `out`, a few heads at a time to bound the scratch memory, and returns which of its rows can be trusted."""
+    (batch, queries, heads, width), (_, key_heads, keys, _) = out.shape, sources[0].shape
+    padded, is_masked = padded_head(width), bool(sources[-1])
+    rows, columns, parts, stages = _TILES[padded, is_masked]
+    group, padded_keys, total = heads // key_heads, columns * cdiv(keys, columns), batch * key_heads
+    per_head = padded_keys * (2 * padded + 1)
+    step = cdiv(total, cdiv(2 * total * per_head, launch.SCRATCH))
+    halves = out.new_empty((step, per_head), dtype=torch.float16)
+    scales = out.new_empty((step, 2, padded), dtype=torch.float32)
+    is_done = out.new_empty((batch, heads, queries), dtype=torch.uint8)
+    for first in range(0, total, step):
+        count = min(step, total - first)
+        _prepare_keys(
+            (cdiv(padded_keys, _TOKENS), count, 1),
+            *sources, halves, scales, first, key_heads, keys, padded_keys, width, PADDED=padded, TOKENS=_TOKENS,
+        )  # fmt: skip
+        _in_fp16(
+            (cdiv(queries, rows), count * group, 1),
+            *query, halves, scales, out, is_done, first * group, heads, group, queries, keys, padded_keys, width,
+            factor, _LARGEST_SCORE[out.dtype],
+            PADDED=padded, QUERIES=rows, KEYS=columns, PARTS=parts, MASKED=is_masked, num_warps=4, num_stages=stages,
+        )  # fmt: skip
+    return is_done
+
+
+def _with_strides(x: Tensor) -> tuple[Any, ...]:
+    x = x if x.stride(3) == 1 else x.contiguous()
+    return x, *x.stride()[:3]
+
+
+def _key_mask(mask: Tensor | None, k: Tensor) -> tuple[Tensor, int, int]:
+    """Returns the additive mask, its stride between images, and whether there is one."""
+    if mask is None:
+        return k, 0, 0
+    require(mask.shape in ((1, 1, 1, k.shape[2]), (len(k), 1, 1, k.shape[2])) and mask.dtype in (torch.bool, k.dtype))
+    mask = (mask.to(k.dtype).log() if mask.dtype == torch.bool else mask).contiguous()
+    return mask, mask.stride(0) * (len(mask) > 1), 1

@@ -12,6 +12,8 @@ from .. import archive, driver
 from ..fused import Unfit
 
 HALF = (torch.float16, torch.bfloat16)
+SCRATCH = 128 << 20
+"""The bytes of activations that a kernel converts to fp16 at a time."""
 _HALF_TILE_COST = 0.55
 
 

@@ -1,25 +1,25 @@
-"""fp16 matrix multiplications and convolutions at a GeForce's full rate, with what follows them in their epilogue.
+"""Launches GEMMs and convolutions at a GeForce's full tensor rate, with the bias and the residual in their epilogue.
 
-A call with too few tiles to fill the card goes to the library, which can split a sum between multiprocessors.
-Tiles have 64 columns, so that several share a multiprocessor. With `wide` they may have 128, which loads a third less.
+bf16 operands are converted to fp16 a band of rows at a time, which bounds the scratch memory.
+A call with too few tiles to fill the card is left to the library, which can split a sum between SMs.
+Tiles have 64 columns, so that several share an SM. With `wide` they may have 128, which loads a third less.
 """
 
+import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..fused import Unfit
 from . import launch
-from .add_bias import add_bias
-from .convolve import convolve
 from .launch import Kernel, cdiv, pixels, require
-from .linear_geglu import linear_geglu
+from .to_half import images_to_half, input_to_half, peaks_of, weights_to_half
 
-RUN = 64
-"""The terms that are summed in fp16. A layer's input channels must be a multiple of it."""
+RUN, SHORT_RUN = 64, 32
+"""The terms that are accumulated in fp16. Input channels must be a multiple of it; bf16 convolutions have both."""
 
-_ROWS = 128
+_ROWS, _FEWEST_LINES = 128, 8
 _linear, _convolve = Kernel("two_level_linear"), Kernel("two_level_convolve")
 
 
@@ -44,8 +44,6 @@ def two_level_linears(x: Tensor, *weights: Tensor, wide: bool = False) -> Sequen
 
 
 def two_level_geglu(x: Tensor, weight: Tensor, bias: Tensor, *, wide: bool = False) -> Tensor:
-    if not _tiling(x.numel() // x.shape[-1], len(weight), wide):
-        return linear_geglu(x, weight, bias)
     require(len(weight) % 2 == 0)
     return _multiply(x, [weight], bias, None, x.new_empty((*x.shape[:-1], len(weight) // 2)), geglu=True, wide=wide)
 
@@ -60,19 +58,31 @@ def _multiply(
     geglu: bool,
     wide: bool,
 ) -> Tensor:
-    (columns, depth), rows = weights[0].shape, x.numel() // x.shape[-1]
+    (columns, depth), rows, width = weights[0].shape, math.prod(x.shape[:-1]), out.shape[-1]
     require(x.shape[-1] == depth and depth % RUN == 0 and max(rows, columns * depth) < 2**30)
     require(len(weights) <= 3 and all(weight.shape == (columns, depth) for weight in weights))
     require(bias is None or bias.shape == (columns,))
-    if not (tiling := _tiling(rows, columns, wide, len(weights))):
-        raise Unfit
-    _linear(
-        (tiling[0], 1, 1),
-        x.contiguous(), *[weight.contiguous() for weight in weights], *[out] * (3 - len(weights)),
-        out if bias is None else bias.contiguous(), out if residual is None else residual.contiguous(), out,
-        rows, out.shape[-1], depth, len(weights), int(bias is not None), int(residual is not None),
-        COLUMNS=tiling[1], GEGLU=geglu, num_warps=tiling[1] // 16, num_stages=3,
-    )  # fmt: skip
+    tile, parts = _tile_width(rows, columns, wide, len(weights)), len(weights)
+    x, weights = x.reshape(rows, depth), [weight.contiguous() for weight in weights]
+    x = x if x.stride(1) == 1 else x.contiguous()
+    flags = int(bias is not None), int(residual is not None)
+    bias, residual = (out if each is None else each.contiguous() for each in (bias, residual))
+
+    def multiply(x: Tensor, x_scales: Tensor, residual: Tensor, result: Tensor) -> None:
+        _linear(
+            (cdiv(len(x), _ROWS) * cdiv(columns, tile) * parts, 1, 1),
+            x, x_scales, *weights, *[x] * (3 - parts), scales, bias, residual, result,
+            x.stride(0), rows * width, len(x), width, depth, parts, *flags,
+            COLUMNS=tile, GEGLU=geglu, num_warps=tile // 16, num_stages=3,
+        )  # fmt: skip
+
+    if x.dtype == torch.float16:
+        multiply(x, scales := out.view(torch.float32), residual, out)
+        return out
+    weights, scales = weights_to_half(weights)
+    step = _ROWS * cdiv(rows, _ROWS * cdiv(x.nbytes, launch.SCRATCH))
+    for first in range(0, rows, step):
+        multiply(*input_to_half(x[first : first + step]), residual.view(-1, width)[first:], out.view(-1, width)[first:])
     return out
 
 
@@ -88,32 +98,73 @@ def two_level_convolve(
     *,
     wide: bool = False,
 ) -> Tensor:
-    (batch, channels, height, width), (outputs, _, size, _) = x.shape, weight.shape
-    sides = [(side + 2 * padding - size) // stride + 1 for side in (height, width)]
-    shape, rows = (batch, outputs, *sides), batch * sides[0] * sides[1]
-    require(weight.shape[1:] == (channels, size, size) and size <= 3 and channels % RUN == 0 and min(sides) > 0)
-    require(max(rows, weight.numel(), size * width * channels) < 2**30)
+    """`out` is in channels last."""
+    images, weight = pixels(x).movedim(1, -1), weight.movedim(1, -1)[:, None]
+    residual, target = (each if each is None else each.movedim(1, -1) for each in (residual, out))
+    result = _convolve_images(0, [images], weight, stride, padding, bias, residual, residual_bias, target, wide)
+    return result.movedim(3, 1) if out is None else out
+
+
+def two_level_convolve_frames(
+    blank: int, parts: Sequence[Tensor], weight: Tensor, stride: Any, padding: Any, *_: Any, wide: bool = False
+) -> Tensor:
+    """Convolves one bf16 video, which is `blank` frames of zeros followed by the parts."""
+    require(all(len(part) == 1 and part.dtype == torch.bfloat16 for part in parts))
+    frames, weight = [pixels(part)[0].movedim(0, -1) for part in parts], weight.movedim(1, -1)
+    result = _convolve_images(blank, frames, weight, stride[1], padding[1], None, None, None, None, wide)
+    return result[None].movedim(4, 1)
+
+
+def _convolve_images(
+    blank: int,
+    parts: Sequence[Tensor],
+    weight: Tensor,
+    stride: int,
+    padding: int,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    residual_bias: Tensor | None,
+    out: Tensor | None,
+    wide: bool,
+) -> Tensor:
+    """All tensors have their channels on the last axis. The weight's second axis spans consecutive images."""
+    (height, width, channels), (outputs, frames, size) = parts[0].shape[1:], weight.shape[:3]
+    out_height, out_width = ((side + 2 * padding - size) // stride + 1 for side in (height, width))
+    count, is_converted = blank + sum(map(len, parts)), weight.dtype == torch.bfloat16
+    shape, run = (count - frames + 1, out_height, out_width, outputs), RUN if channels % RUN == 0 else SHORT_RUN
+    require(weight.shape[2:] == (size, size, channels) and size <= 3 and min(shape) > 0 and count < 2**16)
+    require(channels % (SHORT_RUN if is_converted else RUN) == 0)
+    require(all(part.shape[1:] == (height, width, channels) and len(part) > 0 for part in parts))
+    require(max(math.prod(shape[:3]), weight.numel(), frames * height * width * channels) < 2**30)
     require(residual is None or residual.shape == shape)
     require(all(each is None or each.shape == (outputs,) for each in (bias, residual_bias)))
-    if not (tiling := _tiling(rows, outputs, wide)):
-        result = convolve(x, weight, stride, padding)
-        return result if bias is None else add_bias(result, bias, residual, residual_bias, out=out)
-    if out is None:
-        out = torch.empty(shape, dtype=x.dtype, device=x.device, memory_format=torch.channels_last)
-    _convolve(
-        (tiling[0], 1, 1),
-        pixels(x), pixels(weight), out if bias is None else bias.contiguous(),
-        out if residual is None else pixels(residual), out if residual_bias is None else residual_bias.contiguous(),
-        out, rows, outputs, channels, height, width, *sides, size, stride, padding,
-        *[int(each is not None) for each in (bias, residual, residual_bias)],
-        COLUMNS=tiling[1], ONE_RUN=launch.accumulates_in_half(x.dtype), num_warps=tiling[1] // 16, num_stages=3,
-    )  # fmt: skip
+    tile, out = _tile_width(math.prod(shape[:3]), outputs, wide), weight.new_empty(shape) if out is None else out
+    flags = [int(each is not None) for each in (bias, residual, residual_bias)]
+    bias, residual, residual_bias = (out if x is None else x.contiguous() for x in (bias, residual, residual_bias))
+    weight, one_run = weight.contiguous(), launch.accumulates_in_half(out.dtype)
+
+    def convolve(x: Tensor, scale: Tensor, residual: Tensor, result: Tensor, above: int) -> None:
+        rows = math.prod(result.shape[:3])
+        _convolve(
+            (cdiv(rows, _ROWS) * cdiv(outputs, tile), 1, 1),
+            x, scale, weight, scales, bias, residual, residual_bias, result, rows, outputs, channels, x.shape[1],
+            width, result.shape[1], out_height, out_width, frames, size, stride, above, padding, *flags,
+            COLUMNS=tile, RUN=run, ONE_RUN=one_run, num_warps=tile // 16, num_stages=3,
+        )  # fmt: skip
+
+    if not is_converted:
+        convolve(parts[0], scales := out.view(torch.float32), residual, out, padding)
+        return out
+    ((weight,), scales), peaks = weights_to_half([weight.flatten(1)]), peaks_of(parts)
+    step = max(_FEWEST_LINES, cdiv(out_height, cdiv(2 * count * height * width * channels, launch.SCRATCH)))
+    for first in range(0, out_height, step):
+        top, band = first * stride - padding, slice(first, first + step)
+        sources = [part[:, max(0, top) : top + (step - 1) * stride + size] for part in parts]
+        convolve(*images_to_half(blank, sources, peaks), residual[:, band], out[:, band], max(0, -top))
     return out
 
 
-def _tiling(rows: int, columns: int, wide: bool, parts: int = 1) -> tuple[int, int] | None:
-    """The number of tiles and their width."""
+def _tile_width(rows: int, columns: int, wide: bool, parts: int = 1) -> int:
     half, whole = (cdiv(rows, _ROWS) * cdiv(columns, width) * parts for width in (64, 128))
-    if rows < _ROWS or half < launch.card().cores or not launch.has_fast_dot(torch.float16):
-        return None
-    return (whole, 128) if wide and not launch.prefers_half_tiles(half, whole) else (half, 64)
+    require(rows >= _ROWS and half >= launch.card().cores and columns % 16 == 0 and launch.has_fast_dot(torch.float16))
+    return 128 if wide and not launch.prefers_half_tiles(half, whole) else 64

@@ -3,19 +3,21 @@
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, fx
 
 from ....graph.edit import arguments, calls, insert, is_call, is_private, replace
 from ....graph.spec import spec
+from .. import fused
 from .writes import last_reads
+
+_LAYERS = ("linear", "two_level_linear")
 
 
 def activate_in_place(graph: fx.Graph) -> None:
     for node in calls(graph, "activate"):
         before, x, _, factor = arguments(node, "before", "x", "kind", "factor")
         layer, (whole, channels) = next(iter(node.users), None), _channels(x)
-        if not (is_private(node, "activate") and is_call(whole, "linear") and is_call(layer, "linear")):
+        if not (is_private(node, "activate") and is_call(whole, *_LAYERS) and is_call(layer, *_LAYERS)):
             continue
         operands = arguments(layer, "input", "weight", bias=None)
         start, (source, gate) = channels.stop - spec(node).shape[-1], _channels(factor or x)
@@ -23,12 +25,8 @@ def activate_in_place(graph: fx.Graph) -> None:
         reads = {x, factor} if is_apart else {x}
         if start >= 0 and operands[0] is node and before not in reads and last_reads(whole, node) == reads:
             node.args += (insert(node, Tensor.narrow, whole, -1, start, channels.stop - start),)
-            replace(layer, linear_on_rows, *operands)
-
-
-def linear_on_rows(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """With gaps between the rows, torch gives cuBLAS the bias only for a matrix."""
-    return F.linear(x.flatten(0, -2), weight, bias).unflatten(0, x.shape[:-1])
+            if is_call(layer, "linear"):
+                replace(layer, fused.linear_on_rows, *operands)
 
 
 def _channels(part: Any) -> tuple[fx.Node, range]:

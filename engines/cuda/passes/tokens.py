@@ -10,12 +10,11 @@ from torch import fx
 from ....graph.edit import arguments, calls, insert, is_call, is_private, is_weight, replace, replace_all
 from ....graph.spec import spec
 from .. import constants, fused
+from ..kernels.attention import WIDEST_HEAD
 from .patterns import same_shape, same_type, terms
 
 _LARGEST_MERGED = 3 << 20
 """Values in one weight. A larger product fills the GPU by itself."""
-_WIDEST_HEAD = 256
-"""That flash attention takes."""
 
 
 def fuse_layer_norms(graph: fx.Graph) -> None:
@@ -79,6 +78,10 @@ def fuse_attention(graph: fx.Graph) -> None:
         q, k, v, mask, _, causal, scale = arguments(
             node, "query", "key", "value", attn_mask=None, dropout_p=0.0, is_causal=False, scale=None
         )
-        plain = mask is None and not causal and not node.kwargs.get("enable_gqa") and same_type(node, q, k, v)
-        if plain and all(len(spec(tensor).shape) == 4 for tensor in (q, k, v)):
-            replace(node, fused.wide_attention if spec(q).shape[3] > _WIDEST_HEAD else fused.attention, q, k, v, scale)
+        if causal or not same_type(node, q, k, v) or any(len(spec(tensor).shape) != 4 for tensor in (q, k, v)):
+            continue
+        if spec(q).shape[3] > WIDEST_HEAD:
+            if mask is None:
+                replace(node, fused.wide_attention, q, k, v, scale)
+        elif mask is None or spec(mask).shape[1:-1] == (1, 1):
+            replace(node, fused.attention, q, k, v, scale, mask)

@@ -13,6 +13,7 @@ import triton.language as tl
 
 Tensor, Other = tl.constexpr("*{T}"), tl.constexpr("*{U}")
 Floats, Addresses, Bytes = tl.constexpr("*fp32"), tl.constexpr("*i64"), tl.constexpr("*u8")
+Halves = tl.constexpr("*fp16")
 Int, Float = tl.constexpr("i32"), tl.constexpr("fp32")
 Width, Stride = tl.constexpr("i32/8"), tl.constexpr("i64/8")
 """Multiples of 8, which let a kernel load 16 bytes at a time."""

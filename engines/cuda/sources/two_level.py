@@ -1,21 +1,21 @@
-"""fp16 matrix multiplications and convolutions that sum runs of 64 terms in fp16, and the runs in fp32.
+"""GEMMs and convolutions on fp16 operands that accumulate runs of 64 terms in fp16, and the runs in fp32.
 
 A GeForce's tensor cores are rated twice as fast with an fp16 accumulator, and a short run loses little precision.
+With a bf16 result, the operands come from `to_half.py`, and the epilogue multiplies by their scales.
 """
 
 import triton
 import triton.language as tl
 
-from .declare import Int, Tensor, Width, kernel, variants
+from .declare import HALF, Floats, Halves, Int, Stride, Tensor, Width, kernel, variants
 from .geglu import gelu
 
-ROWS, RUN = tl.constexpr(128), tl.constexpr(64)
-_BAND = tl.constexpr(8)
+ROWS, _BAND = tl.constexpr(128), tl.constexpr(8)
 
 
-def _tiles(**settings):
+def _tiles(T, **settings):
     shapes = ({"COLUMNS": columns, "num_warps": columns // 16} for columns in (64, 128))
-    return [variant for shape in shapes for variant in variants(T="fp16", num_stages=3, **shape, **settings)]
+    return [variant for shape in shapes for variant in variants(T=T, num_stages=3, **shape, **settings)]
 
 
 @triton.jit
@@ -30,17 +30,17 @@ def _place(rows, across):
 def _inputs(x, k, window, CONVOLVES: tl.constexpr):
     """One run's terms. A convolution's `window` has bits 0 to 2 for its lines that exist, and 3 to 5 for its pixels."""
     if CONVOLVES:
-        present, channels, span, line = window
-        down, right = k // span, k % span // channels
-        needed = (1 << down) | (8 << right)
-        terms = tl.load(x + (k + down * (line - span)), (present & needed == needed)[:, None], 0.0)
+        present, channels, span, area, line, frame = window
+        later, down, right = k // area, k % area // span, k % span // channels
+        needed, offset = (1 << down) | (8 << right), later * frame + down * line + k % span
+        terms = tl.load(x + tl.multiple_of(offset, 8), (present & needed == needed)[:, None], 0.0)
     else:
         terms = tl.load(x + k)
     return terms
 
 
 @triton.jit
-def _sums(x, weight, depth, window, CONVOLVES: tl.constexpr, ONE_RUN: tl.constexpr):
+def _sums(x, weight, depth, window, RUN: tl.constexpr, CONVOLVES: tl.constexpr, ONE_RUN: tl.constexpr):
     """`x` and `weight` point to the first term of each row and each column."""
     x, weight = x[:, None] + tl.arange(0, RUN)[None, :], weight[None, :] + tl.arange(0, RUN)[:, None]
     total = tl.zeros((ROWS, weight.shape[1]), tl.float16 if ONE_RUN else tl.float32)
@@ -64,53 +64,65 @@ def _biased(total, bias, column, has_bias):
 
 
 @triton.jit
-def _store(out, total, residual, has_residual, row, rows, column, width):
-    at, inside = row[:, None].to(tl.int64) * width + column[None, :], (row[:, None] < rows) & (column[None, :] < width)
+def _store(out, total, residual, has_residual, row, is_row, column, width):
+    at, inside = row[:, None].to(tl.int64) * width + column[None, :], is_row[:, None] & (column[None, :] < width)
     total += tl.load(residual + at, inside & (has_residual != 0), 0.0).to(tl.float32)
     tl.store(out + at, total, inside)
 
 
-@kernel(_tiles(GEGLU=(False, True)), targets=(80,))
+@kernel(_tiles(HALF, GEGLU=(False, True)), targets=(80,))
 def two_level_linear(
-    x: Tensor, first: Tensor, second: Tensor, third: Tensor, bias: Tensor, residual: Tensor, out: Tensor,
-    rows: Int, width: Width, depth: Width, weights: Int, has_bias: Int, has_residual: Int,
-    COLUMNS: tl.constexpr, GEGLU: tl.constexpr,
+    x: Halves, x_scales: Floats, first: Halves, second: Halves, third: Halves, weight_scales: Floats, bias: Tensor,
+    residual: Tensor, out: Tensor, x_stride: Stride, out_stride: Stride, rows: Int, width: Width, depth: Width,
+    weights: Int, has_bias: Int, has_residual: Int, COLUMNS: tl.constexpr, GEGLU: tl.constexpr,
 ):  # fmt: skip
+    """Multiplies `x` by up to three weights, whose results lie `out_stride` apart."""
     OUTPUTS: tl.constexpr = COLUMNS // 2 if GEGLU else COLUMNS
     across = tl.cdiv(width, OUTPUTS)
     row, tile = _place(rows, weights * across)
     part, left, lane = tile // across, tile % across * OUTPUTS, tl.arange(0, COLUMNS)
     # With GEGLU, each value's column lies beside its gate's, so that one thread holds both.
     column = tl.minimum(left + lane // 2, width - 1) + lane % 2 * width if GEGLU else tl.minimum(left + lane, width - 1)
-    weight = tl.where(part == 0, first, tl.where(part == 1, second, third))
-    x += tl.minimum(row, rows - 1).to(tl.int64) * depth
-    total = _biased(_sums(x, weight + column * depth, depth, 0, False, False), bias, column, has_bias)
+    weight, clamped = tl.where(part == 0, first, tl.where(part == 1, second, third)), tl.minimum(row, rows - 1)
+    total = _sums(x + clamped * x_stride, weight + column * depth, depth, 0, 64, False, False)
+    if out.dtype.element_ty == tl.bfloat16:
+        total = total * tl.load(x_scales + clamped)[:, None] * tl.load(weight_scales + part * width + column)[None, :]
+    total = _biased(total, bias, column, has_bias)
     if GEGLU:
         value, gate = total.reshape(ROWS, OUTPUTS, 2).split()
         total = value * gelu(gate)
-    out += part.to(tl.int64) * rows * width
-    _store(out, total, residual, 0 if GEGLU else has_residual, row, rows, left + tl.arange(0, OUTPUTS), width)
+    column = left + tl.arange(0, OUTPUTS)
+    _store(out + part * out_stride, total, residual, 0 if GEGLU else has_residual, row, row < rows, column, width)
 
 
-@kernel(_tiles(ONE_RUN=(False, True)), targets=(80,))
+@kernel(_tiles("fp16", RUN=64, ONE_RUN=(False, True)), _tiles("bf16", RUN=(32, 64), ONE_RUN=False), targets=(80,))
 def two_level_convolve(
-    x: Tensor, weight: Tensor, bias: Tensor, residual: Tensor, residual_bias: Tensor, out: Tensor,
-    rows: Int, outputs: Width, channels: Width, height: Int, width: Int, out_height: Int, out_width: Int,
-    size: Int, stride: Int, padding: Int, has_bias: Int, has_residual: Int, has_residual_bias: Int,
-    COLUMNS: tl.constexpr, ONE_RUN: tl.constexpr,
+    x: Halves, x_scale: Floats, weight: Halves, weight_scales: Floats, bias: Tensor, residual: Tensor,
+    residual_bias: Tensor, out: Tensor, rows: Int, outputs: Width, channels: Width, height: Int, width: Int,
+    lines: Int, out_height: Int, out_width: Int, frames: Int, size: Int, stride: Int, above: Int, padding: Int,
+    has_bias: Int, has_residual: Int, has_residual_bias: Int,
+    COLUMNS: tl.constexpr, RUN: tl.constexpr, ONE_RUN: tl.constexpr,
 ):  # fmt: skip
-    """A row is a pixel of the result. Its terms are `size` spans of `x`, one on each line of its window."""
+    """An implicit GEMM whose rows are the pixels in `lines` lines of each output image.
+
+    A row's terms are `size` spans of `x`, one on each line of its window, in each of `frames` consecutive images.
+    The first window starts `above` lines before the first line of `x`.
+    """
     row, tile = _place(rows, tl.cdiv(outputs, COLUMNS))
     column = tile * COLUMNS + tl.arange(0, COLUMNS)
     pixel, clamped = tl.minimum(row, rows - 1), tl.minimum(column, outputs - 1)
-    image = pixel // out_width // out_height
-    top, left = pixel // out_width % out_height * stride - padding, pixel % out_width * stride - padding
+    image = pixel // out_width // lines
+    top, left = pixel // out_width % lines * stride - above, pixel % out_width * stride - padding
     present = tl.zeros((ROWS,), tl.int32)
     for step in tl.static_range(3):
         present |= tl.where((top + step >= 0) & (top + step < height), 1 << step, 0)
         present |= tl.where((left + step >= 0) & (left + step < width), 8 << step, 0)
     x += ((image.to(tl.int64) * height + top) * width + left) * channels
-    depth, window = size * size * channels, (present, channels, size * channels, width * channels)
-    total = _sums(x, weight + clamped * depth, depth, window, True, ONE_RUN)
+    area, line = size * size * channels, width * channels
+    window = present, channels, size * channels, area, line, height * line
+    total = _sums(x, weight + clamped * (frames * area), frames * area, window, RUN, True, ONE_RUN)
+    if out.dtype.element_ty == tl.bfloat16:
+        total = total * tl.load(x_scale) * tl.load(weight_scales + clamped)[None, :]
     total = _biased(_biased(total, bias, clamped, has_bias), residual_bias, clamped, has_residual_bias)
-    _store(out, total, residual, has_residual, row, rows, column, outputs)
+    target = row + row // (lines * out_width) * ((out_height - lines) * out_width)
+    _store(out, total, residual, has_residual, target, row < rows, column, outputs)

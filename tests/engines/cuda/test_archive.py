@@ -11,8 +11,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from onediff_comfy.engines.cuda import archive, choice, constants, fused
-from onediff_comfy.engines.cuda.kernels import KERNELS, launch, with_wide_tiles
+from onediff_comfy.engines.cuda import archive, constants, fused
+from onediff_comfy.engines.cuda.kernels import KERNELS, launch
 from onediff_comfy.runner.cli import kernel_check
 from onediff_comfy.runner.locate import PACK
 from support.launches import imitate, without_a_driver
@@ -66,7 +66,7 @@ def test_ptxas_accepts_every_build_that_a_card_would_load(generation, tmp_path):
     kernels = {variant.partition(" ")[0] for variant in builds}
     assert {"add_bias", "group_moments", "group_affine", "group_apply", "norm_rows", "geglu", "interleave"} <= kernels
     assert {"modulate", "activate", "join_heads", "norm_channels"} <= kernels
-    assert ("short_attention" in kernels) == ("grouped_linear" in kernels) == (generation >= 80)
+    assert ("attention_fp16" in kernels) == ("grouped_linear" in kernels) == (generation >= 80)
     assert ("linear_geglu" in kernels) == ("long_attention" in kernels) == (generation == archive.HOPPER)
     assert ("quantize" in kernels) == (generation >= 89)
 
@@ -76,20 +76,20 @@ def test_doctor_launches_exactly_what_a_card_has(generation, set_matmul, monkeyp
     shipped = builds_for(generation).keys()
     imitate(monkeypatch, generation)
     launched = without_a_driver(monkeypatch)
-    monkeypatch.setenv(choice.VARIABLE, "ours")
     for fast in (False, True):
         set_matmul("allow_fp16_accumulation", fast)
         for plain, *args in kernel_check.cases(torch.device("cpu")):
-            with_wide_tiles()[plain](*args)
+            kernel_check.run_candidates(plain, args)
     kernel_check.check_checksum(torch.device("cpu"))
     kernel_check.check_dequantize(torch.device("cpu"))
     assert launched == shipped
 
 
 @pytest.mark.parametrize("generation", [86, 120])
-def test_no_two_level_kernel_spills(generation, tmp_path):
-    builds = {variant: build for variant, build in builds_for(generation).items() if variant.startswith("two_level")}
-    assert len(builds) == 8
+def test_no_kernel_that_accumulates_in_fp16_spills(generation, tmp_path):
+    kernels = ("two_level", "attention_fp16")
+    builds = {variant: build for variant, build in builds_for(generation).items() if variant.startswith(kernels)}
+    assert len(builds) == 28
     for variant, build in builds.items():
         assert "f16.f16.f16.f16" in build["ptx"], variant
         done = assembled(build, f"sm_{generation}", tmp_path / "kernel.ptx", "--verbose")
@@ -121,7 +121,7 @@ def calls_of_width(width, dtype):
         for table in (None, *launch.HALF, torch.float32, torch.float64):
             rotations = table and torch.empty(1, 2, 1, width // 2, 2, 2, dtype=table)
             yield 256, fused.join_heads, [fused.Heads(heads, row)], 1, rotations
-        yield 160 * launch.has_fast_dot(dtype), fused.attention, *[heads.transpose(1, 2)] * 3, None
+        yield 256 * launch.has_fast_dot(dtype), fused.attention, *[heads.transpose(1, 2)] * 3, None
         yield (
             None,
             fused.upsample_convolve,

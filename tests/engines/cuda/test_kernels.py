@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.utils._pytree import tree_map_only
 
-from onediff_comfy.engines.cuda import choice, constants, fused
+from onediff_comfy.engines.cuda import constants, fused
 from onediff_comfy.engines.cuda.kernels import KERNELS, launch
 from onediff_comfy.graph.tree import tensors_in
 from onediff_comfy.runner.cli import kernel_check
@@ -42,7 +42,7 @@ def test_kernel_matches_torch(name, dtype, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     plain, args = cases(dtype, DEVICE)[name]
     before = [a.clone() for a in tensors_in(args)]
-    if (plain in ONLY_HALF and dtype == torch.float32) or ("many tokens" in name and not launch.hopper_cores()):
+    if plain in ONLY_HALF and dtype == torch.float32:
         with pytest.raises(fused.Unfit):
             KERNELS[plain](*args)
         return
@@ -131,7 +131,6 @@ def test_offsets_do_not_overflow_past_two_billion_elements():
 @pytest.mark.parametrize("generation", [75, 86, 89, None], ids=["RTX 20", "RTX 30", "RTX 40", "this card"])
 def test_every_build_that_this_card_can_run_agrees_with_torch(generation, monkeypatch):
     monkeypatch.undo()
-    monkeypatch.setenv(choice.VARIABLE, "ours")
     if generation:
         if generation > launch.card().generation:
             pytest.skip("this card is older")

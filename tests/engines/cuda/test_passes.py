@@ -159,7 +159,14 @@ def test_only_plain_upsampling_is_folded_into_its_convolution(resize, convolutio
     assert calls["upsample_convolve"] == is_folded != calls["interpolate"]
 
 
-def test_masked_and_causal_attention_stay_with_torch():
+def test_attention_with_a_key_mask_and_grouped_heads_is_fused():
+    def attend(q, k, mask):
+        return F.scaled_dot_product_attention(q, k, k, mask, enable_gqa=True)
+
+    assert fused_calls(attend, draw(2, 4, 5, 8), draw(2, 2, 7, 8), draw(2, 1, 1, 7)) == {"attention": 1}
+
+
+def test_causal_attention_and_a_mask_for_each_query_stay_with_torch():
     q = draw(1, 2, 5, 16)
     assert "attention" not in fused_calls(lambda q: F.scaled_dot_product_attention(q, q, q, is_causal=True), q)
     assert "attention" not in fused_calls(lambda q, m: F.scaled_dot_product_attention(q, q, q, m), q, draw(5, 5))

@@ -9,8 +9,10 @@ from torch import nn
 from torch.utils._pytree import tree_map_only
 
 from onediff_comfy.engines.cuda import choice, fused
-from onediff_comfy.engines.cuda.kernels import KERNELS, launch, with_wide_tiles
+from onediff_comfy.engines.cuda.engine import CudaEngine
+from onediff_comfy.engines.cuda.kernels import KERNELS, launch
 from onediff_comfy.engines.cuda.passes import fuse, two_level
+from onediff_comfy.engines.cuda.passes.activations import activate_in_place
 from onediff_comfy.graph.effects import name_of
 from onediff_comfy.graph.interpret import Interpreter
 from onediff_comfy.graph.trace import trace
@@ -21,6 +23,8 @@ from support.launches import imitate, make_kernels_runnable
 
 CASES = two_level_cases("cpu")
 CONVOLUTIONS = [name for name in CASES if "convolution" in name]
+BF16_ROUNDING = 1.8e-3 if DEVICE == "cuda" else 3.6e-3
+"""The error of rounding the exact result to bf16 is 1.66e-3. Triton's interpreter truncates, which doubles it."""
 
 
 @pytest.fixture(autouse=True)
@@ -41,8 +45,8 @@ def launched(monkeypatch):
 
 def error_of(plain, *args):
     exact = plain(*tree_map_only(torch.Tensor, torch.Tensor.double, args))
-    pairs = list(zip(tensors_in(with_wide_tiles()[plain](*args)), tensors_in(exact), strict=True))
-    assert all(ours.shape == wanted.shape and ours.dtype == torch.float16 for ours, wanted in pairs)
+    pairs = list(zip(tensors_in(KERNELS[plain](*args, wide=True)), tensors_in(exact), strict=True))
+    assert all(ours.shape == wanted.shape and ours.dtype == tensors_in(args)[0].dtype for ours, wanted in pairs)
     return torch.tensor([distance(*pair) for pair in pairs]).max()
 
 
@@ -61,9 +65,35 @@ def test_kernel_matches_torch(name, launched):
     assert name.endswith("in whole tiles") == (settings["COLUMNS"] == 128)
 
 
+@pytest.mark.parametrize("name", two_level_cases("cpu", torch.bfloat16))
+def test_bf16_goes_through_fp16_a_band_at_a_time(name, launched, monkeypatch):
+    monkeypatch.setattr(launch, "SCRATCH", 40_000)
+    plain, args = two_level_cases(DEVICE, torch.bfloat16)[name]
+    before = [tensor.clone() for tensor in tensors_in(args)]
+    assert error_of(plain, *args) < BF16_ROUNDING
+    assert all(map(torch.equal, before, tensors_in(args)))
+    assert any(kernel.startswith("two_level") for kernel, _ in launched)
+
+
+@pytest.mark.parametrize("outlier", [1e-20, 1e2, 1e6, 1e20])
+@pytest.mark.parametrize("name", ["product", "convolution in whole tiles"])
+def test_bf16_far_outside_the_range_of_fp16(name, outlier):
+    plain, (x, weight, *rest) = two_level_cases(DEVICE, torch.bfloat16)[name]
+    x.movedim(-1 if name == "product" else 1, 0)[[3, 40]] *= 1e4
+    assert error_of(plain, x * outlier, weight * 1e-7, *rest) < BF16_ROUNDING
+
+
+def test_a_small_token_keeps_its_precision_beside_a_huge_one():
+    x, weight = draw(384, 128).bfloat16(), draw(64, 128).bfloat16()
+    x[0] *= 1e12
+    x[1] = 0
+    found, wanted = KERNELS[fused.two_level_linear](x, weight, None, None), F.linear(x.double(), weight.double())
+    assert distance(found[2:], wanted[2:]) < BF16_ROUNDING and not found[1].any()
+
+
 def test_tiles_are_narrow_unless_wide_ones_have_won(launched):
     plain, args = two_level_cases(DEVICE)["product in whole tiles"]
-    assert torch.equal(KERNELS[plain](*args), with_wide_tiles()[plain](*args))
+    assert torch.equal(KERNELS[plain](*args), KERNELS[plain](*args, wide=True))
     assert [settings["COLUMNS"] for _, settings in launched] == [64, 128]
 
 
@@ -99,8 +129,12 @@ def test_the_result_goes_into_a_captures_buffer(name):
 
 
 def test_too_few_tiles_go_to_the_library(launched):
-    assert error_of(fused.two_level_geglu, draw(5, 64), draw(32, 64), draw(32)) < 2e-3
-    assert error_of(fused.two_level_convolve, draw(1, 64, 4, 4), draw(16, 64, 3, 3), 1, 1, draw(16), None, None) < 1e-3
+    choices = choice.Choices(draw(1).device, "ours")
+    for plain, *args in (
+        (fused.two_level_geglu, draw(5, 64), draw(32, 64), draw(32)),
+        (fused.two_level_convolve, draw(1, 64, 4, 4), draw(16, 64, 3, 3), 1, 1, draw(16), None, None),
+    ):
+        assert distance(choices.call(plain, *args), plain(*args)) < 2e-3
     assert [kernel for kernel, _ in launched] == ["geglu", "add_bias"]
     with pytest.raises(fused.Unfit):
         KERNELS[fused.two_level_linear](draw(2, 64), draw(1280, 64), None, None)
@@ -118,13 +152,15 @@ def half(module):
     return module.to(DEVICE, torch.float16).eval().requires_grad_(False)
 
 
-def calls_after_the_pass(function, *inputs):
+def calls_after_the_pass(function, *inputs, wins=lambda shape: True):
     graph, activations, weights = trace(function, *inputs)
-    for apply in (fuse, two_level.take_products, two_level.take_convolutions):
-        apply(graph)
+    fuse(graph)
+    two_level.take_gemms(graph, wins)
+    two_level.take_convolutions(graph, wins)
+    activate_in_place(graph)
     graph.lint()
     for found, wanted in zip(Interpreter(graph)([*activations, *weights]), tensors_in(function(*inputs)), strict=True):
-        assert distance(found, wanted) < 5e-3
+        assert distance(found, wanted) < 5 * torch.finfo(found.dtype).eps
     return Counter(name_of(node.target) for node in graph.nodes if node.op == "call_function")
 
 
@@ -200,29 +236,48 @@ def test_a_rectifier_after_the_bias_is_kept():
     assert calls["two_level_convolve"] == calls["add_bias"] == 1
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
-def test_other_types_are_left_alone(dtype):
+@pytest.mark.parametrize(
+    ("dtype", "wins", "call"),
+    [(torch.bfloat16, True, "two_level_linear"), (torch.bfloat16, False, "linear"), (torch.float32, True, "linear")],
+)
+def test_a_layer_is_taken_only_in_half_precision_and_where_our_kernel_wins(dtype, wins, call):
     layer = half(nn.Linear(64, 64)).to(dtype)
-    assert calls_after_the_pass(layer, draw(3, 64).to(dtype)) == {"linear": 1}
+    assert calls_after_the_pass(layer, draw(3, 64).to(dtype), wins=lambda shape: wins) == {call: 1}
+
+
+def test_an_activation_between_two_taken_layers_stays_in_place():
+    down = nn.Linear(64, 64)
+    block = Around(nn.Linear(64, 128), lambda h, norm, x: block.down(gated(*h.chunk(2, -1))))
+    block.down, gated = down, lambda a, b: F.silu(a) * b
+    calls = calls_after_the_pass(half(block), draw(2, 5, 64))
+    assert calls["two_level_linear"] == 2 and calls["narrow"] == calls["activate"] == 1
+
+
+@pytest.mark.parametrize(("stride", "call"), [(1, "two_level_convolve_frames"), ((2, 1, 1), "convolve_frames")])
+def test_a_causal_video_convolution_is_taken_unless_it_strides_in_time(stride, call):
+    layer = half(nn.Conv3d(96, 16, 3, stride, (0, 1, 1))).bfloat16()
+    block = Around(nn.Identity(), lambda h, norm, x: block.causal(torch.cat([x[:, :, :2], x], 2)))
+    block.causal = layer
+    assert calls_after_the_pass(half(block).bfloat16(), draw(1, 96, 3, 4, 4).bfloat16())[call] == 1
 
 
 @pytest.mark.parametrize(
-    ("setting", "kernels"),
+    ("setting", "tuned"),
     [
-        ("", {"short_attention", "grouped_linear"}),
-        ("ours", {"short_attention", "grouped_linear", "two_level_linear", "two_level_convolve"}),
+        ("", {"attention_fp32", "grouped_linear"}),
+        ("ours", {"attention_fp32", "grouped_linear", "two_level_linear", "two_level_convolve"}),
         ("library", set()),
     ],
 )
-def test_the_engine_launches_what_was_chosen(setting, kernels, engine, launched, monkeypatch):
+def test_the_engine_launches_what_was_chosen(setting, tuned, engine, launched, monkeypatch):
     monkeypatch.setenv(choice.VARIABLE, setting)
     slow_to_interpret = (fused.norm_rows, fused.norm_groups, fused.geglu, fused.linear_geglu) * (DEVICE == "cpu")
-    monkeypatch.setattr(engine, "kernels", lambda: {op: KERNELS[op] for op in KERNELS if op not in slow_to_interpret})
+    kernels = {op: kernel for op, kernel in CudaEngine.kernels(engine).items() if op not in slow_to_interpret}
+    monkeypatch.setattr(engine, "kernels", lambda: kernels)
     engine.require(draw(1).device)
     for module, inputs in ((Transformer(), [draw(2, 130, 64), draw(2, 7, 64)]), (Resnet(), [draw(2, 128, 12, 11)])):
         block = deployed(half(module), engine)
         results = [block(*inputs) for _ in range(3 if DEVICE == "cuda" else 1)]
         assert block.report.replays == len(results) and not block.report.reasons and not engine.take_notes()
         assert all(distance(result, module(*inputs)) < 5e-3 for result in results)
-    raced = {name for name, _ in launched if name.startswith(("two_level", "short", "grouped"))}
-    assert raced == kernels
+    assert {name for name, _ in launched if name.startswith(("two_level", "attention", "grouped"))} == tuned

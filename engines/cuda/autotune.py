@@ -1,0 +1,74 @@
+"""Times our kernels against the library's on a sample of one class of shape, conversions included."""
+
+import logging
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ...graph.fallback import is_out_of_memory
+from ...graph.tree import tensors_in
+from .eager import attention_backends
+from .fused import Unfit
+from .kernels import KERNELS
+from .tunables import LIBRARY, ShapeClass
+
+log = logging.getLogger("onediff_comfy")
+
+TORCH = "torch"
+Timings = dict[str, float]
+"""Milliseconds by candidate, the library's under `TORCH`."""
+
+_ROUNDS, _TOLERANCE = 3, 1e-2
+_HEAD_START = 1_000_000
+"""The GPU waits this many clocks while the CPU launches a call, so that only the kernels are timed."""
+
+
+@torch.inference_mode()
+def time_candidates(shape: ShapeClass, device: torch.device) -> Timings:
+    """Leaves out a candidate that cannot run on this card or disagrees with the library."""
+    generator = torch.Generator(device).manual_seed(0)  # The global one belongs to the sampler.
+
+    def draw(*sizes: int) -> Tensor:
+        return torch.empty(sizes, device=device, dtype=shape.dtype).normal_(0, 0.25, generator=generator)
+
+    with attention_backends(device):  # torch's first call of attention overrides the order that is asked for.
+        F.scaled_dot_product_attention(*draw(3, 1, 1, 1, 8).float())
+    operation, args = shape.tunable.operation, shape.tunable.sample(draw, *shape.sizes)
+    with attention_backends(device):
+        calls = {TORCH: partial(LIBRARY[operation], *args)}
+        wanted = tensors_in(calls[TORCH]())
+        for name, settings in shape.tunable.candidates.items():
+            if _agrees(call := partial(KERNELS[operation], *args, **settings), wanted, f"{shape} with {name}"):
+                calls[name] = call
+        rounds = [{name: milliseconds(call) for name, call in calls.items()} for _ in range(_ROUNDS)]
+    return {name: min(times[name] for times in rounds) for name in calls}
+
+
+def _agrees(call: Callable[[], Any], wanted: list[Tensor], label: str) -> bool:
+    length = partial(torch.linalg.vector_norm, dtype=torch.float32)
+    try:
+        pairs = zip(tensors_in(call()), wanted, strict=True)
+        if all(length(ours.sub_(theirs)) <= _TOLERANCE * length(theirs) for ours, theirs in pairs):
+            return True
+        log.warning("Our kernel for %s disagrees with torch, so it is not used", label)
+    except Unfit:
+        pass
+    except Exception as error:  # The driver refuses the build.
+        if is_out_of_memory(error):
+            raise
+        log.warning("Our kernel for %s fails, so it is not used", label, exc_info=True)
+    return False
+
+
+def milliseconds(call: Callable[[], Any]) -> float:
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    torch.cuda._sleep(_HEAD_START)
+    start.record()
+    call()
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end)

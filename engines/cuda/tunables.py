@@ -1,0 +1,154 @@
+"""The operations whose kernel the autotuner chooses, their classes of shape, and a sample of each class."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from . import constants, fused
+from .kernels import KERNELS, launch
+from .kernels.attention import FEW_KEYS, padded_head
+from .kernels.two_level import RUN
+
+Function = Callable[..., Any]
+Draw = Callable[..., Tensor]
+"""Returns a random tensor of the given sizes."""
+
+LARGE = 4096
+"""The largest side that is timed. Beyond it, a kernel's rate hardly changes."""
+
+
+@dataclass(frozen=True, eq=False)
+class Tunable:
+    label: str
+    """A format string for the sizes of a class."""
+    operation: Function
+    sample: Callable[..., tuple[Any, ...]]
+    """Makes the operation's arguments from a `Draw` and the sizes of a class."""
+    candidates: Mapping[str, Mapping[str, Any]]
+    """Keyword arguments for the operation's kernel, by name. The first is taken when our kernels are forced."""
+
+
+class ShapeClass(NamedTuple):
+    tunable: Tunable
+    dtype: torch.dtype
+    sizes: tuple[Any, ...] = ()
+
+    def __str__(self) -> str:
+        return f"{str(self.dtype).removeprefix('torch.')} {self.tunable.label.format(*self.sizes)}"
+
+
+def _gemm_sample(draw: Draw, rows: int, columns: int, depth: int) -> tuple[Any, ...]:
+    return draw(rows, depth), draw(columns, depth), draw(columns), None
+
+
+def _convolution_sample(draw: Draw, channels: int) -> tuple[Any, ...]:
+    """The image gives each SM the same work, whatever the card and the channels."""
+    lines = max(1, launch.card().cores * 2**20 // channels**2 // 2)
+    x, weight = draw(1, lines + 2, 64, channels), draw(channels, 3, 3, channels)
+    return x.movedim(3, 1), weight.movedim(3, 1), 1, 1, None, None, None
+
+
+def _video_sample(draw: Draw, channels: int) -> tuple[Any, ...]:
+    x = draw(1, 4, max(2, launch.card().cores * 2**17 // channels**2), 64, channels).movedim(4, 1)
+    return 0, [x], draw(channels, channels, 3, 3, 3), (1, 1, 1), (0, 1, 1), (1, 1, 1), 1
+
+
+def _attention_sample(draw: Draw, width: int, keys: int, masked: str) -> tuple[Any, ...]:
+    """The heads give each SM eight tiles of queries."""
+    heads = launch.cdiv(launch.card().cores, 4)
+    q, k, v = (draw(1, tokens, heads, width).transpose(1, 2) for tokens in (LARGE, keys, keys))
+    return q, k, v, None, draw(1, 1, 1, keys) if masked else None
+
+
+def _grouped_sample(draw: Draw) -> tuple[Any, ...]:
+    weights = draw(20, 1280, 2048).unbind()
+    return draw(2, 77, 2048), constants.address_table(*weights), *weights
+
+
+def _wide_attention_sample(draw: Draw) -> tuple[Any, ...]:
+    return draw(1, 1, 2048, 512), *draw(2, 1, 1, 16384, 512), None
+
+
+_TILES = {"narrow tiles": {}, "wide tiles": {"wide": True}}
+_ATTENTIONS = {"fp16 sums": {}, "fp32 sums": {"kernel": "fp32"}, "Hopper's kernel": {"kernel": "hopper"}}
+
+GEMM = Tunable("GEMM {}x{}x{}", fused.two_level_linear, _gemm_sample, _TILES)
+CONVOLUTION = Tunable("convolution of {} channels", fused.two_level_convolve, _convolution_sample, _TILES)
+VIDEO = Tunable("video convolution of {} channels", fused.two_level_convolve_frames, _video_sample, _TILES)
+ATTENTION = Tunable("attention with heads of {} over {} keys{}", fused.attention, _attention_sample, _ATTENTIONS)
+GROUPED = Tunable("cross-attention projections", fused.grouped_linear, _grouped_sample, {"one launch": {}})
+VAE_ATTENTION = Tunable("VAE attention", fused.wide_attention, _wide_attention_sample, {"two GEMMs": {}})
+
+
+def gemm(dtype: torch.dtype, rows: int, columns: int, depth: int) -> ShapeClass:
+    return ShapeClass(GEMM, dtype, (_side(rows), _side(columns), _side(depth)))
+
+
+def convolution(dtype: torch.dtype, weight: Sequence[int]) -> ShapeClass:
+    """Classifies by the weight's shape. 96 stands for all channels that need the short run."""
+    channels = 96 if weight[1] % RUN else 128 if min(weight[:2]) < 192 else 256 if min(weight[:2]) < 384 else 512
+    return ShapeClass(VIDEO if len(weight) == 5 else CONVOLUTION, dtype, (channels,))
+
+
+def attention(dtype: torch.dtype, width: int, keys: int, is_masked: bool = False) -> ShapeClass:
+    """The library pads a head less than our kernels do, so its size is not rounded up."""
+    width = width if width < padded_head(width) * 7 // 8 else padded_head(width)
+    keys = 77 if keys <= FEW_KEYS else 512 if keys < 768 else _side(keys)
+    return ShapeClass(ATTENTION, dtype, (width, keys, ", masked" * is_masked))
+
+
+def _side(size: int) -> int:
+    return 256 if size < 512 else 1024 if size < 2048 else LARGE
+
+
+def _linear_class(x: Tensor, weight: Tensor, *_: Any) -> ShapeClass:
+    return gemm(x.dtype, math.prod(x.shape[:-1]), *weight.shape)
+
+
+def _attention_class(q: Tensor, k: Tensor, v: Tensor, scale: float | None, mask: Tensor | None = None) -> ShapeClass:
+    return attention(q.dtype, q.shape[3], k.shape[2], mask is not None)
+
+
+def _cudnn(
+    x: Tensor, weight: Tensor, stride: int, padding: int, bias: Tensor | None, *residuals: Any, out: Any = None
+) -> Any:
+    result = KERNELS[fused.convolve](x, weight, stride, padding)
+    return result if bias is None else KERNELS[fused.add_bias](result, bias, *residuals, out=out)
+
+
+CLASSES: dict[Function, Callable[..., ShapeClass]] = {
+    fused.two_level_linear: _linear_class,
+    fused.two_level_linears: _linear_class,
+    fused.two_level_geglu: _linear_class,
+    fused.two_level_convolve: lambda x, weight, *_: convolution(weight.dtype, weight.shape),
+    fused.two_level_convolve_frames: lambda blank, parts, weight, *_: convolution(weight.dtype, weight.shape),
+    fused.attention: _attention_class,
+    fused.grouped_linear: lambda x, *_: ShapeClass(GROUPED, x.dtype),
+    fused.wide_attention: lambda q, *_: ShapeClass(VAE_ATTENTION, q.dtype),
+}
+"""Maps each tuned operation to the function that classifies its arguments."""
+
+LIBRARY: dict[Function, Function] = {operation: operation for operation in CLASSES} | {
+    fused.two_level_geglu: KERNELS[fused.linear_geglu],
+    fused.two_level_convolve: _cudnn,
+    fused.two_level_convolve_frames: KERNELS[fused.convolve_frames],
+}
+"""Maps each tuned operation to what runs where our kernel loses or does not fit."""
+
+TYPICAL = [
+    gemm(torch.float16, 2048, 1280, 1280),
+    gemm(torch.bfloat16, 4608, 3072, 3072),
+    convolution(torch.float16, (640, 640, 3, 3)),
+    convolution(torch.bfloat16, (256, 256, 3, 3)),
+    convolution(torch.bfloat16, (96, 96, 3, 3, 3)),
+    attention(torch.float16, 64, 77),
+    attention(torch.float16, 64, 4096),
+    attention(torch.bfloat16, 128, 4608),
+    ShapeClass(GROUPED, torch.float16),
+    ShapeClass(VAE_ATTENTION, torch.bfloat16),
+]
+"""Classes of SDXL, Flux and Wan, which `doctor` and `bench` report."""
