@@ -16,7 +16,7 @@ from ...graph.fallback import Fallback, first_line
 FILE = Path(__file__).with_name("kernels.xz")
 HOPPER = 90
 """Its builds use instructions that no other generation has."""
-_FEW_VARIANTS = 4
+_FEW_VARIANTS = 6
 
 
 class TensorMap(TypedDict):
@@ -53,8 +53,9 @@ def contents() -> dict[str, Any]:
 
 
 def builds_for(generation: int) -> list[Build]:
-    """Kernels with few variants come first, since each is likely to be needed. Among those, long builds do."""
-    builds = [(name.split()[0], build) for name in contents()["kernels"] if (build := build_for(name, generation))]
+    """Kernels with few variants for their types are likely to be needed, so they come first, longest first."""
+    variants = ((name, build) for name in contents()["kernels"] if (build := build_for(name, generation)))
+    builds = [(tuple(word for word in name.split() if "=" not in word), build) for name, build in variants]
     counts = Counter(kernel for kernel, _ in builds)
     builds.sort(key=lambda each: (max(_FEW_VARIANTS, counts[each[0]]), -len(each[1]["ptx"])))
     return [build for _, build in builds]

@@ -14,17 +14,10 @@ WIDEST_HEAD = 256
 FEW_KEYS = 256
 """Up to this many keys, converting them costs more than fp16 accumulation saves."""
 
-_TILES = {
-    (64, False): (128, 128, 4, 2),
-    (64, True): (128, 128, 4, 2),
-    (128, False): (128, 64, 8, 2),
-    (128, True): (128, 32, 2, 3),
-    (256, False): (64, 32, 4, 2),
-    (256, True): (64, 32, 4, 2),
-}
-"""By padded head size and presence of a mask: a tile's queries and keys, its slices of channels, and the stages."""
-_LARGEST_SCORE = {torch.float16: 32.0, torch.bfloat16: 64.0}
-"""In units of log2. Past it, rounding a score to fp16 costs more than rounding Q and K to the model's type did."""
+_TILES = {64: (128, 64, 2, 3), 128: (128, 32, 2, 3), 256: (64, 32, 4, 2)}
+"""For each padded head size: the queries and keys of a tile, the slices of its channels, and the pipeline's stages."""
+_LARGEST_SCORE = {torch.float16: 64.0, torch.bfloat16: 256.0}
+"""In units of log2. A tile with a larger score is computed again, since fp16 resolves such scores too coarsely."""
 _TOKENS = 256
 _prepare_keys, _in_fp16, _in_fp32 = Kernel("prepare_keys"), Kernel("attention_fp16"), Kernel("attention_fp32")
 
@@ -65,7 +58,7 @@ def _accumulate_in_fp16(query: tuple[Any, ...], sources: tuple[Any, ...], out: T
     """Fills `out`, a few heads at a time to bound the scratch memory, and returns which of its rows can be trusted."""
     (batch, queries, heads, width), (_, key_heads, keys, _) = out.shape, sources[0].shape
     padded, is_masked = padded_head(width), bool(sources[-1])
-    rows, columns, parts, stages = _TILES[padded, is_masked]
+    rows, columns, parts, stages = _TILES[padded]
     group, padded_keys, total = heads // key_heads, columns * cdiv(keys, columns), batch * key_heads
     per_head = padded_keys * (2 * padded + 1)
     step = cdiv(total, cdiv(2 * total * per_head, launch.SCRATCH))

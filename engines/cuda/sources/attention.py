@@ -68,26 +68,6 @@ def prepare_keys(
 
 
 @triton.jit
-def _folded(x, combine):
-    """Combines a tile's columns down to the eight that a quad of threads holds, two fp16 values per instruction."""
-    for _ in tl.static_range(3):
-        if x.shape[1] > 8:
-            left, right = x.reshape(x.shape[0], 2, x.shape[1] // 2).permute(0, 2, 1).split()
-            x = combine(left, right)
-    return x.to(tl.float32)
-
-
-@triton.jit
-def _larger(a, b):
-    return tl.maximum(a, b)
-
-
-@triton.jit
-def _sum(a, b):
-    return a + b
-
-
-@triton.jit
 def _accumulate(total, fade, share, values):
     return total * fade[:, None] + tl.dot(share, tl.load(values), out_dtype=tl.float16).to(tl.float32)
 
@@ -107,22 +87,21 @@ def _attend(query, halves, padded_keys, KEYS: tl.constexpr, PARTS: tl.constexpr,
     for start in range(0, padded_keys, KEYS):
         bias = tl.load(biases + start + tl.arange(0, KEYS))[None, :].broadcast_to(QUERIES, KEYS) if MASKED else None
         key = tl.load(halves + (rows + tl.arange(0, PADDED)[None, :]))
-        score = tl.dot(query, key.T, bias, out_dtype=tl.float16)
-        new_peak = tl.maximum(peak, tl.max(_folded(score, _larger), 1))
-        share, fade = tl.exp2(score.to(tl.float32) - new_peak[:, None]).to(tl.float16), tl.exp2(peak - new_peak)
-        peak, mass, updated = new_peak, mass * fade + tl.sum(_folded(share, _sum), 1), ()
+        score = tl.dot(query, key.T, bias, out_dtype=tl.float16).to(tl.float32)
+        new_peak = tl.maximum(peak, tl.max(score, 1))
+        share, fade = tl.exp2(score - new_peak[:, None]), tl.exp2(peak - new_peak)
+        peak, mass, updated = new_peak, mass * fade + tl.sum(share, 1), ()
         for part in tl.static_range(PARTS):
             values = halves + (PADDED + part * SLICE) + (rows + tl.arange(0, SLICE)[None, :])
-            updated += (_accumulate(totals[part], fade, share, values),)
+            updated += (_accumulate(totals[part], fade, share.to(tl.float16), values),)
         totals = updated
         halves += KEYS * 2 * PADDED
     return peak, mass, totals
 
 
 @kernel(
-    variants(T=HALF, PADDED=64, QUERIES=128, KEYS=128, PARTS=4, MASKED=(False, True), num_warps=4, num_stages=2),
-    variants(T=HALF, PADDED=128, QUERIES=128, KEYS=64, PARTS=8, MASKED=False, num_warps=4, num_stages=2),
-    variants(T=HALF, PADDED=128, QUERIES=128, KEYS=32, PARTS=2, MASKED=True, num_warps=4, num_stages=3),
+    variants(T=HALF, PADDED=64, QUERIES=128, KEYS=64, PARTS=2, MASKED=(False, True), num_warps=4, num_stages=3),
+    variants(T=HALF, PADDED=128, QUERIES=128, KEYS=32, PARTS=2, MASKED=(False, True), num_warps=4, num_stages=3),
     variants(T=HALF, PADDED=256, QUERIES=64, KEYS=32, PARTS=4, MASKED=(False, True), num_warps=4, num_stages=2),
     targets=(80,),
 )
@@ -146,7 +125,7 @@ def attention_fp16(
     )
     if not MASKED:
         # Each key of the padding scored 0. So do the sampled keys on average, so this cannot cancel the whole sum.
-        mass -= (padded_keys - keys) * tl.exp2(-peak).to(tl.float16).to(tl.float32)
+        mass -= (padded_keys - keys) * tl.exp2(-peak)
 
     out += ((image * queries + row[:, None]) * heads + head) * width
     checksum = mass

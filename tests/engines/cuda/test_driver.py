@@ -36,11 +36,11 @@ def test_a_build_is_compiled_once_and_need_not_wait_for_its_turn(monkeypatch):
     assert compiled == [("refused", False), ("slow", False), ("urgent", True)]
 
 
-def test_every_build_of_a_card_is_queued_and_the_race_and_the_image_kernels_come_early():
+def test_every_build_of_a_card_is_queued_and_the_tuned_kernels_come_early():
     builds = archive.builds_for(86)
     assert len(builds) == sum(bool(archive.build_for(variant, 86)) for variant in archive.contents()["kernels"])
-    assert all(".entry two_level" in build["ptx"] for build in builds[:8])
-    assert sum(".entry group_apply" in build["ptx"] for build in builds[:30]) == 3
+    assert not any("f16.f16.f16.f16" in build["ptx"] for build in builds[40:])
+    assert sum(".entry group_apply" in build["ptx"] for build in builds[: len(builds) // 2]) == 3
 
 
 @pytest.mark.gpu

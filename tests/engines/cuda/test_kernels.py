@@ -65,7 +65,7 @@ def test_an_activation_in_place_writes_only_its_own_channels(shape, copied, dtyp
 
 def test_every_kernel_has_a_case():
     every = [*cases(torch.float32, "cpu").values(), *fp8_cases(torch.float16, "cpu").values()]
-    every += two_level_cases("cpu").values()
+    every += two_level_cases("cpu", torch.bfloat16).values()
     assert {plain for plain, _ in every} == KERNELS.keys()
 
 
