@@ -42,7 +42,7 @@ def candidates(name: str) -> list[str]:
 
 def choose(name: str, device: torch.device, dtype: torch.dtype) -> Engine:
     """Raises `NoEngine` if a named engine is not for this device or type, and `Fallback` if stock code has to run."""
-    causes = []
+    causes, summary = [], ""
     for candidate in candidates(name):
         if name == "auto" and _ONLY_MEASURED_ON.get(candidate, device.type) != device.type:
             continue
@@ -50,7 +50,10 @@ def choose(name: str, device: torch.device, dtype: torch.dtype) -> Engine:
             ENGINES[candidate].require(device)
             return ENGINES[candidate]
         causes.append(f"the {candidate} engine cannot run: {reason}")
-    raise Fallback("; ".join(causes)) if name == "auto" else NoEngine(f"{causes[0]}; set engine to auto")
+        summary = getattr(reason, "summary", "")
+    if name == "auto":
+        raise Fallback("; ".join(causes), summary=summary)
+    raise NoEngine(f"{causes[0]}; set engine to auto")
 
 
 class Standalone:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ..engines.derived import DerivedWeights
-from ..graph.fallback import Fallback, Reason, first_line, is_out_of_memory
+from ..graph.fallback import OUR_FAULT, VRAM_IS_SHORT, Fallback, Reason, first_line, is_out_of_memory
 from ..graph.recorder import Recorder
 from ..register_comfy.pure_ops import is_pure
 from .context import Context
@@ -20,7 +20,7 @@ from .recording import Recording, Replay
 
 log = logging.getLogger("onediff_comfy")
 
-OUT_OF_MEMORY = Reason("the engine ran out of memory")
+OUT_OF_MEMORY = Reason("the engine ran out of memory", summary=VRAM_IS_SHORT)
 _KEEPS_STATE = Reason("the block changes its own state when it is called")
 
 
@@ -135,4 +135,4 @@ class Binding:
             self._context.engine.release_memory()
             return OUT_OF_MEMORY
         log.debug("The engine failed in a %s", type(self.module).__name__, exc_info=fault)
-        return Reason(f"the engine failed with {type(fault).__name__}: {first_line(fault)}")
+        return Reason(f"the engine failed with {type(fault).__name__}: {first_line(fault)}", summary=OUR_FAULT)

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from ..engines.base import Runner
 from ..graph.bindings import Bindings
-from ..graph.fallback import Fallback, Reason, Untrusted, is_out_of_memory
+from ..graph.fallback import A_PATCH, Fallback, Reason, Untrusted, is_out_of_memory
 from ..graph.program import Piece
 from ..graph.recorder import Recorder
 from ..graph.sizes import Diverged
@@ -121,7 +121,10 @@ class DeployableBlock:
             if without_symbols:  # The inputs were sound, so the error came from the symbolic sizes.
                 without_symbols.is_closed = True
             return outcome
-        raise Fallback("a patch keeps changing the shapes that it returns, or the block reads an option that changes")
+        raise Fallback(
+            "a patch keeps changing the shapes that it returns, or the block reads an option that changes",
+            summary=A_PATCH,
+        )
 
     def _outcome_from(self, attempt: Attempt, entry: CacheEntry, any_size: bool) -> Outcome:
         """Raises `Diverged` if no recording fits and the entry takes no more."""
@@ -215,7 +218,9 @@ class DeployableBlock:
                 return recorder, self._trusted_only(partial(recorder.watch, run))
         except WritesToInput as write:
             if write.position in written:
-                raise Fallback("the block writes in place to a tensor that a patch has brought") from None
+                raise Fallback(
+                    "the block writes in place to a tensor that a patch has brought", summary=A_PATCH
+                ) from None
             written = (*written, write.position)
         finally:
             if policy.any_size and not attempt.journal.block_was_edited:

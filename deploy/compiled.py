@@ -5,7 +5,11 @@ from torch import nn
 
 from ..graph.fallback import Reason
 
-COMPILED = Reason("another node compiles it with torch.compile", "remove one of the two")
+COMPILED = Reason(
+    "another node compiles it with torch.compile",
+    "remove one of the two",
+    summary="A compile node has taken this model or a part of it. Bypass that node to use OneDiff instead.",
+)
 
 
 def is_compiled(module: object) -> bool:

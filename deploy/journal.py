@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor
 
 from ..graph.bindings import Bindings
-from ..graph.fallback import Fallback, Reason, Untrusted
+from ..graph.fallback import A_PATCH, VRAM_IS_SHORT, Fallback, Reason, Untrusted
 from ..graph.stops import Stopped
 from .answers import Answer, Answers, editable
 from .call import Call, OnBreak
@@ -22,9 +22,11 @@ from .guards.tripwire import allowing
 from .guards.watch import Watch
 from .live import LayerSite, LiveLayers
 
-EDITS_THE_BLOCK = Untrusted("a patch changes the block while it runs")
-_NO_ROOM = Reason("VRAM is too short to keep the results of the Python code in the block", "free some VRAM")
-_ONE_BUFFER = Reason("a patch returns its results in the same memory again and again")
+EDITS_THE_BLOCK = Untrusted("a patch changes the block while it runs", summary=A_PATCH)
+_NO_ROOM = Reason(
+    "VRAM is too short to keep the results of the Python code in the block", "free some VRAM", summary=VRAM_IS_SHORT
+)
+_ONE_BUFFER = Reason("a patch returns its results in the same memory again and again", summary=A_PATCH)
 _ALWAYS_KEPT = 128 << 20
 """Bytes that fit in ComfyUI's reserve."""
 

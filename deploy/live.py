@@ -237,5 +237,5 @@ class _Callers(TorchFunctionMode):
                     owner = self._trust.untrusted(space.get("__file__") or frame.f_code.co_filename)
             frame = frame.f_back
         if owner and not self._recorder.interrupts.include(frames):
-            self._recorder.fall_back(Untrusted(f"code from {owner} runs inside the block"))
+            self._recorder.fall_back(Untrusted(f"code from {owner} runs inside the block", pack=owner))
         return function(*args, **(kwargs or {}))

@@ -9,6 +9,7 @@ from typing import Any
 from ..graph.fallback import Note, Reason
 
 SLOWER_ON_CPU = "OneFlow on a CPU is slower than stock"
+OUTSIDE = "some of its layers lie outside its lists of blocks"
 
 Work = tuple[tuple[str, float], ...]
 """The path of each layer, with its arithmetic in any one unit."""
@@ -193,6 +194,8 @@ class Report:
         if self.opaque:
             parts.append("run as Python: " + ", ".join(sorted(self.opaque)))
         parts += sorted(self.notes)
+        if self.replays and not (self.reasons or self.stock_calls) and (self.work_in_graphs or 1) < _MOST:
+            parts.append(OUTSIDE)
         if self.is_slower_than_stock:
             parts.append(SLOWER_ON_CPU)
         parts += [f"stock because {reason}" for reason in self.fallbacks]

@@ -21,7 +21,10 @@ _last_users: dict[torch.device, tuple[int, torch.cuda.Stream]] = {}
 def turn(device: torch.device) -> Iterator[None]:
     """Raises `Fallback` if the turn does not come."""
     if not _lock.acquire(timeout=_PATIENCE):
-        raise Fallback("another thread kept the engine busy")
+        raise Fallback(
+            "another thread kept the engine busy",
+            summary="A node ran several models at the same time, and OneDiff takes one at a time.",
+        )
     with ExitStack() as stack:
         stack.callback(_lock.release)
         if gc.isenabled():  # Building makes many objects, and a full collection takes up to a second.

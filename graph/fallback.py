@@ -5,6 +5,12 @@ from dataclasses import dataclass, field
 
 import torch
 
+# Summaries that several reasons share.
+VRAM_IS_SHORT = "VRAM is short. Close other programs that use the GPU, or use a smaller size or batch."
+OUR_FAULT = "OneDiff ran into a fault of its own, and left the work to ComfyUI. Please report this, with the details."
+A_PATCH = "A node that patches this model does something that OneDiff cannot speed up."
+TOO_SMALL = "At this size, this GPU would gain nothing from OneDiff. A larger picture or batch may."
+
 
 @dataclass(frozen=True)
 class Reason:

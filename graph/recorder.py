@@ -112,7 +112,11 @@ class Recorder(TorchFunctionMode):
         try:
             yield
         except Fallback as fallback:
-            self.fall_back(Reason(f"{fallback} (in the patch {self._patch})") if self._patch else fallback.reason)
+            reason = fallback.reason
+            if self._patch:
+                summary = f"The patch {self._patch} does something that OneDiff cannot speed up."
+                reason = Reason(f"{fallback} (in the patch {self._patch})", summary=summary)
+            self.fall_back(reason)
 
     def graph_break(self, site: Hashable, arguments: Any, run: Callable[[Hashable, Any], Any]) -> Any:
         """Ends the current piece and calls `run` unwatched, as every replay will."""
@@ -248,7 +252,7 @@ class Recorder(TorchFunctionMode):
                     owner = owner or found
             frame = frame.f_back
         if owner and not self.interrupts.include(frames):
-            raise Fallback(Untrusted(f"code from {owner} runs inside the block"))
+            raise Fallback(Untrusted(f"code from {owner} runs inside the block", pack=owner))
         return not owner
 
     def _with_sizes(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> Any:

@@ -20,7 +20,7 @@ from ..deploy.report import Report
 from ..deploy.turns import turn
 from ..engines.base import Engine
 from ..graph.ephemerons import EphemeronTable, by_module
-from ..graph.fallback import Fallback, Reason, first_line
+from ..graph.fallback import OUR_FAULT, TOO_SMALL, VRAM_IS_SHORT, Fallback, Note, Reason, first_line
 from ..register_comfy import gguf
 from . import allocations, memory, pace
 from .models.family import Family
@@ -43,20 +43,38 @@ Accelerate = Callable[[Any, Settings], Any]
 _SLIPS = (ImportError, AttributeError, KeyError, TypeError)
 """What a mistake of ours raises while a model is hooked. It costs the speed-up, and not the picture."""
 
-NO_DEEP_CACHE = "DeepCache is not applied"
-_NO_FP8 = "Quantization is not applied: fp8 needs the cuda engine and an RTX 40 series card or newer"
-_NO_GRAPHS = Reason("a flag of ComfyUI switches CUDA graphs off, and at this size nothing is gained without them")
-_NO_BLOCKS = Reason("none of its blocks was called as a module", "look for a node that compiles or replaces them")
-_OUTSIDE = Reason("some of its layers lie outside its lists of blocks")
-_TRAINING = Reason("it is being trained, or gradients are switched on")
-_MOST = 0.9
-"""A smaller share of the work in graphs needs a reason."""
-_NO_ROOM = Reason("VRAM is too short for graphs, and at this size nothing is gained without them", "free some VRAM")
-_QUICK_LAYERS = Reason(
-    "its layers are another pack's, and at this size this GPU would only wait for our work between them"
+NO_DEEP_CACHE = Note("DeepCache is not applied")
+_NO_FP8 = Note("Quantization is not applied: fp8 needs the cuda engine and an RTX 40 series card or newer")
+_NO_GRAPHS = Reason(
+    "a flag of ComfyUI switches CUDA graphs off, and at this size nothing is gained without them",
+    summary="ComfyUI was started with --disable-cuda-graphs or --disable-comfy-compiler, which leaves "
+    "nothing to gain at this size.",
 )
-_QUICK_BLOCKS = Reason("it has a Python patch for every block, and at this size this GPU would only wait for the CPU")
-SMALL_TILE = Reason("tiles that are too small to keep this GPU busy run as stock")
+_NO_BLOCKS = Reason(
+    "none of its blocks was called as a module",
+    "look for a node that compiles or replaces them",
+    summary="This model was run in a way that bypasses OneDiff, perhaps by a node that compiles it.",
+)
+_TRAINING = Reason(
+    "it is being trained, or gradients are switched on",
+    summary="A node is training this model, which OneDiff leaves to ComfyUI.",
+)
+_NO_ROOM = Reason(
+    "VRAM is too short for graphs, and at this size nothing is gained without them",
+    "free some VRAM",
+    summary=VRAM_IS_SHORT,
+)
+_QUICK_LAYERS = Reason(
+    "its layers are another pack's, and at this size this GPU would only wait for our work between them",
+    summary=TOO_SMALL,
+)
+_QUICK_BLOCKS = Reason(
+    "it has a Python patch for every block, and at this size this GPU would only wait for the CPU", summary=TOO_SMALL
+)
+SMALL_TILE = Reason(
+    "tiles that are too small to keep this GPU busy run as stock",
+    summary="Small tiles ran at their usual speed, since this GPU would gain nothing on them.",
+)
 _NOTED = (MERGES, SMALL_TILE)
 """There is nothing to mend about these."""
 
@@ -82,7 +100,7 @@ def or_stock(model: str, title: str | None = None) -> Callable[[Accelerate], Acc
             if settings.boosters.deep_cache:
                 report.notes.add(NO_DEEP_CACHE)
             if settings.boosters.quantization:
-                report.notes.add("Quantization is not applied")
+                report.notes.add(Note("Quantization is not applied"))
             tracking.track(settings.node_id, report)
             tracking.log_report(settings.node_id, report)
             return stock
@@ -94,7 +112,11 @@ def or_stock(model: str, title: str | None = None) -> Callable[[Accelerate], Acc
 
 def _our_fault(error: Exception) -> Reason:
     log.debug("onediff-comfy failed", exc_info=error)
-    return Reason(f"onediff-comfy failed with {type(error).__name__}: {first_line(error)}", "please report this")
+    return Reason(
+        f"onediff-comfy failed with {type(error).__name__}: {first_line(error)}",
+        "please report this",
+        summary=OUR_FAULT,
+    )
 
 
 class Accelerator:
@@ -187,7 +209,7 @@ class Accelerator:
                 if not self.has_run or self._run is None:  # Outside ComfyUI's executor, every call is a run's first.
                     self._allowance = memory.allow(self.engine, self.family.name, root, x.device, activations())
                     refusals = filter(None, map(gguf.refusal, root.modules()))
-                    self.report.notes.update(f"GGUF layers run as Python because {each}" for each in refusals)
+                    self.report.notes.update(map(_gguf_note, refusals))
                     self._stock_for_the_run = self._why_the_gpu_waits(root, x, is_patched) if needs_graphs else None
                 if self._stock_for_the_run:
                     raise Fallback(self._stock_for_the_run)
@@ -218,9 +240,6 @@ class Accelerator:
                 self._stock_for_the_run = self._why_nothing_replays(report)
                 if name not in report.work:  # The GPU is busy with the call in the meantime.
                     report.work[name] = self.family.work(root, name)
-                    is_explained = report.reasons or report.notes or report.stock_calls
-                    if not is_explained and (report.work_in_graphs or 1) < _MOST:
-                        report.fall_back(_OUTSIDE)
                 self._log_news(report)
                 return result
         return stock()
@@ -272,14 +291,14 @@ class Accelerator:
                 self._allowance = memory.NOTHING
             return self._acquire(stack, root, x, version, paged)
         if kind is DynamicLayers:
-            self.report.notes.add(STREAMS.cause)
+            self.report.notes.add(Note(STREAMS.cause, STREAMS.summary, costs_speed=True))
         return deployments[key]
 
     def fall_back(self, reason: Reason, size: float = 1) -> None:
         """Reports a call of the model that runs wholly on stock code. A usual call has the `size` 1."""
         report = self.report
         if reason in _NOTED:
-            report.notes.add(reason.cause)
+            report.notes.add(Note(reason.cause, reason.summary))
         else:
             report.fall_back(reason)
         report.calls, report.stock_calls = report.calls + size, report.stock_calls + size
@@ -300,6 +319,11 @@ class Accelerator:
             tracking.log_report(self.settings.node_id, report)
 
 
+def _gguf_note(reason: Reason) -> str:
+    text = f"GGUF layers run as Python because {reason}"
+    return Note(text, reason.summary) if reason.summary else text
+
+
 def _is_training() -> bool:
     """Nodes run without gradients. The flag also covers the no-grad forward passes of a checkpointed training step."""
     import comfy.model_management as manager
@@ -312,7 +336,11 @@ def _engine(family: Family, settings: Settings, device: torch.device, dtype: tor
 
     engine = choose(settings.engine, device, dtype)
     if engine.name not in family.engines:
-        raise Fallback(f"the {engine.name} engine runs only Stable Diffusion's own models")
+        raise Fallback(
+            f"the {engine.name} engine runs only Stable Diffusion's own models",
+            summary="OneFlow runs only Stable Diffusion's own models. Others need an NVIDIA GPU, with engine "
+            "set to auto.",
+        )
     memory.declare(engine, device)
     graphs = not any(getattr(args, flag, False) for flag in ("disable_cuda_graphs", "disable_comfy_compiler"))
     engine.prepare(timing.capturing if graphs else None)
@@ -322,9 +350,9 @@ def _engine(family: Family, settings: Settings, device: torch.device, dtype: tor
 
 
 def _unapplied_boosters(family: Family, settings: Settings, engine: Engine) -> list[str]:
-    notes = [NO_DEEP_CACHE] if settings.boosters.deep_cache and not family.has_skips else []
+    notes: list[str] = [NO_DEEP_CACHE] if settings.boosters.deep_cache and not family.has_skips else []
     if settings.boosters.quantization and not engine.lossy:
-        notes.append(_NO_FP8 if family.takes_fp8 else f"Quantization is not applied to a {family.name}")
+        notes.append(_NO_FP8 if family.takes_fp8 else Note(f"Quantization is not applied to a {family.name}"))
     return notes
 
 

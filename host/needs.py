@@ -14,5 +14,9 @@ def require(owner: Any, names: str) -> Any:
         with suppress(ImportError, AttributeError):
             owner = pkgutil.resolve_name(owner)
     if missing := [name for name in names.split() if not hasattr(owner, name)]:
-        raise Fallback(f"this ComfyUI lacks {subject}.{missing[0]}, which onediff-comfy relies on", "update both")
+        raise Fallback(
+            f"this ComfyUI lacks {subject}.{missing[0]}, which onediff-comfy relies on",
+            "update both",
+            summary="This ComfyUI and this onediff-comfy do not fit together. Update both.",
+        )
     return owner

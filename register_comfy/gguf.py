@@ -93,7 +93,11 @@ def is_packed(layer: nn.Module) -> bool:
             vouch_for_class(base)
     packed = [each for each in layer._parameters.values() if format_of(each) not in _DENSE]
     if packed and (layer.dequant_dtype is not None or layer.patch_dtype is not None):
-        raise Fallback("the Advanced loader's dequant_dtype or patch_dtype is set", "set both to default")
+        raise Fallback(
+            "the Advanced loader's dequant_dtype or patch_dtype is set",
+            "set both to default",
+            summary="In the Advanced GGUF loader, set dequant_dtype and patch_dtype to default for the whole speed-up.",
+        )
     unpackers = kind.get_weight.__globals__["dequantize_tensor"].__globals__["dequantize_functions"]
     for tensor in packed:
         if format_of(tensor) not in (*BLOCK_SIZES, "BF16"):

@@ -8,12 +8,15 @@ from typing import Any
 import torch
 
 from ...engines.base import Runner
-from ...graph.fallback import Fallback, Reason
+from ...graph.fallback import OUR_FAULT, Fallback, Reason
 from ...graph.interpret import Interpreter
 from ...graph.program import Piece
 from ...graph.tree import flatten
 
-NOT_FINITE = Reason("torch's own result is not finite, so the engine's cannot be checked")
+NOT_FINITE = Reason(
+    "torch's own result is not finite, so the engine's cannot be checked",
+    summary="The model gives invalid numbers without OneDiff too. Check its file and its precision.",
+)
 
 # Ten or more times the rounding noise of a ten-layer transformer, and well below the effect of a wrong operation.
 _TOLERANCE = {torch.float16: 2e-2, torch.bfloat16: 8e-2}
@@ -39,7 +42,7 @@ def check(outcome: Any, expected: Any, inputs: Sequence[Any], *, lossy: bool) ->
     """
     (found_outline, found), (wanted_outline, wanted) = flatten(outcome), flatten(expected)
     if found_outline != wanted_outline or [(t.shape, t.dtype) for t in found] != [(t.shape, t.dtype) for t in wanted]:
-        raise Fallback("the engine's first result had another shape or type than torch's")
+        raise Fallback("the engine's first result had another shape or type than torch's", summary=OUR_FAULT)
     for ours, theirs in zip(found, wanted, strict=True):
         residuals = [x for x in inputs if isinstance(x, torch.Tensor) and x.shape == theirs.shape]
         chunks = zip(*map(_chunks, (ours, theirs, *residuals)), strict=True)
@@ -47,7 +50,7 @@ def check(outcome: Any, expected: Any, inputs: Sequence[Any], *, lossy: bool) ->
         otherwise = _TOLERANCE_TF32 if ours.is_cuda else _TOLERANCE_OTHERWISE
         tolerance = _TOLERANCE_LOSSY if lossy else _TOLERANCE.get(ours.dtype, otherwise)
         if not math.isfinite(error) or error > tolerance * min(updates):
-            raise Fallback("the engine's first result did not match torch's")
+            raise Fallback("the engine's first result did not match torch's", summary=OUR_FAULT)
 
 
 def _chunks(x: torch.Tensor) -> Sequence[torch.Tensor]:

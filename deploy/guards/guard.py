@@ -18,7 +18,11 @@ from .trust import HOOKS
 from .watch import Watch
 from .weights import PLAIN_TENSORS, Weights, elsewhere
 
-_GRADIENTS = Reason("gradients are needed", "call it under torch.no_grad")
+_GRADIENTS = Reason(
+    "gradients are needed",
+    "call it under torch.no_grad",
+    summary="A node is computing gradients with this model, which OneDiff leaves to ComfyUI.",
+)
 
 
 class Guard:
@@ -55,11 +59,19 @@ def check_circumstances(inputs: list[torch.Tensor], tensors: list[torch.Tensor],
     if weights.devices - {device} or any(tensor.device != device for tensor in inputs):
         return elsewhere(device)
     if torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks:
-        return Reason("a global torch hook is set")
+        return Reason(
+            "a global torch hook is set",
+            summary="Another pack, such as a profiler, watches every model, so this one keeps its usual speed.",
+        )
     if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
-        return Reason("it is called inside somebody else's CUDA graph")
+        return Reason(
+            "it is called inside somebody else's CUDA graph",
+            summary="Another node already speeds this model up in its own way.",
+        )
     if torch.is_autocast_enabled(device.type):
-        return Reason("autocast is on")
+        return Reason(
+            "autocast is on", summary="Another node runs this model in mixed precision, which OneDiff does not support."
+        )
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (*inputs, *tensors)):
         return _GRADIENTS
     return None

@@ -64,7 +64,9 @@ def without_untrusted_code(trust: Trust, section: CriticalSection, function: Cal
             return False
         if interrupts.include([frame, *(callers := _above(frame))]):
             return False
-        trip = Stopped(Untrusted(f"code from {owner} runs inside the block"), trip.bindings if trip else Bindings())
+        trip = Stopped(
+            Untrusted(f"code from {owner} runs inside the block", pack=owner), trip.bindings if trip else Bindings()
+        )
         for caller in callers:
             trip.bindings.add_code(caller.f_code, caller.f_globals)
         if is_unwinding := not section.is_active(callers):

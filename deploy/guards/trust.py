@@ -70,12 +70,14 @@ class Trust:
         return all([self.reach(value, bindings, depth - 1) for value in called])  # The list binds every one of them.
 
     def check_function(self, function: Any, subject: str) -> Reason | None:
-        return Untrusted(f"{subject} runs code from {owner}") if (owner := self.owner(function)) else None
+        owner = self.owner(function)
+        return Untrusted(f"{subject} runs code from {owner}", pack=owner) if owner else None
 
     def check_method(self, module: nn.Module, method: Any, subject: str) -> Reason | None:
         """Whether `method` can be called on a proxy of `module`."""
         if getattr(method, "__self__", None) is not module:
-            return Untrusted(f"{self.owner(method) or 'another node'} replaced {subject}")
+            owner = self.owner(method)
+            return Untrusted(f"{owner or 'another node'} replaced {subject}", pack=owner)
         return self.check_function(method, subject)
 
     def check_container(self, module: nn.Module) -> Reason | None:
@@ -94,8 +96,11 @@ class Trust:
         """Whether calling each module runs only its class's `forward`. `attribute` is where an override would be."""
         for module in modules:
             if added := added_code(module, attribute):
-                source = next((f" from {owner}" for owner in map(self.owner, filter(callable, added)) if owner), "")
-                return Untrusted(f"a {type(module).__name__} has a torch hook or a replaced forward{source}")
+                owner = next(filter(None, map(self.owner, filter(callable, added))), None)
+                source = f" from {owner}" if owner else ""
+                return Untrusted(
+                    f"a {type(module).__name__} has a torch hook or a replaced forward{source}", pack=owner
+                )
         return None
 
 

@@ -115,12 +115,19 @@ def is_plain(value: Any) -> bool:
 
 
 def elsewhere(device: torch.device) -> Reason:
-    return Reason(f"its weights are not all on {device}", "free some VRAM, or leave out --lowvram")
+    return Reason(
+        f"its weights are not all on {device}",
+        "free some VRAM, or leave out --lowvram",
+        summary="Part of this model is kept outside VRAM, and that part keeps its usual speed.",
+    )
 
 
 def _check(weight: Tensor, device: torch.device) -> None:
     if not is_plain(weight):
-        raise Fallback(f"its weights are {type(weight).__name__} objects, not plain tensors")
+        raise Fallback(
+            f"its weights are {type(weight).__name__} objects, not plain tensors",
+            summary="Its loader stores the weights in a form that OneDiff does not support.",
+        )
     if weight.device != device:
         raise Fallback(elsewhere(device))
 

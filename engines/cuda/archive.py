@@ -49,7 +49,11 @@ def contents() -> dict[str, Any]:
         return json.loads(lzma.decompress(FILE.read_bytes()))
     except (OSError, lzma.LZMAError) as error:
         cause = f"the file of kernels, {FILE}, is missing or damaged: {first_line(error)}"
-        raise Fallback(cause, "install the pack again") from None
+        raise Fallback(
+            cause,
+            "install the pack again",
+            summary="A file of onediff-comfy is missing or damaged. Install the pack again.",
+        ) from None
 
 
 def builds_for(generation: int) -> list[Build]:

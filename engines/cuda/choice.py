@@ -69,7 +69,11 @@ class Choices:
 def setting() -> str:
     """Returns the side that the user has forced, or an empty string."""
     if (forced := os.environ.get(VARIABLE, "").strip().lower()) not in ("ours", "library", ""):
-        raise Fallback(f"{VARIABLE} is {forced!r}", "set it to ours or library, or remove it")
+        raise Fallback(
+            f"{VARIABLE} is {forced!r}",
+            "set it to ours or library, or remove it",
+            summary=f"The variable {VARIABLE} has an unknown value. Set it to ours or library, or unset it.",
+        )
     return forced
 
 

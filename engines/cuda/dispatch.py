@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from ...graph.fallback import first_line, is_out_of_memory
+from ...graph.fallback import OUR_FAULT, Note, first_line, is_out_of_memory
 from .fused import Unfit
 
 log = logging.getLogger("onediff_comfy")
@@ -35,7 +35,7 @@ def resolve(node: fx.Node, kernels: Mapping[Function, Function], notes: set[str]
                     raise  # The kernel is not at fault.
                 log.debug("The %s kernel failed", plain.__name__, exc_info=True)
                 failure = f"{plain.__name__} runs on torch because its kernel failed: {first_line(error)}"
-        notes.add(failure)
+        notes.add(Note(failure, OUR_FAULT, costs_speed=True))
         return plain(*args, **kwargs)
 
     return call

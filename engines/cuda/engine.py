@@ -11,7 +11,7 @@ import torch
 from torch import fx
 
 from ...graph.edit import calls, copied
-from ...graph.fallback import Reason
+from ...graph.fallback import Note, Reason
 from ..base import Capturing, Engine, Executable, Operation, Runner
 from . import choice, foreign
 from .budget import budget
@@ -49,8 +49,16 @@ class CudaEngine(Engine):
 
     def why_unavailable(self, device: torch.device, dtype: torch.dtype) -> Reason | None:
         if device.type != "cuda" or torch.version.cuda is None:
-            return Reason(f"it needs an NVIDIA GPU and a CUDA build of torch, but the model runs on {device}")
-        return None if dtype in _DTYPES else Reason(f"it computes in float16, bfloat16 or float32, not {dtype}")
+            return Reason(
+                f"it needs an NVIDIA GPU and a CUDA build of torch, but the model runs on {device}",
+                summary="OneDiff needs an NVIDIA GPU, and this model does not run on one.",
+            )
+        if dtype in _DTYPES:
+            return None
+        return Reason(
+            f"it computes in float16, bfloat16 or float32, not {dtype}",
+            summary="This model computes in a precision that OneDiff does not support.",
+        )
 
     def require(self, device: torch.device) -> None:
         require_kernels(device)
@@ -80,17 +88,24 @@ class CudaEngine(Engine):
         return self._quantized[selection]
 
     def compile(self, graph: fx.Graph) -> Executable:
-        graph, operations, remarks = _for_any_strides(graph), arithmetic(graph), []
+        graph, operations, remarks = _for_any_strides(graph), arithmetic(graph), list[str]()
         fuse(graph)
         if self._selection and fp8.quantize(graph, self._selection):
-            remarks.append("fp8 matrix multiplications (lossy)")
+            remarks.append(Note("fp8 matrix multiplications (lossy)", "Quantization (lossy) is applied."))
         two_level.take_gemms(graph, self._choices.prefers_ours)
         two_level.take_convolutions(graph, self._choices.prefers_ours)
         residuals.sum_in_epilogues(graph)
         writes.chain_writes(graph)
         activations.activate_in_place(graph)
         if not self._capturing:
-            remarks.append("kernels are launched one by one because CUDA graphs are switched off by a flag of ComfyUI")
+            remarks.append(
+                Note(
+                    "kernels are launched one by one because CUDA graphs are switched off by a flag of ComfyUI",
+                    "ComfyUI was started with --disable-cuda-graphs or --disable-comfy-compiler, which costs "
+                    "some of the speed-up.",
+                    costs_speed=True,
+                )
+            )
         executable = (
             LiveExecutable if calls(graph, "call_layer", "produce_weight") and self._capturing else CudaExecutable
         )

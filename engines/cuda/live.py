@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...graph.fallback import Note
 from ...graph.lru import LRU
 from ..derived import DerivedWeights, Placement
 from . import foreign
@@ -20,7 +21,11 @@ from .runner import MAX_SIZES, SHORT_OF_VRAM, CudaExecutable, CudaRunner
 
 _MAX_KINDS = 512
 """In a checkpoint of mixed precision each block can be a kind, and forgetting one would cost all their captures."""
-_REFUSED = "kernels are launched one by one because a product or the attention cannot run in a CUDA graph"
+_REFUSED = Note(
+    "kernels are launched one by one because a product or the attention cannot run in a CUDA graph",
+    "Its quantised layers or the chosen attention allow only a part of the speed-up.",
+    costs_speed=True,
+)
 
 _rehearsals = 0
 

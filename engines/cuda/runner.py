@@ -16,7 +16,7 @@ from torch import Tensor, fx
 
 from ...graph.addresses import storage_address
 from ...graph.edit import calls
-from ...graph.fallback import Fallback, first_line, is_out_of_memory
+from ...graph.fallback import OUR_FAULT, VRAM_IS_SHORT, Fallback, Note, first_line, is_out_of_memory
 from ...graph.interpret import Interpreter, Step
 from ...graph.layout import is_channels_last
 from ...graph.lru import LRU
@@ -34,7 +34,7 @@ from .plan import Plan
 from .switches import switches
 
 MAX_SIZES = 24
-SHORT_OF_VRAM = "some kernels are launched one by one because VRAM is short"
+SHORT_OF_VRAM = Note("some kernels are launched one by one because VRAM is short", VRAM_IS_SHORT, costs_speed=True)
 
 _TAKE_IMAGES = ("convolve", "pointwise", "two_level_convolve", "upsample_convolve", "norm_groups", "norm_channels")
 
@@ -140,7 +140,9 @@ class CudaRunner:
         if not keep:
             budget.largest_unkept = max(budget.largest_unkept, sum(constant.nbytes for constant in constants))
             if derived.version is not None:
-                self._notes.add("weights are re-laid on each call because VRAM is short")
+                self._notes.add(
+                    Note("weights are re-laid on each call because VRAM is short", VRAM_IS_SHORT, costs_speed=True)
+                )
         self._kept = [derived.get(c.recipe, c.sources(weights)) if keep or not c.nbytes else None for c in constants]
 
     def _run_and_capture(
@@ -164,7 +166,13 @@ class CudaRunner:
         except Exception as error:
             if is_out_of_memory(error):
                 raise
-            self._notes.add(f"some kernels are launched one by one because a capture failed: {first_line(error)}")
+            self._notes.add(
+                Note(
+                    f"some kernels are launched one by one because a capture failed: {first_line(error)}",
+                    OUR_FAULT,
+                    costs_speed=True,
+                )
+            )
         return outputs
 
     def _record(

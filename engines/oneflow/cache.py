@@ -40,7 +40,10 @@ def default_budget(device: torch.device) -> float:
                 return float(setting) * 2**30
         except ValueError:
             pass
-        raise Fallback(f"{BUDGET_VARIABLE} must be a number of gigabytes, not {setting!r}")
+        raise Fallback(
+            f"{BUDGET_VARIABLE} must be a number of gigabytes, not {setting!r}",
+            summary=f"Set the variable {BUDGET_VARIABLE} to a number of gigabytes, or unset it.",
+        )
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory / 3
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 3
@@ -85,7 +88,11 @@ class GraphCache:
 
     def _build(self, flow: Any, blueprint: Blueprint, budget: float) -> StaticGraph:
         if self._failure:
-            raise Fallback(f"{self._failure}, and can build no more", "restart ComfyUI")
+            raise Fallback(
+                f"{self._failure}, and can build no more",
+                "restart ComfyUI",
+                summary="OneFlow has failed. Restart ComfyUI to use it again.",
+            )
         while True:
             self._make_room(flow, blueprint, budget)
             lowering = blueprint.lowering
@@ -113,7 +120,9 @@ class GraphCache:
             # When this graph and all the held ones are in use, emptying the cache would only repeat on every step.
             all_in_use = set(self._recent).issuperset(map(hash, (blueprint.key, *self._graphs)))
             if blueprint.nbytes > budget or all_in_use or not self.clear(flow):
-                raise Fallback(f"OneFlow's graphs {shortage}")
+                raise Fallback(
+                    f"OneFlow's graphs {shortage}", summary="OneFlow has used up the memory that it is allowed."
+                )
             log.info("OneFlow's graphs would %s, so they were freed and are built again as needed.", shortage)
 
 

@@ -20,7 +20,7 @@ def family_of(network: nn.Module, name: str, title: str | None = None) -> Family
     if not (kinds := block_classes(network)):
         raise Fallback(f"{type(network).__name__} has no list of blocks")
 
-    meter = Meter(only_blocks=name in ("UNet", "ControlNet"))
+    meter = Meter()
     return Family(
         name,
         recognises=lambda network: True,

@@ -28,8 +28,7 @@ _OUTSIDE = "outside "
 
 
 class Meter:
-    def __init__(self, *, only_blocks: bool) -> None:
-        self._only_blocks = only_blocks
+    def __init__(self) -> None:
         self._work: dict[str, tuple[Hashable, Work]] = {}
         """By method: the run in which it was measured, and the result."""
 
@@ -49,7 +48,7 @@ class Meter:
             for block, path in blocks.items():
                 forward = vars(block).get(REDIRECT) or block._call_impl
                 stack.enter_context(redirected(block, partial(_block, counts, inside, path, block, forward)))
-            for path, layer in () if self._only_blocks else network.named_modules():
+            for path, layer in network.named_modules():
                 if _weights(layer) and not _is_redirected(layer):
                     stack.enter_context(redirected(layer, partial(_layer, counts, inside, path, layer)))
             result = call()

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from ...deploy.guards.trust import Trust
-from ...graph.fallback import Fallback
+from ...graph.fallback import A_PATCH, Fallback
 from ...graph.tree import flatten
 from ...register_comfy.patches import Converter, Prepared, converter_for
 from ..weights.version import current_run
@@ -63,7 +63,7 @@ def patches_for(options: dict[str, Any]) -> dict[Site, Patch]:
     for slot, functions in options.get("patches", {}).items():
         if slot not in BETWEEN_BLOCKS:
             if not isinstance(functions, (list, tuple)):
-                raise Fallback(f"the patch slot {slot} holds no list")
+                raise Fallback(f"the patch slot {slot} holds no list", summary=A_PATCH)
             found.update((("patches", slot, i), function) for i, function in enumerate(functions))
     block = options.get("block")
     for slot, table in options.get("patches_replace", {}).items():

@@ -27,8 +27,15 @@ LOADER_STATE = frozenset(
     model_loaded_weight_memory model_lowvram lowvram_patch_counter model_offload_buffer_memory
     weight_comfy_model_dtype bias_comfy_model_dtype largest_layer""".split()
 )
-STREAMS = Reason("its weights do not fit in VRAM, so ComfyUI streams them", "free some VRAM, or use a smaller size")
-MERGES = Reason("the first call after a LoRA is merged into 8-bit weights runs as stock, which rounds them after it")
+STREAMS = Reason(
+    "its weights do not fit in VRAM, so ComfyUI streams them",
+    "free some VRAM, or use a smaller size",
+    summary="The model does not fit in VRAM, so ComfyUI streams it. More free VRAM or a smaller size would be faster.",
+)
+MERGES = Reason(
+    "the first call after a LoRA is merged into 8-bit weights runs as stock, which rounds them after it",
+    summary="The first step after a change of LoRA ran at its usual speed.",
+)
 
 _LARGEST_COPIED = 64 << 10
 _NOT_AT_HAND = torch.empty(0, device="meta")

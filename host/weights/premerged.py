@@ -17,11 +17,16 @@ import torch
 from torch import Tensor, nn
 
 from ...deploy.live import plain_parts
+from ...graph.fallback import Note
 from ...graph.swap import swapped
 from ..patches.slots import trust
 from .loader import patching_code
 
-NO_RAM = "a LoRA is merged into streamed weights on every call because there is too little free RAM to keep the result"
+NO_RAM = Note(
+    "a LoRA is merged into streamed weights on every call because there is too little free RAM to keep the result",
+    "RAM is short, so LoRAs are applied again at every step. Close other programs.",
+    costs_speed=True,
+)
 
 _FUNCTION, _SUBSET = "weight_lowvram_function", "weights"
 _RAM_LEFT_FREE = 4 << 30

@@ -145,7 +145,7 @@ def test_the_status_is_true_of_each_run(user):
     for how, pattern in {
         "reload": "^Model: not used in the last run. No sampler called it[^:]*$",
         "cancel": r"^The last run was cancelled\.$",
-        "replace": "^Not sped up: UNet in KSampler, [^:]*Code from .* runs part of this model(?!.*OneFlow)",
+        "replace": "^Not sped up: UNet in KSampler, [^:]*Code from stand_in.*py runs part of this model(?!.*OneFlow)",
         "fail": "^The run failed in KSampler: <img src=x .* the pack stand_ins.py. An update of that pack may help.$",
     }.items():
         user.edit(f"find('Meddler').mode = 0; set('Meddler', 'how', {how!r})")

@@ -147,7 +147,8 @@ def test_a_replaced_block_costs_its_share_and_the_status_names_its_source(rig):
     lost = sum(amount for path, amount in layers.items() if path.startswith("input_blocks.1.0."))
     assert lost and run.unet.work_in_graphs == pytest.approx(1 - lost / sum(layers.values()))
     (problem,) = wording.explanation(run.unet)
-    assert "runs part of this model" in problem.text and "from test_status.py" in wording.details(run.unet, "")[1]
+    assert problem.text.startswith("Code from test_status.py runs part of this model")
+    assert "from test_status.py" in wording.details(run.unet, "")[1]
     assert wording.headline(run.unet, "UNet").text.startswith("Partly sped up: UNet")
     rig.comfyui.free_memory()
 

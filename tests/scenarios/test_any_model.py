@@ -12,6 +12,7 @@ from onediff_comfy.runner.standins.zoo import DENOISERS, decoding, encoding
 from support import zoo
 from support.adapters import draw
 from support.rig import CALLS
+from support.shares import of_its_blocks
 from support.transformers import IN_FP32, drawn_by, prompt_for, transformer
 from support.workflows import FAST, custom_node, image, node, patch
 
@@ -102,7 +103,7 @@ def rebuilt(change):
 def test_blocks_under_two_names_count_once(rig):
     rig.comfyui.stand_in("tiny_qwen_image.safetensors")
     (run,) = rig.follows(drawn_by("qwen_image", FAST, model=rebuilt("second name")))
-    assert (run.unet.blocks, run.unet.work_in_graphs) == (2, 1)
+    assert (run.unet.blocks, of_its_blocks(run.unet).work_in_graphs) == (2, 1)
     assert run.unet.line().startswith("Model on cuda") and run.unet.as_dict()["model"] == "UNet"
 
 
@@ -110,7 +111,7 @@ def test_a_packs_own_block_class_has_a_reason_and_its_attention_is_sped_up(rig):
     rig.comfyui.stand_in("tiny_qwen_image.safetensors")
     (run,) = rig.follows(drawn_by("qwen_image", FAST, model=rebuilt("own blocks")), in_graphs=False)
     assert "OwnBlock runs code from test_any_model.py" in run.unet.line() and run.calls
-    assert "transformer_blocks.0.attn" in run.unet.replayed and run.unet.share().startswith("99%")
+    assert "transformer_blocks.0.attn" in run.unet.replayed and of_its_blocks(run.unet).share().startswith("99%")
 
 
 @pytest.mark.parametrize("second", ["z_image", "flux"])
@@ -126,7 +127,7 @@ def test_a_guiders_second_model_has_a_line_of_its_own(rig, second):
         latent_image=node.EmptyLatentImage(width=64, height=64),
     )
     (run,) = rig.follows(workflow)
-    assert [(each.title, each.share()) for each in run.reports] == [
+    assert [(each.title, of_its_blocks(each).share()) for each in run.reports] == [
         (title, "100% of the work sped up") for title in ("Model", "Second model")
     ]
 
@@ -161,7 +162,7 @@ def test_a_controlnet_that_comes_as_a_model_patch(rig):
     control = patch("ZImageFunControlnet", model_patch=z_image_control(), vae=flat_encoder(), image=image((64, 64)))
     workflow, plain = drawn_by("z_image", IN_FP32, FAST, control, cfg=1.0), drawn_by("z_image", IN_FP32, cfg=1.0)
     (run,) = rig.follows(workflow, baseline=plain, in_graphs=False)
-    assert run.unet.work_in_graphs == run.controlnet.work_in_graphs == 1
+    assert of_its_blocks(run.unet).work_in_graphs == of_its_blocks(run.controlnet).work_in_graphs == 1
 
 
 @custom_node

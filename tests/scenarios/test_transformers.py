@@ -16,6 +16,7 @@ from onediff_comfy.runner.result import is_link
 from onediff_comfy.runner.standins.transformers import TRANSFORMERS
 from support.adapters import draw
 from support.rig import CALLS, distance, tolerance, unet_dtype, vae_dtype
+from support.shares import of_its_blocks
 from support.third_party import note, resident
 from support.transformers import IN_FP32, drawn_by, lora, prompt_for, transformer
 from support.workflows import FAST, control, custom_node, node, patch
@@ -34,7 +35,7 @@ def test_a_new_prompt_lora_size_or_batch_records_nothing(rig, family):
         drawn_by(family, IN_FP32, FAST, size=(80, 112), batch=2),
     )
     assert 0 < first.recordings <= 3 and [run.recordings for run in later] == [0] * 4
-    assert first.unet.work_in_graphs == 1
+    assert of_its_blocks(first.unet).work_in_graphs == 1 > first.unet.work_in_graphs > 0.85
 
 
 @every_family

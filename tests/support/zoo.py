@@ -6,12 +6,14 @@ from unittest import mock
 
 import torch
 
+from onediff_comfy.deploy.report import OUTSIDE
 from onediff_comfy.graph.tree import tensors_in
 from onediff_comfy.runner.bench.timing import Discard
 from onediff_comfy.runner.standins.zoo import prompts
 from onediff_comfy.runner.standins.zoo.vaes import VAES
 
 from .rig import distance, tolerance
+from .shares import of_its_blocks
 
 _schemas = {}
 
@@ -23,6 +25,10 @@ class Comparison:
     recordings: list
     reasons: list
     is_right: bool
+
+
+def _reasons(report):
+    return [*report.fallbacks, *[OUTSIDE] * (OUTSIDE in report.line())]
 
 
 def compare(comfyui, name, form="", coding=prompts.decoding):
@@ -40,12 +46,13 @@ def compare(comfyui, name, form="", coding=prompts.decoding):
         prompt["base"]["inputs"][socket] = ["ours", 0]
         found, report = _run(comfyui, prompt)
         errors += map(distance, found, wanted)
+        report = report if name in VAES else list(map(of_its_blocks, report))
         reports.append(report or reports[-1])  # A node that passed stock through is cached, and says nothing more.
     return Comparison(
         max(errors),
         min(each[0].work_in_graphs or 0 for each in reports),
         [sum(report.recordings for report in each) for each in reports],
-        sorted({reason for each in reports for report in each for reason in report.fallbacks}),
+        sorted({reason for each in reports for report in each for reason in _reasons(report)}),
         all(
             error <= tolerance(torch.bfloat16 if form or torch.cuda.is_available() else torch.float32)
             for error in errors
