@@ -12,7 +12,7 @@ from onediff_comfy.runner.standins.zoo import DENOISERS, building
 from onediff_comfy.runner.standins.zoo.entries import sized
 
 _ARCHITECTURES = {"z_image": "lumina2", "WAN21_T2V": "wan"}
-_IN_A_BLOCK = re.compile(r"(blocks?|layers|refiner)\.\d")
+_IN_A_BLOCK = re.compile(r"(blocks?|layers|refiner)\.\d.*\.weight$")
 
 
 def provide(name: str, folder: Path) -> None:

@@ -4,7 +4,6 @@ If it has not, we are slower than stock. The answers follow from sizes and from 
 so that a seed always takes the same path. The limits are estimates from a few runs on Hoppers.
 """
 
-import functools
 import math
 from collections.abc import Callable
 
@@ -33,8 +32,9 @@ def is_small(x: Tensor) -> bool:
 
 def waits_for_foreign_layers(network: nn.Module, latent: Tensor, trust: Trust) -> bool:
     """Whether most of its matrices are in unconverted layers of another pack, too quick for a graph break."""
-    layers, is_foreign = _matrices(network), functools.cache(lambda kind: trust.check_classes(kind.__mro__))
-    sizes = [size for layer, size in layers if gguf.refusal(layer) or is_foreign(type(layer))]
+    layers = _matrices(network)
+    foreign = {kind for kind in {type(layer) for layer, _ in layers} if trust.check_classes(kind.__mro__)}
+    sizes = [size for layer, size in layers if gguf.refusal(layer) or type(layer) in foreign]
     return 2 * len(sizes) > len(layers) and _is_quick(sum(sizes), latent, len(sizes) * _OPERATIONS)
 
 

@@ -20,4 +20,5 @@ def attention_of_heads(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = No
 
 
 def attention(q: Tensor, k: Tensor, v: Tensor, heads: int, mask: Tensor | None = None) -> Tensor:
-    return attention_of_heads(*(t.unflatten(2, (heads, -1)).transpose(1, 2) for t in (q, k, v)), mask)
+    q, k, v = (x.unflatten(2, (heads, -1)).transpose(1, 2) for x in (q, k, v))
+    return attention_of_heads(q, k, v, mask)

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from types import FunctionType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -52,6 +52,9 @@ _METHODS = (
 )
 _UNKNOWN_CODE = "this version of the GGUF pack, or a change that another pack has made to it, has not been tried"
 
+Request = tuple[str, torch.dtype, torch.device]
+"""The name of the parameter to produce, and the type and the device that it is wanted in."""
+
 _recognised: weakref.WeakKeyDictionary[FunctionType, Bindings] = weakref.WeakKeyDictionary()
 
 
@@ -76,7 +79,7 @@ class StoredWeight(NamedTuple):
 
 def produce_weight(layer: Any, request: Constant) -> list[Tensor]:
     """A layer's parameter, unpacked and patched. This is the reference form, which runs the pack's own code."""
-    name, dtype, device = request.value  # type: ignore[misc]
+    name, dtype, device = cast(Request, request.value)
     return [layer.get_weight(getattr(layer, name).to(device), dtype).to(dtype)]
 
 

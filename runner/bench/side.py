@@ -32,8 +32,10 @@ def shrink_for(checkpoint: str) -> int:
 def measure(comfyui: Headless, named: str | None, *, ours: bool) -> Side:
     import folder_paths
 
+    from ..standins.zoo.nodes import NODES
     from . import checkpoint, lora, machine
 
+    comfyui.add_nodes(NODES)
     facts = {"ComfyUI": comfyui.version, **machine.facts()}
     name = checkpoint.choose(named, on_gpu=facts["GPU"] is not None)
     (loras := comfyui.temp / "loras").mkdir(exist_ok=True)
@@ -53,10 +55,7 @@ def measure(comfyui: Headless, named: str | None, *, ours: bool) -> Side:
 
 def _time_transformer(comfyui: Headless, size: str, ours: bool) -> Timing:
     """Samples with three of Flux's blocks and seeded weights, which fit any card."""
-    from ..standins.zoo.nodes import NODES
-
     comfyui.free_memory()
-    comfyui.add_nodes(NODES)
     nodes = zoo.sampling("Flux", size, 0, steps=8 if size == "full" else 3)
     if ours:
         nodes["ours"] = {"class_type": "ModelSpeedup", "inputs": {"model": ["loader", 0]}}

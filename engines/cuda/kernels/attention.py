@@ -14,8 +14,8 @@ WIDEST_HEAD = 256
 FEW_KEYS = 256
 """Up to this many keys, converting them costs more than fp16 accumulation saves."""
 
-_TILES = {64: (128, 64, 2, 3), 128: (128, 32, 2, 3), 256: (64, 32, 4, 2)}
-"""For each padded head size: the queries and keys of a tile, the slices of its channels, and the pipeline's stages."""
+_TILES = {64: (128, 64, (1, 4), 3), 128: (128, 32, (2, 2), 3), 256: (64, 32, (4, 4), 2)}
+"""By padded head size: a tile's queries and keys, its slices of channels without and with a mask, and the stages."""
 _LARGEST_SCORE = {torch.float16: 64.0, torch.bfloat16: 256.0}
 """In units of log2. A tile with a larger score is computed again, since fp16 resolves such scores too coarsely."""
 _TOKENS = 256
@@ -74,8 +74,8 @@ def _accumulate_in_fp16(query: tuple[Any, ...], sources: tuple[Any, ...], out: T
         _in_fp16(
             (cdiv(queries, rows), count * group, 1),
             *query, halves, scales, out, is_done, first * group, heads, group, queries, keys, padded_keys, width,
-            factor, _LARGEST_SCORE[out.dtype],
-            PADDED=padded, QUERIES=rows, KEYS=columns, PARTS=parts, MASKED=is_masked, num_warps=4, num_stages=stages,
+            factor, _LARGEST_SCORE[out.dtype], PADDED=padded, QUERIES=rows, KEYS=columns, PARTS=parts[is_masked],
+            MASKED=is_masked, num_warps=4, num_stages=stages,
         )  # fmt: skip
     return is_done
 

@@ -3,6 +3,8 @@
 The result is a temporary, so all layers share the allocator's memory for it.
 """
 
+from typing import cast
+
 import torch
 from torch import Tensor, nn
 
@@ -16,7 +18,7 @@ _dequantize = Kernel("dequantize")
 
 
 def produce_weight(layer: nn.Module, request: Constant) -> list[Tensor]:
-    name, dtype, device = request.value  # type: ignore[misc]
+    name, dtype, device = cast(gguf.Request, request.value)
     data, kind, shape, patches = gguf.stored(layer, name)
     loras = [lora for patch in patches if isinstance(patch, list) for lora in patch]
     tensors = iter(on_device([data, *(factor for lora in loras for factor in lora[:2])], device))

@@ -100,7 +100,8 @@ def _attend(query, halves, padded_keys, KEYS: tl.constexpr, PARTS: tl.constexpr,
 
 
 @kernel(
-    variants(T=HALF, PADDED=64, QUERIES=128, KEYS=64, PARTS=2, MASKED=(False, True), num_warps=4, num_stages=3),
+    variants(T=HALF, PADDED=64, QUERIES=128, KEYS=64, PARTS=1, MASKED=False, num_warps=4, num_stages=3),
+    variants(T=HALF, PADDED=64, QUERIES=128, KEYS=64, PARTS=4, MASKED=True, num_warps=4, num_stages=3),
     variants(T=HALF, PADDED=128, QUERIES=128, KEYS=32, PARTS=2, MASKED=(False, True), num_warps=4, num_stages=3),
     variants(T=HALF, PADDED=256, QUERIES=64, KEYS=32, PARTS=4, MASKED=(False, True), num_warps=4, num_stages=2),
     targets=(80,),
