@@ -53,9 +53,6 @@ class Choices:
                 self._winners[key] = TORCH
         return self._winners[key]
 
-    def prefers_ours(self, shape: ShapeClass) -> bool:
-        return self.winner(shape) != TORCH
-
     def call(self, operation: Function, *args: Any, **kwargs: Any) -> Any:
         """Runs a tuned operation on the kernel that won its class."""
         if (name := self.winner(shape := CLASSES[operation](*args))) != TORCH:

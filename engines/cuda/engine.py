@@ -13,7 +13,7 @@ from torch import fx
 from ...graph.edit import calls, copied
 from ...graph.fallback import Note, Reason
 from ..base import Capturing, Engine, Executable, Operation, Runner
-from . import choice, foreign
+from . import choice, foreign, fused
 from .budget import budget
 from .dispatch import Function
 from .eager import SharedPlans
@@ -22,8 +22,9 @@ from .live import LiveExecutable
 from .passes import activations, fp8, fuse, images, residuals, tidy, two_level, writes
 from .plan import arithmetic, full_graph_plan, piece_plan
 from .runner import CudaExecutable, CudaRunner, by_hand
+from .streamed import TunedLinears
 from .support import require_kernels
-from .tunables import CLASSES
+from .tunables import CLASSES, ShapeClass
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 
@@ -67,6 +68,9 @@ class CudaEngine(Engine):
     def kernels(self) -> Mapping[Function, Function]:
         return KERNELS | {operation: partial(self._call_tuned, operation) for operation in CLASSES}
 
+    def _prefers_ours(self, shape: ShapeClass) -> bool:
+        return self._choices.winner(shape) != choice.TORCH
+
     def _call_tuned(self, operation: Function, *args: Any, **kwargs: Any) -> Any:
         return self._choices.call(operation, *args, **kwargs)
 
@@ -92,8 +96,11 @@ class CudaEngine(Engine):
         fuse(graph)
         if self._selection and fp8.quantize(graph, self._selection):
             remarks.append(Note("fp8 matrix multiplications (lossy)", "Quantization (lossy) is applied."))
-        two_level.take_gemms(graph, self._choices.prefers_ours)
-        two_level.take_convolutions(graph, self._choices.prefers_ours)
+        two_level.take_gemms(graph, self._prefers_ours)
+        two_level.take_convolutions(graph, self._prefers_ours)
+        linears = TunedLinears(self._prefers_ours, self.kernel_for(fused.two_level_linear))
+        for node in calls(graph, "call_layer"):
+            node.target = linears.call_layer
         residuals.sum_in_epilogues(graph)
         writes.chain_writes(graph)
         activations.activate_in_place(graph)

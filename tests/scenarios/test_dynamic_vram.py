@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from onediff_comfy.deploy.recording import Replay
+from onediff_comfy.engines.cuda import choice, streamed
 from onediff_comfy.host import memory, pace
 from onediff_comfy.host.weights.dynamic import MERGES, DynamicWeights
 from support.meddling import meddling
@@ -121,6 +122,21 @@ def test_weights_that_no_longer_fit_stream_through_their_own_layers(rig, large_p
     (run,) = rig.follows(picture(FAST, lora("conv"), lambda m: evicting(m, True)), baseline=PLAIN, in_graphs=False)
     assert run.unet.called and "so ComfyUI streams them" in run.unet.line()
     rig.follows(picture(FAST, lora("a")), baseline=PLAIN)
+
+
+@pytest.mark.parametrize("setting", ["ours", "library"])
+def test_streamed_layers_take_our_gemm_where_it_is_chosen(rig, large_picture, setting, monkeypatch):
+    calls, init = [], streamed.TunedLinears.__init__
+
+    def counting(mode, wins, gemm):
+        init(mode, wins, lambda *args: calls.append(1) or gemm(*args))
+
+    monkeypatch.setenv(choice.VARIABLE, setting)
+    monkeypatch.setattr(streamed.TunedLinears, "__init__", counting)
+    if not torch.cuda.is_available():
+        monkeypatch.setattr(streamed, "HALF", (torch.float32,))
+    (run,) = rig.follows(picture(FAST, lora("a"), lambda m: evicting(m, True)), baseline=PLAIN, in_graphs=False)
+    assert run.unet.called and bool(calls) == (setting == "ours")
 
 
 def test_a_model_that_starts_to_stream_leaves_the_others_sped_up(rig, large_picture):

@@ -13,10 +13,11 @@ from onediff_comfy.engines.cuda.engine import CudaEngine
 from onediff_comfy.engines.cuda.kernels import KERNELS, launch
 from onediff_comfy.engines.cuda.passes import fuse, two_level
 from onediff_comfy.engines.cuda.passes.activations import activate_in_place
+from onediff_comfy.engines.cuda.streamed import TunedLinears
 from onediff_comfy.graph.effects import name_of
 from onediff_comfy.graph.interpret import Interpreter
 from onediff_comfy.graph.trace import trace
-from onediff_comfy.graph.tree import tensors_in
+from onediff_comfy.graph.tree import Constant, flatten, tensors_in
 from support.blocks import DEVICE, Transformer, deployed, distance
 from support.kernel_cases import two_level_cases
 from support.launches import imitate, make_kernels_runnable
@@ -89,6 +90,21 @@ def test_a_small_token_keeps_its_precision_beside_a_huge_one():
     x[1] = 0
     found, wanted = KERNELS[fused.two_level_linear](x, weight, None, None), F.linear(x.double(), weight.double())
     assert distance(found[2:], wanted[2:]) < BF16_ROUNDING and not found[1].any()
+
+
+@pytest.mark.parametrize("wins", [True, False])
+def test_a_layer_that_fetches_its_own_weight_gets_our_gemm_where_it_wins(wins, launched):
+    class Streamed(nn.Linear):
+        def forward(self, x):
+            return F.linear(x, 2 * self.weight.to(x), self.bias.to(x))
+
+    layer, x = Streamed(128, 64).requires_grad_(False), draw(2, 200, 128).bfloat16()
+    form, tensors = flatten(((x,), {}))
+    (found,) = TunedLinears(lambda shape: wins, KERNELS[fused.two_level_linear]).call_layer(
+        layer, Constant(form), *tensors
+    )
+    assert distance(found, layer(x.double())) < 2 * BF16_ROUNDING
+    assert ("two_level_linear" in dict(launched)) == wins
 
 
 def test_tiles_are_narrow_unless_wide_ones_have_won(launched):
