@@ -35,7 +35,10 @@ class Choices:
     def __init__(self, device: torch.device, forced: str) -> None:
         self.device, self.forced = device, forced
         self._winners: dict[tuple[ShapeClass, bool], str] = {}
-        """Each run starts anew, so that a class for which VRAM was short gets another chance."""
+
+    def forget(self) -> None:
+        """Gives another chance to the classes for which VRAM was too short."""
+        self._winners.clear()
 
     def winner(self, shape: ShapeClass) -> str:
         """Returns a candidate's name or `TORCH`. It may run the autotuner, but never inside a capture."""

@@ -154,6 +154,7 @@ class CudaEngine(Engine):
 
     def limit_memory(self, nbytes: float, copies: float = math.inf) -> None:
         budget.limit(nbytes, copies)
+        self._choices.forget()
 
     def release_memory(self) -> None:
         budget.release()

@@ -30,6 +30,12 @@ def _key_bias(mask, has_mask, token, keys):
 
 
 @triton.jit
+def _is_kept(mask, has_mask, token, keys):
+    """Padding and masked keys may hold anything, so they take no part in the scales and are stored as zeros."""
+    return (_key_bias(mask, has_mask, token, keys) > -65504.0)[:, None]
+
+
+@triton.jit
 def _channel_scales(sample, largest):
     peak = tl.max(tl.abs(sample), 0)
     return tl.where(peak > 0, power_of_two_above(peak) / largest, 1.0)
@@ -46,10 +52,13 @@ def prepare_keys(
     image, head = (first + slot) // heads, (first + slot) % heads
     k, v = k + image * k_batch + head * k_head, v + image * v_batch + head * v_head
     sampled = ((2 * tl.arange(0, _SAMPLE) + 1).to(tl.int64) * keys // (2 * _SAMPLE)).to(tl.int32)
-    sample = _rows(k, sampled, k_token, keys, lane, width).to(tl.float32)
-    centre = tl.sum(sample, 0)[None, :] / _SAMPLE
-    k_scale = _channel_scales(tl.abs(sample - centre) + tl.abs(centre) / 256, _LARGEST_KEY)[None, :]
-    v_scale = _channel_scales(_rows(v, sampled, v_token, keys, lane, width).to(tl.float32), _LARGEST_VALUE)[None, :]
+    mask += image * mask_batch
+    is_kept = _is_kept(mask, has_mask, sampled, keys)
+    sample = tl.where(is_kept, _rows(k, sampled, k_token, keys, lane, width).to(tl.float32), 0.0)
+    centre = tl.sum(sample, 0)[None, :] / tl.maximum(tl.sum(is_kept.to(tl.float32)), 1.0)
+    spread = tl.where(is_kept, tl.abs(sample - centre), 0.0) + tl.abs(centre) / 256
+    values = tl.where(is_kept, _rows(v, sampled, v_token, keys, lane, width).to(tl.float32), 0.0)
+    k_scale, v_scale = _channel_scales(spread, _LARGEST_KEY)[None, :], _channel_scales(values, _LARGEST_VALUE)[None, :]
     if tl.program_id(0) == 0:
         tl.store(scales + slot * 2 * PADDED + lane, k_scale)
         tl.store(scales + (slot * 2 + 1) * PADDED + lane, v_scale)
@@ -58,12 +67,12 @@ def prepare_keys(
     start, k_factor, v_factor = tl.program_id(0) * TOKENS, 1.0 / k_scale, 1.0 / v_scale
     for top in tl.range(start, tl.minimum(start + TOKENS, padded_keys), 32, num_stages=2):
         token = top + tl.arange(0, 32)
-        key = tl.where(token[:, None] < keys, _rows(k, token, k_token, keys, lane, width) - centre, 0.0)
+        is_kept = _is_kept(mask, has_mask, token, keys)
         at = halves + token[:, None].to(tl.int64) * (2 * PADDED) + lane
-        tl.store(at, key * k_factor)
-        tl.store(at + PADDED, _rows(v, token, v_token, keys, lane, width) * v_factor)
+        tl.store(at, tl.where(is_kept, (_rows(k, token, k_token, keys, lane, width) - centre) * k_factor, 0.0))
+        tl.store(at + PADDED, tl.where(is_kept, _rows(v, token, v_token, keys, lane, width) * v_factor, 0.0))
     token = start + tl.arange(0, TOKENS)
-    bias = _key_bias(mask + image * mask_batch, has_mask, token, keys)
+    bias = _key_bias(mask, has_mask, token, keys)
     tl.store(halves + padded_keys.to(tl.int64) * (2 * PADDED) + token, bias, token < padded_keys)
 
 

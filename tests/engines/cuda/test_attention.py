@@ -89,6 +89,8 @@ def test_a_key_mask(kind, keys, dtype, done):
         "bias": torch.randn_like(zeros),
         "shared": kept[:1],
     }[kind]
+    for x in (k, v) if kind not in ("bias", "shared") else ():
+        x *= torch.where(kept.mT, 1, 1000).to(dtype)
     assert error(q, k, v, None, mask) < TOLERANCE[dtype] < distance(exact(q, k, v), exact(q, k, v, None, mask))
     assert all(flags.all() for flags in done)
 

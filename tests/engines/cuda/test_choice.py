@@ -116,10 +116,13 @@ def test_a_full_card_puts_tuning_off_until_the_next_run(timed, monkeypatch):
     def full(shape, device):
         raise torch.OutOfMemoryError
 
+    choices = choice.Choices(CPU, "")
     with monkeypatch.context() as patch:
         patch.setattr(autotune, "time_candidates", full)
-        assert winners() == ["torch"] * 2
-    assert winners() == ["wide tiles", "torch"]
+        assert choices.winner(LARGE) == "torch"
+    assert choices.winner(LARGE) == "torch"
+    choices.forget()
+    assert choices.winner(LARGE) == "wide tiles"
 
 
 def test_an_rtx_20_has_nothing_to_tune(timed, monkeypatch):
