@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import requests
 
-from support.page import PATIENCE, READY, User, plain
+from support.page import PATIENCE, READY, User, plain, small
 from support.server import FOLDER, serving
 
 pytestmark = pytest.mark.browser
@@ -53,8 +53,8 @@ def seconds(text):
 
 def test_the_bar_shows_the_seconds_that_a_script_gets_and_marks_our_stages(users):
     user = users[0]
-    user.open(plain())
-    user.edit("find('KSampler').title = '<b>Base</b>'; bypass(/VaeSpeedup/)")
+    user.open(small())  # No other test here has SAG, so this one has something to build.
+    user.edit("find('KSampler').title = '<b>Base</b>'; bypass(/VaeSpeedup|ControlNetApply/)")
     stages = user.run()["onediff"]["stages"]
     chart = user.panel().locator(".onediff-last-run .onediff-chart")
     chart.wait_for()

@@ -59,6 +59,11 @@ def test_the_switch_speeds_up_a_stock_workflow_and_leaves_no_trace_in_it(user, s
 
     with user.page.expect_response(f"**/settings/{SWITCH}"):
         switch(user).check()
+    user.do("""
+        sessionStorage.removeItem('onediff_comfy.warnings');  // Another test may have been shown the same warning.
+        const toast = app.extensionManager.toast, show = toast.add;
+        toast.add = (message) => show({ ...message, life: undefined })  // The run may outlast it.
+    """)
     types, ours = ran(user.run())
     user.page.get_by_role("alert").get_by_text("OneFlow on a CPU is slower than stock").wait_for()
     assert ADDED in types

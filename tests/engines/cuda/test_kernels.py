@@ -7,6 +7,7 @@ from torch.utils._pytree import tree_map_only
 from onediff_comfy.engines.cuda import constants, fused
 from onediff_comfy.engines.cuda.kernels import KERNELS, launch
 from onediff_comfy.graph.tree import tensors_in
+from onediff_comfy.register_comfy import gguf
 from onediff_comfy.runner.cli import kernel_check
 from support.kernel_cases import cases, fp8_cases, two_level_cases
 from support.launches import imitate, make_kernels_runnable
@@ -66,7 +67,7 @@ def test_an_activation_in_place_writes_only_its_own_channels(shape, copied, dtyp
 def test_every_kernel_has_a_case():
     every = [*cases(torch.float32, "cpu").values(), *fp8_cases(torch.float16, "cpu").values()]
     every += two_level_cases("cpu", torch.bfloat16).values()
-    assert {plain for plain, _ in every} == KERNELS.keys()
+    assert {plain for plain, _ in every} == KERNELS.keys() - {gguf.produce_weight}  # See test_dequantize.py.
 
 
 @pytest.mark.parametrize("as_ada", [False, True], ids=["hopper", "ada"])
