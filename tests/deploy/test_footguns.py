@@ -357,7 +357,7 @@ def test_a_kernel_that_drops_a_small_update_is_not_believed(monkeypatch, update,
     def block_with(kernel):
         engine = CudaEngineOnCpu()
         monkeypatch.setattr(engine, "kernels", lambda: {fused.modulate: kernel})
-        return deployed(ready(Block(lambda m, x, y, gate: x + gate * y)), engine)
+        return deployed(ready(Block(lambda m, x, y, gate: x + gate * y)).to("cpu", torch.float32), engine)
 
     def in_fp32(x, term, modulation):
         return [(x.float() + term.gate.float() * term.x.float()).to(x.dtype)] * 2

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch.nn.attention import SDPBackend
 
 from onediff_comfy.engines.cuda import foreign
+from onediff_comfy.engines.cuda.choice import VARIABLE
 from onediff_comfy.register_comfy import pure_ops, register_pure, sources
 from support.third_party import during_runs
 from support.workflows import FAST, custom_node, picture
@@ -116,6 +117,7 @@ def test_without_flash_attention_we_take_cudnn_as_stock_does(rig, monkeypatch):
     """Windows builds have no flash attention, and on an RTX card torch's own order has cuDNN last."""
     from torch.profiler import ProfilerActivity, profile
 
+    monkeypatch.setenv(VARIABLE, "library")
     order, enable = torch._C._get_sdp_priority_order(), torch._C._set_sdp_use_flash
     rtx = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH, SDPBackend.CUDNN_ATTENTION]
     monkeypatch.setattr(torch._C, "_set_sdp_use_flash", lambda wanted: enable(False))

@@ -85,7 +85,7 @@ def one_scaled_row(network, amount):
 
 def a_corner_off_the_diagonal(network, amount):
     def write(weight):
-        weight[: len(weight) // 4, weight.shape[1] // 2 :] *= 4 * amount - 4
+        weight[: len(weight) // 4, weight.shape[1] // 2 :] *= 1.5 * amount - 1
 
     return written(layers(network, (2, 4, 5)), write)
 
