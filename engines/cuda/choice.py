@@ -18,9 +18,10 @@ from ...graph.fallback import Fallback, is_out_of_memory
 from ..disk import cache_folder
 from . import archive, autotune, driver
 from .autotune import TORCH, Timings
+from .dispatch import Function
 from .fused import Unfit
 from .kernels import KERNELS, launch
-from .tunables import CLASSES, LIBRARY, TYPICAL, Function, ShapeClass
+from .tunables import CLASSES, LIBRARY, TYPICAL, ShapeClass
 
 log = logging.getLogger("onediff_comfy")
 

@@ -14,8 +14,9 @@ from torch.overrides import TorchFunctionMode
 from ...graph.tape import call_layer
 from ...graph.tree import Constant
 from . import fused
+from .dispatch import Function
 from .kernels.launch import HALF
-from .tunables import CLASSES, Function, ShapeClass
+from .tunables import CLASSES, ShapeClass
 
 _PLAIN = (Tensor, nn.Parameter)
 

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from . import constants, fused
+from .dispatch import Function
 from .kernels import KERNELS, launch
 from .kernels.attention import FEW_KEYS, padded_head
 from .kernels.two_level import RUN
 
-Function = Callable[..., Any]
 Draw = Callable[..., Tensor]
 """Returns a random tensor of the given sizes."""
 

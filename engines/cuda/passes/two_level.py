@@ -49,9 +49,8 @@ def take_gemms(graph: fx.Graph, wins: Wins) -> None:
 def take_convolutions(graph: fx.Graph, wins: Wins) -> None:
     for node in calls(graph, "pointwise"):
         x, weight = arguments(node, "input", "weight")
-        if spec(weight).dtype != torch.bfloat16 and _is_taken(
-            weight, wins
-        ):  # Converting would cost more than the GEMM.
+        # In bf16, converting the operands would cost more than the GEMM.
+        if spec(weight).dtype != torch.bfloat16 and _is_taken(weight, wins):
             _take_with_epilogue(node, x, weight, 1, 0)
     for node in calls(graph, "convolve", "convolve_frames"):
         given: Any = node.args
