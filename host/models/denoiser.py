@@ -22,7 +22,7 @@ from ..accelerator import NO_DEEP_CACHE, Accelerator, or_stock
 from ..needs import require
 from ..patches.between_blocks import stock_layout_for_untrusted
 from ..patches.model_call import DenoiserCall
-from ..patches.slots import breaks_every_block
+from ..patches.slots import opaque_block_slots
 from ..settings import Boosters, Settings
 from ..stack import in_one_chunk
 from ..status import timing
@@ -133,7 +133,7 @@ class Wrapper:
     def start(self, patcher: Any) -> None:
         """Patches added downstream of our node are visible only when sampling starts."""
         self._model, self._dynamic = weakref.ref(patcher.model), is_dynamic(patcher)
-        self._is_patched = breaks_every_block(patcher.model_options.get("transformer_options", {}))
+        self._is_patched = bool(opaque_block_slots(patcher.model_options.get("transformer_options", {})))
         if self._cache:
             self._cache.start(patcher)
         self._conflict = None

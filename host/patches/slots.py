@@ -73,10 +73,14 @@ def patches_for(options: dict[str, Any]) -> dict[Site, Patch]:
     return dict(zip(found, map(Classifier(options), found.values()), strict=True)) if found else {}
 
 
-def breaks_every_block(options: dict[str, Any]) -> bool:
-    """Whether an opaque patch is set for each block of a transformer."""
-    lists = [each for slot, each in options.get("patches", {}).items() if str(slot).startswith(_IN_EVERY_BLOCK)]
-    return any(not converter_for(function) for each in lists if isinstance(each, (list, tuple)) for function in each)
+def opaque_block_slots(options: dict[str, Any]) -> set[str]:
+    """The slots inside a transformer's blocks that hold an opaque patch."""
+    return {
+        slot
+        for slot, functions in options.get("patches", {}).items()
+        if str(slot).startswith(_IN_EVERY_BLOCK) and isinstance(functions, (list, tuple))
+        if not all(map(converter_for, functions))
+    }
 
 
 def slots_with(stubs: dict[Site, Callable[..., Any]], block: Any) -> dict[str, Any]:
