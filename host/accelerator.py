@@ -3,7 +3,7 @@
 import functools
 import logging
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Collection, Hashable, Mapping
 from contextlib import ExitStack
 from typing import Any
 
@@ -31,6 +31,7 @@ from .patches.slots import trust
 from .settings import Settings
 from .stack import in_one_chunk
 from .status import timing, tracking
+from .tokens import count_tokens
 from .weights import layers, loader
 from .weights.dynamic import LOADER_STATE, MERGES, STREAMS, DynamicLayers, DynamicWeights
 from .weights.labels import LoadedWeights
@@ -187,7 +188,8 @@ class Accelerator:
         dynamic: bool,
         activations: Callable[[], float],
         needs_graphs: bool = False,
-        is_patched: bool = False,
+        conditioning: Mapping[str, Any] | None = None,
+        patched_slots: Collection[str] = (),
         on_proxy: tuple[Any, Callable[[Deployment], Any]] | None = None,
         untrusted: Reason | None = None,
         name: str = "forward",
@@ -197,7 +199,8 @@ class Accelerator:
         `on_proxy` is that method, and a function that runs it on a proxy instead, unless it turns out `untrusted`.
         `dynamic` says that dynamic VRAM holds the weights. `activations` estimates the bytes that the call needs free.
         With `needs_graphs`, a call that can have none and would keep the GPU waiting is a fallback.
-        So is one of a transformer that `is_patched` in every block, if the GPU would wait for those graph breaks.
+        So is one whose GPU would wait for the graph breaks of the opaque patches in `patched_slots`.
+        Both depend on the tokens of `x` and of the reference images in `conditioning`.
         """
         if is_under_compile() or (running := (threading.get_ident(), id(root._modules))) in _running:
             return stock()
@@ -206,11 +209,14 @@ class Accelerator:
                 stack.enter_context(turn(x.device))
                 if _is_training():
                     raise Fallback(_TRAINING)
+                tokens = count_tokens(root, x, conditioning or {}) if needs_graphs else 0
                 if not self.has_run or self._run is None:  # Outside ComfyUI's executor, every call is a run's first.
                     self._allowance = memory.allow(self.engine, self.family.name, root, x.device, activations())
-                    refusals = filter(None, map(gguf.refusal, root.modules()))
-                    self.report.notes.update(map(_gguf_note, refusals))
-                    self._stock_for_the_run = self._why_the_gpu_waits(root, x, is_patched) if needs_graphs else None
+                    refusals = {layer: reason for layer in root.modules() if (reason := gguf.refusal(layer))}
+                    self.report.notes.update(map(_gguf_note, refusals.values()))
+                    self._stock_for_the_run = (
+                        self._why_the_gpu_waits(root, tokens, patched_slots, refusals) if needs_graphs else None
+                    )
                 if self._stock_for_the_run:
                     raise Fallback(self._stock_for_the_run)
                 if on_proxy and (reason := untrusted or self._check_code(root, on_proxy[0])):
@@ -218,7 +224,7 @@ class Accelerator:
                     on_proxy = None
                 deployment = self._acquire(stack, root, x.new_empty(0, dtype=self.dtype), version, dynamic)
                 if needs_graphs and not deployment.context.source.saves_host_time:
-                    self._require_graphs(x)
+                    self._require_graphs(tokens)
                 stack.enter_context(allocations.unrecorded())
             except Fallback as fallback:
                 self.fall_back(fallback.reason)
@@ -251,13 +257,17 @@ class Accelerator:
             return None
         return next(iter(report.reasons))
 
-    def _why_the_gpu_waits(self, root: nn.Module, x: torch.Tensor, is_patched: bool) -> Reason | None:
-        if is_patched and pace.waits_for_a_patch(root, x, self.family.is_block):
+    def _why_the_gpu_waits(
+        self, root: nn.Module, tokens: float, patched_slots: Collection[str], unconverted: Collection[nn.Module]
+    ) -> Reason | None:
+        if patched_slots and pace.waits_for_a_patch(root, tokens, self.device, self.family.is_block, patched_slots):
             return _QUICK_BLOCKS
-        return _QUICK_LAYERS if pace.waits_for_foreign_layers(root, x, self._policy.trust) else None
+        if pace.waits_for_foreign_layers(root, tokens, self.device, self._policy.trust, unconverted):
+            return _QUICK_LAYERS
+        return None
 
-    def _require_graphs(self, x: torch.Tensor) -> None:
-        if pace.is_small(x) and (self.engine.graphs_are_off or not self._allowance.graphs):
+    def _require_graphs(self, tokens: float) -> None:
+        if pace.has_few_tokens(tokens, self.device) and (self.engine.graphs_are_off or not self._allowance.graphs):
             raise Fallback(_NO_GRAPHS if self._allowance.graphs else _NO_ROOM)
 
     def _check_code(self, root: nn.Module, method: Any) -> Reason | None:

@@ -1,63 +1,92 @@
-"""Tells whether the GPU has enough to do while the host makes our launches one by one.
+"""Predicts whether the GPU has enough work to hide the CPU time of our eager launches and graph breaks.
 
-If it has not, we are slower than stock. The answers follow from sizes and from the card's rating, and from no timing,
-so that a seed always takes the same path. The limits are estimates from a few runs on Hoppers.
+If it has not, we are slower than stock. The predictions use sizes and the card's rating and never a timing, so that a
+seed always takes the same path. The thresholds are estimates from a few runs on Hopper, and are per Hopper SM.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from types import CodeType, FunctionType
 
 import torch
 from torch import Tensor, nn
 
 from ..deploy.discover import outermost
 from ..deploy.guards.trust import Trust
-from ..register_comfy import gguf
 
-_PIXELS = 640
-"""Of a latent or a tile, for each multiprocessor."""
+_TOKENS = 160
+"""Minimum tokens per SM for a diffusion model to gain without CUDA graphs."""
+_TILE_PIXELS = 640
+"""Minimum pixels per SM for an upscaler's tile to gain."""
 _OPERATIONS = 3.5e9
-"""Of a layer that is a graph break, for each multiprocessor."""
+"""Minimum FLOPs per SM for a layer to hide its own graph break."""
 _OPERATIONS_BESIDE_A_PATCH = 1e10
-"""Of a block with an opaque patch, for each multiprocessor. Such a block of Flux costs a fast CPU about 2 ms."""
-_VALUES_IN_A_TOKEN = 64
-"""Those of a latent, to within a factor of two in the usual models."""
+"""Minimum FLOPs per SM for a block to hide an opaque patch. Such a block of Flux costs a fast CPU about 2 ms."""
 _DATA_CENTRE_CARDS = (9, 10)
-"""A multiprocessor of any other generation is rated at less than half their speed."""
+"""Major compute capabilities whose SMs count in full. Any other SM is rated at less than half their speed."""
 
 
-def is_small(x: Tensor) -> bool:
-    return x.numel() // x.shape[1] < _PIXELS * multiprocessors(x.device)
+def has_few_tokens(tokens: float, device: torch.device) -> bool:
+    return tokens < _TOKENS * multiprocessors(device)
 
 
-def waits_for_foreign_layers(network: nn.Module, latent: Tensor, trust: Trust) -> bool:
-    """Whether most of its matrices are in unconverted layers of another pack, too quick for a graph break."""
+def is_small(tile: Tensor) -> bool:
+    return tile.numel() // tile.shape[1] < _TILE_PIXELS * multiprocessors(tile.device)
+
+
+def waits_for_foreign_layers(
+    network: nn.Module, tokens: float, device: torch.device, trust: Trust, unconverted: Collection[nn.Module]
+) -> bool:
+    """Whether most of the network's GEMMs are in another pack's layers, and too short to hide a graph break each.
+
+    `unconverted` are the GGUF layers that run as Python although their class is vouched for.
+    """
     layers = _matrices(network)
     foreign = {kind for kind in {type(layer) for layer, _ in layers} if trust.check_classes(kind.__mro__)}
-    sizes = [size for layer, size in layers if gguf.refusal(layer) or type(layer) in foreign]
-    return 2 * len(sizes) > len(layers) and _is_quick(sum(sizes), latent, len(sizes) * _OPERATIONS)
+    sizes = [size for layer, size in layers if layer in unconverted or type(layer) in foreign]
+    return 2 * len(sizes) > len(layers) and _is_quick(sum(sizes), tokens, device, len(sizes) * _OPERATIONS)
 
 
-def waits_for_a_patch(network: nn.Module, latent: Tensor, is_block: Callable[[str, nn.Module], bool]) -> bool:
-    """Whether a transformer's blocks are too quick for a graph break in each."""
+def waits_for_a_patch(
+    network: nn.Module,
+    tokens: float,
+    device: torch.device,
+    is_block: Callable[[str, nn.Module], bool],
+    slots: Collection[str],
+) -> bool:
+    """Whether a transformer's blocks are too short to hide the graph breaks of opaque patches in these `slots`.
+
+    A block has such a break only if its code names one of the slots. Most models ignore most slots.
+    """
     blocks = [block for _, block in outermost(network, is_block)]
-    values = sum(size for block in blocks for _, size in _matrices(block))
-    return _is_quick(values, latent, len(blocks) * _OPERATIONS_BESIDE_A_PATCH)
+    classes = [set(map(type, block.modules())) for block in blocks]
+    callers = {kind for kind in set().union(*classes) if _has_literal(kind, slots)}
+    patched = sum(not callers.isdisjoint(each) for each in classes)
+    weights = sum(size for block in blocks for _, size in _matrices(block))
+    return _is_quick(weights, tokens, device, patched * _OPERATIONS_BESIDE_A_PATCH)
+
+
+def _has_literal(kind: type, strings: Collection[str]) -> bool:
+    """Whether a method of the class, or a function nested in one, has one of the strings as a constant."""
+    members = [member for base in kind.__mro__ for member in vars(base).values()]
+    constants: list[object] = [member.__code__ for member in members if isinstance(member, FunctionType)]
+    for constant in constants:
+        constants += constant.co_consts if isinstance(constant, CodeType) else ()
+    return any(isinstance(constant, str) and constant in strings for constant in constants)
 
 
 def _matrices(module: nn.Module) -> list[tuple[nn.Module, int]]:
-    """Each layer that has a weight matrix, with its number of values."""
+    """Each layer that has a weight matrix, with that matrix's number of elements."""
     weights = [(layer, layer._parameters.get("weight")) for layer in module.modules()]
     return [(layer, math.prod(each.shape)) for layer, each in weights if each is not None and len(each.shape) > 1]
 
 
-def _is_quick(values: int, latent: Tensor, limit: float) -> bool:
-    """Whether matrices with that many values give each multiprocessor fewer operations than the limit."""
-    return 2 * values * latent.numel() / _VALUES_IN_A_TOKEN < limit * multiprocessors(latent.device)
+def _is_quick(weights: int, tokens: float, device: torch.device, flops_per_sm: float) -> bool:
+    return 2 * weights * tokens < flops_per_sm * multiprocessors(device)
 
 
 def multiprocessors(device: torch.device) -> float:
-    """Counted in a Hopper's."""
+    """The card's number of SMs, scaled to the speed of Hopper's."""
     if device.type != "cuda":
         return 0
     card = torch.cuda.get_device_properties(device)

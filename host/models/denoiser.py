@@ -26,6 +26,7 @@ from ..patches.slots import opaque_block_slots
 from ..settings import Boosters, Settings
 from ..stack import in_one_chunk
 from ..status import timing
+from ..tokens import reference_latents
 from ..weights import pinning
 from ..weights.dynamic import is_dynamic
 from ..weights.version import weight_version
@@ -93,6 +94,11 @@ def _family(root: nn.Module) -> Family:
     return unet if (unet := sd_unet.unet()).recognises(root) else discover.family_of(root, "UNet", "Model")
 
 
+def _activations(model: Any, x: Tensor, conditioning: dict[str, Any]) -> float:
+    """ComfyUI's estimate of the bytes that a call needs, with its reference images."""
+    return sum(model.memory_required(latent.shape) for latent in (x, *reference_latents(conditioning)))
+
+
 def is_sped_up(model: Any) -> bool:
     from comfy.model_patcher import ModelPatcher
 
@@ -106,7 +112,8 @@ class Wrapper:
         self.lossy = cache is not None or accelerator.engine.lossy
         self._model: Callable[[], nn.Module | None] = lambda: None
         self._conflict: Reason | None = None
-        self._dynamic = self._is_second = self._is_patched = False
+        self._dynamic = self._is_second = False
+        self._patched_slots: set[str] = set()
         self._patchers: list[weakref.ref[Any]] = []
         """Those of the networks that patches have brought, such as Z-Image's ControlNet."""
         self._others: weakref.WeakKeyDictionary[nn.Module, Accelerator | str] = weakref.WeakKeyDictionary()
@@ -133,7 +140,7 @@ class Wrapper:
     def start(self, patcher: Any) -> None:
         """Patches added downstream of our node are visible only when sampling starts."""
         self._model, self._dynamic = weakref.ref(patcher.model), is_dynamic(patcher)
-        self._is_patched = bool(opaque_block_slots(patcher.model_options.get("transformer_options", {})))
+        self._patched_slots = opaque_block_slots(patcher.model_options.get("transformer_options", {}))
         if self._cache:
             self._cache.start(patcher)
         self._conflict = None
@@ -195,8 +202,9 @@ class Wrapper:
         for accelerator, network, patcher in networks:
             if accelerator:
                 loaded: Any = {"version": weight_version(patcher and patcher.model), "dynamic": is_dynamic(patcher)}
-                pace: Any = {"needs_graphs": True, "is_patched": self._is_patched and network is root}
-                room = partial(model.memory_required, x.shape)
+                slots = self._patched_slots if network is root else ()
+                pace: Any = {"needs_graphs": True, "conditioning": kwargs, "patched_slots": slots}
+                room = partial(_activations, model, x, kwargs)
                 run = partial(accelerator.family.measured, network, "forward", run)
                 run = partial(accelerator.call, network, x, run, **loaded, **pace, activations=room)
         return run()

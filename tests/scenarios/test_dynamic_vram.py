@@ -115,7 +115,7 @@ def test_weights_that_are_evicted_in_mid_run_are_uploaded_again(rig):
 @pytest.fixture
 def large_picture(monkeypatch):
     """Without room for graphs, a small one is left to stock."""
-    monkeypatch.setattr(pace, "is_small", lambda latent: False)
+    monkeypatch.setattr(pace, "has_few_tokens", lambda tokens, device: False)
 
 
 def test_weights_that_no_longer_fit_stream_through_their_own_layers(rig, large_picture):

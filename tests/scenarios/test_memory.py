@@ -148,8 +148,8 @@ def test_a_small_picture_without_room_for_graphs_is_left_to_stock(rig, monkeypat
 
 @pytest.mark.gpu
 def test_only_a_latent_that_keeps_the_gpu_busy_does_without_graphs():
-    assert pace.is_small(torch.empty(1, 4, 32, 32, device="cuda"))
-    assert not pace.is_small(torch.empty(16, 4, 128, 128, device="cuda"))
+    assert pace.has_few_tokens(16 * 16, torch.device("cuda"))
+    assert not pace.has_few_tokens(16 * 64 * 64, torch.device("cuda"))
 
 
 def test_without_room_for_copies_the_picture_still_follows_a_lora(rig, monkeypatch):
