@@ -2,15 +2,17 @@
 
 import ctypes
 import functools
+import math
 import sys
 from typing import Any
 
 import torch
 
 from ..engines.cuda import driver
+from . import nvml
 
-_KEPT_FROM_THE_BUDGET = 512 << 20
-"""Dynamic VRAM stays this far below the budget that Windows gives the process."""
+_WINDOWS_MARGIN = 512 << 20
+"""On Windows, dynamic VRAM evicts once it is this close to the process's budget, or NVML reports this little free."""
 
 
 class _Adapter(ctypes.Structure):
@@ -39,12 +41,22 @@ def unavailable(device: torch.device) -> float:
 
     nbytes = getattr(args, "vram_headroom", 0) * 2**30
     is_dynamic = getattr(getattr(comfy, "memory_management", None), "aimdo_enabled", False)
-    if is_dynamic and sys.platform == "win32" and (budget := _windows_budget(device.index)):
-        from comfy_aimdo import control
-
-        below_the_limit = budget - _KEPT_FROM_THE_BUDGET - control.get_total_vram_usage()
-        nbytes += max(0, torch.cuda.mem_get_info(device)[0] - below_the_limit)
+    if is_dynamic and sys.platform == "win32":
+        nbytes += max(0, torch.cuda.mem_get_info(device)[0] - (_free_on_windows(device) - _WINDOWS_MARGIN))
     return nbytes
+
+
+def _free_on_windows(device: torch.device) -> float:
+    """The lower of the two figures that dynamic VRAM watches. It ignores one that cannot be read, and so do we."""
+    from comfy.cli_args import args
+    from comfy_aimdo import control
+
+    figures = [math.inf]
+    if budget := _windows_budget(device.index):
+        figures.append(budget - control.get_total_vram_usage())
+    if not getattr(args, "disable_nvml_pressure", False) and (free := nvml.free_memory(device)) is not None:
+        figures.append(free)
+    return min(figures)
 
 
 def _windows_budget(index: int) -> int:

@@ -19,6 +19,8 @@ HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 
 _PACK = Path(__file__).resolve().parents[2]
 _OWN = [_PACK / layer for layer in ("graph", "register_comfy", "engines", "deploy", "host")]
+_CONTEXTLIB = (contextlib.__file__, contextlib.contextmanager.__code__.co_filename)
+"""These differ in a zipped standard library, as in portable Python, where code keeps the name it was compiled under."""
 
 
 class Trust:
@@ -26,12 +28,12 @@ class Trust:
 
     def __init__(self, *folders: Path, everything: bool = False) -> None:
         """Trusts torch, this pack and `folders`. `everything` is for a module that its owner asked us to compile."""
-        roots = [path.resolve() for path in (Path(torch.__file__).parent, Path(contextlib.__file__), *_OWN, *folders)]
+        roots = [path.resolve() for path in (Path(torch.__file__).parent, *_OWN, *folders)]
 
         @functools.cache
         def untrusted(file: str) -> str | None:
             path = Path(file).resolve()
-            if everything or any(path.is_relative_to(root) for root in roots):
+            if everything or file in _CONTEXTLIB or any(path.is_relative_to(root) for root in roots):
                 return None
             if "custom_nodes" in path.parts[:-1]:
                 return path.parts[path.parts.index("custom_nodes") + 1]

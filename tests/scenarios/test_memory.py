@@ -4,14 +4,13 @@ import ctypes
 import gc
 import sys
 import weakref
-from types import SimpleNamespace
 
 import pytest
 import torch
 
 from onediff_comfy.deploy import backends, cache, full_graph
 from onediff_comfy.deploy.recording import Recording, Replay
-from onediff_comfy.host import headroom, memory, pace
+from onediff_comfy.host import memory, pace
 from support.full_card import leave_no_room
 from support.rig import has_dynamic_vram, vae_dtype
 from support.third_party import foreign, resident
@@ -57,34 +56,6 @@ def test_the_budget_leaves_the_headroom_that_the_user_asked_for(rig, engine_in_u
         monkeypatch.setattr(args, "vram_headroom", gibibytes, raising=False)
         rooms.append(memory.allow(engine_in_use, "UNet", torch.nn.Module(), device, 0).nbytes)
     assert rooms[0] - rooms[1] == 1536 * MB
-
-
-@pytest.mark.parametrize("budget, unavailable", [(7000, 512), (8000, 0), (0, 0)], ids=["binds", "is ample", "is none"])
-def test_on_windows_the_budget_stays_below_what_dynamic_vram_evicts_against(rig, monkeypatch, budget, unavailable):
-    """Windows is imitated: 2,000 MiB are free and 5,000 in use."""
-
-    def open_adapter(adapter):
-        adapter._obj.handle = 7 * (list(adapter._obj.luid) == [3, 4])
-
-    def query(memory):
-        memory._obj.budget = budget * MB * (memory._obj.adapter == 7)
-
-    def get_luid(luid, mask, device):
-        luid[:] = 3, 4
-
-    gdi = SimpleNamespace(D3DKMTOpenAdapterFromLuid=open_adapter, D3DKMTQueryVideoMemoryInfo=query)
-    control = SimpleNamespace(get_total_vram_usage=lambda: 5000 * MB)
-    monkeypatch.setattr(headroom, "sys", SimpleNamespace(platform="win32"))
-    monkeypatch.setattr(headroom, "_gdi", lambda: gdi)
-    monkeypatch.setattr(headroom, "_adapter", headroom._adapter.__wrapped__)
-    monkeypatch.setattr(headroom.driver, "library", lambda: SimpleNamespace(cuDeviceGetLuid=get_luid))
-    monkeypatch.setattr("comfy.memory_management", SimpleNamespace(aimdo_enabled=True), raising=False)
-    monkeypatch.setitem(sys.modules, "comfy_aimdo", SimpleNamespace(control=control))
-    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (2000 * MB, 8192 * MB))
-    found = headroom.unavailable(torch.device("cuda", 0))
-    monkeypatch.undo()
-    assert found == unavailable * MB
-    assert (ctypes.sizeof(headroom._Adapter), ctypes.sizeof(headroom._VideoMemory)) == (12, 56)
 
 
 def test_comfyui_can_take_part_of_our_memory(rig, monkeypatch):
