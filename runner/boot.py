@@ -20,6 +20,12 @@ from .locate import has_gpu
 
 log = logging.getLogger("onediff_comfy.runner")
 
+_VERSIONED_FLAGS = [("--disable-partner-nodes", "--disable-api-nodes"), ("--disable-assets",)]
+"""Flags that only some versions of ComfyUI accept, each with its newest spelling first.
+
+The assets system would scan the model folders in the background, while a run is being timed.
+"""
+
 
 def boot(folder: Path, scratch: Path, flags: Sequence[str]) -> list[str]:
     """Returns the warnings that ComfyUI logged. What it writes goes under `scratch`, unless `flags` say otherwise."""
@@ -31,7 +37,7 @@ def boot(folder: Path, scratch: Path, flags: Sequence[str]) -> list[str]:
         flags = [*flags, "--disable-cuda-malloc"]  # torch refuses to start with any but the one that it has by now.
 
     main = str(folder / "main.py")
-    argv = [main, *_headless_flags(scratch), *([] if on_gpu else ["--cpu"]), *flags]
+    argv = [main, *_headless_flags(folder, scratch), *([] if on_gpu else ["--cpu"]), *flags]
     sys.path.insert(0, str(folder))
     # ComfyUI's logger would take over stdout and stderr, and the built-in `exit` would close stdin.
     logger = importlib.import_module("app.logger")
@@ -60,8 +66,12 @@ def install_command(folder: Path) -> str:
     return f"{sys.executable} -m pip install -r {folder / 'requirements.txt'}"
 
 
-def _headless_flags(scratch: Path) -> list[str]:
-    flags = ["--quick-test-for-ci", "--disable-api-nodes", "--disable-all-custom-nodes"]
+def _headless_flags(folder: Path, scratch: Path) -> list[str]:
+    # ComfyUI parses the command line when this module is imported, so its flags are looked up in the source.
+    parser = (folder / "comfy" / "cli_args.py").read_text(encoding="utf-8")
+    flags = ["--quick-test-for-ci", "--disable-all-custom-nodes"]
+    for spellings in _VERSIONED_FLAGS:
+        flags += [flag for flag in spellings if f'"{flag}"' in parser][:1]
     for flag, name in [("--output-directory", "output"), ("--user-directory", "user"), ("--front-end-root", "web")]:
         (scratch / name).mkdir()
         flags += [flag, str(scratch / name)]
