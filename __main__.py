@@ -22,4 +22,11 @@ def import_clone() -> None:
 if __name__ == "__main__":
     if not __package__:
         import_clone()
-    sys.exit(importlib.import_module(f"{NAME}.runner.cli").main())
+    try:
+        cli = importlib.import_module(f"{NAME}.runner.cli")
+    except ModuleNotFoundError as error:
+        sys.exit(
+            f"error: {sys.executable} has no {error.name}. "
+            r"Use ComfyUI's own Python, which in portable ComfyUI is python_embeded\python.exe"
+        )
+    sys.exit(cli.main())

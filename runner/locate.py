@@ -8,9 +8,9 @@ import subprocess
 from pathlib import Path
 
 from .errors import RunnerError
-from .pinned import COMFYUI, pinned_copy
 
 PACK = Path(__file__).absolute().parents[1]
+OLDEST_COMFYUI = "0.3.75"
 
 
 def find_comfyui(named: str | Path | None = None) -> Path:
@@ -20,11 +20,22 @@ def find_comfyui(named: str | Path | None = None) -> Path:
         if not _is_comfyui(folder):
             raise RunnerError(f"{folder} is not a ComfyUI folder: it lacks main.py or comfyui_version.py")
     else:
-        folder = next(filter(_is_comfyui, PACK.parents), None) or pinned_copy()
+        folder = next(filter(_is_comfyui, PACK.parents), None) or _pinned_copy()
     version = comfyui_version(folder)
-    if _numbers(version) < _numbers(COMFYUI.version):
-        raise RunnerError(f"{folder} is ComfyUI {version}; update it to {COMFYUI.version} or later")
+    if _numbers(version) < _numbers(OLDEST_COMFYUI):
+        raise RunnerError(f"{folder} is ComfyUI {version}; update it to {OLDEST_COMFYUI} or later")
     return folder
+
+
+def _pinned_copy() -> Path:
+    """The registry's package leaves `pinned.py` out, because a node pack may not download packages at run time."""
+    if importlib.util.find_spec(".pinned", __package__) is None:
+        raise RunnerError(
+            f"{PACK} is not inside a ComfyUI folder. Name the folder with ComfyUI's main.py in --comfyui or COMFYUI_DIR"
+        )
+    from .pinned import pinned_copy
+
+    return pinned_copy()
 
 
 def comfyui_version(folder: Path) -> str:

@@ -5,13 +5,12 @@ card with it. Ours goes first, so that whatever is still cold counts against us.
 """
 
 import argparse
-import pickle
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
-from ..bench import table
+from ..bench import exchange, table
 from ..bench.side import Side, measure
 from ..errors import RunnerError
 from ..headless import Headless
@@ -33,23 +32,20 @@ def _in_own_process(options: argparse.Namespace, who: str, checkpoint: str | Non
     flags = [f"--comfyui={find_comfyui(options.comfyui)}", *["--verbose"] * options.verbose]
     flags += [f"--checkpoint={checkpoint}"] if checkpoint else []
     with tempfile.TemporaryDirectory(prefix="onediff-comfy-") as folder:
-        file = Path(folder, "side")
-        command = [*python, str(PACK), "bench", *flags, "--side", who, str(file)]
+        command = [*python, str(PACK), "bench", *flags, "--side", who, folder]
         done = subprocess.run(command, stdout=subprocess.DEVNULL)
-        if not file.exists():
-            nodes = "with" if who == "ours" else "without"
-            raise RunnerError(f"ComfyUI {nodes} this pack's nodes ended with status {done.returncode}; see above")
-        result: Side | str = pickle.loads(file.read_bytes())
-    if isinstance(result, str):
-        raise RunnerError(result)
-    return result
+        side = exchange.load(Path(folder))
+    if side is None:
+        nodes = "with" if who == "ours" else "without"
+        raise RunnerError(f"ComfyUI {nodes} this pack's nodes ended with status {done.returncode}; see above")
+    return side
 
 
-def _as_one_side(options: argparse.Namespace, who: str, file: str) -> Outcome:
-    result: Side | str
+def _as_one_side(options: argparse.Namespace, who: str, folder: str) -> Outcome:
+    result: Side | RunnerError
     try:
         result = measure(Headless(options.comfyui, isolated=False), options.checkpoint, ours=who == "ours")
     except RunnerError as error:
-        result = str(error)
-    Path(file).write_bytes(pickle.dumps(result))
+        result = error
+    exchange.save(result, Path(folder))
     return Outcome()

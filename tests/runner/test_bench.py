@@ -1,3 +1,4 @@
+import dataclasses
 import functools
 import json
 import os
@@ -5,13 +6,15 @@ import shutil
 import subprocess
 import sys
 
+import numpy
 import pytest
 import torch
 from safetensors.torch import save_file
 
 from onediff_comfy.deploy import backends
 from onediff_comfy.host.models import vae
-from onediff_comfy.runner.bench import side
+from onediff_comfy.runner.bench import exchange, side
+from onediff_comfy.runner.bench.timing import Timing
 from onediff_comfy.runner.cli import bench, main
 from onediff_comfy.runner.errors import RunnerError
 from onediff_comfy.runner.locate import PACK
@@ -104,6 +107,18 @@ def test_it_prefers_a_whole_sdxl_checkpoint_and_else_takes_a_stand_in(checkpoint
     for name in ("a flux.safetensors", "broken.safetensors"):
         with pytest.raises(RunnerError, match=f"{name} is not a safetensors checkpoint of SDXL"):
             choose(name, on_gpu=True)
+
+
+def test_a_side_arrives_from_its_process_unchanged(tmp_path):
+    latents = [numpy.array([[0.1, numpy.nan], [numpy.inf, 3]], numpy.float32).T, numpy.zeros(3, numpy.float32)]
+    picture = numpy.arange(24, dtype=numpy.uint8).reshape(1, 3, 2, 4).transpose(0, 2, 3, 1)
+    queue = Timing(1.5, 2.5, {"base": 1.0}, 3, ["größer"], latents, picture, frozenset(["UNet", "VAE"]))
+    sent = side.Side({"GPU": None}, "模型.safetensors", [queue], Timing(4.0, 5.0, {}, 0, [], latents[::-1], None))
+
+    assert exchange.load(tmp_path) is None
+    exchange.save(sent, tmp_path)
+    assert repr(exchange.load(tmp_path).transformer) == repr(sent.transformer)  # It shows the arrays' types.
+    numpy.testing.assert_equal(dataclasses.asdict(exchange.load(tmp_path)), dataclasses.asdict(sent))
 
 
 def test_a_side_that_cannot_start_gives_one_message(monkeypatch, capsys):

@@ -9,6 +9,7 @@ import sys
 import zipfile
 from pathlib import Path
 
+import pathspec
 import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
@@ -31,6 +32,13 @@ def call(*command, cwd, **variables):
 
 def copy_pack(target):
     shutil.copytree(PACK, target, ignore=shutil.ignore_patterns(".*", "__pycache__", "build", "output", "*.egg-info"))
+    return target
+
+
+def copy_comfyui(target):
+    source = find_comfyui()
+    theirs = ("models", "custom_nodes", "output", "user", "temp", ".git", "venv", ".venv", "extra_model_paths.yaml")
+    shutil.copytree(source, target, ignore=lambda at, _: theirs if Path(at) == source else (), dirs_exist_ok=True)
     return target
 
 
@@ -88,9 +96,7 @@ def test_a_node_that_fails_gives_one_message_and_no_traceback(prompt, tmp_path):
 
 
 def test_a_clone_in_custom_nodes_uses_that_comfyui_and_leaves_it_as_it_was(tmp_path):
-    host = tmp_path / "Comfy UI"
-    theirs = ("models", "custom_nodes", "output", "user", "temp", ".git", "venv", ".venv", "extra_model_paths.yaml")
-    shutil.copytree(find_comfyui(), host, ignore=lambda at, _: theirs if Path(at) == find_comfyui() else ())
+    host = copy_comfyui(tmp_path / "Comfy UI")
     pack = copy_pack(host / "custom_nodes" / "any-name.1")
     for name in ("onediff_comfy_nodes", "onediff_comfy_nodes.disabled"):
         (host / "custom_nodes" / name).mkdir()
@@ -107,6 +113,54 @@ def test_a_clone_in_custom_nodes_uses_that_comfyui_and_leaves_it_as_it_was(tmp_p
     assert [warning.partition(" is ")[0] for warning in checked["warnings"] if "old onediff pack" in warning] == [
         str(host / "custom_nodes" / "onediff_comfy_nodes")
     ]
+
+
+@pytest.fixture
+def registry_package(tmp_path):
+    """What `comfy node publish` packs, in the `custom_nodes` of a folder that holds no ComfyUI yet."""
+    pack = copy_pack(tmp_path / "Comfy UI" / "custom_nodes" / "onediff-comfy")
+    ignored = pathspec.GitIgnoreSpec.from_lines((PACK / ".comfyignore").read_text().splitlines())
+    for name in ignored.match_files(files(pack)):
+        (pack / name).unlink()
+    return pack
+
+
+def test_the_registrys_package_neither_runs_pip_nor_unpickles(registry_package):
+    forbidden = re.compile(
+        r"""["']pip3?["']|\b(import|from) (pip|ensurepip|\w*pickle|dill|marshal|shelve|joblib|multiprocessing)\b"""
+        r"|torch\.load\b|allow_pickle"
+    )
+    sources = {name: (registry_package / name).read_text() for name in files(registry_package) if name.endswith(".py")}
+    assert forbidden.search((PACK / "runner/pinned.py").read_text())
+    assert [name for name, text in sources.items() if forbidden.search(text)] == []
+    starts_processes = {name for name, text in sources.items() if re.search(r"\bsubprocess\b|\bos\.system", text)}
+    assert starts_processes == {"engines/oneflow/support.py", "runner/cli/bench.py", "runner/locate.py"}
+
+
+def test_doctor_and_bench_work_from_the_registrys_package(registry_package, tmp_path):
+    host = copy_comfyui(registry_package.parents[1])
+    theirs = {"COMFYUI_DIR": "", "PYTHONPATH": without(tmp_path, *NOT_IN_COMFYUI, "oneflow", "pip")}
+    command = [sys.executable, "-s", registry_package]
+
+    checked = json.loads(call(*command, "doctor", "--json", cwd=tmp_path, **theirs))
+    timed = json.loads(call(*command, "bench", "--json", "--stand-ins=tiny", cwd=tmp_path, **theirs))
+
+    assert checked["comfyui"].endswith(str(host))
+    assert timed["agrees"] and len(timed["queues"]) == 4 and min(timed["step_ms"].values()) > 0
+
+
+@pytest.mark.parametrize("command", ["doctor", "bench"])
+def test_the_registrys_package_asks_for_a_comfyui_where_it_finds_none(registry_package, command):
+    environment = os.environ | {"COMFYUI_DIR": ""}
+    done = subprocess.run([sys.executable, registry_package, command], env=environment, capture_output=True, text=True)
+    assert done.returncode == 1 and re.fullmatch(
+        r"error: .* is not inside a ComfyUI folder.*--comfyui.*\n", done.stderr
+    )
+
+
+def test_a_python_that_is_not_comfyuis_gets_one_message():
+    done = subprocess.run([sys.executable, "-E", "-S", PACK, "doctor"], capture_output=True, text=True)
+    assert done.returncode == 1 and re.fullmatch(r"error: .* has no \w+\. Use ComfyUI's own Python.*\n", done.stderr)
 
 
 def test_another_pack_can_test_itself_as_the_manual_says(site, tmp_path):
