@@ -61,6 +61,13 @@ def test_a_command_takes_its_flags(command, capsys):
     assert_listed(FLAGS[command].split())
 
 
+def test_the_install_page_has_the_portable_form_of_each_command_and_variable():
+    page = (PACK / "docs/install.md").read_text()
+    variables = set(re.findall(r"`((?:ONEDIFF_COMFY|COMFYUI)_[A-Z_]+)`", PAGE))
+    assert set(re.findall(r"python_embeded\\python\.exe -s \S+ (\w+)", page)) == FLAGS.keys()
+    assert variables - set(re.findall(r'`set "(\w+)=', page)) == {"ONEDIFF_COMFY_ONEFLOW_BUDGET_GB"}  # Linux only.
+
+
 def test_a_report_and_a_result_have_their_keys():
     report = Report("UNet", "cuda")
     assert set(REPORT_KEYS.split()) <= report.as_dict().keys() & set(dir(report))
