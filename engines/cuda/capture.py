@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from ...graph.spec import Spec
+from . import driver
 from .workspace import Workspace
 
 Program = Callable[[Sequence[Tensor], Sequence[Tensor]], list[Tensor]]
@@ -76,7 +77,8 @@ def _capturing(graph: torch.cuda.CUDAGraph, workspace: Workspace) -> Iterator[No
                 _free_temporaries(error)
                 raise
             finally:
-                torch._C._cuda_clearCublasWorkspaces()
+                with driver.relaxed_capture():  # Another thread's cuBLAS may have made a buffer in the meantime.
+                    torch._C._cuda_clearCublasWorkspaces()
                 _end(graph, pool, workspace)
     finally:
         if collecting:

@@ -21,7 +21,7 @@ from .autotune import TORCH, Timings
 from .dispatch import Function
 from .fused import Unfit
 from .kernels import KERNELS, launch
-from .tunables import CLASSES, LIBRARY, TYPICAL, ShapeClass
+from .tunables import CHAIN, CLASSES, LIBRARY, TYPICAL, ShapeClass
 
 log = logging.getLogger("onediff_comfy")
 
@@ -43,6 +43,8 @@ class Choices:
 
     def winner(self, shape: ShapeClass) -> str:
         """Returns a candidate's name or `TORCH`. It may run the autotuner, but never inside a capture."""
+        if shape.dtype == torch.float32 and not launch.allows_tf32():
+            return TORCH
         if self.forced:
             return next(iter(shape.tunable.candidates)) if self.forced == "ours" else TORCH
         if (key := (shape, launch.accumulates_in_half(shape.dtype))) not in self._winners:
@@ -97,7 +99,7 @@ def _fastest(timings: Timings) -> str:
 @functools.cache
 def _timings(device: torch.device, shape: ShapeClass, under_fast: bool) -> Timings:
     with torch.cuda.device(device.index if device.type == "cuda" else -1):
-        if not launch.has_fast_dot(shape.dtype):
+        if not (launch.has_fast_dot(shape.dtype) or (shape.tunable is CHAIN and launch.convolves_in_tf32())):
             return {TORCH: 0.0}
         table = _table(file := _file(device))
         label = f"{shape}{' under --fast' * under_fast}"

@@ -5,15 +5,16 @@ import functools
 import os
 import struct
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from typing import Any
 
 from .archive import Build, TensorMap
 from .fused import Unfit
 
 _FORMATS = {"i32": "i", "i64": "q", "fp32": "f"}
-_MAX_DYNAMIC_SHARED_MEMORY, _L2_PROMOTION_128, _PTX = 8, 2, 1
+_MAX_DYNAMIC_SHARED_MEMORY, _L2_PROMOTION_128, _PTX, _RELAXED_CAPTURE = 8, 2, 1, 2
 _MOST_THREADS = 4
 _SCRATCH = 2
 """Triton ends each signature with two pointers to scratch memory, which these kernels do not use."""
@@ -34,6 +35,17 @@ def check(status: int) -> None:
         message = ctypes.c_char_p()
         library().cuGetErrorString(status, ctypes.byref(message))
         raise RuntimeError(f"CUDA error {status}: {(message.value or b'unknown').decode()}")
+
+
+@contextmanager
+def relaxed_capture() -> Iterator[None]:
+    """Lets a capturing thread free memory on a stream that is not being captured."""
+    mode = ctypes.c_int(_RELAXED_CAPTURE)
+    check(library().cuThreadExchangeStreamCaptureMode(ctypes.byref(mode)))
+    try:
+        yield
+    finally:
+        check(library().cuThreadExchangeStreamCaptureMode(ctypes.byref(mode)))
 
 
 def compile_ahead(builds: Iterable[Build]) -> None:

@@ -93,7 +93,7 @@ class CudaEngine(Engine):
 
     def compile(self, graph: fx.Graph) -> Executable:
         graph, operations, remarks = _for_any_strides(graph), arithmetic(graph), list[str]()
-        fuse(graph)
+        fuse(graph, self._prefers_ours)
         if self._selection and fp8.quantize(graph, self._selection):
             remarks.append(Note("fp8 matrix multiplications (lossy)", "Quantization (lossy) is applied."))
         two_level.take_gemms(graph, self._prefers_ours)

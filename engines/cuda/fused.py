@@ -49,6 +49,44 @@ class Heads(NamedTuple):
     eps: float = 0.0
 
 
+class ConvLayer(NamedTuple):
+    """A padded 3x3 convolution in a chain, with the operations around it in the order of these fields."""
+
+    upsamples: bool
+    """Whether the input is first doubled by nearest neighbour."""
+    weight: Any
+    bias: Any
+    activation: str = "leaky_relu"
+    slope: Any = 1.0
+    """The leaky ReLU's slope: a number, or a PReLU's weight."""
+    residuals: Sequence[tuple[float, int]] = ()
+    """Each `(gain, n)` multiplies the result and adds that of layer `n`, counted from 1. The chain's input is 0."""
+    joins: bool = False
+    """Whether the next layer reads this one's input and result concatenated, as in a dense block."""
+    is_output: bool = False
+
+
+def convolve_chain(x: Tensor, layers: Sequence[ConvLayer]) -> list[Tensor]:
+    """Returns the results of the layers that are outputs."""
+    last_reads = {index: number for number, layer in enumerate(layers, 1) for _, index in layer.residuals}
+    kept, outputs = {0: x}, []
+    for number, layer in enumerate(layers, 1):
+        x = F.interpolate(x, scale_factor=2.0) if layer.upsamples else x
+        y = F.conv2d(x, layer.weight, layer.bias, padding=1)
+        if layer.activation != "leaky_relu":
+            y = getattr(F, layer.activation)(y)
+        elif isinstance(layer.slope, Tensor):
+            y = F.prelu(y, layer.slope)
+        elif layer.slope != 1:
+            y = F.leaky_relu(y, layer.slope, inplace=True) if layer.slope else y.relu_()
+        for gain, index in layer.residuals:
+            y = torch.add(kept.pop(index) if last_reads[index] == number else kept[index], y, alpha=gain)
+        kept |= {number: y} if number in last_reads else {}
+        outputs += [y] * layer.is_output
+        x = torch.cat([x, y], 1) if layer.joins else y
+    return outputs
+
+
 def convolve(x: Tensor, weight: Tensor, *geometry: Any) -> Tensor:
     return (F.conv2d if x.ndim == 4 else F.conv3d)(x.contiguous(), weight.contiguous(), None, *geometry)
 

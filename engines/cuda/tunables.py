@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -19,6 +20,7 @@ Draw = Callable[..., Tensor]
 
 LARGE = 4096
 """The largest side that is timed. Beyond it, a kernel's rate hardly changes."""
+_DENSE, _CHAINED = "dense block", "chained convolutions"
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,6 +59,16 @@ def _video_sample(draw: Draw, channels: int) -> tuple[Any, ...]:
     return 0, [x], draw(channels, channels, 3, 3, 3), (1, 1, 1), (0, 1, 1), (1, 1, 1), 1
 
 
+def _chain_sample(draw: Draw, kind: str, channels: int) -> tuple[Any, ...]:
+    widths = [(32, channels + 32 * each) for each in range(4)] + [(channels, channels + 128)]
+    widths = widths if kind == _DENSE else [(channels, channels)] * (3 if kind == _CHAINED else 1)
+    layers = [
+        fused.ConvLayer(False, draw(*each, 3, 3), draw(each[0]), slope=0.2, joins=kind == _DENSE) for each in widths
+    ]
+    x = draw(1, max(2, launch.card().cores * 2**17 // channels**2), 64, channels).movedim(3, 1)
+    return x, [*layers[:-1], layers[-1]._replace(joins=False, is_output=True)]
+
+
 def _attention_sample(draw: Draw, width: int, keys: int, masked: str) -> tuple[Any, ...]:
     """The heads give each SM eight tiles of queries."""
     heads = launch.cdiv(launch.card().cores, 4)
@@ -74,11 +86,13 @@ def _wide_attention_sample(draw: Draw) -> tuple[Any, ...]:
 
 
 _TILES = {"narrow tiles": {}, "wide tiles": {"wide": True}}
+_SUMS = {"fp16 sums": {}, "fp32 sums": {"in_half": False}}
 _ATTENTIONS = {"fp16 sums": {}, "fp32 sums": {"kernel": "fp32"}, "Hopper's kernel": {"kernel": "hopper"}}
 
 GEMM = Tunable("GEMM {}x{}x{}", fused.two_level_linear, _gemm_sample, _TILES)
 CONVOLUTION = Tunable("convolution of {} channels", fused.two_level_convolve, _convolution_sample, _TILES)
 VIDEO = Tunable("video convolution of {} channels", fused.two_level_convolve_frames, _video_sample, _TILES)
+CHAIN = Tunable("{} of {} channels", fused.convolve_chain, _chain_sample, _SUMS)
 ATTENTION = Tunable("attention with heads of {} over {} keys{}", fused.attention, _attention_sample, _ATTENTIONS)
 GROUPED = Tunable("cross-attention projections", fused.grouped_linear, _grouped_sample, {"one launch": {}})
 VAE_ATTENTION = Tunable("VAE attention", fused.wide_attention, _wide_attention_sample, {"two GEMMs": {}})
@@ -92,6 +106,13 @@ def convolution(dtype: torch.dtype, weight: Sequence[int]) -> ShapeClass:
     """Classifies by the weight's shape. 96 stands for all channels that need the short run."""
     channels = 96 if weight[1] % RUN else 128 if min(weight[:2]) < 192 else 256 if min(weight[:2]) < 384 else 512
     return ShapeClass(VIDEO if len(weight) == 5 else CONVOLUTION, dtype, (channels,))
+
+
+def chain(weights: Sequence[Sequence[int]]) -> ShapeClass:
+    """Classifies a chain of fp32 convolutions by the shapes of its weights."""
+    is_dense = any(later[1] != earlier[0] for earlier, later in pairwise(weights))
+    kind = _DENSE if is_dense else _CHAINED if len(weights) > 1 else "convolution"
+    return ShapeClass(CHAIN, torch.float32, (kind, min(512, launch.power_of_two(max(64, weights[0][1])))))
 
 
 def attention(dtype: torch.dtype, width: int, keys: int, is_masked: bool = False) -> ShapeClass:
@@ -126,6 +147,7 @@ CLASSES: dict[Function, Callable[..., ShapeClass]] = {
     fused.two_level_geglu: _linear_class,
     fused.two_level_convolve: lambda x, weight, *_: convolution(weight.dtype, weight.shape),
     fused.two_level_convolve_frames: lambda blank, parts, weight, *_: convolution(weight.dtype, weight.shape),
+    fused.convolve_chain: lambda x, layers: chain([layer.weight.shape for layer in layers]),
     fused.attention: _attention_class,
     fused.grouped_linear: lambda x, *_: ShapeClass(GROUPED, x.dtype),
     fused.wide_attention: lambda q, *_: ShapeClass(VAE_ATTENTION, q.dtype),
@@ -145,10 +167,11 @@ TYPICAL = [
     convolution(torch.float16, (640, 640, 3, 3)),
     convolution(torch.bfloat16, (256, 256, 3, 3)),
     convolution(torch.bfloat16, (96, 96, 3, 3, 3)),
+    chain([(32, 64, 3, 3), (32, 96, 3, 3)]),
     attention(torch.float16, 64, 77),
     attention(torch.float16, 64, 4096),
     attention(torch.bfloat16, 128, 4608),
     ShapeClass(GROUPED, torch.float16),
     ShapeClass(VAE_ATTENTION, torch.bfloat16),
 ]
-"""Classes of SDXL, Flux and Wan, which `doctor` and `bench` report."""
+"""Classes of SDXL, Flux, Wan and ESRGAN, which `doctor` and `bench` report."""

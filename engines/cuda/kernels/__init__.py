@@ -9,6 +9,7 @@ from .activate import activate
 from .add_bias import add_bias
 from .attention import attention
 from .convolve import convolve
+from .convolve_chain import convolve_chain
 from .convolve_frames import convolve_frames, mirror_frames
 from .geglu import geglu
 from .gguf_weights import produce_weight
@@ -37,6 +38,7 @@ KERNELS: dict[Callable[..., Any], Callable[..., Any]] = {
     fused.add_bias: add_bias,
     fused.attention: attention,
     fused.convolve: convolve,
+    fused.convolve_chain: convolve_chain,
     fused.convolve_frames: convolve_frames,
     fused.geglu: geglu,
     fused.grouped_linear: grouped_linear,

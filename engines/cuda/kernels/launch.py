@@ -1,5 +1,6 @@
 """Launches a shipped kernel, and tells what the card can run."""
 
+import os
 from collections.abc import Sequence
 from functools import cache
 from typing import Any, NamedTuple
@@ -56,6 +57,16 @@ def prefers_half_tiles(half: int, whole: int) -> bool:
 def has_fast_dot(dtype: torch.dtype) -> bool:
     """Before Ampere, Triton's products leave the tensor cores idle, so the libraries' are used."""
     return dtype in HALF and card().generation >= 80
+
+
+def allows_tf32() -> bool:
+    """Whether the settings let cuDNN round the operands of an fp32 convolution to 11 bits."""
+    cudnn = torch.backends.cudnn
+    return cudnn.enabled and cudnn.allow_tf32 and os.environ.get("NVIDIA_TF32_OVERRIDE") != "0"
+
+
+def convolves_in_tf32() -> bool:
+    return allows_tf32() and card().generation >= 80
 
 
 def accumulates_in_half(dtype: torch.dtype) -> bool:

@@ -1,14 +1,14 @@
 """Fusions. Each looks only at the recorded graph, so it serves any model that has the pattern."""
 
+from functools import partial
+
 from torch import fx
 
-from . import heads, images, modulation, tidy, tokens, videos
+from . import chains, heads, images, modulation, tidy, tokens, videos
+from .two_level import Wins
 
-_PASSES = (
-    tidy.free_layouts,
-    tidy.drop_neutral_operands,
-    tidy.drop_copies,
-    tidy.narrow_norms,
+_CLEANUPS = (tidy.free_layouts, tidy.drop_neutral_operands, tidy.drop_copies, tidy.narrow_norms)
+_FUSIONS = (
     images.fold_upsampling,
     images.split_convolutions,
     videos.split_video_convolutions,
@@ -40,6 +40,6 @@ _PASSES = (
 )
 
 
-def fuse(graph: fx.Graph) -> None:
-    for apply in _PASSES:
+def fuse(graph: fx.Graph, wins: Wins) -> None:
+    for apply in (*_CLEANUPS, partial(chains.take_chains, wins=wins), *_FUSIONS):
         apply(graph)

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import fx
 
 from ....graph.edit import arguments, calls, insert, is_call, is_private, is_weight, replace
@@ -16,8 +17,7 @@ def fold_upsampling(graph: fx.Graph) -> None:
         if not (is_private(large, "interpolate") and is_weight(weight) and same_type(node, large, weight, bias)):
             continue
         x, size, factor, mode = arguments(large, "input", size=None, scale_factor=None, mode="nearest")
-        doubles = on_all_axes(factor) == 2 and mode in ("nearest", "nearest-exact")
-        fits = doubles or (factor is None and isinstance(size, (tuple, list)) and mode == "nearest")
+        fits = doubled(large) or (factor is None and isinstance(size, (tuple, list)) and mode == "nearest")
         is_plain = spec(weight).shape[2:] == (3, 3) and all(on_all_axes(each) == 1 for each in geometry)
         if fits and is_plain and len(spec(x).shape) == 4:
             replace(node, fused.upsample_convolve, x, size, weight, insert(node, constants.quarters, weight), bias)
@@ -29,7 +29,8 @@ def split_convolutions(graph: fx.Graph) -> None:
         if len(spec(x).shape) != 4 or not same_type(node, x, weight, bias or weight):
             continue
         stride, padding, _, groups = map(on_all_axes, geometry)
-        if spec(weight).shape[2:] == (1, 1) and (stride, padding, groups) == (1, 0, 1):
+        is_half = spec(weight).dtype != torch.float32  # As a GEMM, an fp32 convolution would lose cuDNN's TF32.
+        if is_half and spec(weight).shape[2:] == (1, 1) and (stride, padding, groups) == (1, 0, 1):
             call: tuple[Any, ...] = (fused.pointwise, x, weight)
         else:
             laid = insert(node, constants.channels_last, weight, like=weight) if is_weight(weight) else weight
@@ -86,6 +87,14 @@ def join_channels(graph: fx.Graph) -> None:
         is_last = all(is_call(part, "add_bias") or spec(part).stride[1:2] == (1,) for part in parts)
         if axis == 1 and is_last and all(len(spec(part).shape) == 4 for part in parts):
             replace(node, fused.join_channels, parts)
+
+
+def doubled(node: fx.Node) -> fx.Node | None:
+    """Returns the input of `node` if that is a nearest-neighbour upsampling by two."""
+    if not is_call(node, "interpolate"):
+        return None
+    x, _, factor, mode = arguments(node, "input", size=None, scale_factor=None, mode="nearest")
+    return x if on_all_axes(factor) == 2 and mode in ("nearest", "nearest-exact") else None
 
 
 def with_silu(node: fx.Node) -> fx.Node:

@@ -8,14 +8,14 @@ from pathlib import Path
 import pytest
 
 SCRIPT = """
-import runpy, sys, torch
+import runpy, sys, threading, torch
 runpy.run_path("../__main__.py")["import_clone"]()
 from onediff_comfy.engines.cuda import fused, runner
 from onediff_comfy.engines.cuda.engine import CudaEngine
 from support.blocks import CLOSE, Residual, Transformer, deployed, distance, ready
 
 fault, engine = sys.argv[1], CudaEngine()
-kernels = engine.kernels()
+kernels, matrix = engine.kernels(), torch.ones(64, 64, device="cuda")
 
 def faulty(x, *rest):
     result = kernels[fused.norm_groups](x, *rest)
@@ -23,6 +23,10 @@ def faulty(x, *rest):
         result.sum().item()
     if torch.cuda.is_current_stream_capturing() and fault == "raises":
         raise ValueError("not in a capture")
+    if torch.cuda.is_current_stream_capturing() and fault == "another thread multiplies":
+        thread = threading.Thread(target=torch.mm, args=(matrix, matrix))
+        thread.start()
+        thread.join()
     return result
 
 # Under cudaMallocAsync, cuDNN's search first allocates all that it may, and other tests share the card.
@@ -41,12 +45,16 @@ for block in blocks:
     replays.clear()
 assert torch.randn(8, device="cuda").std() > 0
 """
+HARMLESS = "none", "another thread multiplies"
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     "allocator, fault",
-    [("cudaMallocAsync", "none"), ("cudaMallocAsync", "raises"), ("native", "raises"), ("native", "waits")],
+    [
+        *[("cudaMallocAsync", fault) for fault in (*HARMLESS, "raises")],
+        *[("native", fault) for fault in ("another thread multiplies", "raises", "waits")],
+    ],
 )
 def test_a_capture_that_fails_costs_only_its_own_block_its_graph(allocator, fault):
     environment = os.environ | {"PYTORCH_CUDA_ALLOC_CONF": f"backend:{allocator}"}
@@ -56,5 +64,5 @@ def test_a_capture_that_fails_costs_only_its_own_block_its_graph(allocator, faul
     )
     assert done.returncode == 0, done.stderr
     first, second = done.stdout.splitlines()
-    assert first == "4 2 0" if fault == "none" else first.startswith("4 0 0 some kernels are launched one by one")
+    assert first == "4 2 0" if fault in HARMLESS else first.startswith("4 0 0 some kernels are launched one by one")
     assert second == "4 2 0"
