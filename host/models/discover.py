@@ -6,7 +6,7 @@ inside it are tried in its place.
 
 from torch import nn
 
-from ...deploy.discover import block_classes, has_code_and_layers
+from ...deploy.discover import block_classes, has_code_and_layers, outermost
 from ...deploy.proxy import Kind
 from ...graph.fallback import Fallback
 from .family import Family
@@ -20,11 +20,12 @@ def family_of(network: nn.Module, name: str, title: str | None = None) -> Family
     if not (kinds := block_classes(network)):
         raise Fallback(f"{type(network).__name__} has no list of blocks")
 
-    meter = Meter()
+    # A patch may swap a block's class at any time, so a block is also known by its path.
+    meter, paths = Meter(), {path for path, _ in outermost(network, lambda _, module: type(module) in kinds)}
     return Family(
         name,
         recognises=lambda network: True,
-        classify=lambda path, module: Kind.BLOCK if type(module) in kinds else Kind.OTHER,
+        classify=lambda path, module: Kind.BLOCK if type(module) in kinds or path in paths else Kind.OTHER,
         work=meter.work,
         measured=meter.measured,
         title=title,
