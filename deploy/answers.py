@@ -15,8 +15,8 @@ from .guards.weights import is_plain
 
 
 class Answer:
-    def __init__(self, result: Any, given: list[Tensor]) -> None:
-        self.result, self.given = result, given
+    def __init__(self, result: Any, given: list[Tensor], is_from_a_layer: bool) -> None:
+        self.result, self.given, self.is_from_a_layer = result, given, is_from_a_layer
         storages = [tensor.untyped_storage() for tensor in (*editable(result), *given)]
         self.memory = {storage.data_ptr(): storage.nbytes() for storage in storages}
         """The bytes that it holds at each address."""
@@ -32,7 +32,8 @@ class Answer:
 
 class Answers:
     def __init__(self) -> None:
-        self.entries: list[Answer] = []
+        self.entries: list[Answer | None] = []
+        """One for each graph break so far, or None if it was freed."""
         self._first_values: dict[int, Tensor] = {}
         """Of the block's inputs, by their positions."""
         self._returned: list[tuple[Tensor, Tensor]] = []
@@ -41,7 +42,12 @@ class Answers:
     @property
     def nbytes(self) -> int:
         copies = [*self._first_values.values(), *(copy for _, copy in self._returned)]
-        return sum(sum(answer.memory.values()) for answer in self.entries) + sum(copy.nbytes for copy in copies)
+        return sum(sum(answer.memory.values()) for answer in self.entries if answer) + sum(c.nbytes for c in copies)
+
+    @property
+    def _last(self) -> Answer:
+        assert self.entries[-1]
+        return self.entries[-1]
 
     def protect(self, tensors: Sequence[Tensor], inputs: Sequence[Tensor] = ()) -> None:
         """Copies the answers' tensors and the block's `inputs` that share memory with these tensors."""
@@ -51,21 +57,25 @@ class Answers:
             if position not in self._first_values and storage_address(tensor) in addresses:
                 self._first_values[position] = tensor.clone()
         for position, old in enumerate(self.entries):
-            if not addresses.isdisjoint(old.memory):
-                self.entries[position] = Answer(*_with_copies((old.result, old.given), addresses, {}))
+            if old and not addresses.isdisjoint(old.memory):
+                result, given = _with_copies((old.result, old.given), addresses, {})
+                self.entries[position] = Answer(result, given, old.is_from_a_layer)
+
+    def free_those_of_layers(self) -> None:
+        self.entries = [None if answer and answer.is_from_a_layer else answer for answer in self.entries]
 
     def set_aside_the_last(self) -> bool:
         """Copies its result. Gives False if the patch wrote it over an earlier result, which a replay would lose."""
-        made, given = editable(self.entries[-1].result), self.entries[-1].given
+        made, given = editable(self._last.result), self._last.given
         own = set(map(storage_address, made)) - set(map(storage_address, given))
         is_sound = all(torch.equal(old, copy) for old, copy in self._returned if storage_address(old) in own)
         self.protect(made)
-        for old, copy in zip(made, editable(self.entries[-1].result), strict=True):
+        for old, copy in zip(made, editable(self._last.result), strict=True):
             if given and storage_address(old) in own:
                 self._returned.append((old, copy))
         return is_sound
 
-    def rewind(self, inputs: Sequence[Tensor]) -> list[Answer]:
+    def rewind(self, inputs: Sequence[Tensor]) -> list[Answer | None]:
         """Gives the inputs their first values again."""
         self.protect([inputs[position] for position in self._first_values])
         for position, first in self._first_values.items():

@@ -10,8 +10,9 @@ from ..graph.addresses import storage_address
 from ..graph.fallback import Fallback, Reason
 from ..graph.recorder import Recorder
 from .binding import Binding
-from .call import Call, OnBreak
+from .call import EDITS_ITS_ARGUMENTS, Call, OnBreak
 from .context import Context
+from .intercept import Interceptor, PartsUnder
 from .journal import Journal
 
 _TOO_LARGE_TO_COPY = 256 << 20
@@ -22,12 +23,15 @@ Outcome = tuple[Any, dict[int, Tensor]]
 
 
 class Attempt:
-    def __init__(self, call: Call, binding: Binding, context: Context) -> None:
+    def __init__(self, call: Call, binding: Binding, context: Context, parts_under: PartsUnder) -> None:
         self.call, self.weights = call, binding.bind(call.tensors)
-        self.journal, self._live = Journal(call, binding.live, binding.guard, context), binding.live
+        self._interceptor = Interceptor(call, binding.live, context, parts_under)
+        self.journal = Journal(call, self._interceptor, binding.guard, context)
         self._may_restart = context.policy.any_size
         self.inputs: list[Any] = [*call.tensors, *call.sizes]
         """The engine always gets these as they were passed, so that it rounds the same way on every call."""
+        self.fault: Reason | None = None
+        """Why the engine left a piece to torch, in a replay that could not start again."""
         self.is_small = sum(tensor.nbytes for tensor in call.tensors) < _TOO_LARGE_TO_COPY
 
     def run(self, written: Collection[int], on_break: OnBreak, recorder: Recorder | None) -> Outcome:
@@ -35,15 +39,18 @@ class Attempt:
         call, copies = self.call, {position: self.call.tensors[position].clone() for position in written}
         tensors = [copies.get(position, tensor) for position, tensor in enumerate(call.tensors)]
         arguments = call.on_copies(tensors, (recorder and recorder.sizes) or call.sizes)
-        with arguments if self._may_restart else nullcontext(), self._live.intercepted(on_break, recorder) as on_break:
+        with (
+            arguments if self._may_restart else nullcontext(),
+            self._interceptor.installed(on_break, recorder) as on_break,
+        ):
             before, result = recorder and call.fingerprint(), call.run(on_break, recorder)
             if recorder and call.fingerprint() != before:
-                recorder.fall_back(Reason("the block edits a list or a dict that it is passed"))
+                recorder.fall_back(EDITS_ITS_ARGUMENTS)
         return result, copies
 
     def resume(self) -> Any:
         """The result of the block's own code, after an attempt that was given up at or after a graph break."""
-        with self._live.intercepted(self.journal.reader(is_last=True), None) as on_break:
+        with self._interceptor.installed(self.journal.reader(is_last=True), None) as on_break:
             return self.call.resume(on_break)
 
     def require_separate(self, written: Collection[int]) -> None:

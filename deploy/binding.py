@@ -124,6 +124,9 @@ class Binding:
                 replay.watches = self.guard.attributes.watches(replay.program, [*self.weights.names, *self.live.called])
         return self.replays[recording]
 
+    def attributed(self, reason: Reason) -> Reason:
+        return self.live.attributed(reason) if hasattr(self, "live") else reason
+
     def reason_for(self, fault: Exception) -> Reason:
         """For an exception from the engine. A cancel is raised again."""
         if isinstance(fault, self._context.policy.cancellations):

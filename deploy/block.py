@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from ..engines.base import Runner
 from ..graph.bindings import Bindings
 from ..graph.fallback import A_PATCH, Fallback, Reason, Untrusted, is_out_of_memory
+from ..graph.interpret import Interpreter
 from ..graph.program import Piece
 from ..graph.recorder import Recorder
 from ..graph.sizes import Diverged
@@ -30,6 +31,7 @@ from .call import Call
 from .context import Context
 from .guards.check import NOT_FINITE, check, check_on_noise, is_finite
 from .guards.tripwire import allowing, without_untrusted_code
+from .intercept import BIND_AGAIN
 from .journal import EDITS_THE_BLOCK, PatchFailed
 from .layers import Layers
 from .layout import stock_arguments
@@ -64,7 +66,10 @@ class DeployableBlock:
         try:
             return self._run(self.context.policy.call(self.module, args, kwargs))
         except Fallback as fallback:
-            self.report.fall_back(reason := fallback.reason, self.name)
+            reason = fallback.reason
+        if reason is BIND_AGAIN:
+            return self.forward(*args, **kwargs)
+        reason = self._report_fallback(reason)
         if self._channels_last:
             args, kwargs = stock_arguments(args, kwargs)
         tries_parts = isinstance(reason, Untrusted) or not (self._is_in_a_chain or reason in (NO_GAIN, *TRANSIENT))
@@ -78,14 +83,14 @@ class DeployableBlock:
     def _run(self, call: Call) -> Any:
         """Raises `Fallback` only if no untrusted code has run."""
         self.context.policy.poll()
-        attempt = Attempt(call, self.binding, self.context)
+        attempt = Attempt(call, self.binding, self.context, self._parts_under)
         try:
             try:
                 return attempt.finish(self._outcome(attempt))
             except Fallback as fallback:
                 if not attempt.journal.has_answers:
                     raise
-                self.report.fall_back(fallback.reason, self.name)
+                self._report_fallback(fallback.reason)
             if self._channels_last:
                 call.use_stock_layout()
             with self.context.copies.in_doubt():
@@ -159,7 +164,10 @@ class DeployableBlock:
         try:
             if attempt.journal.block_was_edited:
                 raise Fallback(EDITS_THE_BLOCK)
-            return self._replay(attempt, recording, eager if eager and is_finite(eager) else None)
+            outcome = self._replay(attempt, recording, eager if eager and is_finite(eager) else None)
+            if not (reason := attempt.fault):
+                return outcome
+            eager = outcome
         except Diverged:
             raise
         except Exception as fault:
@@ -234,17 +242,27 @@ class DeployableBlock:
 
         def run_piece(piece: Piece, runner: Runner, activations: list[Any], own: list[Tensor]) -> list[Tensor]:
             context.copies.prepare(self.binding, piece.weights, context.version, has_copies=replay.derived.has_copies)
-            made = runner(activations, own)
+            try:
+                made = runner(activations, own)
+            except Exception as fault:
+                if isinstance(fault, Diverged) or not attempt.journal.has_gaps:
+                    raise
+                attempt.fault = self.binding.reason_for(fault)  # The block cannot start again, so torch takes over.
+                return Interpreter(piece.graph)([*activations, *own])
             if eager and not recording.checks:
                 check_on_noise(piece, runner, activations, own, lossy=context.engine.lossy)
             return made
 
-        on_break, layout = attempt.journal.reader(replay.watches), not self._channels_last
+        on_break, layout = attempt.journal.reader(replay), not self._channels_last
         try:
             with contextlib.nullcontext() if context.policy.is_repeated else context.engine.uncaptured():
                 outcome = replay(attempt.inputs, attempt.weights, on_break, recorded_layout=layout, run_piece=run_piece)
         finally:
             attempt.journal.check_last_patch()
+        if attempt.fault:
+            return outcome
+        if recording.has_breaks and (course := attempt.journal.course()) not in replay.courses:
+            replay.courses.append(course)
         if context.on_replay:
             context.on_replay(self.binding, recording, attempt.inputs, outcome)
         if eager:
@@ -273,7 +291,14 @@ class DeployableBlock:
     def _fail(self, entry: CacheEntry, reason: Reason, bindings: Bindings) -> None:
         if reason not in TRANSIENT:
             entry.fail(reason, bindings, self.context.version)
-        self.report.fall_back(reason, self.name)
+        self._report_fallback(reason)
+
+    def _report_fallback(self, reason: Reason) -> Reason:
+        self.report.fall_back(reason := self.binding.attributed(reason), self.name)
+        return reason
+
+    def _parts_under(self, module: nn.Module, path: str) -> contextlib.AbstractContextManager[None]:
+        return self._layers.replaying_under(module, f"{self.name}.{path}.")
 
 
 def inner_blocks(context: Context, *, with_parts: bool) -> Layers:

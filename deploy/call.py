@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import nn
 
-from ..graph.fallback import Fallback
+from ..graph.fallback import Fallback, Reason
 from ..graph.recorder import Recorder
 from ..graph.sizes import free_shape
 from ..graph.tree import fill, flatten
@@ -15,6 +16,15 @@ from .layout import stock_arguments
 from .report import Report
 
 OnBreak = Callable[[Hashable, Any], Any]
+
+EDITS_ITS_ARGUMENTS = Reason("the block edits a list or a dict that it is passed")
+
+
+@dataclass
+class Submodule:
+    """Stands for one of the block's own modules among a graph break's arguments."""
+
+    path: str
 
 
 class Call:
@@ -86,6 +96,16 @@ class Call:
 
     def on_last_answer(self) -> None:
         """`on_break` has given the last of those results."""
+
+    def symbol_for(self, value: Any) -> Any:
+        """What a recording keeps in place of an argument of a graph break, or None if that needs no symbol."""
+        if isinstance(value, nn.Module):
+            return next((Submodule(path) for path, each in self.module.named_modules() if each is value), None)
+        return None
+
+    def resolve(self, value: Any) -> Any:
+        """The inverse of `symbol_for`, which gives what stock would pass. Other values stay as they are."""
+        return self.module.get_submodule(value.path) if type(value) is Submodule else value
 
     def invoke(self, site: Hashable, arguments: Any) -> Any:
         """Calls the opaque code at a graph break."""

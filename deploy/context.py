@@ -47,8 +47,8 @@ class Policy:
     """Whether a layer that cannot be read is called, as `live.py` describes. Otherwise its block falls back."""
     is_quantized: Callable[[nn.Module], bool] = lambda layer: False
     """Whether a layer computes in a way of its own, although its weights are plain tensors."""
-    goes_round_layers: Callable[[nn.Module], bool] = lambda module: False
-    """Whether a module may read its layers' weights without calling them. It is then read or called as one layer."""
+    layer_functions: Callable[[], Iterable[tuple[object, str]]] = lambda: ()
+    """The functions that take a layer first and may use its weights without calling it, as owners and names."""
     functions_of: Callable[[nn.Module], Iterable[Callable[..., Any]]] = lambda layer: ()
     """What a layer calls on a loader's behalf, such as the patches of its weights."""
     loader_code: Callable[[nn.Module], Iterable[Callable[..., Any]]] = lambda layer: ()
@@ -69,6 +69,8 @@ class Context:
     copies: Copies = field(default_factory=Copies)
     stateful: set[type] = field(default_factory=set)
     """The classes of redirected blocks that were seen to change their own state."""
+    passed_layers: set[tuple[type, str]] = field(default_factory=set)
+    """By block class and path, the layers that are passed to a called layer, and so are called themselves."""
     recorded: Counter[Hashable] = field(default_factory=Counter)
     """How often each structure has been recorded for the present version."""
     gainless: set[Hashable] = field(default_factory=set)

@@ -4,37 +4,30 @@
 - A GGUF layer is converted: its forward is recorded, and one operation produces each weight from the layer.
 - Any other trusted layer is one operation of the program, so its weights may be quantised, streamed or patched on each
   call. While it only reads weights that stay in place, the engine may capture it.
-- A layer with untrusted code, in its class, a hook or a weight function, is a graph break.
+- A layer with untrusted code, in its class, a hook or a weight function, is a graph break. So is a larger part of the
+  block, such as an attention whose forward a pack has replaced.
+
+`intercept.py` turns these decisions into operations and graph breaks while the block's own code runs.
 """
 
-import sys
-from collections.abc import Hashable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from enum import IntEnum
-from functools import cache, partial
-from types import FrameType
-from typing import Any, NamedTuple
+from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from ..engines.derived import Placement
-from ..graph.fallback import Fallback, Reason, Untrusted
-from ..graph.recorder import Recorder
-from ..graph.sizes import Size
-from ..graph.tape import call_layer
-from ..graph.tree import PLAIN, Constant, flatten
+from ..graph.fallback import Reason, Untrusted
+from ..graph.tree import PLAIN
 from ..register_comfy import gguf
-from ..register_comfy.sources import is_vouched_for
-from .call import OnBreak
 from .context import Context
 from .guards.guard import Guard
 from .guards.structure import intern
-from .guards.trust import Trust, added_code
+from .guards.trust import added_code
 from .guards.weights import PLAIN_TENSORS
-from .layers import redirected
-from .layout import stock_arguments
 from .report import Report
 
 
@@ -47,18 +40,13 @@ class Way(IntEnum):
     FOREIGN = 4
     """Its class or its loader is untrusted. Like any layer, it is taken neither to keep nor to edit its input."""
     HOOKED = 5
-    """Untrusted code was added to it, which may do both."""
-
-
-class LayerSite(NamedTuple):
-    """The graph break at which a layer is called."""
-
-    path: str
+    """Untrusted code was added to it, or replaces a module with children. That code may keep and edit its input."""
 
 
 class LiveLayers:
     def __init__(self, block: nn.Module, context: Context, device: torch.device | None = None) -> None:
         self._context, self._device, self._version = context, device, context.version
+        self._kind, self._passed = type(block), len(context.passed_layers)
         self.others: dict[str, nn.Module] = {}
         """The block and those of its descendants that are read, by path."""
         self.by_path: dict[str, nn.Module] = {}
@@ -67,19 +55,19 @@ class LiveLayers:
         self._sort("", block)
         self.called = {path: layer for path, layer in self.by_path.items() if self.ways[path] < Way.FOREIGN}
         self.converted = {path: layer for path, layer in self.called.items() if self.ways[path] is Way.CONVERTED}
-        self._parts = [part for layer in self.by_path.values() for part in layer.modules()]
-        self._added = list(map(self._way_of_added_code, self._parts))
+        self.breaks = {path: layer for path, layer in self.by_path.items() if path not in self.called}
+        self._added = list(map(self._way_of_added_code, self.by_path.values()))
+        self._settings = [each for path, layer in self.breaks.items() for each in self._settings_in(path, layer)]
         self._guard: Guard | None = None
         # A called layer's widths decide which kernels follow it. A graph break's result is checked on each call.
         # Each mix of GGUF types gets a recording, and with it a check against the pack's own code.
         shapes = [(each.shape, gguf.format_of(each)) for layer in self.called.values() for each in layer.parameters()]
-        self.structure = intern((*self.ways.items(), *shapes))
+        settings = [(path, name, value) for _, name, value, path in self._settings]
+        self.structure = intern((*self.ways.items(), *shapes, *settings))
 
     def _sort(self, path: str, module: nn.Module) -> None:
-        policy = self._context.policy
-        is_layer = policy.calls_layers and (not module._modules or policy.goes_round_layers(module))
-        way = self._way(module) if is_layer else Way.READ
-        if (not module._modules) if way is Way.CONVERTED else (way and path):
+        way = self._way(path, module) if self._context.policy.calls_layers else Way.READ
+        if way is Way.CONVERTED or (way and path):
             self.by_path[path], self.ways[path] = module, way
             return
         self.others[path] = module
@@ -87,11 +75,13 @@ class LiveLayers:
             if child is not None:
                 self._sort(f"{path}.{name}".lstrip("."), child)
 
-    def _way(self, layer: nn.Module) -> Way:
-        policy, parts = self._context.policy, list(layer.modules())
-        way = max(*map(self._way_of_weights, parts), *map(self._way_of_added_code, parts))
-        loader_code = (function for part in parts for function in policy.loader_code(part))
-        return max(way, Way.FOREIGN) if way and any(map(policy.trust.owner, loader_code)) else way
+    def _way(self, path: str, module: nn.Module) -> Way:
+        policy, added = self._context.policy, self._way_of_added_code(module)
+        if module._modules:
+            return Way.HOOKED if added is Way.HOOKED or self._is_foreign(type(module)) else Way.READ
+        is_passed = (self._kind, path) in self._context.passed_layers
+        way = max(self._way_of_weights(module), added, Way.CALLED if is_passed else Way.READ)
+        return max(way, Way.FOREIGN) if way and any(map(policy.trust.owner, policy.loader_code(module))) else way
 
     def _way_of_weights(self, layer: nn.Module) -> Way:
         if gguf.refusal(layer):
@@ -114,13 +104,35 @@ class LiveLayers:
     def _is_at_hand(self, weight: Tensor) -> bool:
         return type(weight) in PLAIN_TENSORS and weight.device == self._device
 
+    def _settings_in(self, path: str, module: nn.Module) -> Iterator[tuple[dict[str, Any], str, Any, str]]:
+        """The plain attributes that trusted constructors set, such as `eps`, which the recorded code may have read.
+
+        A pack's own attributes are left out, because they may change with every call.
+        """
+        for name, part in module.named_modules(prefix=path):
+            constructors = [vars(kind).get("__init__") for kind in type(part).__mro__ if kind is not nn.Module]
+            codes = [getattr(each, "__code__", None) for each in constructors]
+            trusted = [code for code in codes if code and not self._context.policy.trust.owner_of_code(code)]
+            known = {each for code in trusted for each in code.co_names} - self._context.policy.loader_state
+            state = vars(part)
+            yield from ((state, k, v, name) for k, v in state.items() if k in known and type(v) in PLAIN)
+
     def are_current(self) -> bool:
         """The guard covers the layers that are read. A live one may become readable with each load."""
         if self._version != self._context.version:
             self._version = self._context.version
-            if list(map(self._way, self.by_path.values())) != list(self.ways.values()):
+            self._is_foreign.cache_clear()
+            if list(map(self._way, self.by_path, self.by_path.values())) != list(self.ways.values()):
                 return False
-        return list(map(self._way_of_added_code, self._parts)) == self._added
+        return (
+            self._passed == len(self._context.passed_layers)
+            and list(map(self._way_of_added_code, self.by_path.values())) == self._added
+            and all(state.get(name) is value for state, name, value, _ in self._settings)
+        )
+
+    def call_from_now_on(self, path: str) -> None:
+        """Makes a read layer a called one in every block of this class, from its next binding on."""
+        self._context.passed_layers.add((self._kind, path))
 
     @contextmanager
     def pinned(self) -> Iterator[Placement | None]:
@@ -128,85 +140,39 @@ class LiveLayers:
             yield None if Way.CALLED_BY_HAND in self.ways.values() else self._placement(stack)
 
     def _placement(self, stack: ExitStack) -> Placement | None:
-        layers = {f"{at}.{name}": part for at, layer in self.called.items() for name, part in layer.named_modules()}
         tensors: list[Tensor] = []
-        for layer in layers.values():
+        for layer in self.called.values():
             if (read := self._context.source.pin(layer, stack)) is None:
                 return None
             tensors += [part for tensor in read if tensor is not None for part in plain_parts(tensor)]
         if not all(map(self._is_at_hand, tensors)):
             return None
         if not (self._guard and self._guard.holds()):
-            self._guard = Guard(layers, self._context.policy)
+            self._guard = Guard(self.called, self._context.policy)
         kind = self._guard.structure, tuple([(tensor.dtype, tensor.shape, tensor.stride()) for tensor in tensors])
         return Placement(kind, (self._guard, *map(Tensor.data_ptr, tensors)))
-
-    @contextmanager
-    def intercepted(self, on_break: OnBreak, recorder: Recorder | None) -> Iterator[OnBreak]:
-        """Around the block's own code. Yields the function to which that code must report its graph breaks."""
-        with ExitStack() as stack, ExitStack() as conversions:
-
-            def convert() -> None:
-                for layer in self.converted.values() if recorder else ():
-                    conversions.enter_context(gguf.producing(layer, partial(_record_weight, recorder)))
-
-            def unconverted(site: Hashable, arguments: Any) -> Any:
-                """A patch, and the guard that is checked after it, must find the layers as they were."""
-                conversions.close()
-                try:
-                    return on_break(site, arguments)
-                finally:
-                    convert()
-
-            for path, layer in self.by_path.items():
-                if path not in self.called:
-                    stack.enter_context(redirected(layer, partial(self._break, unconverted, recorder, path)))
-                elif recorder and path not in self.converted:
-                    stack.enter_context(redirected(layer, partial(self._record, recorder, layer)))
-            convert()
-            yield unconverted
 
     def describe(self, block: str, report: Report) -> None:
         if self.converted:
             report.converted.add("GGUF layers")
         if len(self.by_path) > len(self.converted) and block not in report.called:
             report.called[block] = [path for path in self.by_path if path not in self.converted]
-            for path in self.by_path.keys() - self.called.keys():
-                layer, policy = self.by_path[path], self._context.policy
-                added = [*added_code(layer), *policy.functions_of(layer)]
-                code = [*added, type(layer).forward, *policy.loader_code(layer)]
-                report.ran_as_python(type(layer).__name__, next(filter(None, map(policy.trust.owner, code)), None))
+            for layer in self.breaks.values():
+                report.ran_as_python(type(layer).__name__, self._pack_of(layer))
 
-    def _break(self, on_break: OnBreak, recorder: Recorder | None, path: str, /, *args: Any, **kwargs: Any) -> Any:
-        try:
-            flatten((args, kwargs))
-        except Fallback:  # It may be passed a stand-in, so the tripwire has to stop it.
-            return self.by_path[path]._call_impl(*args, **kwargs)
-        with recorder.lending() if recorder and self.only_reads(LayerSite(path)) else nullcontext():
-            return on_break(LayerSite(path), (args, kwargs))
+    def attributed(self, reason: Reason) -> Reason:
+        """Names the pack in a reason that gives the user no cause, if that pack has replaced a part of the block."""
+        part = next((each for each in self.breaks.values() if each._modules), None)
+        if part is None or reason.summary or isinstance(reason, Untrusted):
+            return reason
+        pack = self._pack_of(part)
+        return Untrusted(f"a {type(part).__name__} runs code from {pack}, and {reason.cause}", pack=pack)
 
-    def invoke(self, site: LayerSite, arguments: Any) -> Any:
-        args, kwargs = stock_arguments(*arguments)
-        layer = self.by_path[site.path]
-        if gguf.refusal(layer) or not gguf.is_packed(layer):
-            return layer._call_impl(*args, **kwargs)
-        with gguf.producing(layer, self._context.engine.kernel_for(gguf.produce_weight)):
-            return layer._call_impl(*args, **kwargs)
-
-    def only_reads(self, site: Any) -> bool:
-        return isinstance(site, LayerSite) and self.ways[site.path] is Way.FOREIGN
-
-    def _record(self, recorder: Recorder, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if not all(isinstance(each, Tensor) or type(each) in (*PLAIN, Size) for each in (*args, *kwargs.values())):
-            recorder.fall_back(Reason(f"a {type(layer).__name__} is passed more than tensors and numbers"))
-            return layer._call_impl(*args, **kwargs)
-        (form, tensors), callers = flatten((args, kwargs), int), _Callers(recorder, self._context.policy.trust)
-        return recorder.call_as_one_operation(call_layer, layer, Constant(form), *tensors, mode=callers)[0]
-
-
-def _record_weight(recorder: Any, layer: nn.Module, request: Constant) -> list[Tensor]:
-    gguf.add_bindings(layer, recorder.bindings)
-    return recorder.call_as_one_operation(gguf.produce_weight, layer, request)
+    def _pack_of(self, layer: nn.Module) -> str | None:
+        policy = self._context.policy
+        code = [*added_code(layer), *policy.functions_of(layer), *policy.loader_code(layer)]
+        in_class = policy.trust.check_classes(type(layer).__mro__)
+        return next(filter(None, map(policy.trust.owner, code)), None) or getattr(in_class, "pack", None)
 
 
 def plain_parts(tensor: Any) -> list[Tensor]:
@@ -216,26 +182,3 @@ def plain_parts(tensor: Any) -> list[Tensor]:
     if type(tensor) in PLAIN_TENSORS or not hasattr(tensor, "__tensor_flatten__"):
         return [tensor]
     return [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
-
-
-class _Callers(TorchFunctionMode):
-    """Looks at the code that a layer runs, such as ComfyUI's casting functions, which a capture would skip."""
-
-    def __init__(self, recorder: Recorder, trust: Trust) -> None:
-        super().__init__()
-        self._recorder, self._trust = recorder, trust
-
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        frame: FrameType | None = sys._getframe(1)
-        owner, frames = None, []
-        while frame and frame.f_code is not call_layer.__code__:
-            frames.append(frame)
-            space = frame.f_globals
-            if str(space.get("__name__")).partition(".")[0] not in sys.stdlib_module_names:
-                self._recorder.bindings.add_code(frame.f_code, space)
-                if not (owner or is_vouched_for(frame.f_code)):
-                    owner = self._trust.untrusted(space.get("__file__") or frame.f_code.co_filename)
-            frame = frame.f_back
-        if owner and not self._recorder.interrupts.include(frames):
-            self._recorder.fall_back(Untrusted(f"code from {owner} runs inside the block", pack=owner))
-        return function(*args, **(kwargs or {}))

@@ -1,5 +1,6 @@
 """A program compiled for an engine, and its replay for one block."""
 
+from collections import deque
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -53,6 +54,8 @@ class Replay:
         self.program, self.bindings, self.derived = recording.program, recording.bindings, derived
         self.watches: Sequence[Watch] = ()
         """One for each graph break."""
+        self.courses: deque[Hashable] = deque(maxlen=_MOST_TRIED_SIZES)
+        """The shapes with which it has lately run to its end, as the journal describes them."""
         self.reads_weights = any(step.weights for step in self.program.steps if isinstance(step, Piece))
         self.runners: list[Runner] = [executable.bind(derived) for executable in recording.executables]
 
@@ -84,6 +87,7 @@ class Replay:
                 evaluate(step, values)
                 continue
             values.update(zip(step.outputs, made, strict=True))
+            del made
             for number in step.expired:
                 del values[number]
         return fill(program.result, values)

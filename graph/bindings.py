@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from .swap import Interception
+
 _METHODS = vars(torch.Tensor)
 _ABSENT = object()
 
@@ -51,6 +53,7 @@ def named(code: CodeType, space: Mapping[str, Any]) -> Iterator[tuple[Mapping[st
     for namespace in spaces:
         for name in code.co_names:
             value = namespace.get(name)
+            value = value.original if type(value) is Interception else value
             if isinstance(value, ModuleType) and id(vars(value)) not in seen:
                 seen.add(id(vars(value)))
                 spaces.append(vars(value))

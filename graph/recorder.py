@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch.overrides import TorchFunctionMode, _get_current_function_mode
+from torch.overrides import TorchFunctionMode, _get_current_function_mode, handle_torch_function
 
 from . import effects
 from .addresses import storage_address
@@ -137,7 +137,7 @@ class Recorder(TorchFunctionMode):
             if self._is_lending:
                 self._require_new(tensors, tensors_in(arguments))
                 for value in values:
-                    value.storage.is_owned = True
+                    value.storage.is_owned = value.storage.is_from_a_layer = True
             specs, numbers = tuple(value.spec for value in values), tuple(value.number for value in values)
             self._sections[-1].graph_break = Break(site, handed, returned, specs, numbers)
             self._sections.append(Section())
@@ -170,6 +170,12 @@ class Recorder(TorchFunctionMode):
             self.include(function, inputs, outputs)
         return outputs
 
+    def as_operation(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Calls a Python function as if it were a torch operation, so that it is recorded whole."""
+        if _get_current_function_mode() is not self:
+            return function(*args, **kwargs)
+        return handle_torch_function(function, (), *args, **kwargs)
+
     def include(self, function: Callable[..., Any], inputs: Sequence[Any], outputs: Sequence[torch.Tensor]) -> None:
         """Writes down a call that ran unwatched, and for which the caller vouches. Its outputs are new tensors."""
         try:
@@ -184,13 +190,13 @@ class Recorder(TorchFunctionMode):
     @contextmanager
     def paused(self) -> Iterator[None]:
         """Also leaves torch's stack of modes if it can, because a mode slows every torch call down."""
-        self._paused, on_top = True, _get_current_function_mode() is self
+        was_paused, self._paused, on_top = self._paused, True, _get_current_function_mode() is self
         if on_top:
             self.__exit__(None, None, None)
         try:
             yield
         finally:
-            self._paused = False
+            self._paused = was_paused
             if on_top:
                 self.__enter__()
 

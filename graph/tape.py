@@ -26,6 +26,8 @@ class Storage:
     """What the last write left, in a view or in the whole."""
     outdated: "list[Value]" = field(default_factory=list)
     """The views that were overwritten without a new value for the whole."""
+    is_from_a_layer: bool = False
+    """Whether a graph break made it and keeps no reference to it."""
     size_decides_sharing: bool = False
     """Whether it went through an operation that copies at some sizes and gives a view at others."""
 
@@ -71,6 +73,8 @@ def divide(sections: list[Section], result: Hashable, *, any_size: bool) -> Prog
     needed: set[int] = set()
     specs: dict[int, Spec] = {}
     handed_on = {number for section in sections for number in section.handed_on if number not in section.lent}
+    ops = [op for section in sections for op in section.ops if isinstance(op, Op)]
+    values = {value.number: value for op in ops for value in (*op.reads, *_results(op))}
     for section in reversed(sections):
         if section.graph_break:
             steps.append(replace(section.graph_break, expired=frozenset(section.handed_on) - needed))
@@ -82,7 +86,8 @@ def divide(sections: list[Section], result: Hashable, *, any_size: bool) -> Prog
             borrowed = [
                 value for value in outputs if value.number not in handed_on and _may_stay_a_view(value, section)
             ]
-            piece = _PieceBuilder(made).build(section.ops, outputs, handed_on, borrowed)
+            _require_separate(section, outputs, handed_on, needed, values)
+            piece = _PieceBuilder(made).build(section.ops, outputs, borrowed)
             steps.append(replace(piece, expired=frozenset(piece.inputs) - needed))
             needed.update(piece.inputs, (dim.number for size in piece.sizes for dim in dims(size)))
             specs.update((value.number, value.spec) for value in outputs if value not in borrowed)
@@ -95,6 +100,23 @@ def divide(sections: list[Section], result: Hashable, *, any_size: bool) -> Prog
 
 def _results(op: Op) -> list[Value]:
     return op.result if isinstance(op.result, list) else [op.result]
+
+
+def _require_separate(
+    section: Section, outputs: list[Value], handed_on: set[int], needed: set[int], values: dict[int, Value]
+) -> None:
+    """A replay hands out a copy in place of a view, so nothing that outlives the piece may share that view's memory."""
+    ops = [op for op in section.ops if isinstance(op, Op)]
+    made = {value for op in ops for value in _results(op)}
+    reads = {value for op in ops for value in op.reads} - made
+    lasting = [values[number] for number in (needed | handed_on) & values.keys()]
+    others = [
+        *outputs,
+        *(value for value in reads if not value.storage.is_from_a_layer),
+        *(value for value in lasting if value.storage.is_from_a_layer),
+    ]
+    if any(overlap(v, other) for v in outputs if v.number in handed_on for other in others if other is not v):
+        raise Fallback("the block hands out views that share memory, which a replay would separate")
 
 
 def _may_stay_a_view(value: Value, section: Section) -> bool:
@@ -142,10 +164,10 @@ def compute_size(function: Callable[..., Any], *operands: Any) -> Any:
     return function(*operands)
 
 
-def call_layer(layer: Any, form: Constant, *tensors: torch.Tensor) -> list[torch.Tensor]:
-    """`form` is the outline of its arguments."""
-    args, kwargs = fill(form.value, tensors)
-    return [layer._call_impl(*args, **kwargs)]
+def call_layer(layer: Any, form: Constant, *inputs: Any) -> list[torch.Tensor]:
+    """`form` outlines the arguments. It may also name a function, which is then called with the layer before them."""
+    args, kwargs, *function = fill(form.value, inputs)
+    return [function[0].value(layer, *args, **kwargs) if function else layer._call_impl(*args, **kwargs)]
 
 
 class _PieceBuilder:
@@ -154,13 +176,9 @@ class _PieceBuilder:
         self._nodes: dict[int, fx.Node] = {}
         self._sizes: dict[Expression, fx.Node] = {}
 
-    def build(self, ops: list[Op | Formula], outputs: list[Value], handed_on: set[int], borrowed: list[Value]) -> Piece:
+    def build(self, ops: list[Op | Formula], outputs: list[Value], borrowed: list[Value]) -> Piece:
         calls = [op for op in ops if isinstance(op, Op)]
         reads = list(dict.fromkeys(value for op in calls for value in op.reads if value.number not in self._made))
-        seen_outside = [value for value in outputs if value.number in handed_on]
-        if any(overlap(value, other) for value in seen_outside for other in (*outputs, *reads) if other is not value):
-            raise Fallback("the block hands out views that share memory, which a replay would separate")
-
         activations = [value for value in reads if not value.weight]
         for value in activations:
             self._name(value, self._graph.placeholder(f"x{value.number}"))

@@ -3,6 +3,7 @@
 import dataclasses
 import operator
 from collections.abc import Callable, Hashable, Sequence
+from enum import Enum
 from typing import Any
 
 import torch
@@ -20,6 +21,13 @@ class Constant:
     """Lets an object that is not a plain value through, to be compared as it is."""
 
     value: Hashable
+
+
+@dataclasses.dataclass(frozen=True)
+class Leaf:
+    """Has an object numbered like a tensor. `fill` gives the object itself."""
+
+    value: Any
 
 
 def outline(
@@ -46,6 +54,10 @@ def outline(
         return kind, tuple([outline(item, number, size, integers) for item in value])
     if kind is Size:
         return kind, size(value)
+    if kind is Leaf:
+        return torch.Tensor, number(value.value)
+    if isinstance(value, Enum):
+        return kind, value
     if (fields := value if kind is dict else _fields(value, takes_objects=integers is not None)) is None:
         raise Fallback(f"a {kind.__name__} is passed in or out, and a graph cannot follow it")
     return kind, tuple([(name, outline(item, number, size, integers)) for name, item in fields.items()])
@@ -92,6 +104,8 @@ def fill(shape: Any, values: Sequence[Any] | dict[int, Any]) -> Any:
         return kind([fill(item, values) for item in content])
     if kind is Size:
         return evaluate(content, values)
+    if issubclass(kind, Enum):
+        return content
     fields = {name: fill(item, values) for name, item in content}
     if kind is dict or dataclasses.is_dataclass(kind):
         return fields if kind is dict else kind(**fields)  # type: ignore[operator]

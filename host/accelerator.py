@@ -15,6 +15,7 @@ from ..deploy.block import TRANSIENT
 from ..deploy.call import Call
 from ..deploy.compiled import is_under_compile
 from ..deploy.context import Context, Policy
+from ..deploy.keyed_state import keyed_state_call
 from ..deploy.proxy import Deployment
 from ..deploy.report import Report
 from ..deploy.turns import turn
@@ -146,7 +147,7 @@ class Accelerator:
             loader_state=LOADER_STATE | family.labels,
             calls_layers=self.engine.live_layers,
             is_quantized=layers.is_quantized,
-            goes_round_layers=layers.goes_round_layers,
+            layer_functions=layers.layer_functions,
             functions_of=layers.weight_functions,
             loader_code=loader.patching_code,
             critical_section=loader.Loading,
@@ -359,4 +360,5 @@ def _unapplied_boosters(family: Family, settings: Settings, engine: Engine) -> l
 def _block_call(
     family: Family, engine: Engine, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Call:
-    return block_call(module, args, kwargs, engine) or family.call(module, args, kwargs)
+    special = block_call(module, args, kwargs, engine) or keyed_state_call(module, args, kwargs)
+    return special or family.call(module, args, kwargs)

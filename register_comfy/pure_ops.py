@@ -11,6 +11,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from . import kitchen
 from .ops import is_registered
 from .sources import vouch_for
 
@@ -26,7 +27,7 @@ _NAMES = """
     interpolate pad pixel_shuffle pixel_unshuffle group_norm layer_norm batch_norm rms_norm normalize
     silu gelu relu leaky_relu elu mish sigmoid softplus hardswish hardtanh glu
     view reshape flatten unflatten permute transpose t movedim squeeze unsqueeze expand expand_as view_as
-    repeat repeat_interleave chunk split split_with_sizes unbind narrow flip roll cat concat concatenate stack
+    repeat tile repeat_interleave chunk split split_with_sizes unbind narrow flip roll cat concat concatenate stack
     contiguous clone detach to type type_as float half bfloat16 double bool
     arange zeros ones full empty zeros_like ones_like full_like new_zeros new_ones
 """.split()
@@ -34,12 +35,6 @@ _NAMES = """
 _PURE = {getattr(space, name) for space in (torch, torch.Tensor, F) for name in _NAMES if hasattr(space, name)}
 # Unlike their namesakes in torch.nn.functional, these take positional switches that write in place.
 _PURE -= {torch.batch_norm, torch.embedding}
-
-_ROTATIONS = [
-    f"{kind}_rope{pairs}{count}" for kind in ("apply", "rms") for pairs in ("", "_split_half") for count in ("", "1")
-]
-_KITCHEN = {f"comfy_kitchen::{name}" for name in (*_ROTATIONS, "adaln", "rms_adaln")}
-"""The fused operations of ComfyUI's own kernel library."""
 
 
 def register_pure(*functions: Callable[..., Any]) -> None:
@@ -56,4 +51,4 @@ def register_pure(*functions: Callable[..., Any]) -> None:
 
 
 def is_pure(function: Callable[..., Any]) -> bool:
-    return function in _PURE or is_registered(function) or getattr(function, "_qualified_op_name", "") in _KITCHEN
+    return function in _PURE or is_registered(function) or kitchen.is_operation(function)

@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Collection, Hashable, Mapping
 from enum import Enum
+from functools import partial
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -70,6 +71,8 @@ class Describer:
             return _identity(value.__func__)
         if depth <= 0 or isinstance(value, _OPAQUE):
             return _identity(value)
+        if isinstance(value, partial):
+            return kind, self._value((value.func, value.args, value.keywords), depth)
         if isinstance(value, tuple):
             return kind, tuple([self._value(item, depth - 1) for item in value])
         if id(value) not in self._seen:

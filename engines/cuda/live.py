@@ -1,4 +1,4 @@
-"""A piece that calls live layers. It is captured while they only read weights that stay where they are.
+"""A piece that calls live layers or comfy-kitchen's kernels. It is captured while their weights stay where they are.
 
 A library may keep scratch memory for each stream and replace it when a product needs more, as comfy-kitchen does for
 int8. So each size is rehearsed on the captures' stream first, and every capture from before a rehearsal is made again.
@@ -9,10 +9,13 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 
+from ...graph.edit import is_call
+from ...graph.effects import name_of
 from ...graph.fallback import Note
 from ...graph.lru import LRU
+from ...register_comfy import kitchen
 from ..derived import DerivedWeights, Placement
 from . import foreign
 from .budget import budget
@@ -30,11 +33,23 @@ _REFUSED = Note(
 _rehearsals = 0
 
 
+def needs_rehearsal(graph: fx.Graph) -> bool:
+    """Whether the graph runs code that may keep scratch memory or wait for the GPU.
+
+    comfy-kitchen's rotations and modulated norms do neither, so they are spared the trial.
+    """
+    kernels = [name_of(node.target) for node in graph.nodes if kitchen.is_operation(node.target)]
+    has_layers = any(is_call(node, "call_layer", "produce_weight") for node in graph.nodes)
+    return has_layers or any("rope" not in name and "adaln" not in name for name in kernels)
+
+
 class _Evicted(Exception):
     pass
 
 
 class LiveExecutable(CudaExecutable):
+    needs_rehearsal = True
+
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         self.verdicts: LRU[bool | None] = LRU(_MAX_KINDS, lambda: None)

@@ -2,14 +2,16 @@
 
 - One that is written in torch is exact, and becomes our own attention operation. With a mask that is not
   an additive one over the keys, it stays as it is.
-- One that calls a library which the user chose (xformers, FlashAttention, SageAttention) stays as it is, as one
-  operation of the graph. So does an override that only picks such a function.
+- One that calls a library which the user or the checkpoint chose (xformers, FlashAttention, SageAttention,
+  comfy-kitchen) stays as it is, as one operation of the graph. So does an override that only picks such a function.
 - Any other is a graph break.
 
 They are told by their code, because `functools.wraps` gives a replacement the name of the function that it replaces.
 """
 
 from collections.abc import Iterable, Sequence
+from functools import partial
+from types import FrameType
 from typing import Any
 
 from torch import Tensor, nn
@@ -24,7 +26,9 @@ from .slots import trust
 OVERRIDE = "optimized_attention_override"
 
 _IN_TORCH = {f"attention_{kind}" for kind in ("basic", "sub_quad", "split", "pytorch")}
-_LIBRARIES = {f"attention{kind}" for kind in ("_xformers", "_flash", "_sage", "3_sage", "_comfy_kitchen_int8")}
+_LIBRARIES = {f"attention{kind}" for kind in ("_xformers", "_flash", "_sage", "3_sage")}
+_KITCHEN = "attention_comfy_kitchen_"
+_PREFERRED = "preferred_attention"
 _OPTIONS = {"attn_precision", "transformer_options", "_inside_attn_wrapper", "low_precision_attention"}
 _WITH_HEADS = {"enable_gqa", "skip_output_reshape"}
 _LARGEST_BATCH = 2**15
@@ -59,7 +63,7 @@ def is_exact(function: Any, bindings: Bindings) -> bool:
 
 
 def calls_a_library(function: Any, bindings: Bindings) -> bool:
-    if found := _name(function) in _LIBRARIES:
+    if found := _is_library(_name(function)):
         bindings.add_code(function.__code__, function.__globals__)
     return found
 
@@ -67,17 +71,35 @@ def calls_a_library(function: Any, bindings: Bindings) -> bool:
 def only_picks(override: Any) -> bool:
     """Whether an override is one that the registry vouches for, or ComfyUI's own around one of its functions."""
     if _name(override) == OVERRIDE and "optimized_attention" in cells(override):
-        return _name(unwrapped(cells(override)["optimized_attention"].cell_contents)) in _LIBRARIES | {
-            "attention_pytorch"
-        }
+        name = _name(unwrapped(cells(override)["optimized_attention"].cell_contents))
+        return name == "attention_pytorch" or _is_library(name)
     return hasattr(override, "__code__") and is_vouched_for(override.__code__)
 
 
+def preferred(wrapper: FrameType) -> tuple[Any, dict[str, Any]] | None:
+    """The attention function that the checkpoint chose for this call, with its settings.
+
+    ComfyUI's wrapper keeps that choice from an override, and a recording always has one, so it is read from the frame.
+    """
+    is_offered = _PREFERRED in wrapper.f_code.co_varnames
+    function = getattr(wrapper.f_locals.get(_PREFERRED), "function", None) if is_offered else None
+    if isinstance(function, partial) and not function.args:
+        return function.func, function.keywords
+    return None if function is None else (function, {})
+
+
 def check_own_choice(modules: Iterable[nn.Module]) -> Reason | None:
-    """After 0.33, a checkpoint can choose a layer's attention. A recording's override would hide that choice."""
+    """Refuses a checkpoint's choice of attention if ComfyUI passes it on in a way that `preferred` does not know."""
     if any(getattr(module._modules.get("comfy_attention"), "function", None) for module in modules):
-        return Reason("the checkpoint chooses its own attention")
+        from comfy.ldm.modules.attention import attention_pytorch
+
+        if _PREFERRED not in attention_pytorch.__code__.co_varnames:
+            return Reason("the checkpoint chooses its own attention")
     return None
+
+
+def _is_library(name: str | None) -> bool:
+    return name in _LIBRARIES or (name or "").startswith(_KITCHEN)
 
 
 def unwrapped(function: Any) -> Any:

@@ -1,10 +1,11 @@
-"""A call of a block that takes `transformer_options`, which carry patches.
+"""A call of a block that takes `transformer_options`, which carry patches, or that is passed a function.
 
 While it is recorded, the block sees stubs in place of the patches. A converted patch runs under the recorder; any
 other is a graph break, and is always called with the live options plus what the block would have added to them.
 """
 
 import inspect
+import sys
 import weakref
 from collections.abc import Callable, Hashable
 from contextlib import nullcontext
@@ -25,10 +26,11 @@ from ...graph.tree import PLAIN, Constant, fill, flatten
 from ...register_comfy.patches import function_of
 from . import attention
 from .attention import OVERRIDE
+from .functions import FUNCTIONS, Passed, PassedFunctions, lower
 from .options import CallWithOptions, Effects, WatchedOptions
 from .slots import SLOTS, Site, inputs_of, name_of, patches_for, slots_with, trust
 
-_ATTENTION, _OPTIONS = "attention", "transformer_options"
+_ATTENTION, _PASSED, _OPTIONS = "attention", "passed function", "transformer_options"
 _HANDED_BACK = Constant(_OPTIONS)
 """Stands for the options in the dict that a patch returns."""
 
@@ -54,22 +56,34 @@ def _parameters(forward: Callable[..., Any]) -> list[str]:
 
 
 def block_call(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], engine: Engine) -> "BlockCall | None":
-    """None for a block that takes no options."""
+    """None for a block that takes neither options nor a function."""
     names = _parameters(module.__class__.forward)
     at = names.index(_OPTIONS) if _OPTIONS in names else len(args)
-    kwargs = dict(zip(names[at:], args[at:], strict=False), **kwargs)
-    options = kwargs.pop(_OPTIONS, {} if _OPTIONS in names else None)
-    return BlockCall(module, args[:at], kwargs, options, engine) if isinstance(options, dict) else None
+    named = dict(zip(names[at:], args[at:], strict=False), **kwargs)
+    options = named.pop(_OPTIONS, {} if _OPTIONS in names else None)
+    if isinstance(options, dict):
+        return BlockCall(module, args[:at], named, options, engine)
+    has_functions = not FUNCTIONS.isdisjoint(map(type, (*args, *kwargs.values())))
+    return BlockCall(module, args, kwargs, None, engine) if has_functions else None
 
 
 class BlockCall(CallWithOptions):
-    _resumed: "_Resumed | None" = None
+    _run: "_Run | None" = None
+    """The pass through the block's own code that is under way."""
 
     def __init__(
-        self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], options: dict[str, Any], engine: Engine
+        self,
+        module: nn.Module,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        options: dict[str, Any] | None,
+        engine: Engine,
     ) -> None:
-        self.options, self.engine = options, engine
-        self.patches = patches_for(self.options)
+        self.options, self.takes_options, self.engine = {} if options is None else options, options is not None, engine
+        self.patches, self._functions = patches_for(self.options), PassedFunctions(self.options)
+        if not FUNCTIONS.isdisjoint(map(type, (*args, *kwargs.values()))):
+            lift = self._functions.lift
+            args, kwargs = tuple(map(lift, args)), {name: lift(value) for name, value in kwargs.items()}
         super().__init__(module, args, kwargs, inputs_of(self.patches.values()))
         self.asked, self.present = {}, {}
         self._copies: dict[int, dict[str, Any]] = {}
@@ -80,31 +94,46 @@ class BlockCall(CallWithOptions):
         self.key = (self.key, tuple([(site, patch.key) for site, patch in self.patches.items()]), override)
 
     def run(self, on_break: OnBreak, recorder: Recorder | None) -> Effects:
-        return _Run(self, on_break, recorder).effects()
+        return self._through(_Run(self, on_break, recorder))
 
     def resume(self, on_break: OnBreak) -> Any:
-        self._resumed = _Resumed(self, on_break)
-        return self._resumed.result()
+        return self._through(_Resumed(self, on_break))
+
+    def _through(self, run: "_Run") -> Any:
+        self._run = run
+        try:
+            return run.outcome()
+        finally:
+            self._run = None
 
     def on_last_answer(self) -> None:
-        if self._resumed:
-            self._resumed.remove_stubs()
+        if isinstance(self._run, _Resumed):
+            self._run.remove_stubs()
+
+    def symbol_for(self, value: Any) -> Any:
+        return (self._run and self._run.symbol_for(value)) or super().symbol_for(value)
 
     def invoke(self, site: Any, arguments: Any) -> Any:
-        args = [self._live(value) for value in arguments[0]]
-        kwargs = {name: self._live(value) for name, value in arguments[1].items()}
+        args = [self.resolve(value) for value in arguments[0]]
+        kwargs = {name: self.resolve(value) for name, value in arguments[1].items()}
         if site == _ATTENTION:
             function = args.pop(0)
+        elif site == _PASSED:
+            function, _, *args = args
         else:
             function = self.override if site == OVERRIDE else self.patches[site].function
         self._opaque[id(function)] = function
         return _swapped(function(*args, **kwargs), self.options, _HANDED_BACK)
 
-    def _live(self, value: Any) -> Any:
+    def resolve(self, value: Any) -> Any:
         if isinstance(value, Constant):
             return value.value() if type(value.value) is weakref.ref else value.value
+        if isinstance(value, Passed):
+            return self._functions.originals[value.number.value]  # type: ignore[call-overload]
+        if type(value) is dict:
+            return {name: self.resolve(item) for name, item in value.items()}
         if not isinstance(value, Options):
-            return {name: self._live(item) for name, item in value.items()} if type(value) is dict else value
+            return super().resolve(value)
         if value.copy is None:
             self.options.update(value.added)
             return self.options
@@ -129,18 +158,30 @@ class _Run:
         self._options = call.options
         self._exports: list[tuple[Site, dict[str, Any]]] = []
         self._converted: list[str] = []
+        self._functions: dict[int, tuple[Any, Passed]] = {}
         self._bindings = recorder.bindings if recorder else Bindings()
         self._is_exact = cache(partial(attention.is_exact, bindings=self._bindings))
 
-    def effects(self) -> Effects:
+    def outcome(self) -> Any:
         call, shown = self._call, self._stubs()
         shown |= {"block": call.options["block"]} if "block" in call.options else {}
         self._options = options = WatchedOptions(shown, {*shown, "block"}, call)
         try:
-            result = call.module(*call.args, **call.kwargs, transformer_options=options)
-            return Effects(result, options.written, self._exports, self._converted)
+            return Effects(self._call_block(), options.written, self._exports, self._converted)
         finally:
             options.clear()  # A pack may keep the dict, and the stubs would keep the block alive.
+
+    def _call_block(self) -> Any:
+        call, rebuilt = self._call, partial(lower, options=self._options, stub=self._stub, made=self._functions)
+        options = {_OPTIONS: self._options} if call.takes_options else {}
+        try:
+            return call.module(*map(rebuilt, call.args), **{k: rebuilt(v) for k, v in call.kwargs.items()}, **options)
+        finally:
+            self._functions.clear()
+
+    def _stub(self, function: Passed) -> Callable[..., Any]:
+        """The options go along, because the function may hold the live ones and must see what the block wrote."""
+        return partial(self._break, _PASSED, function, self._options)
 
     def _stubs(self) -> dict[str, Any]:
         patches = self._call.patches
@@ -152,10 +193,15 @@ class _Run:
         return _swapped(result, _HANDED_BACK, self._options)
 
     def _mark(self, value: Any) -> Any:
-        if not _is_options(value):
-            return {name: self._mark(item) for name, item in value.items()} if type(value) is dict else value
+        if symbol := self._call.symbol_for(value):
+            return symbol
+        return {name: self._mark(item) for name, item in value.items()} if type(value) is dict else value
+
+    def symbol_for(self, value: Any) -> Options | Passed | None:
         if value is self._options:
             return Options(None, _added(value))
+        if not _is_options(value):
+            return self._functions.get(id(value), (None, None))[1]
         if not self._copies or self._copies[-1] is not value:
             self._copies.append(value)
         return Options(len(self._copies), _added(value), dict.__contains__(value, "patches"))
@@ -181,7 +227,8 @@ class _Run:
     def _overridden(self, function: Any, *args: Any, **kwargs: Any) -> Any:
         call = self._call
         if call.override is None:
-            return self._attend(function, *args, **kwargs)
+            function, settings = attention.preferred(sys._getframe(1)) or (function, {})
+            return self._attend(function, *args, **settings | kwargs)
         if call.picks_attention and (result := self._chosen(call.override, (function,), args, kwargs)) is not None:
             return result
         return self._break(OVERRIDE, _by_reference(function), *args, **kwargs)
@@ -220,14 +267,12 @@ class _Resumed(_Run):
         self._has_stubs = True
         self._live = {name: call.options[name] for name in (*SLOTS, OVERRIDE) if name in call.options}
 
-    def result(self) -> Any:
-        call = self._call
-        call.options.update(self._stubs())
+    def outcome(self) -> Any:
+        self._call.options.update(self._stubs())
         try:
-            return call.module(*call.args, **call.kwargs, transformer_options=call.options)
+            return self._call_block()
         finally:
             self.remove_stubs()
-            call._resumed = None
 
     def remove_stubs(self) -> None:
         self._has_stubs = False

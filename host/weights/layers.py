@@ -12,8 +12,11 @@ def is_quantized(layer: nn.Module) -> bool:
     return isinstance(layer, comfy.ops.fp8_ops.Linear) or "scale_weight" in layer._parameters
 
 
-def goes_round_layers(module: nn.Module) -> bool:
-    return "linear_input_act" in getattr(getattr(type(module).forward, "__code__", None), "co_names", ())
+def layer_functions() -> list[tuple[object, str]]:
+    """`linear_input_act` fuses an activation into a quantised GEMM, for which it casts the layer's weights itself."""
+    import comfy.ops
+
+    return [(comfy.ops, "linear_input_act")] if hasattr(comfy.ops, "linear_input_act") else []
 
 
 def weight_functions(layer: nn.Module) -> list[Any]:

@@ -1,0 +1,205 @@
+"""Turns a block's calls of live layers and of library kernels into operations and graph breaks.
+
+The interceptions are installed only while the block's own code runs. Patches, layers and guards see the originals.
+"""
+
+import sys
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from enum import Enum
+from functools import partial
+from types import FrameType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from ..graph.fallback import Reason, Untrusted
+from ..graph.recorder import Recorder
+from ..graph.sizes import Size
+from ..graph.swap import intercepting
+from ..graph.tape import call_layer
+from ..graph.tree import PLAIN, Constant, Leaf, flatten
+from ..register_comfy import gguf, kitchen
+from ..register_comfy.sources import is_vouched_for
+from .call import Call, OnBreak
+from .context import Context
+from .guards.trust import Trust
+from .layers import redirected
+from .layout import stock_arguments
+from .live import LiveLayers, Way
+
+Function = Callable[..., Any]
+PartsUnder = Callable[[nn.Module, str], AbstractContextManager[None]]
+"""Redirects the parts inside the block's descendant at a path, so that they replay while untrusted code calls them."""
+
+BIND_AGAIN = Reason("one of its layers is passed to another")
+"""That layer is a called one from now on, so the next attempt can succeed."""
+
+
+class LayerSite(NamedTuple):
+    """The graph break at which a layer is called, or is passed to one of the host's `layer_functions`."""
+
+    path: str
+    function: Function | None = None
+
+
+class Interceptor:
+    def __init__(self, call: Call, live: LiveLayers, context: Context, parts_under: PartsUnder) -> None:
+        self._call, self._live, self._context, self._parts_under = call, live, context, parts_under
+
+    @contextmanager
+    def installed(self, on_break: OnBreak, recorder: Recorder | None) -> Iterator[OnBreak]:
+        """Around the block's own code. Yields the function to which that code must report its graph breaks."""
+        with _Pass(self._call, self._live, self._context, on_break, recorder) as active:
+            yield active.on_break
+
+    def only_reads(self, site: Any) -> bool:
+        """Whether the graph break is a plain layer, which neither keeps nor edits its input."""
+        return isinstance(site, LayerSite) and self._live.ways[site.path] is Way.FOREIGN
+
+    def invoke(self, site: Any, arguments: Any) -> Any:
+        """Calls the untrusted code at a graph break."""
+        if not isinstance(site, LayerSite):
+            return self._call.invoke(site, arguments)
+        resolve, layer = self._call.resolve, self._live.by_path[site.path]
+        args, kwargs = stock_arguments(*arguments)
+        args, kwargs = tuple(map(resolve, args)), {name: resolve(each) for name, each in kwargs.items()}
+        around: AbstractContextManager[None] = nullcontext()
+        if layer._modules:
+            around = self._parts_under(layer, site.path)
+        elif gguf.is_packed(layer) and not gguf.refusal(layer):
+            around = gguf.producing(layer, self._context.engine.kernel_for(gguf.produce_weight))
+        with around:
+            return (site.function or layer._call_impl)(*args, **kwargs)
+
+
+class _Pass:
+    """The interceptions for one pass through the block's own code."""
+
+    def __init__(
+        self, call: Call, live: LiveLayers, context: Context, on_break: OnBreak, recorder: Recorder | None
+    ) -> None:
+        self._call, self._live, self._policy, self._on_break = call, live, context.policy, on_break
+        self._recorder: Any = recorder
+        self._stack = ExitStack()
+
+    def __enter__(self) -> "_Pass":
+        live, install, recorder = self._live, self._stack.enter_context, self._recorder
+        for path, layer in live.by_path.items():
+            if path in live.breaks:
+                install(redirected(layer, partial(self._break, LayerSite(path))))
+            elif recorder and path in live.converted:
+                install(gguf.producing(layer, self._record_weight))
+            elif recorder:
+                install(redirected(layer, partial(self._record, layer, None)))
+            for part in list(layer.modules())[1:] if recorder else ():
+                install(redirected(part, partial(self._refuse, part)))
+        for owner, name in self._policy.layer_functions() if live.by_path else ():
+            if not self._policy.trust.owner(getattr(owner, name)):
+                install(intercepting(owner, name, self._through))
+        for owner, name in kitchen.functions() if recorder else ():
+            install(intercepting(owner, name, partial(kitchen.record, recorder.as_operation)))
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._stack.close()
+
+    @contextmanager
+    def _removed(self) -> Iterator[None]:
+        self._stack.close()
+        try:
+            yield
+        finally:
+            with self._recorder.paused() if self._recorder else nullcontext():
+                self.__enter__()
+
+    def on_break(self, site: Hashable, arguments: Any) -> Any:
+        with self._removed():
+            return self._on_break(site, arguments)
+
+    def _through(self, function: Function, /, *args: Any, **kwargs: Any) -> Any:
+        """A host function that is passed layers, and may use their weights without calling them."""
+        live, given = self._live, [*args, *kwargs.values()]
+        paths = [path for path, layer in live.by_path.items() if any(layer is each for each in given)]
+        path = max(paths, key=live.ways.__getitem__, default=None)
+        if path in live.breaks:
+            return self._break(LayerSite(path, function), *args, **kwargs)
+        if self._recorder and args and path is not None and path not in live.converted:
+            return self._record(args[0], function, *args[1:], **kwargs)
+        return function(*args, **kwargs)
+
+    def _break(self, site: LayerSite, /, *args: Any, **kwargs: Any) -> Any:
+        symbol_for, way = self._call.symbol_for, self._live.ways[site.path]
+        if not all(symbol_for(each) or _is_immutable(each) for each in (*args, *kwargs.values())):
+            with self._removed():  # A replay would lose an edit of that argument, so the tripwire has to stop this.
+                return (site.function or self._live.by_path[site.path]._call_impl)(*args, **kwargs)
+        passed = tuple([symbol_for(each) or each for each in args]), {k: symbol_for(v) or v for k, v in kwargs.items()}
+        with self._recorder.lending() if self._recorder and way is Way.FOREIGN else nullcontext():
+            return self.on_break(site, passed)
+
+    def _refuse(self, part: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        """No guard covers the modules inside a graph break."""
+        self._recorder.fall_back(Reason(f"the block itself calls a {type(part).__name__} inside that"))
+        return part._call_impl(*args, **kwargs)
+
+    def _record(self, layer: nn.Module, function: Function | None, /, *args: Any, **kwargs: Any) -> Any:
+        recorder, given = self._recorder, [layer, *args, *kwargs.values()]
+        read = [path for path, module in self._live.others.items() if any(module is each for each in given)]
+        leaves = [path for path in read if path and not self._live.others[path]._modules]
+        with self._removed():
+            if read != leaves or not all(isinstance(v, (Tensor, nn.Module)) or _is_plain(v) for v in given):
+                recorder.fall_back(Reason(f"a {type(layer).__name__} is passed more than tensors and numbers"))
+            elif leaves:
+                for path in leaves:
+                    self._live.call_from_now_on(path)
+                recorder.fall_back(BIND_AGAIN)
+            else:
+                passed = tuple(map(_as_leaf, args)), {name: _as_leaf(each) for name, each in kwargs.items()}
+                form, inputs = flatten((*passed, Constant(function)) if function else passed, int)
+                callers = _Callers(recorder, self._policy.trust)
+                return recorder.call_as_one_operation(call_layer, layer, Constant(form), *inputs, mode=callers)[0]
+            return function(layer, *args, **kwargs) if function else layer._call_impl(*args, **kwargs)
+
+    def _record_weight(self, layer: nn.Module, request: Constant) -> list[Tensor]:
+        gguf.add_bindings(layer, self._recorder.bindings)
+        return self._recorder.call_as_one_operation(gguf.produce_weight, layer, request)
+
+
+def _is_plain(value: Any) -> bool:
+    return type(value) in PLAIN or type(value) is Size
+
+
+def _is_immutable(value: Any) -> bool:
+    """Tensors count, because the journal follows writes into them."""
+    if type(value) in (tuple, torch.Size):
+        return all(map(_is_immutable, value))
+    return _is_plain(value) or isinstance(value, (Tensor, Enum))
+
+
+def _as_leaf(value: Any) -> Any:
+    return Leaf(value) if isinstance(value, nn.Module) else value
+
+
+class _Callers(TorchFunctionMode):
+    """Looks at the code that a layer runs, such as ComfyUI's casting functions, which a capture would skip."""
+
+    def __init__(self, recorder: Recorder, trust: Trust) -> None:
+        super().__init__()
+        self._recorder, self._trust = recorder, trust
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        frame: FrameType | None = sys._getframe(1)
+        owner, frames = None, []
+        while frame and frame.f_code is not call_layer.__code__:
+            frames.append(frame)
+            space = frame.f_globals
+            if str(space.get("__name__")).partition(".")[0] not in sys.stdlib_module_names:
+                self._recorder.bindings.add_code(frame.f_code, space)
+                if not (owner or is_vouched_for(frame.f_code)):
+                    owner = self._trust.untrusted(space.get("__file__") or frame.f_code.co_filename)
+            frame = frame.f_back
+        if owner and not self._recorder.interrupts.include(frames):
+            self._recorder.fall_back(Untrusted(f"code from {owner} runs inside the block", pack=owner))
+        return function(*args, **(kwargs or {}))
