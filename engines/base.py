@@ -48,6 +48,8 @@ class Executable(ABC):
 
     fuses = saves_launches = True
     """The second is about a capture at the recorded size."""
+    needs_rehearsal = False
+    """Whether it runs code that must be tried before a capture, and so cannot join a full graph."""
 
     @abstractmethod
     def bind(self, derived: DerivedWeights) -> Runner:

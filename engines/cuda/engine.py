@@ -18,7 +18,7 @@ from .budget import budget
 from .dispatch import Function
 from .eager import SharedPlans
 from .kernels import KERNELS
-from .live import LiveExecutable
+from .live import LiveExecutable, needs_rehearsal
 from .passes import activations, fp8, fuse, images, residuals, tidy, two_level, writes
 from .plan import arithmetic, full_graph_plan, piece_plan
 from .runner import CudaExecutable, CudaRunner, by_hand
@@ -113,9 +113,7 @@ class CudaEngine(Engine):
                     costs_speed=True,
                 )
             )
-        executable = (
-            LiveExecutable if calls(graph, "call_layer", "produce_weight") and self._capturing else CudaExecutable
-        )
+        executable = LiveExecutable if self._capturing and needs_rehearsal(graph) else CudaExecutable
         return executable(graph, piece_plan(graph, operations, self._capturing), self.kernels(), self._notes, remarks)
 
     def adopt(self, kind: Hashable, operation: Operation, inputs: Sequence[torch.Tensor]) -> Operation | None:
