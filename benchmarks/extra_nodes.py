@@ -5,10 +5,12 @@ import itertools
 from collections.abc import Callable
 from typing import Any
 
+import comfy.model_management
 import comfy.sd
 import torch
 from comfy.ldm.modules.attention import optimized_attention
 
+from onediff_comfy.host.status.timing import Instant
 from onediff_comfy.runner.bench.timing import Discard
 from onediff_comfy.runner.standins.transformers import TRANSFORMERS, conditioning
 from onediff_comfy.runner.standins.zoo.nodes import NODES
@@ -105,5 +107,12 @@ def seeded_video(frames: int, height: int, width: int) -> Any:
 
 
 @as_node
-def seeded_picture(side: int) -> Any:
-    return torch.rand(1, side, side, 3, generator=torch.Generator().manual_seed(0))
+def upscale_one_tile(upscale_model: Any, image: torch.Tensor) -> Any:
+    """Calls the network as Upscale Image does. A quick one is called four times, and each call counts as a step."""
+    comfy.model_management.load_models_gpu([upscale_model.patcher], force_full_load=True)
+    tile = image.movedim(-1, -3).to(upscale_model.patcher.load_device)
+    step_ends.append(Instant(tile.device))
+    for _ in range(4 if sum(each.numel() for each in upscale_model.model.parameters()) < 1e7 else 1):
+        result = upscale_model(tile)
+        step_ends.append(Instant(tile.device))
+    return result[..., :256, :256].cpu()

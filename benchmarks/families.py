@@ -1,4 +1,4 @@
-"""Runs every tiny denoiser and VAE of the zoo at two sizes, with and without our nodes, and prints a table.
+"""Runs every tiny denoiser, VAE and upscaler of the zoo at two sizes, with and without our nodes, and prints a table.
 
 Without a GPU, the `cuda` engine's passes run on their plain torch forms. It fails if any result differs from stock's.
 """
@@ -15,12 +15,13 @@ sys.path.append(str(ROOT / "tests"))
 
 from onediff_comfy.runner.headless import Headless  # noqa: E402
 from onediff_comfy.runner.standins.zoo.denoisers import DENOISERS  # noqa: E402
+from onediff_comfy.runner.standins.zoo.upscalers import UPSCALERS  # noqa: E402
 from onediff_comfy.runner.standins.zoo.vaes import VAES  # noqa: E402
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", default=[*DENOISERS, *VAES], help="NAME or NAME:int8")
+    parser.add_argument("names", nargs="*", default=[*DENOISERS, *VAES, *UPSCALERS], help="NAME or NAME:int8")
     names, comfyui = parser.parse_args().names, Headless()
     import pytest
 

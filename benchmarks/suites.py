@@ -119,10 +119,11 @@ def _from_the_zoo(name: str, size: str, seed: int) -> Prompt:
     return _sped_up(zoo.sampling(name, size, 0, steps=4, seed=seed), "ModelSpeedup", "model")
 
 
-def _upscale(size: str, seed: int) -> Prompt:
-    nodes = {"loader": node("UpscaleModelLoader", model_name=f"{size}_upscaler_x4.safetensors")}
-    nodes["picture"] = node("SeededPicture", side=1024 if size == "full" else 64)
-    nodes["base"] = node("ImageUpscaleWithModel", image=["picture", 0])
+def _upscale_with(name: str, side: int, frames: int, size: str, seed: int) -> Prompt:
+    """With no `frames`, it calls the network on one tile and leaves out the node's tiling and blending."""
+    side = side if size == "full" else side // 16
+    nodes = zoo.upscaling(name, size, side, side, frames or 1)
+    nodes["base"]["class_type"] = "ImageUpscaleWithModel" if frames else "UpscaleOneTile"
     return _sped_up(nodes, "UpscaleModelSpeedup", "upscale_model")
 
 
@@ -211,8 +212,20 @@ SUITES: dict[str, dict[str, Work]] = {
     "found": {
         name: Work(name, partial(_from_the_zoo, name), is_alone=True)
         for name in ("Krea2", "LTXAV", "MiniMaxH3", "WAN21_T2V", "wan22_vae", "ltx_vae")
+    },
+    "upscalers": {
+        name: Work(title, partial(_upscale_with, "ESRGAN", side, frames), is_alone=True)
+        for name, title, side, frames in [
+            ("esrgan", "A 4x ESRGAN on 1024x1024", 1024, 1),
+            ("esrgan_512", "A 4x ESRGAN on 512x512", 512, 1),
+            ("esrgan_video", "A 4x ESRGAN on 16 frames of 352x352", 352, 16),
+        ]
     }
-    | {"esrgan": Work("A 4x ESRGAN on 1024x1024", _upscale, is_alone=True)},
+    | {
+        name: Work(f"{name} on one tile", partial(_upscale_with, name, 512, 0), is_alone=True)
+        for name, entry in zoo.UPSCALERS.items()
+        if entry.full is not None
+    },
     "pipelines": {"diffusers": Work("Diffusers' SDXL ControlNet img2img", _diffusers, is_alone=True)},
 }
 WORKS = {name: work for suite in SUITES.values() for name, work in suite.items()}

@@ -41,7 +41,7 @@ def start(row: str, flags: list[str], works: list[str], options: argparse.Namesp
 
     from onediff_comfy.engines.cuda import choice
     from onediff_comfy.runner.bench.lora import write_lora
-    from onediff_comfy.runner.standins.zoo import building
+    from onediff_comfy.runner.standins.zoo import building, upscalers
 
     # The autotuner's timings go beside this side's compiled kernels, while the test models stay in the shared cache.
     choice.cache_folder = lambda: Path(os.environ["CUDA_CACHE_PATH"]).parent
@@ -61,8 +61,9 @@ def start(row: str, flags: list[str], works: list[str], options: argparse.Namesp
     comfyui.object_info()
     # The zoo's weights are drawn now, so that no first run pays for that.
     building.load_model, building.load_vae = map(functools.cache, (building.load_model, building.load_vae))
+    upscalers.load_upscaler = functools.cache(upscalers.load_upscaler)
     for loader in (_prompt(name).get("loader", {}) for name in works):
-        if loader.get("class_type") in ("ZooModel", "ZooVae"):
+        if loader.get("class_type") in ("ZooModel", "ZooVae", "ZooUpscaler"):
             comfyui.run({"loader": loader, "end": node("Discard", value=["loader", 0])})
     gc.collect()
     if row == "fp32":

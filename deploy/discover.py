@@ -13,14 +13,25 @@ def has_code_and_layers(module: nn.Module) -> bool:
 
 
 def block_classes(network: nn.Module) -> set[type]:
-    """A `Sequential` also chains the parts of one small layer, so there a class has to repeat."""
-    kinds: set[type] = set()
-    in_chains: Counter[type] = Counter()
+    """Returns the classes that stand in a `ModuleList` or repeat in a `Sequential`.
+
+    A `Sequential` also chains the parts of one small layer, hence the repetition. Without either, the classes that
+    repeat among the network's own attributes are taken.
+    """
+    listed: set[type] = set()
+    chained: Counter[type] = Counter()
     for module in network.modules():
-        children = [type(child) for child in module.children() if has_code_and_layers(child)]
-        kinds.update(children if isinstance(module, nn.ModuleList) else ())
-        in_chains.update(children if isinstance(module, nn.Sequential) else ())
-    return kinds | {kind for kind, count in in_chains.items() if count > 1}
+        listed.update(_child_classes(module) if isinstance(module, nn.ModuleList) else ())
+        chained.update(_child_classes(module) if isinstance(module, nn.Sequential) else ())
+    return listed | _repeated(chained) or _repeated(Counter(_child_classes(network)))
+
+
+def _child_classes(module: nn.Module) -> list[type]:
+    return [type(child) for child in module.children() if has_code_and_layers(child)]
+
+
+def _repeated(counts: Counter[type]) -> set[type]:
+    return {kind for kind, count in counts.items() if count > 1}
 
 
 def outermost(

@@ -27,8 +27,10 @@ class Layers:
 
     @contextmanager
     def replaying_under(self, module: nn.Module, prefix: str) -> Iterator[None]:
+        """Redirects the blocks under `module`, or a network that is itself the only block."""
+        is_the_block = not self._with_parts and not prefix and self._context.policy.is_block("", module)
         with ExitStack() as stack:
-            for path, layer in self._outermost(module, prefix):
+            for path, layer in [("", module)] if is_the_block else self._outermost(module, prefix):
                 if vars(layer).get(REDIRECT) is None:
                     self._context.report.found.update([] if prefix else [path])
                     if path not in self._deployed or self._deployed[path].module is not layer:

@@ -23,7 +23,7 @@ def name_of(function: Any) -> str:
 
 
 def changes_nothing(function: Any, kwargs: dict[str, Any]) -> bool:
-    if function is F.dropout:
+    if function in (F.dropout, F.dropout2d):
         return not kwargs["training"] or kwargs["p"] == 0
     return name_of(function) in _METADATA and getattr(function, "__name__", "") != "__set__"
 
@@ -68,13 +68,33 @@ def is_unrepeatable(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     if function is F.embedding:
         return kwargs["max_norm"] is not None
     if function is torch.Tensor.__getitem__:
-        indices = args[1] if isinstance(args[1], tuple) else (args[1],)
-        return any(isinstance(index, (torch.Tensor, list)) for index in indices)
+        return not all(map(_is_a_gather, advanced_indices(args[1])))
     if function is torch.where:
         return len(args) + len(kwargs) == 1
     if name_of(function) in _TAKE_NUMBERS:
         return any(isinstance(item, torch.Tensor) and item.ndim == 0 for item in _leaves((*args, *kwargs.values())))
     return name_of(function) == "repeat_interleave" and isinstance((*args[1:], kwargs.get("repeats"))[0], torch.Tensor)
+
+
+def on_device(device: torch.device, args: Any, kwargs: Any, *, is_factory: bool) -> tuple[Any, dict[str, Any]]:
+    """Returns the arguments with which a call that ran on the CPU runs on `device` instead.
+
+    A block may build a mask from scratch on the CPU and then upload it. A replay builds it where it is needed.
+    """
+    args = tuple(device if isinstance(each, torch.device) or each == "cpu" else each for each in args)
+    return args, {**kwargs, "device": device} if is_factory or "device" in kwargs else kwargs
+
+
+def advanced_indices(index: Any) -> list[Any]:
+    """Returns the tensors and lists in an index, which make its result a copy."""
+    return [
+        each for each in (index if isinstance(index, tuple) else (index,)) if isinstance(each, (torch.Tensor, list))
+    ]
+
+
+def _is_a_gather(index: Any) -> bool:
+    """A mask's values decide the result's shape, a scalar is read on the CPU, and a list is uploaded."""
+    return isinstance(index, torch.Tensor) and index.ndim > 0 and index.dtype in (torch.int32, torch.int64)
 
 
 # These accept a tensor with no dimensions where a number is expected, and read it on the host.

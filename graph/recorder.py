@@ -236,7 +236,8 @@ class Recorder(TorchFunctionMode):
             pure, targets = forms[0], args[: effects.count_of_targets(function)]
         else:
             targets = ()
-        if not self._is_pure(pure) or effects.is_unrepeatable(pure, args, kwargs):
+        scatters = assignment and effects.advanced_indices(assignment[0])
+        if scatters or not self._is_pure(pure) or effects.is_unrepeatable(pure, args, kwargs):
             raise Fallback(f"the operation {name} cannot be replayed")
         for target in targets:
             if storage_address(target) in self._guarded:
@@ -342,6 +343,8 @@ class Recorder(TorchFunctionMode):
             made = [self._result(name, item, sources, reads) for item in result]
         else:
             raise Fallback(f"the operation {name} reads a tensor's values in Python")
+        if isinstance(result, torch.Tensor) and result.device != self._device:
+            arguments = effects.on_device(self._device, *arguments, is_factory=not sources)
         op = Op(function, arguments[0], arguments[1], reads, made, self._patch)
         self._sections[-1].ops.append(op)
         for part, value in enumerate(made) if isinstance(made, list) else [(None, made)]:
@@ -357,7 +360,7 @@ class Recorder(TorchFunctionMode):
         return bool(op.args[1] == fx.node.map_aggregate(index, lambda each: getattr(each, "expression", each)))
 
     def _result(self, name: str, tensor: torch.Tensor, sources: list[torch.Tensor], reads: list[Value]) -> Value:
-        if tensor.device != self._device:
+        if tensor.device != self._device and not (tensor.is_cpu and all(source.is_cpu for source in sources)):
             raise Fallback(f"the operation {name} leaves {self._device}")
         for source, value in zip(sources, reads, strict=True):
             # Tensors with no values all have the address 0.
@@ -392,6 +395,7 @@ class Recorder(TorchFunctionMode):
 
     def _track(self, tensor: Any, storage: Storage) -> Value:
         spec = Spec.of(tensor) if isinstance(tensor, torch.Tensor) else None
+        spec = spec._replace(device=self._device) if spec and storage.is_owned else spec
         value = Value(next(self._numbers), spec, storage, storage.writes)
         self._values[id(tensor)] = (weakref.ref(tensor), value)
         return value
@@ -413,6 +417,8 @@ class Recorder(TorchFunctionMode):
     def _hand_on(self, tree: Any) -> Hashable:
         def number(tensor: torch.Tensor) -> int:
             value = self._value(tensor)
+            if value.spec.device != tensor.device:
+                raise Fallback(f"the block hands out a tensor on {tensor.device}")
             if value.weight:
                 raise Fallback(f"the block hands out its weight {value.weight[1]}")
             value.storage.is_owned &= self._is_lending

@@ -227,6 +227,7 @@ class Accelerator:
                 if needs_graphs and not deployment.context.source.saves_host_time:
                     self._require_graphs(tokens)
                 stack.enter_context(allocations.unrecorded())
+                stack.enter_context(self.family.prepared(root))
             except Fallback as fallback:
                 self.fall_back(fallback.reason)
             except _SLIPS as error:

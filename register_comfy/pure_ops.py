@@ -29,6 +29,7 @@ _NAMES = """
     view reshape flatten unflatten permute transpose t movedim squeeze unsqueeze expand expand_as view_as
     repeat tile repeat_interleave chunk split split_with_sizes unbind narrow flip roll cat concat concatenate stack
     contiguous clone detach to type type_as float half bfloat16 double bool
+    adaptive_max_pool2d unfold fold grid_sample index_select gather meshgrid log2
     arange zeros ones full empty zeros_like ones_like full_like new_zeros new_ones
 """.split()
 

@@ -99,7 +99,7 @@ def _fastest(timings: Timings) -> str:
 @functools.cache
 def _timings(device: torch.device, shape: ShapeClass, under_fast: bool) -> Timings:
     with torch.cuda.device(device.index if device.type == "cuda" else -1):
-        if not (launch.has_fast_dot(shape.dtype) or (shape.tunable is CHAIN and launch.convolves_in_tf32())):
+        if not launch.has_fast_dot(torch.float16 if shape.tunable is CHAIN and device.type == "cuda" else shape.dtype):
             return {TORCH: 0.0}
         table = _table(file := _file(device))
         label = f"{shape}{' under --fast' * under_fast}"

@@ -325,6 +325,14 @@ def attention(q: Tensor, k: Tensor, v: Tensor, scale: float | None, mask: Tensor
     return attend(q, k, v, mask, scale)
 
 
+def window_attention(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, mask: Tensor | None) -> Tensor:
+    """Unscaled attention with a `bias` on the scores. `mask` is added to the scores of each image's windows."""
+    scores = q @ k.mT + bias
+    if mask is not None:
+        scores = (scores.unflatten(0, (-1, mask.shape[1])) + mask).flatten(0, 1)
+    return scores.softmax(-1) @ v
+
+
 def wide_attention(q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> Tensor:
     """With heads too wide for flash attention, as in a VAE."""
     return attention(q, k, v, scale)

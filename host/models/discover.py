@@ -8,6 +8,7 @@ from torch import nn
 
 from ...deploy.discover import block_classes, has_code_and_layers, outermost
 from ...deploy.proxy import Kind
+from ...deploy.segments import Segment
 from ...graph.fallback import Fallback
 from .family import Family
 from .meter import Meter
@@ -15,13 +16,14 @@ from .meter import Meter
 _LABEL = "layer_id"
 
 
-def family_of(network: nn.Module, name: str, title: str | None = None) -> Family:
-    """Raises `Fallback` if it has no blocks."""
-    if not (kinds := block_classes(network)):
+def family_of(network: nn.Module, name: str, title: str | None = None, *, may_be_a_block: bool = False) -> Family:
+    """Describes `network`. One without blocks raises `Fallback`, unless it `may_be_a_block` itself."""
+    if not (kinds := block_classes(network)) and not may_be_a_block:
         raise Fallback(f"{type(network).__name__} has no list of blocks")
 
     # A patch may swap a block's class at any time, so a block is also known by its path.
     meter, paths = Meter(), {path for path, _ in outermost(network, lambda _, module: type(module) in kinds)}
+    paths, kinds = paths if kinds else {""}, {*kinds, Segment}
     return Family(
         name,
         recognises=lambda network: True,

@@ -1,6 +1,7 @@
 """What the host has to know about one kind of model. Only a family's record names its classes and arguments."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,6 +26,8 @@ class Family:
     """How the arithmetic of the named method is spread over the network's layers."""
     measured: Callable[[nn.Module, str, Callable[[], Any]], Any] = lambda network, method, call: call()
     """Runs a call of the named method, and takes from it whatever `work` needs."""
+    prepared: Callable[[nn.Module], AbstractContextManager[Any]] = nullcontext
+    """Brings the network into a form that can be recorded, for one call."""
     title: str | None = None
     """What the status calls it, if not `name`."""
     arguments: tuple[str, ...] = ()

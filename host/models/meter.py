@@ -40,6 +40,7 @@ class Meter:
         if method in self._work and self._work[method][0] == current_run():
             return call()
         blocks = {block: path for path, block in reversed(list(outermost(network, _is_block)))}
+        blocks = {network: ""} if _is_redirected(network) else blocks
         if not any(map(_is_redirected, blocks)):
             return call()
         counts: Counter[str] = Counter()

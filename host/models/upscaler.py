@@ -1,18 +1,22 @@
 """The hook into an upscale model: a copy of spandrel's descriptor, whose network is hooked."""
 
 import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
 
+from ...deploy.segments import IsBlock, segmented
 from ...graph.fallback import Fallback
 from .. import pace
 from ..accelerator import SMALL_TILE, Accelerator, or_stock
 from ..settings import Settings
 from ..weights.dynamic import is_dynamic
 from ..weights.version import weight_version
-from . import discover
+from . import discover, span
 from .family import FOREIGN_KIND
 from .hooked import Hook, hooked
 
@@ -33,11 +37,17 @@ def hook(descriptor: Any, settings: Settings) -> Hook:
 
     if not isinstance(root := getattr(descriptor, "_model", None), nn.Module):
         raise Fallback("it is not one of ComfyUI's own upscale models", summary=FOREIGN_KIND)
-    accelerator = Accelerator(
-        discover.family_of(root, "Upscaler"), settings, manager.get_torch_device(), descriptor.dtype
-    )
+    family = discover.family_of(root, "Upscaler", may_be_a_block=True)
+    family = replace(family, prepared=partial(_prepared, family.is_block))
+    accelerator = Accelerator(family, settings, manager.get_torch_device(), descriptor.dtype)
     run = partial(_run, accelerator, is_dynamic(getattr(descriptor, "patcher", None)), descriptor.scale)
     return Hook(["__call__"], run)
+
+
+@contextmanager
+def _prepared(is_block: IsBlock, network: nn.Module) -> Iterator[None]:
+    with span.stateless(network), segmented(network, is_block):
+        yield
 
 
 def _run(

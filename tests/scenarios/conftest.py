@@ -77,8 +77,8 @@ def compiled(monkeypatch):
     """Counts the calls in the graphs that the engine has fused."""
     counts, fuse = Counter(), cuda_engine.fuse
 
-    def counting(graph):
-        fuse(graph)
+    def counting(graph, wins):
+        fuse(graph, wins)
         counts.update(name_of(node.target) for node in graph.nodes if node.op == "call_function")
 
     monkeypatch.setattr(cuda_engine, "fuse", counting)

@@ -62,7 +62,7 @@ def test_an_upscalers_narrow_last_tile_runs_as_stock_and_counts_by_its_size(rig,
     monkeypatch.setattr(pace, "is_small", lambda x: x.shape[2] * x.shape[3] < 1000)
     (run,) = rig.follows(upscaled("tiny_upscaler_x4.safetensors", (520, 8)), in_graphs=False, dtype=torch.float32)
     (report,) = run.reports
-    assert report.replays == 2 and not report.reasons and "too small to keep this GPU busy" in report.line()
+    assert report.replays == 3 and not report.reasons and "too small to keep this GPU busy" in report.line()
     assert 0 < report.stock_calls < 0.1
 
 
@@ -72,7 +72,7 @@ def test_an_upscaler(rig, compiled, monkeypatch):
     workflows = upscaled(files[0], (32, 32)), upscaled(files[1], (32, 32)), upscaled(files[1], (40, 24))
     runs = rig.follows(*workflows, in_graphs=False, dtype=torch.float32)
     assert [(run.reports[0].model, run.reports[0].in_graphs, run.recordings) for run in runs] == [
-        ("Upscaler", 2, count) for count in (1, 0, 0)
+        ("Upscaler", 3, count) for count in (2, 0, 0)
     ]
     assert compiled["add_bias"] and not compiled["leaky_relu"]
 

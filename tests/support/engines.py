@@ -5,14 +5,15 @@ import torch
 
 from onediff_comfy.engines.cuda import choice
 from onediff_comfy.engines.cuda.engine import CudaEngine
+from onediff_comfy.engines.cuda.tunables import CHAIN
 
 
 def timings(device, shape, under_fast):
     """Replaces the autotuner, which a CPU cannot run and tests that share a GPU would spoil.
 
-    Our attention and projections win, and the two-level kernels lose.
+    Our attention, projections and chains win. The two-level kernels and lone fp32 convolutions lose.
     """
-    if shape.tunable.operation.__name__.startswith("two_level"):
+    if shape.tunable.operation.__name__.startswith("two_level") or "convolution" in shape.sizes:
         return {"torch": 1.0}
     return {"torch": 1.0, next(iter(shape.tunable.candidates)): 0.5}
 
@@ -28,6 +29,10 @@ class CudaEngineOnCpu(CudaEngine):
 
     def require(self, device):
         self._choices = choice.Choices(device, choice.setting())
+
+    def _prefers_ours(self, shape):
+        """Outside pytest, as in the coverage run, fp32 convolutions are taken as on a card where our kernel wins."""
+        return (shape.tunable is CHAIN and choice._timings is not timings) or super()._prefers_ours(shape)
 
     def kernels(self):
         return {}

@@ -182,6 +182,36 @@ def two_level_cases(device, dtype=torch.float16):
     }
 
 
+def chain_cases(device):
+    """Name to the arguments of `convolve_chain`. Pixels and channels end inside a tile."""
+    generator = torch.Generator().manual_seed(0)
+
+    def draw(*shape):
+        return torch.randn(shape, generator=generator).to(device)
+
+    def layer(outputs, inputs, upsamples=False, **fields):
+        return fused.ConvLayer(upsamples, draw(outputs, inputs, 3, 3) / (3 * inputs**0.5), draw(outputs), **fields)
+
+    dense = [
+        layer(32, 32, slope=0.2, joins=True),
+        layer(32, 64, residuals=[(0.2, 0)]),
+        layer(32, 32, residuals=[(0.5, 2), (0.2, 0)], is_output=True),
+    ]
+    uneven = [
+        layer(40, 20, slope=3 * draw(40), is_output=True),
+        layer(16, 40, activation="silu")._replace(bias=None),
+        layer(16, 16, slope=draw(1)),
+        layer(3, 16, is_output=True),
+    ]
+    enlarging = [layer(16, 16, True, activation="mish"), layer(32, 16, True, activation="gelu", is_output=True)]
+    return {
+        "dense block": (draw(2, 32, 5, 13), dense),
+        "uneven channels": (draw(1, 7, 20, 9).transpose(1, 2), uneven),
+        "upsampling": (draw(2, 16, 1, 5), enlarging),
+        "single pixels": (draw(130, 16, 1, 1), [layer(32, 16, slope=0.0, is_output=True)]),
+    }
+
+
 def fp8_cases(dtype, device):
     x, weight, bias = cases(dtype, device)["product and geglu"][1]
     gamma, beta = 1 + weight[0], weight[1]

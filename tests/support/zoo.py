@@ -8,13 +8,16 @@ import torch
 
 from onediff_comfy.deploy.report import OUTSIDE
 from onediff_comfy.graph.tree import tensors_in
+from onediff_comfy.host import pace
 from onediff_comfy.runner.bench.timing import Discard
 from onediff_comfy.runner.standins.zoo import prompts
+from onediff_comfy.runner.standins.zoo.upscalers import UPSCALERS
 from onediff_comfy.runner.standins.zoo.vaes import VAES
 
 from .rig import distance, tolerance
 from .shares import of_its_blocks
 
+_NODES = {"model": "ModelSpeedup", "vae": "VaeSpeedup", "upscale_model": "UpscaleModelSpeedup"}
 _schemas = {}
 
 
@@ -37,16 +40,19 @@ def compare(comfyui, name, form="", coding=prompts.decoding):
     if not _schemas:
         comfyui.add_nodes(NODES | {"Discard": Discard})
         _schemas.update(comfyui.object_info())
-    kind, socket = ("VaeSpeedup", "vae") if name in VAES else ("ModelSpeedup", "model")
+    socket = "vae" if name in VAES else "upscale_model" if name in UPSCALERS else "model"
     errors, reports = [], []
     for shape in (0, 1):
-        prompt = coding(name, "tiny", shape) if name in VAES else prompts.sampling(name, "tiny", shape, form=form)
+        if name in UPSCALERS:
+            prompt = prompts.upscaling(name, "tiny", *[(48, 64), (72, 56)][shape])
+        else:
+            prompt = coding(name, "tiny", shape) if name in VAES else prompts.sampling(name, "tiny", shape, form=form)
         wanted, _ = _run(comfyui, prompt)
-        prompt["ours"] = {"class_type": kind, "inputs": {socket: ["loader", 0], "engine": "cuda"}}
+        prompt["ours"] = {"class_type": _NODES[socket], "inputs": {socket: ["loader", 0], "engine": "cuda"}}
         prompt["base"]["inputs"][socket] = ["ours", 0]
         found, report = _run(comfyui, prompt)
         errors += map(distance, found, wanted)
-        report = report if name in VAES else list(map(of_its_blocks, report))
+        report = report if socket != "model" else list(map(of_its_blocks, report))
         reports.append(report or reports[-1])  # A node that passed stock through is cached, and says nothing more.
     return Comparison(
         max(errors),
@@ -61,8 +67,12 @@ def compare(comfyui, name, form="", coding=prompts.decoding):
 
 
 def _run(comfyui, prompt):
-    prompt["base"]["inputs"]["again"] = uuid.uuid4().hex
+    for key in prompt.keys() & {"base", "picture"}:  # RCAN overwrites its input.
+        prompt[key]["inputs"]["again"] = uuid.uuid4().hex
     torch.manual_seed(0)  # Some decoders draw noise.
-    with mock.patch.object(comfyui, "object_info", lambda: _schemas):
+    with (
+        mock.patch.object(comfyui, "object_info", lambda: _schemas),
+        mock.patch.object(pace, "is_small", return_value=False),
+    ):
         result = comfyui.run(prompt)
     return result.sampled.get("base") or tensors_in(result.output("base")), result.reports

@@ -32,6 +32,7 @@ from .two_level import (
 )
 from .upsample_convolve import upsample_convolve
 from .wide_attention import wide_attention
+from .window_attention import window_attention
 
 KERNELS: dict[Callable[..., Any], Callable[..., Any]] = {
     fused.activate: activate,
@@ -64,5 +65,6 @@ KERNELS: dict[Callable[..., Any], Callable[..., Any]] = {
     fused.two_level_linears: two_level_linears,
     fused.upsample_convolve: upsample_convolve,
     fused.wide_attention: wide_attention,
+    fused.window_attention: window_attention,
     gguf.produce_weight: produce_weight,
 }

@@ -34,7 +34,7 @@ class _Planes(NamedTuple):
 def convolve_chain(x: Tensor, layers: Sequence[ConvLayer], *, in_half: bool = True) -> list[Tensor]:
     """With `in_half`, short runs accumulate in fp16, except in a layer that makes the picture itself."""
     batch, channels, height, width = x.shape
-    require(launch.convolves_in_tf32())
+    require(launch.allows_tf32() and launch.has_fast_dot(torch.float16))
     require(0 < batch * height * width << 2 * sum(each.upsamples for each in layers) < 2**26)
     x, outputs = pixels(x), []
     source = _allocate(x, batch * height * width, channels, layers)

@@ -65,10 +65,6 @@ def allows_tf32() -> bool:
     return cudnn.enabled and cudnn.allow_tf32 and os.environ.get("NVIDIA_TF32_OVERRIDE") != "0"
 
 
-def convolves_in_tf32() -> bool:
-    return allows_tf32() and card().generation >= 80
-
-
 def accumulates_in_half(dtype: torch.dtype) -> bool:
     """ComfyUI's `--fast` lets cuBLAS sum in fp16, which on an RTX card is twice as fast as our kernels' fp32."""
     return dtype == torch.float16 and getattr(torch.backends.cuda.matmul, "allow_fp16_accumulation", False)

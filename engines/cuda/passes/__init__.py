@@ -4,7 +4,7 @@ from functools import partial
 
 from torch import fx
 
-from . import chains, heads, images, modulation, tidy, tokens, videos
+from . import chains, heads, images, modulation, tidy, tokens, videos, windows
 from .two_level import Wins
 
 _CLEANUPS = (tidy.free_layouts, tidy.drop_neutral_operands, tidy.drop_copies, tidy.narrow_norms)
@@ -37,6 +37,7 @@ _FUSIONS = (
     tokens.fuse_geglu,
     tokens.merge_projections,
     tokens.fuse_attention,
+    windows.fuse_window_attention,
 )
 
 

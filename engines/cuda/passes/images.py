@@ -29,8 +29,8 @@ def split_convolutions(graph: fx.Graph) -> None:
         if len(spec(x).shape) != 4 or not same_type(node, x, weight, bias or weight):
             continue
         stride, padding, _, groups = map(on_all_axes, geometry)
-        is_half = spec(weight).dtype != torch.float32  # As a GEMM, an fp32 convolution would lose cuDNN's TF32.
-        if is_half and spec(weight).shape[2:] == (1, 1) and (stride, padding, groups) == (1, 0, 1):
+        has_tf32 = spec(x).dtype == torch.float32 and spec(x).device.type == "cuda"  # A GEMM would lose that.
+        if not has_tf32 and spec(weight).shape[2:] == (1, 1) and (stride, padding, groups) == (1, 0, 1):
             call: tuple[Any, ...] = (fused.pointwise, x, weight)
         else:
             laid = insert(node, constants.channels_last, weight, like=weight) if is_weight(weight) else weight

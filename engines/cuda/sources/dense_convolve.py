@@ -137,8 +137,8 @@ def dense_convolve(
     across, row, lane = tl.cdiv(4 * quads, PLANE), tl.arange(0, ROWS), tl.arange(0, PLANE)
     offset = (row % 64 // 16 * 8 + row % 8) * 4 + row // 64 * 2 + row // 8 % 2
     tile, pixel = tl.program_id(0) % across, tl.program_id(0) // across * (ROWS - 2) - 1 + offset
-    clamped = tl.minimum(tl.maximum(pixel, 0), pixels - 1).to(tl.uint32)
-    line, position = (clamped // width.to(tl.uint32)).to(tl.int32), (clamped % width.to(tl.uint32)).to(tl.int32)
+    wrapped = tl.where(pixel < 0, pixels - 1, tl.where(pixel < pixels, pixel, 0)).to(tl.uint32)
+    line, position = (wrapped // width.to(tl.uint32)).to(tl.int32), (wrapped % width.to(tl.uint32)).to(tl.int32)
     y, x = line % height, x + lane[None, :]
     weight += tile * planes * 9 * PLANE * PLANE + lane[None, :] * PLANE + lane[:, None]
     left = tl.zeros((ROWS, PLANE), tl.float32)

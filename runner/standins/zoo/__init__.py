@@ -2,7 +2,21 @@
 
 from .denoisers import DENOISERS, NOT_BUILT
 from .entries import Denoiser, Vae
-from .prompts import decoding, encoding, sampling
+from .prompts import decoding, encoding, sampling, upscaling
+from .upscalers import UPSCALERS, UPSCALERS_NOT_BUILT
 from .vaes import VAES, VAES_NOT_BUILT
 
-__all__ = ["DENOISERS", "NOT_BUILT", "VAES", "VAES_NOT_BUILT", "Denoiser", "Vae", "decoding", "encoding", "sampling"]
+__all__ = [
+    "DENOISERS",
+    "NOT_BUILT",
+    "UPSCALERS",
+    "UPSCALERS_NOT_BUILT",
+    "VAES",
+    "VAES_NOT_BUILT",
+    "Denoiser",
+    "Vae",
+    "decoding",
+    "encoding",
+    "sampling",
+    "upscaling",
+]

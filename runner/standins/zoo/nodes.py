@@ -2,7 +2,9 @@
 
 from typing import Any
 
-from . import building, inputs
+import torch
+
+from . import building, inputs, upscalers
 from .denoisers import DENOISERS
 from .entries import sized
 from .vaes import VAES
@@ -64,4 +66,28 @@ class ZooVae(_ZooNode):
         return (building.load_vae(name, size),)
 
 
-NODES: dict[str, type] = {node.__name__: node for node in (ZooModel, ZooPrompt, ZooLatent, ZooVae)}
+class ZooUpscaler(_ZooNode):
+    RETURN_TYPES = ("UPSCALE_MODEL",)
+
+    @classmethod
+    def INPUT_TYPES(cls) -> dict[str, Any]:
+        return _inputs([*upscalers.UPSCALERS])
+
+    def make(self, name: str, size: str) -> tuple[Any]:
+        return (upscalers.load_upscaler(name, size),)
+
+
+class ZooPicture(_ZooNode):
+    RETURN_TYPES = ("IMAGE",)
+
+    @classmethod
+    def INPUT_TYPES(cls) -> dict[str, Any]:
+        return {"required": dict.fromkeys(("frames", "height", "width"), ("INT", {"min": 1, "max": 8192}))}
+
+    def make(self, frames: int, height: int, width: int) -> tuple[Any]:
+        return (torch.rand(frames, height, width, 3, generator=torch.Generator().manual_seed(0)),)
+
+
+NODES: dict[str, type] = {
+    node.__name__: node for node in (ZooModel, ZooPrompt, ZooLatent, ZooVae, ZooUpscaler, ZooPicture)
+}

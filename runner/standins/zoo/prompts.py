@@ -29,6 +29,15 @@ def encoding(name: str, size: str, shape: int) -> Prompt:
     return prompt | {"decoded": prompt["base"], "base": _node("VAEEncode", vae=["loader", 0], pixels=["decoded", 0])}
 
 
+def upscaling(name: str, size: str, height: int, width: int, frames: int = 1) -> Prompt:
+    return {
+        "loader": _node("ZooUpscaler", name=name, size=size),
+        "picture": _node("ZooPicture", frames=frames, height=height, width=width),
+        "base": _node("ImageUpscaleWithModel", upscale_model=["loader", 0], image=["picture", 0]),
+        "end": _node("Discard", value=["base", 0]),
+    }
+
+
 def _around(base: dict[str, Any], name: str, size: str, shape: int) -> Prompt:
     latent = _node("ZooLatent", name=name, size=size, shape=shape)
     return {"latent": latent, "base": base, "end": _node("Discard", value=["base", 0])}

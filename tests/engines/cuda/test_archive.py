@@ -88,8 +88,12 @@ def test_doctor_launches_exactly_what_a_card_has(generation, set_matmul, monkeyp
 @pytest.mark.parametrize("generation", [86, 120])
 def test_no_kernel_that_accumulates_in_fp16_spills(generation, tmp_path):
     kernels = ("two_level", "attention_fp16")
-    builds = {variant: build for variant, build in builds_for(generation).items() if variant.startswith(kernels)}
-    assert len(builds) == 28
+    builds = {
+        variant: build
+        for variant, build in builds_for(generation).items()
+        if variant.startswith(kernels) or "IN_HALF=True" in variant
+    }
+    assert len(builds) == 29
     for variant, build in builds.items():
         assert "f16.f16.f16.f16" in build["ptx"], variant
         done = assembled(build, f"sm_{generation}", tmp_path / "kernel.ptx", "--verbose")

@@ -158,7 +158,7 @@ def test_fp8_is_close_follows_its_weights_and_takes_the_chosen_layers(engine, pe
     module, selection = ready(Transformer()), fp8.Selection(percentage, density)
     inputs = module.inputs()
     graph = trace(module, *inputs)[0]
-    fuse(graph)
+    fuse(graph, lambda shape: False)
     assert fp8.quantize(graph, selection) == products
     graph.lint()
 

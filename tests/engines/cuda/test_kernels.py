@@ -67,7 +67,8 @@ def test_an_activation_in_place_writes_only_its_own_channels(shape, copied, dtyp
 def test_every_kernel_has_a_case():
     every = [*cases(torch.float32, "cpu").values(), *fp8_cases(torch.float16, "cpu").values()]
     every += two_level_cases("cpu", torch.bfloat16).values()
-    assert {plain for plain, _ in every} == KERNELS.keys() - {gguf.produce_weight}  # See test_dequantize.py.
+    elsewhere = {gguf.produce_weight, fused.convolve_chain, fused.window_attention}  # They have files of their own.
+    assert {plain for plain, _ in every} == KERNELS.keys() - elsewhere
 
 
 @pytest.mark.parametrize("as_ada", [False, True], ids=["hopper", "ada"])

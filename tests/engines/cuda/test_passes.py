@@ -18,7 +18,7 @@ from support.blocks import CLOSE, Residual, Transformer, distance, draw, ready
 def fused_calls(function, *inputs):
     """Counts the calls that remain after fusing, having checked that they still compute the same."""
     graph, activations, weights = trace(function, *inputs)
-    fuse(graph)
+    fuse(graph, lambda shape: False)
     sum_in_epilogues(graph)
     chain_writes(graph)
     activate_in_place(graph)
@@ -373,7 +373,7 @@ def test_an_rms_norm_loses_its_casts_only_if_they_cancel(wanted, casts):
 
     inputs = draw(2, 3, 16).bfloat16(), draw(16).float()
     graph, activations, weights = trace(function, *inputs)
-    fuse(graph)
+    fuse(graph, lambda shape: False)
     assert sum(name_of(node.target) == "float" for node in graph.nodes if node.op == "call_function") == casts
     assert distance(Interpreter(graph)([*activations, *weights])[0], function(*inputs)) < 8e-3
 

@@ -170,7 +170,7 @@ def half(module):
 
 def calls_after_the_pass(function, *inputs, wins=lambda shape: True):
     graph, activations, weights = trace(function, *inputs)
-    fuse(graph)
+    fuse(graph, lambda shape: False)
     two_level.take_gemms(graph, wins)
     two_level.take_convolutions(graph, wins)
     activate_in_place(graph)
