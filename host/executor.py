@@ -1,6 +1,6 @@
-"""Wraps ComfyUI's execution of each prompt, for which it has no hook: applies the switch and times the nodes.
+"""Wraps `PromptExecutor.execute_async`, for which ComfyUI has no hook, to apply the switch and time the nodes.
 
-Everything else that is replaced in ComfyUI is put back when the prompt ends.
+That wrapper is permanent. Every other patch to ComfyUI is undone when the prompt ends.
 """
 
 import functools
@@ -48,7 +48,7 @@ def install() -> None:
             result = await execute(executor, run.as_sent, prompt_id, *args, **kwargs)
         try:
             executor.history_result[history.KEY] = history.summary(prompt, prompt_id, executor, run.finish())
-        except Exception:  # The user's pictures must reach the history all the same.
+        except Exception:  # A failure here must not keep the user's images out of the history.
             log.exception("onediff-comfy could not read a run. Please report this")
         return result
 
@@ -56,6 +56,8 @@ def install() -> None:
 
 
 class _PromptRun:
+    """The switch and the node timer for the execution of one prompt."""
+
     def __init__(self, prompt: Prompt, prompt_id: str) -> None:
         self._id, self._clock, self._started = prompt_id, NodeClock(), time.perf_counter()
         self._mark = next((key for key, node in prompt.items() if is_added(node)), None)

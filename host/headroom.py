@@ -1,4 +1,4 @@
-"""How much VRAM may still be taken before dynamic VRAM starts to evict weights."""
+"""Computes how much VRAM must stay free so that dynamic VRAM does not start to evict weights."""
 
 import ctypes
 import functools
@@ -12,7 +12,7 @@ from ..engines.cuda import driver
 from . import nvml
 
 _WINDOWS_MARGIN = 512 << 20
-"""On Windows, dynamic VRAM evicts once it is this close to the process's budget, or NVML reports this little free."""
+"""On Windows, dynamic VRAM evicts within this many bytes of the process's budget, or if NVML reports less free."""
 
 
 class _Adapter(ctypes.Structure):
@@ -22,7 +22,7 @@ class _Adapter(ctypes.Structure):
 
 
 class _VideoMemory(ctypes.Structure):
-    """D3DKMT_QUERYVIDEOMEMORYINFO. The zeros that it starts with ask for this process and the card's own memory."""
+    """D3DKMT_QUERYVIDEOMEMORYINFO. Zeroed fields select the current process and the GPU's local memory."""
 
     _fields_ = (
         ("process", ctypes.c_void_p),
@@ -35,7 +35,7 @@ class _VideoMemory(ctypes.Structure):
 
 
 def unavailable(device: torch.device) -> float:
-    """The bytes that the driver calls free, but that ComfyUI's flags or Windows want left alone."""
+    """Returns the bytes that the driver reports as free, but that ComfyUI's flags or Windows' limits reserve."""
     import comfy
     from comfy.cli_args import args
 
@@ -47,7 +47,7 @@ def unavailable(device: torch.device) -> float:
 
 
 def _free_on_windows(device: torch.device) -> float:
-    """The lower of the two figures that dynamic VRAM watches. It ignores one that cannot be read, and so do we."""
+    """Returns the lower of the free WDDM budget and NVML's free memory. Like dynamic VRAM, it skips a missing one."""
     from comfy.cli_args import args
     from comfy_aimdo import control
 
@@ -60,7 +60,10 @@ def _free_on_windows(device: torch.device) -> float:
 
 
 def _windows_budget(index: int) -> int:
-    """It shrinks when other programs need the card. Zero for a card that Windows does not manage, as in TCC mode."""
+    """Returns this process's WDDM memory budget, which shrinks when other programs need the GPU.
+
+    The budget is zero for a GPU that WDDM does not manage, as in TCC mode.
+    """
     query = _VideoMemory(adapter=_adapter(index))
     _gdi().D3DKMTQueryVideoMemoryInfo(ctypes.byref(query))
     return query.budget

@@ -1,4 +1,4 @@
-"""The VRAM budget: what the engine may hold, with every threshold, and its entry in ComfyUI's memory manager."""
+"""The engine's VRAM budget, its thresholds, and the engine's entry in ComfyUI's memory manager."""
 
 import functools
 from collections.abc import Iterator
@@ -14,29 +14,29 @@ from .headroom import unavailable
 from .weights.dynamic import held_in_place, is_dynamic
 
 _KEPT_FOR_GRAPHS = 768 << 20
-"""Weight copies gain less than graphs, so they leave this much of the room free."""
+"""The part of the budget that weight copies may not use, because CUDA graphs gain more from it."""
 _LEAST_FOR_GRAPHS = 256 << 20
 _WORTH_A_REBUILD = 512 << 20
-"""An engine that went without something starts afresh once a model finds this much more room."""
+"""An engine that was denied memory is reset once a model's budget has grown by this much."""
 _ACTIVATIONS_PER_PIXEL = 12 << 10
-"""Values for each latent pixel. It covers what ComfyUI wants free before it batches cond with uncond."""
+"""Estimated activation elements per latent pixel. This covers what ComfyUI needs free to batch cond with uncond."""
 _EVERYTHING = 1e29
-"""ComfyUI asks for more bytes than this when it unloads for another reason than a shortage."""
+"""ComfyUI requests more bytes than this when it unloads models for a reason other than memory pressure."""
 
 _least_room: dict[tuple[str, str], float] = {}
 
 
 class Allowance(NamedTuple):
-    """What the engine may do with one model in one run."""
+    """The engine's VRAM budget for one model in one run."""
 
     nbytes: float
-    """All that it may hold."""
+    """The most bytes that the engine may hold."""
     copies: float
-    """The part of that which weight copies may take."""
+    """The part of `nbytes` that weight copies may use."""
     graphs: bool
-    """Whether there is enough for graphs to pay."""
+    """True if the budget is large enough for CUDA graphs to pay off."""
     streams: bool
-    """Whether the model's weights do not fit beside its activations, so that pinning them would leave those no room."""
+    """True if the model's weights do not fit beside its activations, so that they must be streamed, not pinned."""
 
 
 NOTHING = Allowance(0, 0, graphs=False, streams=True)
@@ -46,17 +46,18 @@ class _DynamicModel(NamedTuple):
     module: nn.Module
     buffer: Any
     in_this_run: bool
-    """Whether the current node has loaded it."""
+    """True if the executing node has loaded this model."""
 
 
 class OnediffGraphs(nn.Module):
-    """ComfyUI prints this name when it unloads our memory."""
+    """An empty module, whose class name ComfyUI logs when it unloads the engine's memory."""
 
 
 def declare(engine: Engine, device: torch.device) -> None:
-    """Lists the engine among the loaded models.
+    """Adds the engine to ComfyUI's list of loaded models.
 
-    It is a separate entry, because ComfyUI never evicts what it is loading and would offload weights instead.
+    The engine needs its own entry, because ComfyUI never evicts the model that it is loading and would offload weights
+    instead.
     """
     import comfy.model_management as manager
 
@@ -69,7 +70,7 @@ def declare(engine: Engine, device: torch.device) -> None:
 
 @functools.cache
 def _entry(name: str, device: torch.device) -> tuple[Any, Any]:
-    """An entry of that list, and the patcher without weights to which it refers weakly."""
+    """Returns the engine's `LoadedModel` and its weightless patcher, which the `LoadedModel` holds only weakly."""
     import comfy.model_management as manager
     from comfy.model_patcher import ModelPatcher
 
@@ -78,7 +79,8 @@ def _entry(name: str, device: torch.device) -> tuple[Any, Any]:
             return ENGINES[name].held_memory()
 
         def model_size(self) -> int:
-            # ComfyUI evicts partly loaded models first, and graphs are cheaper to make again than weights to reload.
+            # Report a partial load: ComfyUI evicts those first, and graphs are cheaper to rebuild than weights to
+            # reload.
             return self.loaded_size() + 1
 
         def partially_load(self, *args: Any, **kwargs: Any) -> int:
@@ -97,7 +99,7 @@ def _entry(name: str, device: torch.device) -> tuple[Any, Any]:
     class Entry(manager.LoadedModel):
         def model_unload(self, memory_to_free: float | None = None, *args: Any, **kwargs: Any) -> bool:
             if memory_to_free is not None and memory_to_free < _EVERYTHING:
-                # ComfyUI's figure leaves out the pages that dynamic VRAM evicts by itself when they are needed.
+                # ComfyUI's request ignores the pages that dynamic VRAM evicts on demand.
                 memory_to_free -= sum(each.buffer.loaded_size() for each in _dynamic_models(device))
                 if memory_to_free <= 0:
                     return False
@@ -108,11 +110,11 @@ def _entry(name: str, device: torch.device) -> tuple[Any, Any]:
 
 
 def allow(engine: Engine, model: str, root: nn.Module, device: torch.device, activations: float) -> Allowance:
-    """Limits the engine at the start of a run.
+    """Computes the engine's budget at the start of a run, and applies it.
 
-    Its room is what is free or evictable, less the run's own weights, its `activations` and the reserves. Dynamic
-    VRAM serves the models in order, the denoiser first, so pinning those that fit takes nothing from those that stream.
-    Whatever the engine held would add to their uploads, so beside them there is no room.
+    The budget is the free and evictable memory, minus the run's weights, its `activations` and the reserves. Dynamic
+    VRAM serves models in priority order, the denoiser first, so pinning the models that fit takes nothing from those
+    that stream. If any model streams, the budget is zero, because whatever the engine held would add to its uploads.
     """
     import comfy.model_management as manager
 
@@ -135,7 +137,10 @@ def allow(engine: Engine, model: str, root: nn.Module, device: torch.device, act
 
 
 def give_way(engine: Engine) -> bool:
-    """Takes the engine's memory away for the rest of the run. False if it held too little to matter."""
+    """Releases the engine's memory for the rest of the run.
+
+    Returns False, and keeps it, if it is too little to help.
+    """
     if engine.held_memory() < _LEAST_FOR_GRAPHS:
         return False
     engine.release_memory()
@@ -143,15 +148,19 @@ def give_way(engine: Engine) -> bool:
 
 
 def sampling_activations(latent: torch.Tensor, dynamic: bool) -> int:
-    """Under dynamic VRAM we cannot change how ComfyUI batches, so the real need counts, which is about half."""
+    """Estimates the bytes of activations for sampling `latent`.
+
+    Under dynamic VRAM our memory cannot affect how ComfyUI batches, so this returns the real need, which is about half
+    of the estimate.
+    """
     return latent.numel() // latent.shape[1] * latent.element_size() * _ACTIVATIONS_PER_PIXEL // (2 if dynamic else 1)
 
 
 @contextmanager
 def capturing(device: torch.device, nbytes: int) -> Iterator[None]:
-    """Dynamic VRAM synchronises the device before it evicts, which would abort a capture.
+    """Blocks eviction during a CUDA graph capture, after freeing `nbytes` from models that this run does not use.
 
-    So `nbytes` are freed beforehand, from the models that this run does not use, and no page may go in the meantime.
+    Dynamic VRAM synchronises the device before it evicts, which would abort the capture.
     """
     models = _dynamic_models(device)
     for _, buffer, in_this_run in reversed(models):
@@ -168,7 +177,7 @@ def capturing(device: torch.device, nbytes: int) -> Iterator[None]:
 
 
 def _dynamic_models(device: torch.device) -> list[_DynamicModel]:
-    """The one that was loaded last comes first, and is the last to lose pages."""
+    """Returns the models under dynamic VRAM, most recently loaded first. That one is the last to be evicted."""
     import comfy.model_management as manager
 
     modules = dict.fromkeys(entry.model.model for entry in manager.current_loaded_models if is_dynamic(entry.model))

@@ -1,4 +1,4 @@
-"""Checks for what we rely on in ComfyUI, where we rely on it. Any other error is then our own."""
+"""Checks that ComfyUI has the APIs that we use, at the point of use. Any other error is then a bug of ours."""
 
 import pkgutil
 from contextlib import suppress
@@ -8,7 +8,7 @@ from ..graph.fallback import Fallback
 
 
 def require(owner: Any, names: str) -> Any:
-    """Gives `owner`, which may be a module's name. Raises `Fallback` unless it has all the `names`."""
+    """Returns `owner`, imported first if it is a module name. Raises `Fallback` if it lacks any of `names`."""
     subject = owner if isinstance(owner, str) else getattr(owner, "__name__", type(owner).__name__)
     if isinstance(owner, str):
         with suppress(ImportError, AttributeError):

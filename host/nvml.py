@@ -1,4 +1,4 @@
-"""Reads a card's free memory from NVML. Under Windows, CUDA's own figure leaves out what other processes hold."""
+"""Reads a GPU's free memory from NVML. On Windows, CUDA's own figure ignores what other processes hold."""
 
 import ctypes
 import functools
@@ -15,12 +15,12 @@ class _Memory(ctypes.Structure):
 
 
 def free_memory(device: torch.device) -> int | None:
-    """The free bytes of the whole card, or None if NVML is missing or does not know the card."""
+    """Returns the free bytes of the whole GPU, or None if NVML is missing or does not know the GPU."""
     try:
         library = _library()
     except OSError:
         return None
-    # NVML numbers the cards in its own order, and ignores CUDA_VISIBLE_DEVICES.
+    # NVML has its own device order, and ignores CUDA_VISIBLE_DEVICES.
     uuid = f"GPU-{torch.cuda.get_device_properties(device).uuid}".encode()
     handle, memory = ctypes.c_void_p(), _Memory()
     if library.nvmlDeviceGetHandleByUUID(uuid, ctypes.byref(handle)):

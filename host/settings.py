@@ -1,4 +1,4 @@
-"""What a node asks of the host."""
+"""The settings that a speed-up node passes to `host/`."""
 
 from dataclasses import dataclass
 
@@ -30,5 +30,5 @@ class Boosters:
 class Settings:
     engine: str = "auto"
     node_id: str | None = None
-    """The node that shows the status line."""
+    """The id of the node that shows the status."""
     boosters: Boosters = Boosters()

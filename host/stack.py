@@ -1,8 +1,8 @@
-"""Keeps a model's Python calls away from the edge of a chunk of the interpreter's frame stack.
+"""Keeps a model's Python frames away from a chunk boundary of CPython's frame stack.
 
-Since 3.11, CPython keeps frames in chunks of 16 KiB, and gives a chunk back to the system when its first frame returns.
-If a model's layers lie across that edge, each of their calls maps and unmaps memory, and a step takes up to a third
-longer. Whether they do depends on the frames above them, so even a wrapper that only passes a call on can cause it.
+Since 3.11, CPython allocates frames in 16 KiB chunks, and unmaps a chunk when its first frame returns. If a model's
+layer calls straddle a boundary, each call maps and unmaps memory, and a step takes up to a third longer. Whether they
+do depends on the callers' frames, so even a pass-through wrapper can cause it.
 """
 
 import functools
@@ -13,10 +13,12 @@ Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
 
 _SLOTS = 1 << 14
-"""A chunk's size is a power of two, so a frame of just over 128 KiB leaves almost as much again to its callees."""
+"""The padding frame's stack slots. Chunk sizes are powers of two, so just over 128 KiB leaves as much for callees."""
 
 
 def in_one_chunk(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
+    """Wraps `function` in a frame so large that CPython allocates a new chunk, with space for all its callees."""
+
     def large_frame(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
         return function(*args, **kwargs)
 

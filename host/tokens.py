@@ -14,7 +14,7 @@ _DEFAULT_PATCH_SIZE = 2
 
 
 def count_tokens(network: nn.Module, x: Tensor, conditioning: Mapping[str, Any]) -> float:
-    """The tokens of the whole batch, reference images included. Prompts and a video's audio are left out.
+    """Returns the token count of the whole batch, with reference images but without text or a video's audio.
 
     A UNet counts as a transformer with 2x2 patches.
     """
@@ -24,7 +24,7 @@ def count_tokens(network: nn.Module, x: Tensor, conditioning: Mapping[str, Any])
 
 
 def reference_latents(conditioning: Mapping[str, Any]) -> Iterator[Tensor]:
-    """The reference images and videos among the keyword arguments of ComfyUI's `apply_model`."""
+    """Yields the reference images and videos among the keyword arguments of ComfyUI's `apply_model`."""
     for table in (conditioning, *(value for value in conditioning.values() if isinstance(value, dict))):
         for value in map(table.get, _REFERENCES):
             latents = value if isinstance(value, list | tuple) else [value]

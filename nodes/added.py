@@ -10,12 +10,12 @@ from .schema import CATEGORY, socket
 class _Added:
     CATEGORY = CATEGORY
     DEPRECATED = True
-    """This keeps it out of the page's search."""
+    """`DEPRECATED` hides the node from the page's search."""
     RETURN_TYPES = ()
 
 
 class Switch(_Added):
-    """It never executes, but ComfyUI refuses a prompt that has a node of an unknown type."""
+    """The switch's marker. It never executes, but must be registered because ComfyUI rejects unknown node types."""
 
     TITLE = "Added by the OneDiff switch"
     DESCRIPTION = "The switch adds this node to a prompt by itself. In a workflow, use Model Speedup."

@@ -1,4 +1,4 @@
-"""Every node, under the id that workflows know it by."""
+"""The registry of all nodes, by the ids that workflows use."""
 
 from ..host import executor
 from ..host.page import routes

@@ -1,4 +1,4 @@
-"""Nodes that let a user check for themselves that nothing changed."""
+"""Nodes with which a user can check that images and weights are unchanged."""
 
 import math
 from functools import partial
@@ -13,7 +13,7 @@ from .schema import CATEGORY, NODE_ID, choice, socket, text
 from .similarity import ssim
 
 _RED = (1.0, 0.0, 0.0)
-"""The colour that is shown when nothing could be compared, because black would mean equal."""
+"""The preview colour when the images cannot be compared. Black would mean that they are equal."""
 
 
 class ShowImageDiff:
@@ -41,7 +41,7 @@ class ShowImageDiff:
 
     @classmethod
     def VALIDATE_INPUTS(cls, raise_if_diff: Any = None) -> bool:
-        """onediff 0.12 had two tolerances where the threshold is, so its files have a number in this list."""
+        """Accepts any `raise_if_diff`: onediff 0.12 had two tolerance widgets, so its files have a number there."""
         return True
 
     def show(

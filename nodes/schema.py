@@ -1,4 +1,4 @@
-"""Short ways to write ComfyUI's input schemas, and the inputs that several nodes share."""
+"""Helpers for ComfyUI's input schemas, and the inputs that several nodes share."""
 
 from typing import Any
 
@@ -29,7 +29,7 @@ def text(default: str, tooltip: str) -> Input:
 
 
 def out_of_sight(widget: Input) -> Input:
-    """The widget keeps its place among a saved node's values."""
+    """Hides a widget, which keeps its position among a saved node's values."""
     return widget[0], {**widget[1], "hidden": True}
 
 

@@ -1,4 +1,4 @@
-"""How alike two pictures are."""
+"""Structural similarity (SSIM) of two images."""
 
 import torch
 from torch.nn import functional
@@ -7,7 +7,7 @@ _WINDOW = 7
 
 
 def ssim(first: torch.Tensor, second: torch.Tensor) -> float:
-    """The mean structural similarity of two [height, width, channel] pictures with values from 0 to 1.
+    """Returns the mean SSIM of two [height, width, channel] images with values from 0 to 1.
 
     It uses scikit-image's default window and constants, as onediff did, so that saved thresholds keep their meaning.
     """

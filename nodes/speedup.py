@@ -1,4 +1,4 @@
-"""The nodes that swap a model for one whose blocks are deployable modules. Each returns a clone."""
+"""The speed-up nodes. Each returns a clone of its model, whose blocks run through an engine."""
 
 from typing import Any
 

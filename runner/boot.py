@@ -28,13 +28,16 @@ The assets system would scan the model folders in the background, while a run is
 
 
 def boot(folder: Path, scratch: Path, flags: Sequence[str]) -> list[str]:
-    """Returns the warnings that ComfyUI logged. What it writes goes under `scratch`, unless `flags` say otherwise."""
+    """Starts ComfyUI and returns the warnings that it logged.
+
+    It writes under `scratch`, unless `flags` override that.
+    """
     if "comfy.cli_args" in sys.modules:
         raise RunnerError("ComfyUI is already imported, and it can start only once in a process")
     on_gpu = has_gpu() and "--cpu" not in flags
     if on_gpu and "torch" in sys.modules:
         log.warning("torch was imported before ComfyUI started, so its allocator is not the one that a server has")
-        flags = [*flags, "--disable-cuda-malloc"]  # torch refuses to start with any but the one that it has by now.
+        flags = [*flags, "--disable-cuda-malloc"]  # torch refuses to change its allocator once it is imported.
 
     main = str(folder / "main.py")
     argv = [main, *_headless_flags(folder, scratch), *([] if on_gpu else ["--cpu"]), *flags]
@@ -53,7 +56,7 @@ def boot(folder: Path, scratch: Path, flags: Sequence[str]) -> list[str]:
 
 
 def environment_flags() -> list[str]:
-    """The flags in `COMFYUI_ARGS`. Quotes group words, and a backslash stands for itself, as Windows paths need."""
+    """Returns the flags in `COMFYUI_ARGS`. Quotes group words, and backslashes are literal, for Windows paths."""
     words = shlex.shlex(os.environ.get("COMFYUI_ARGS", ""), posix=True)
     words.whitespace_split, words.escape, words.commenters = True, "", ""
     try:
@@ -80,7 +83,7 @@ def _headless_flags(folder: Path, scratch: Path) -> list[str]:
 
 @contextmanager
 def held_log() -> Iterator[list[str]]:
-    """Collects the warnings that are logged inside, and shows them only to a verbose log."""
+    """Collects the warnings logged inside the `with` block, and prints them only if the log is verbose."""
     root = logging.getLogger()
     buffer = BufferingHandler(capacity=sys.maxsize)
     buffer.setLevel(logging.WARNING)

@@ -1,4 +1,4 @@
-"""Guards the runner's entries in the cache folder."""
+"""File locks for the runner's entries in the cache folder."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,7 +11,7 @@ from .errors import RunnerError
 
 @contextmanager
 def locked(entry: Path) -> Iterator[None]:
-    """Keeps other processes away from a cache entry while it is checked or made."""
+    """Holds an inter-process lock on a cache entry while it is checked or created."""
     try:
         entry.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(f"{entry}.lock"):

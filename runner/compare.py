@@ -22,9 +22,9 @@ if TYPE_CHECKING:
 class WarmRun:
     samples: dict[str, list[torch.Tensor]]
     seconds: float
-    """The samplers and all that follows them."""
+    """The wall time of the samplers and of all nodes downstream of them."""
     step_seconds: float
-    """The median sampler step."""
+    """The median time of a sampler step."""
 
 
 @dataclass(frozen=True)
@@ -34,13 +34,16 @@ class Comparison:
 
     @property
     def error(self) -> float:
-        """The largest relative error of any sampler's latent. One that feeds only the pack's nodes has no stock run."""
+        """Returns the largest relative error of any sampler's latent.
+
+        A sampler that feeds only the pack's nodes has no stock run, and is skipped.
+        """
         pairs = (
             pair
             for node, latents in self.stock.samples.items()
             for pair in zip_longest(self.ours.samples.get(node, ()), latents)
         )
-        # A detailer may find other regions in a picture that differs.
+        # A detailer may detect other regions if the images differ, so counts and shapes may differ too.
         return max(
             relative_error(a, b) if a is not None and b is not None and a.shape == b.shape else math.inf
             for a, b in pairs
@@ -57,7 +60,7 @@ def compare(comfyui: Headless, prompt: Prompt) -> Comparison:
 
 
 def relative_error(value: torch.Tensor, reference: torch.Tensor) -> float:
-    """In the L2 norm. It is infinite, never NaN, if either is not finite."""
+    """Returns the relative L2 error. It is infinite, never NaN, if either tensor is not finite."""
     error = (value.double() - reference.double()).norm() / reference.double().norm().clamp(min=1e-30)
     return float(error.nan_to_num(nan=float("inf"), posinf=float("inf")))
 

@@ -1,4 +1,4 @@
-"""Turns what ComfyUI says about a workflow that failed into one message that names the node and the cause."""
+"""Turns ComfyUI's errors for a failed workflow into one message that names the node and the cause."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -15,7 +15,7 @@ _NOT_THE_FILES_FAULT = (MemoryError, torch.cuda.OutOfMemoryError, NoEngine)
 
 
 def invalid(prompt: Prompt, error: dict[str, Any] | None, node_errors: dict[str, Any]) -> RunnerError:
-    """For a workflow that the validator refused, wholly or in part. The other nodes' faults follow the first."""
+    """Returns the error for a workflow that failed validation, wholly or in part. It lists every invalid node."""
     faults = [
         NodeError(node_id, node["class_type"], _reasons(node["class_type"], node_errors[node_id]["errors"]))
         for node_id, node in prompt.items()
@@ -42,12 +42,12 @@ def _reason(class_type: str, error: dict[str, Any]) -> str:
 
 
 def failed(prompt: Prompt, outputs: Outputs, node_id: str, cause: BaseException) -> RunnerError:
-    """For a node that raised."""
+    """Returns the error for a node that raised `cause`, attributed to the loader where a model file is to blame."""
     if is_sampler(prompt[node_id]) and (misfit := _misfit(prompt, outputs, node_id)):
         return misfit
     message = f"{type(cause).__name__}: {str(cause).strip()}"
     inputs = prompt[node_id]["inputs"]
-    # A loader gives None for a part that its file lacks, and the node that needs the part fails.
+    # A loader returns None for a component that its file lacks, and the node that needs the component fails.
     for key, link in inputs.items():
         lacking = is_link(link) and link[0] in outputs and any(value is None for value in outputs[link[0]][link[1]])
         if lacking and (files := _files(prompt, link[0])):
@@ -65,7 +65,7 @@ def _files(prompt: Prompt, node_id: str) -> str:
 
 
 def _misfit(prompt: Prompt, outputs: Outputs, sampler: str) -> NodeError | None:
-    """A ControlNet of another family fails deep inside the sampler, with a message about matrix shapes."""
+    """Detects a ControlNet for another model family, which otherwise fails in the sampler with a matmul shape error."""
     upstream = _upstream(prompt, sampler)
     values = [(node, value) for node in upstream for slot in outputs.get(node, ()) for value in slot]
     unets = (getattr(getattr(value, "model", None), "diffusion_model", None) for _, value in values)
@@ -84,7 +84,7 @@ def _misfit(prompt: Prompt, outputs: Outputs, sampler: str) -> NodeError | None:
 
 
 def _upstream(prompt: Prompt, sampler: str) -> list[str]:
-    """The nodes that feed a sampler, up to the samplers before it."""
+    """Returns the sampler and the nodes upstream of it, stopping at earlier samplers."""
     found = [sampler]
     for node_id in found:
         for link in filter(is_link, prompt[node_id]["inputs"].values()):

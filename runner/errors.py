@@ -2,14 +2,14 @@
 
 
 class RunnerError(Exception):
-    """Something that the user can mend. The message names the cause."""
+    """An error that the user can fix. The message names the cause."""
 
 
 class NodeError(RunnerError):
-    """A node is invalid, or it raised. In that case its exception is the `__cause__`."""
+    """A node is invalid or raised an exception. If it raised, that exception is the `__cause__`."""
 
     def __init__(self, node_id: str, class_type: str, cause: str) -> None:
-        super().__init__(node_id, class_type, cause)  # Another process rebuilds it from these.
+        super().__init__(node_id, class_type, cause)  # Unpickling rebuilds the error from these arguments.
         self.node_id = node_id
         self.class_type = class_type
 

@@ -1,4 +1,4 @@
-"""ComfyUI's validator and executor, with their verdicts turned into exceptions."""
+"""Runs ComfyUI's validator and executor, and raises their failures as exceptions."""
 
 import copy
 import inspect
@@ -21,7 +21,7 @@ from .result import Outputs, Prompt, Result
 
 
 class Executor(execution.PromptExecutor):
-    """Long-lived, like a server's: a node whose inputs have not changed since the last run is not run again."""
+    """A long-lived executor, like a server's. It skips nodes whose inputs have not changed since the last run."""
 
     def __init__(self, server: Any) -> None:
         super().__init__(server, execution.CacheType.CLASSIC, {"lru": 0, "ram": 0, "ram_inactive": 0})

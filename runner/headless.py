@@ -39,9 +39,11 @@ def read(workflow: Workflow, *, prefer_ui: bool = False) -> dict[str, Any]:
 
 
 class Headless:
-    """There can be one in a process. Make it before importing torch, which fixes the GPU's allocator.
+    """A ComfyUI instance without a server.
 
-    `flags` are ComfyUI's own, and follow those in `COMFYUI_ARGS`. An `isolated` ComfyUI has empty, temporary `models`
+    A process can have only one. Create it before importing torch, because that import fixes the CUDA allocator.
+
+    `flags` are ComfyUI's own, and follow those in `COMFYUI_ARGS`. An `isolated` instance has empty, temporary `models`
     and `inputs` folders; otherwise it reads those of its installation. Neither kind saves anything there.
     """
 
@@ -51,7 +53,7 @@ class Headless:
         scratch = Path(tempfile.mkdtemp(prefix="onediff-comfy-")).resolve()
         atexit.register(shutil.rmtree, scratch, ignore_errors=True)
         base = ["--base-directory", str(scratch)] if isolated else []
-        (scratch / "custom_nodes").mkdir()  # Every server has one, and packs list it to find their neighbours.
+        (scratch / "custom_nodes").mkdir()  # Packs list this folder to find other packs, and assume it exists.
         self._warnings = boot(self.folder, scratch, [*base, *environment_flags(), *flags])
 
         import folder_paths
@@ -98,19 +100,19 @@ class Headless:
             raise RunnerError(f"cannot load the pack {path}: {warnings[-1] if warnings else 'ComfyUI refused it'}")
 
     def object_info(self) -> dict[str, dict[str, Any]]:
-        """Every node's schema, from the server's own `/object_info` handler."""
+        """Returns every node's schema, from the server's own `/object_info` handler."""
         route = next(route for route in self._server.routes if getattr(route, "path", None) == "/object_info")
         with held_log():
             return dict(json.loads(self._server.loop.run_until_complete(route.handler(None)).text))
 
     def import_failures(self) -> str:
-        """A sentence on the stock nodes that ComfyUI could not import, or "" if there are none."""
+        """Returns a sentence about the stock nodes that ComfyUI could not import, or "" if there are none."""
         failures = [match for warning in self._warnings if (match := _IMPORT_FAILURE.match(warning))]
         listed = ", ".join(f"{Path(failure[1]).name} ({failure[2]})" for failure in failures)
         return listed and f"ComfyUI could not import {listed}. Run: {install_command(self.folder)}"
 
     def prompt(self, workflow: Workflow) -> Prompt:
-        """A workflow file or document, of any format, as a new prompt in API format."""
+        """Converts a workflow file or document, in any format, to a new prompt in API format."""
         try:
             return to_prompt(read(workflow), self.object_info())
         except WorkflowError as error:
@@ -126,21 +128,22 @@ class Headless:
         on_node: Callable[[str], None] = lambda node_id: None,
         origin: Workflow | None = None,
     ) -> Result:
-        """Validates and executes a workflow. Stand-ins that it names are made first.
+        """Validates and executes a workflow, after creating any stand-ins that it names.
 
-        With `resample`, the samplers run even if the cache has their results; the nodes before them do not.
-        `origin` is what an edited prompt was read from, whose UI format the saved pictures then carry.
+        With `resample`, the samplers run even if their results are cached; the nodes before them do not. `origin` is
+        the workflow that an edited prompt was read from. Saved images then embed its UI format.
         """
         prompt = self.prompt(workflow)
         standins.provide_named(prompt)
         ui_format = self._ui_format(workflow if origin is None else origin, None if origin is None else prompt)
         for node in prompt.values() if resample else ():
             if is_sampler(node) or node["class_type"] in self._sampling_types:
-                node["inputs"]["resample"] = uuid.uuid4().hex  # An undeclared input reaches only the cache's key.
+                node["inputs"]["resample"] = uuid.uuid4().hex  # An undeclared input changes only the cache key.
         try:
             result: Result = self._server.loop.run_until_complete(self._executor.run(prompt, on_node, ui_format))
         except RunnerError as error:
-            # The frames hold models in a cycle. ComfyUI loses track of a model that is collected with its parent.
+            # The frames hold models in a reference cycle. ComfyUI loses track of a model that is collected with its
+            # parent.
             for raised in filter(None, (error, error.__cause__)):
                 traceback.clear_frames(raised.__traceback__)
             raise
@@ -148,10 +151,13 @@ class Headless:
         return result
 
     def _ui_format(self, origin: Workflow, edited: Prompt | None) -> dict[str, Any] | None:
-        """The workflow for saved pictures to carry, if `origin` has one. The page opens it instead of their prompt."""
+        """Returns the UI-format workflow to embed in saved images, if `origin` has one.
+
+        The page prefers it to a prompt.
+        """
         try:
             document = read(origin, prefer_ui=True)
-        except RunnerError:  # A picture's prompt may be whole where its workflow is not.
+        except RunnerError:  # An image's prompt may be intact while its workflow is damaged.
             return None
         if "nodes" not in document or edited is None:
             return document if "nodes" in document else None
@@ -169,7 +175,7 @@ class Headless:
         return standins.provide(name)
 
     def free_memory(self) -> None:
-        """What the server's `/free` does: unloads the models and empties the executor's cache."""
+        """Unloads the models and clears the executor's cache, as the server's `/free` does."""
         import comfy.model_management
 
         comfy.model_management.unload_all_models()

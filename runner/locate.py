@@ -14,7 +14,7 @@ OLDEST_COMFYUI = "0.3.75"
 
 
 def find_comfyui(named: str | Path | None = None) -> Path:
-    """The named ComfyUI, else `COMFYUI_DIR`, else the one that the pack is installed in, else the pinned copy."""
+    """Returns the ComfyUI folder: `named`, else `COMFYUI_DIR`, else the one around this pack, else the pinned copy."""
     if named := named or os.environ.get("COMFYUI_DIR"):
         folder = Path(named).expanduser().resolve()
         if not _is_comfyui(folder):
@@ -28,7 +28,7 @@ def find_comfyui(named: str | Path | None = None) -> Path:
 
 
 def _pinned_copy() -> Path:
-    """The registry's package leaves `pinned.py` out, because a node pack may not download packages at run time."""
+    """Returns the pinned ComfyUI. The registry's package omits `pinned.py`, since packs may not download packages."""
     if importlib.util.find_spec(".pinned", __package__) is None:
         raise RunnerError(
             f"{PACK} is not inside a ComfyUI folder. Name the folder with ComfyUI's main.py in --comfyui or COMFYUI_DIR"
@@ -52,7 +52,7 @@ def _numbers(version: str) -> list[int]:
 
 @functools.cache
 def has_gpu() -> bool:
-    """Whether there is an NVIDIA GPU, and a torch built for it."""
+    """Returns True if there is an NVIDIA GPU and torch is a CUDA build. It does not import torch."""
     torch = importlib.util.find_spec("torch")
     if torch is None or torch.origin is None or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return False

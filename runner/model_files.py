@@ -1,4 +1,4 @@
-"""Which inputs of a workflow name model files."""
+"""Finds the inputs of a workflow that name model files."""
 
 import re
 from collections.abc import Iterator
@@ -26,7 +26,7 @@ class ModelFile(NamedTuple):
     input: str
     name: str
     folder: str
-    """One of ComfyUI's kinds of model folder."""
+    """The key in ComfyUI's `folder_paths`, such as "checkpoints"."""
 
 
 def folder_of(class_type: str, input_name: str) -> str | None:

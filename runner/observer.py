@@ -1,4 +1,4 @@
-"""Listens to a run in the place of ComfyUI's web page, times its nodes and sampler steps, and keeps what is sampled."""
+"""Receives a run's events in place of ComfyUI's page, times nodes and sampler steps, and keeps the sampled latents."""
 
 import html
 import itertools
@@ -28,7 +28,7 @@ class Observer:
 
     @contextmanager
     def watching(self, server: Any) -> Iterator[None]:
-        # Every sampling passes through the guider, also inside a node such as a detailer, which returns no latent.
+        # All sampling goes through the guider, even inside a node that returns no latent, such as a detailer.
         guider = comfy.samplers.CFGGuider
         with (
             swapped(server, "send_sync", self._receive),
@@ -85,7 +85,7 @@ class Observer:
 
 
 def _parts(latent: Any) -> list[torch.Tensor]:
-    """A latent of video with sound is a nest of tensors."""
+    """Splits a nested latent, such as video with audio, into plain tensors."""
     return list(latent.unbind()) if latent.is_nested else [latent]
 
 

@@ -1,4 +1,4 @@
-"""What a run produced."""
+"""The result of one run."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ Prompt = dict[str, dict[str, Any]]
 """A workflow in API format: node id to `class_type` and `inputs`."""
 
 Outputs = dict[str, list[list[Any]]]
-"""By node and output slot. ComfyUI keeps a list in each slot, nearly always of one value."""
+"""Output values by node id and output slot. ComfyUI keeps a list in each slot, nearly always of one value."""
 
 
 def is_link(value: Any) -> bool:
@@ -28,25 +28,25 @@ def is_sampler(node: dict[str, Any]) -> bool:
 
 @dataclass(frozen=True)
 class Result:
-    """It holds every node's outputs, models included: drop it before expecting their memory back."""
+    """The outputs, reports and timings of one run. It keeps every node's outputs alive, including models."""
 
     prompt: Prompt
     outputs: Outputs
     images: list[Path]
     reports: list[Report]
-    """What ran in graphs, one for each sped-up model."""
+    """One report for each accelerated model."""
     statuses: dict[str, str]
     """The last line of text that each node showed."""
     seconds: float
     node_seconds: dict[str, float]
-    """For the nodes that ran, in the order in which they did. Those served from the cache are absent."""
+    """The wall time of each node that ran, in execution order. Cached nodes are absent."""
     step_seconds: dict[str, list[float]]
-    """For each sampler node that ran. Its first step includes loading the models."""
+    """The step times of each sampler node that ran. The first step includes loading the models."""
     sampled: dict[str, list[torch.Tensor]]
-    """The latent of each sampling in this run, by node. A detailer is here, and a cached sampler is not."""
+    """The latents sampled in this run, by node. This includes detailers, but not cached samplers."""
 
     def output(self, node_id: str | int, index: int = 0) -> Any:
-        """The value at one of a node's outputs; a list if the node ran over a list."""
+        """Returns the value of a node's output, or a list of values if the node ran over a list."""
         if str(node_id) not in self.outputs:
             raise KeyError(f"node {node_id} did not run: it is not in the workflow, or no output node depends on it")
         values = self.outputs[str(node_id)][index]
@@ -54,7 +54,7 @@ class Result:
 
     @property
     def samples(self) -> dict[str, list[torch.Tensor]]:
-        """By sampler node, what it sampled: one latent, unless it ran over a list."""
+        """Returns each sampler node's output latents: one, unless the node ran over a list."""
         samplers = {node: slots[0] for node, slots in self.outputs.items() if slots and is_sampler(self.prompt[node])}
         return {
             node: [value["samples"] for value in values if isinstance(value, dict) and "samples" in value]
@@ -63,5 +63,5 @@ class Result:
 
     @property
     def latents(self) -> list[torch.Tensor]:
-        """The samples of each sampler node, in the workflow's order."""
+        """Returns the latents of all sampler nodes, in the workflow's order."""
         return [latent for latents in self.samples.values() for latent in latents]

@@ -1,6 +1,6 @@
-"""Makes a virtual environment with the pinned dependencies, and prints the path of its Python.
+"""Creates a virtual environment with the pinned dependencies, and prints the path of its Python.
 
-Arguments are the Python versions to accept, the most wanted first. Any Python from 3.7 on can run this file.
+The arguments are the Python versions to accept, in order of preference. Any Python from 3.7 on can run this file.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ VERSIONS = [ONEFLOW_PYTHON, "3.12", "3.13", "3.11"]
 
 
 def output_of(*command: str) -> str:
-    """What a command prints, or nothing if it is absent or fails."""
+    """Returns a command's stdout, or "" if the command is missing or fails."""
     try:
         return subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
     except (OSError, subprocess.CalledProcessError):
@@ -52,7 +52,7 @@ def main(versions: list[str]) -> None:
         print(f"Using Python {version}. OneFlow is left out: it needs Python {ONEFLOW_PYTHON}.", file=sys.stderr)
     folder = ROOT / f".venv-{version}"
     python, installed = folder / "bin" / "python", folder / LOCK.name
-    # The copy of the lock is written last, so a set-up that was interrupted is taken up again.
+    # The lock file is copied last, so that an interrupted set-up is resumed.
     if not (python.exists() and installed.exists() and installed.read_bytes() == LOCK.read_bytes()):
         print(f"Setting up {folder}. The first time, this downloads about 4 GB.", file=sys.stderr)
         step(f"cannot make {folder}; on Debian and Ubuntu, install python3-venv", base, "-m", "venv", str(folder))

@@ -1,4 +1,4 @@
-// The page's copy of what the server knows about the switch and about the workflow in the active tab.
+// The page's copy of the server's state: the switch, and the status of the workflow in the active tab.
 import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
 
@@ -18,7 +18,7 @@ export const onChange = (listener) => listeners.push(listener);
 
 export const isOwn = (promptId) => claimed.has(promptId);
 
-// A workflow in API format has no id, and the page would make up another at each undo or change of tabs.
+// A workflow in API format has no id, and the page would generate a new one at each undo or tab change.
 export function ensureId() {
   const graph = app.graph?.rootGraph;
   if (graph?.id === NO_ID) graph.id = LiteGraph.uuidv4();
@@ -71,7 +71,7 @@ async function claim({ detail }) {
 
 export function follow() {
   api.addEventListener("onediff_comfy.queued", claim);
-  // ComfyUI sends "status" when a prompt is queued, starts or ends, and null in it when the server has gone.
+  // ComfyUI sends "status" when a prompt is queued, starts or ends. Its detail is null when the server disconnects.
   api.addEventListener("status", ({ detail }) => detail && refresh());
   api.addEventListener("onediff_comfy.changed", refresh);
   workflows().$subscribe(async () => (await nameOf()) !== known.name && refresh());

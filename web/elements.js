@@ -8,7 +8,7 @@ export function element(tag, properties, ...children) {
 export const lineElements = (lines) =>
   lines.map(({ text, tone }) => element("p", { className: `onediff-${tone}` }, text));
 
-// The line for a run that has not ended. What follows it is about the run before.
+// Returns the line for a run in progress. Any lines after it describe the previous run.
 export function progressLines(view, isBuilding, hasMore) {
   if (!view.running) return [];
   const text = (isBuilding ? "Building graphs…" : "Running…") + (hasMore ? " The run before:" : "");

@@ -57,7 +57,7 @@ app.registerExtension({
     if (!/^OneDiff(\/|$)/.test(definition?.category) || !definition.input.hidden?.node_id) return;
     if (node.title.startsWith(SEARCH_WORDS)) node.title = node.title.slice(SEARCH_WORDS.length);
     for (const widget of node.widgets?.filter(({ options }) => options.hidden) ?? []) {
-      // The canvas of front end 1.32 ignores the option, and keeps a row free for a hidden widget.
+      // The canvas of front end 1.32 ignores the `hidden` option, and reserves a row for a hidden widget.
       Object.assign(widget, { hidden: true, computeSize: () => [0, -ROW_GAP] });
     }
     addStatus(node);

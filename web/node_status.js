@@ -15,7 +15,7 @@ const NO_RUN = [{ text: "The status of a run appears here.", tone: "quiet" }];
 const rootGraph = () => app.graph.rootGraph;
 const widgetOf = (node) => node?.widgets?.find((widget) => widget.name === WIDGET);
 
-// In a prompt, the id of a node in a subgraph is the path to it, such as "12:5". This gives the nodes on that path.
+// Returns the nodes along a prompt id. The id of a node in a subgraph is a path, such as "12:5".
 export function nodesAlong(id) {
   let graph = rootGraph();
   return id.split(":").map((part) => {
@@ -30,7 +30,7 @@ export function addStatus(node) {
   const box = element("div", properties, ...lineElements(NO_RUN));
   // A node's size is saved with the workflow, so the text must not change it, even before the style sheet has loaded.
   Object.assign(box.style, { contain: "size", minHeight: `${LEAST_HEIGHT}px` });
-  // Newer front ends leave the wheel to an element only while it has the focus.
+  // Newer front ends pass wheel events to an element only while it has the focus.
   box.dataset.captureWheel = "true";
   box.tabIndex = 0;
   const widget = node.addDOMWidget(WIDGET, WIDGET, box, {
@@ -47,7 +47,7 @@ export function addStatus(node) {
 function linesOf(node) {
   if (node.mode !== LiteGraph.ALWAYS) return [{ text: "Switched off.", tone: "quiet" }];
   const isThis = (id) => nodesAlong(id).at(-1) === node;
-  // A subgraph that is used twice has one node for both uses.
+  // A subgraph that is used twice shares one node between both uses.
   const uses = (view().run?.nodes ?? []).filter(({ id, type }) => type === node.type && isThis(id));
   const lines = uses.flatMap((use) => use.lines);
   const all = [...progressLines(view(), view().building.some(isThis), lines.length), ...lines];

@@ -42,7 +42,7 @@ async function startMeasuring() {
   }
 }
 
-// A node repeats how the run ended, which the panel says once.
+// Each node's lines start with how the run ended. The panel shows that once, so it is dropped here.
 function section({ heading, lines, details, ending = [] }) {
   const own = lines.slice(ending.length);
   if (!own.length) return [];

@@ -1,10 +1,10 @@
-// A badge above a subgraph's node, with the most serious line of our nodes inside it. It takes no room in the node.
+// A badge above a subgraph node that shows the most severe status line of our nodes inside it, without resizing it.
 import { app } from "../../scripts/app.js";
 import { view } from "./board.js";
 import { progressLines } from "./elements.js";
 import { nodesAlong } from "./node_status.js";
 
-// The most serious tone comes first.
+// Badge colours by tone, most severe first.
 const COLOURS = { error: "#a62b25", warning: "#7d5800", good: "#1f6b2d", plain: "#444", quiet: "#444" };
 const MOST_LETTERS = 48;
 
@@ -31,7 +31,7 @@ export function addBadge(node) {
   node.badges.push(() => new LGraphBadge((!LiteGraph.vueNodesMode && badges.get(node)) || { text: "" }));
 }
 
-// The Vue renderer reads a node's badges only once and makes room for them, so there the badge is a style rule.
+// The Vue renderer reads a node's badges only once and reserves space for them, so there the badge is a CSS rule.
 const rule = ([node, { text, bgColor }]) => `.lg-node[data-node-id="${CSS.escape(node.id)}"]::after {
   content: "${CSS.escape(text)}"; background: ${bgColor}; color: white; font: 12px/20px sans-serif; white-space: nowrap;
   position: absolute; right: 0; bottom: calc(100% + 2px); padding: 0 6px; border-radius: 5px; pointer-events: none;

@@ -1,4 +1,4 @@
-// The boxes for "Speed up every workflow". They show what the server will do, because another window may change that.
+// The checkboxes for "Speed up every workflow". They show the server's state, which another window may change.
 import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
 import { refresh } from "./board.js";

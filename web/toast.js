@@ -4,7 +4,7 @@ import { isOwn } from "./board.js";
 
 const SHOWN = "onediff_comfy.warnings";
 
-// The session's storage lasts through a reload.
+// Shown warnings are kept in sessionStorage, which survives a reload.
 export function warnOfTheSwitch({ run }) {
   if (!run || !isOwn(run.id)) return;
   const shown = JSON.parse(sessionStorage.getItem(SHOWN) ?? "[]");

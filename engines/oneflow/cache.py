@@ -1,7 +1,7 @@
-"""The process's OneFlow graphs, within a memory budget.
+"""The process-wide cache of OneFlow graphs, bounded by a memory budget.
 
-OneFlow cannot free one graph's memory, only that of all graphs at once. So a full cache is emptied, and a workflow
-that is too large for it keeps the graphs that fit and falls back for the rest.
+OneFlow cannot free a single graph's memory, only that of all graphs at once. So a full cache is cleared, and a workflow
+that exceeds the budget keeps the graphs that fit and falls back for the rest.
 """
 
 import logging
@@ -27,13 +27,13 @@ BUDGET_VARIABLE = "ONEDIFF_COMFY_ONEFLOW_BUDGET_GB"
 MAX_GRAPHS = 600
 """Each graph takes three threads and three of OneFlow's 4096 CPU streams; running out of those aborts the process."""
 RECENT_REQUESTS = 2000
-"""A graph is in use if it is among this many last requests: a few sampler steps of SDXL with SAG and a ControlNet."""
+"""A graph counts as in use if it was among this many latest lookups: a few steps of SDXL with SAG and a ControlNet."""
 _MAX_AXES = 8
-"""A graph cannot transpose more. A dry run does not notice, because an eager transpose is only a view."""
+"""The highest rank that a OneFlow graph can transpose. A dry run misses this: an eager transpose is only a view."""
 
 
 def default_budget(device: torch.device) -> float:
-    """Bytes: the environment's figure, else a third of the device's memory."""
+    """Returns the budget in bytes: the environment variable's value, or else a third of the device's memory."""
     if setting := os.environ.get(BUDGET_VARIABLE):
         try:
             if float(setting) >= 0:
@@ -50,7 +50,7 @@ def default_budget(device: torch.device) -> float:
 
 
 class Blueprint:
-    """All that is needed to build a graph, or to build it again."""
+    """The lowering, cache key and device needed to build a graph, or to rebuild it after the cache was cleared."""
 
     def __init__(self, graph: fx.Graph) -> None:
         specs = [spec(node) for node in graph.nodes if "spec" in node.meta]
@@ -58,7 +58,7 @@ class Blueprint:
             raise Fallback(f"OneFlow cannot run a graph with an empty tensor, or one of over {_MAX_AXES} axes")
         self.lowering, self.key, self.device = Lowering(graph), structure(graph), specs[0].device
         self.nbytes = sum(found.nbytes for found in specs) // 2
-        """A low guess, until the graph has been traced."""
+        """The graph's memory use. It is an underestimate until the graph has been traced."""
 
 
 class GraphCache:
@@ -79,7 +79,7 @@ class GraphCache:
             self._recent.append(hash(blueprint.key))
 
     def clear(self, flow: Any) -> bool:
-        """Returns False and frees nothing if another pack has graphs, which a reset would destroy."""
+        """Frees all graphs. Returns False and frees nothing if another pack has graphs, which a reset would destroy."""
         if not free_all(flow):
             return False
         self._graphs.clear()
@@ -117,7 +117,7 @@ class GraphCache:
 
     def _make_room(self, flow: Any, blueprint: Blueprint, budget: float) -> None:
         if shortage := self._shortage(blueprint, budget):
-            # When this graph and all the held ones are in use, emptying the cache would only repeat on every step.
+            # If this graph and all cached ones are in use, clearing the cache would thrash on every step.
             all_in_use = set(self._recent).issuperset(map(hash, (blueprint.key, *self._graphs)))
             if blueprint.nbytes > budget or all_in_use or not self.clear(flow):
                 raise Fallback(

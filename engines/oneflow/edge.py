@@ -1,4 +1,4 @@
-"""The one place where torch and OneFlow tensors meet. They cross by DLPack, on their own device."""
+"""Converts between torch and OneFlow tensors through DLPack, on the same device. No other module mixes the two."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ _SHARED = ("float16", "bfloat16", "float32", "float64", "uint8", "int8", "int32"
 
 
 def carrier(dtype: torch.dtype) -> torch.dtype:
-    """The type in which a tensor enters. OneFlow has no 8-bit floats; bfloat16 holds each of their values exactly."""
+    """Returns the dtype in which a tensor is passed to OneFlow, which has no fp8. bfloat16 holds fp8 values exactly."""
     return torch.bfloat16 if dtype.is_floating_point and dtype.itemsize == 1 else dtype
 
 
@@ -20,7 +20,7 @@ def flow_dtype(flow: Any, dtype: torch.dtype) -> Any:
 
 
 def to_flow(flow: Any, tensor: torch.Tensor) -> Any:
-    """Shares memory where it can, so `tensor` must not change until OneFlow has read it."""
+    """Converts `tensor` to OneFlow, without a copy if possible. It must not change until OneFlow has read it."""
     if tensor.dtype == torch.bool:
         return to_flow(flow, tensor.to(torch.uint8)).to(flow.bool)
     dense = tensor.detach().to(carrier(tensor.dtype)).contiguous()
@@ -29,7 +29,7 @@ def to_flow(flow: Any, tensor: torch.Tensor) -> Any:
 
 
 def to_torch(flow: Any, tensor: Any) -> torch.Tensor:
-    """A copy in torch's own memory, which can outlive OneFlow and be freed from any thread."""
+    """Copies a OneFlow tensor into torch's memory, where it can outlive OneFlow and be freed on any thread."""
     if tensor.dtype == flow.bool:
         return to_torch(flow, tensor.to(flow.uint8)).bool()
     shared = torch.from_dlpack(flow.to_dlpack(tensor))
@@ -41,7 +41,7 @@ def to_torch(flow: Any, tensor: Any) -> torch.Tensor:
 
 
 def wait_for_torch(device: torch.device) -> None:
-    """OneFlow works on streams of its own, which know nothing of torch's."""
+    """Synchronises torch's current stream, because OneFlow's streams do not wait for it."""
     if device.type == "cuda":
         torch.cuda.current_stream(device).synchronize()
 

@@ -28,7 +28,7 @@ class OneFlowEngine(Engine):
     def __init__(self) -> None:
         self.counters = Counters()
         self.budget: float | None = None
-        """The bytes that all of the process's graphs may hold on one device, or None for the default."""
+        """The memory limit in bytes for all of the process's graphs on one device, or None for the default."""
 
     def why_unavailable(self, device: torch.device, dtype: torch.dtype) -> Reason | None:
         return support.why_unavailable(device, dtype)
@@ -42,7 +42,7 @@ class OneFlowEngine(Engine):
         return Chain(self, flow, graph, links)
 
     def graph(self, flow: Any, blueprint: cache.Blueprint) -> StaticGraph:
-        """Builds the graph if it is new or has been freed. The caller holds the lock."""
+        """Returns the cached graph, and builds it on a miss. The caller must hold `runtime.lock`."""
         budget = cache.default_budget(blueprint.device) if self.budget is None else self.budget
         before = cache.graphs.builds
         graph = cache.graphs.get(flow, blueprint, budget)
@@ -51,6 +51,8 @@ class OneFlowEngine(Engine):
 
 
 class Chain(Executable):
+    """Runs the OneFlow graphs of one recorded graph's segments in order."""
+
     def __init__(
         self, engine: OneFlowEngine, flow: Any, graph: fx.Graph, links: list[tuple[Segment, cache.Blueprint]]
     ) -> None:
@@ -60,7 +62,7 @@ class Chain(Executable):
         self._outputs: list[fx.Node] = list(nodes[-1].args[0])
 
     def bind(self, derived: DerivedWeights) -> Runner:
-        """Nothing is derived from the weights: every call reads their current values."""
+        """Ignores `derived`: this engine caches nothing derived from weights, and reads them on every call."""
         return self._run
 
     def _run(self, activations: Sequence[torch.Tensor], weights: Sequence[torch.Tensor]) -> list[torch.Tensor]:

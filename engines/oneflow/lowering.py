@@ -1,4 +1,4 @@
-"""Runs an fx graph on OneFlow tensors, one converter a node, and checks each result's shape and type."""
+"""Lowers an fx graph to OneFlow with one converter per node, and checks each result's shape and dtype."""
 
 import re
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ from .mixing import NoTorchTensors, WrongFramework, describe, kind, leaves, refu
 
 
 class Lowering:
-    """The same code serves OneFlow's eager mode and the tracing of a graph."""
+    """Interprets an fx graph on OneFlow tensors, both in eager mode and while a `flow.nn.Graph` is traced."""
 
     def __init__(self, graph: fx.Graph) -> None:
         self._interpreter = Interpreter(graph, _converter)
@@ -28,7 +28,7 @@ class Lowering:
 
 
 def gist(error: BaseException) -> str:
-    """OneFlow's messages run to pages."""
+    """Returns a one-line summary of a OneFlow error, whose message can be pages long."""
     text = re.sub(r"\x1b\[[\d;]*m", "", str(error)).strip()
     if "Cannot find the kernel" in text:
         return "it has no kernel for this device and type"

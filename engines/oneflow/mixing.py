@@ -15,11 +15,11 @@ from ...register_comfy.ops import Converter
 
 
 class WrongFramework(Fallback, TypeError):
-    """A torch tensor where a OneFlow tensor belongs, or the reverse."""
+    """A torch tensor was found where a OneFlow tensor is required, or the reverse."""
 
 
 class NoTorchTensors(TorchFunctionMode):
-    """Stops a converter as soon as it makes a torch tensor."""
+    """Raises `WrongFramework` as soon as a converter creates a torch tensor."""
 
     def __init__(self, node: fx.Node) -> None:
         super().__init__()
@@ -34,7 +34,7 @@ class NoTorchTensors(TorchFunctionMode):
 
 
 def refuse_torch_tensors(node: fx.Node, converter: Converter) -> None:
-    """Looks at the node's arguments, and at the outer variables that its converter names."""
+    """Raises `WrongFramework` for a torch tensor in the node's arguments or in the converter's closure or globals."""
     reachable: list[Any] = [node.args, node.kwargs]
     if inspect.isfunction(converter):
         reachable.extend(inspect.getclosurevars(converter)[:2])
@@ -43,7 +43,7 @@ def refuse_torch_tensors(node: fx.Node, converter: Converter) -> None:
 
 
 def describe(node: fx.Node) -> str:
-    """The operation as an error names it. An input goes by the first operation that reads it."""
+    """Returns the node's name for error messages. A placeholder is named after its first user."""
     if node.op == "placeholder":
         return describe(next(iter(node.users)))
     patch = node.meta.get("patch")

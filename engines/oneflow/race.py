@@ -1,9 +1,9 @@
-"""Closes a race in OneFlow 0.9.0 that makes short graphs segfault at random.
+"""Fixes a race condition in OneFlow 0.9.0 that makes short graphs segfault at random.
 
-To launch a graph, OneFlow (1) waits until other graphs have left a queue, (2) starts the job and (3) puts it on that
-queue. A job that ends before step 3 pops an empty queue. The library reaches steps 1 and 3 through its table of
-dynamic symbols and gives both the same arguments, so two pointers in this process's copy of that table mend it:
-step 1 enqueues, and step 3 does nothing. The wait is lost, but the engine never has two graphs in flight.
+To launch a graph, OneFlow (1) waits until other graphs have left a queue, (2) starts the job and (3) enqueues it. A job
+that ends before step 3 pops an empty queue. The library calls steps 1 and 3 through its global offset table, with the
+same arguments, so we patch two entries of this process's table: step 1 enqueues, and step 3 does nothing. This removes
+the wait, which is safe because the engine never has two graphs in flight.
 """
 
 import ctypes
@@ -18,7 +18,7 @@ _POINTER_BYTES = ctypes.sizeof(ctypes.c_void_p)
 
 
 def close_launch_race() -> bool:
-    """Whether the loaded OneFlow is mended now. A build that looks any different is left alone."""
+    """Patches the loaded OneFlow library. Returns False, and changes nothing, if the build is not recognised."""
     try:
         path, start, end = _symbol_table()
         library = ctypes.CDLL(path)
@@ -35,7 +35,7 @@ def close_launch_race() -> bool:
 
 
 def _symbol_table() -> tuple[str, int, int]:
-    """The library's file, and the bounds of its first writable mapping."""
+    """Returns the library's path, and the start and end of its first writable mapping."""
     for line in Path("/proc/self/maps").read_text(errors="surrogateescape").splitlines():
         bounds, permissions, *_, path = line.split(maxsplit=5)
         if permissions.startswith("rw") and Path(path).name.startswith(("liboneflow-", "liboneflow.")):

@@ -1,4 +1,4 @@
-"""Imports OneFlow on first use, and undoes what the import does to the process."""
+"""Imports OneFlow on first use, and undoes the import's side effects on the process."""
 
 import atexit
 import ctypes
@@ -21,7 +21,7 @@ from .race import close_launch_race
 log = logging.getLogger("onediff_comfy")
 
 lock = threading.RLock()
-"""Held for every use of OneFlow, whose graph builder is global."""
+"""Guards every use of OneFlow, whose graph builder is global."""
 
 _SINGLE_PROCESS = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0", "WORLD_SIZE": "1", "RANK": "0", "LOCAL_RANK": "0"}
 _FATAL_LOGS_ONLY = {"GLOG_minloglevel": "3"}
@@ -31,7 +31,10 @@ _EXIT_WAIT_SECONDS = 30
 
 
 def load() -> Any:
-    """The `oneflow` module. A failed import is not tried again, since a half-loaded OneFlow aborts the process."""
+    """Returns the `oneflow` module.
+
+    A failed import is not retried, because a half-loaded OneFlow aborts the process.
+    """
     with lock:
         outcome = _import()
     if isinstance(outcome, Exception):
@@ -61,7 +64,10 @@ def _import_quietly() -> Any:
 
 @contextmanager
 def _keep_ctrl_c() -> Iterator[None]:
-    """OneFlow makes SIGINT exit at once. Unlike `signal.signal`, libc can undo that from any thread."""
+    """Restores the SIGINT handler, which OneFlow replaces with an immediate exit.
+
+    It calls libc's `sigaction`, because `signal.signal` works only on the main thread.
+    """
     sigaction, saved = ctypes.CDLL(None).sigaction, ctypes.create_string_buffer(_SIGACTION_BYTES)
     sigaction(signal.SIGINT, None, saved)
     try:
@@ -81,7 +87,7 @@ def _keep_exit_hooks() -> Iterator[None]:
 
 @contextmanager
 def _private_environment() -> Iterator[None]:
-    """Under another program's `WORLD_SIZE`, OneFlow would wait for peers for ever."""
+    """Sets up a single-process environment. With an inherited `WORLD_SIZE`, OneFlow would wait for peers forever."""
     saved = {name: os.environ.get(name) for name in (*_SINGLE_PROCESS, *_FATAL_LOGS_ONLY, "CUDA_MODULE_LOADING")}
     os.environ.update({**_FATAL_LOGS_ONLY, **{name: value for name, value in saved.items() if value is not None}})
     os.environ.update(_SINGLE_PROCESS)
@@ -97,7 +103,7 @@ def _private_environment() -> Iterator[None]:
 
 @contextmanager
 def _without_chatter() -> Iterator[None]:
-    """Drops the line that OneFlow's library prints as it loads. Whatever else reaches stderr is passed on."""
+    """Filters the libibverbs warning that OneFlow prints on import out of stderr, and forwards all other output."""
     with tempfile.TemporaryFile() as heard, os.fdopen(os.dup(2), "wb") as stderr:
         os.dup2(heard.fileno(), 2)
         try:

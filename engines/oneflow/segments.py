@@ -12,13 +12,13 @@ from ...register_comfy.ops import converter_for
 
 _INDEX = re.compile(r"(?:^|\.)\d+\.")
 _WEIGHTS_IN_A_LAYER = 5
-"""Fewer than this under one index, as in `in_layers.2.`, are not worth a graph of their own."""
+"""The fewest weights for a numbered module to get its own graph. Smaller ones, such as `in_layers.2.`, do not."""
 
 
 class Segment(NamedTuple):
     graph: fx.Graph
     inputs: list[fx.Node]
-    """The nodes of the whole graph that its placeholders stand for."""
+    """The nodes of the original graph that correspond to this segment's placeholders."""
     outputs: list[fx.Node]
 
 
@@ -37,13 +37,13 @@ def segments(graph: fx.Graph) -> list[Segment]:
 
 
 def structure(graph: fx.Graph) -> Hashable:
-    """Equal for two graphs that compute the same function of inputs of the same shapes."""
+    """Returns a cache key that is equal for graphs that compute the same function on the same input shapes."""
     numbers = {node: number for number, node in enumerate(graph.nodes)}
 
     def line(node: Any) -> Hashable:
         if node.op == "placeholder":
             return spec(node).shape, spec(node).dtype, spec(node).device
-        # The text tells 1 from 1.0 and True, which compare as equal.
+        # `repr` distinguishes 1, 1.0 and True, which compare as equal.
         arguments = repr(fx.node.map_arg((node.args, node.kwargs), lambda source: {"node": numbers[source]}))
         return node.target, converter_for(node.target), arguments
 
@@ -51,7 +51,7 @@ def structure(graph: fx.Graph) -> Hashable:
 
 
 def _layers(graph: fx.Graph) -> dict[fx.Node, str]:
-    """For each weight, the innermost numbered module that holds it and is large enough; else the empty name."""
+    """Maps each weight to the prefix of the innermost numbered module with enough weights, or to "" if none has."""
     names = {node: node.meta["weight"] for node in graph.nodes if "weight" in node.meta}
     prefixes = {node: [name[: match.end()] for match in _INDEX.finditer(name)] for node, name in names.items()}
     sizes = Counter(prefix for found in prefixes.values() for prefix in found)

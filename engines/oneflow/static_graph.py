@@ -15,12 +15,12 @@ _WIDTHS = {"bool": 1, "uint8": 1, "int8": 1, "float16": 2, "bfloat16": 2, "float
 
 
 class PlanFailed(Fallback):
-    """After this, any further build would abort the process."""
+    """OneFlow failed to compile a graph's execution plan. Any later build would abort the process."""
 
 
 class StaticGraph:
     def __init__(self, flow: Any, lowering: Lowering, samples: Sequence[Any]) -> None:
-        """Traces the graph. A missing kernel is found by a dry run, where it is no more than an exception."""
+        """Traces the graph after an eager dry run, in which a missing kernel raises instead of aborting the process."""
         lowering(flow, samples)
         wait_for_flow(flow)
         self._graph = _graph_class(flow)(lowering)
@@ -44,7 +44,7 @@ class StaticGraph:
 
 
 def free_all(flow: Any) -> bool:
-    """Ends every graph and restarts OneFlow's session, which owns their memory, unless others have made graphs too."""
+    """Frees every graph by resetting OneFlow's session. Returns False and frees nothing if other code has graphs."""
     ours = _graph_class(flow)
     if sum(flow.nn.Graph._child_init_cnt.values()) != ours.made:
         return False
@@ -52,7 +52,7 @@ def free_all(flow: Any) -> bool:
     while ours.allocated:
         ours.allocated.pop()._c_nn_graph = None
     flow.framework.session_context.GetDefaultSession().Reset()
-    flow.cuda.empty_cache()  # Despite its name, for the CPU too.
+    flow.cuda.empty_cache()  # Despite its name, this frees CPU memory too.
     ctypes.CDLL(None).malloc_trim(0)
     return True
 
@@ -73,13 +73,13 @@ def _graph_class(flow: Any) -> Any:
             return self._lowering(flow, inputs)
 
         def __del__(self) -> None:
-            """OneFlow's own finalizer resets global state, which breaks whichever graph is being built."""
+            """Overrides OneFlow's finalizer, which resets global state and so breaks any build in progress."""
 
     return Graph
 
 
 def _buffer_bytes(flow: Any, job: Any) -> int:
-    """Every tensor in the job, since CPU graphs reuse no buffers. On a GPU this errs on the high side."""
+    """Returns the total size of the job's tensors, since CPU graphs reuse no buffers. It overestimates on a GPU."""
     blobs = job.helper.lbn2logical_blob_desc
 
     def nbytes(name: str) -> int:
@@ -91,7 +91,7 @@ def _buffer_bytes(flow: Any, job: Any) -> int:
         if op.HasField("output_conf"):
             total += 3 * nbytes(f"{op.name}/out")
         elif op.user_conf.op_type_name in ("conv1d", "conv2d", "conv3d"):
-            # The workspace in which one sample's input is unfolded.
+            # The im2col workspace for one sample.
             weight, output = op.user_conf.input["weight"].s[0], op.user_conf.output["out"].s[0]
             total += nbytes(weight) // blobs[weight].shape.dim[0] * math.prod(blobs[output].shape.dim[2:])
     return total

@@ -1,4 +1,4 @@
-"""Whether the installed OneFlow can drive a device and a type."""
+"""Checks whether the installed OneFlow supports a device and a dtype."""
 
 import importlib.metadata
 import importlib.util
@@ -45,7 +45,7 @@ def why_unavailable(device: torch.device, dtype: torch.dtype) -> Reason | None:
 
 @cache
 def passes_trial(device: str) -> bool:
-    """OneFlow aborts the process on a card that it has no kernels for, so another process tries first."""
+    """Runs a smoke test in a subprocess, because OneFlow aborts the process on a GPU that it has no kernels for."""
     command = [sys.executable, "-c", _TRIAL, device]
     try:
         return subprocess.run(command, capture_output=True, timeout=_TRIAL_SECONDS, check=False).returncode == 0

@@ -1,1 +1,1 @@
-"""What serves the page and the switch."""
+"""The server side of the page extension: routes, run summaries and the measurement against stock."""

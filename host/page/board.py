@@ -13,7 +13,7 @@ from .measuring import Measurement, Result
 _MOST_WAITING = 4096
 
 Name = tuple[str | None, str]
-"""The id of a user, and their page's name for a workflow."""
+"""A user id, and the name that the user's page gave to a workflow."""
 
 
 @dataclass
@@ -24,13 +24,13 @@ class _Workflow:
 
 
 class Board:
-    """A workflow is named by its user and by the page, because copies of one file have the same id."""
+    """The status of each workflow, keyed by user and by the page's name for it: copies of a file share their id."""
 
     def __init__(self, queue: Any, ours: Collection[str]) -> None:
         self._queue, self._ours = queue, ours
         self._workflows: LRU[_Workflow] = LRU(256, _Workflow)
         self._waiting: dict[str, _Workflow] = {}
-        """By prompt id. A prompt that failed validation stays here until newer ones push it out."""
+        """The workflow of each unfinished prompt, by prompt id. A prompt that failed validation stays until evicted."""
         self._measurements: dict[Measurement, _Workflow] = {}
 
     def claim(self, workflow: Name, prompt_id: str) -> None:
@@ -60,7 +60,7 @@ class Board:
         }
 
     def settle(self) -> bool:
-        """Takes note of what has ended, before the user clears ComfyUI's history. Says whether a measurement has."""
+        """Collects finished runs before the user can clear ComfyUI's history. Returns True if a measurement ended."""
         ended = filter(None, map(partial(history.ended, self._queue), self._waiting))
         in_order = sorted(ended, key=lambda run: run.started)
         latest = {id(workflow := self._waiting.pop(run.id)): (workflow, run) for run in in_order}

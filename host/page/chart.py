@@ -1,4 +1,4 @@
-"""Lays out the wall time of one run, or of two, as bars with one segment for each stage and a table below."""
+"""Builds the chart of one or two runs' wall time: a bar per run, a segment per stage, and a table."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -15,11 +15,14 @@ _LABELS = {
     stages.UPSCALING: "Upscaling",
     stages.REST: "The rest",
 }
-"""Any other stage is one node, and has that node's name."""
+"""Row labels by stage. Any other stage is a single node, and is labelled with that node's name."""
 
 
 def chart(runs: Mapping[str, Run]) -> dict[str, Any] | None:
-    """`runs` are by the names of their bars. The rows' verdicts and building times are those of the first."""
+    """Returns the chart's data for `runs`, keyed by bar name.
+
+    The rows show the first run's verdicts and build times.
+    """
     if not all(run.stages for run in runs.values()):
         return None
     rows: dict[tuple[str, str], dict[str, list[dict[str, Any]]]] = {}

@@ -1,4 +1,4 @@
-"""Reads the runs in ComfyUI's history, and makes the summary that a script finds in each of them."""
+"""Reads runs from ComfyUI's history, and builds the `onediff` summary in each history entry."""
 
 from typing import Any
 
@@ -14,7 +14,7 @@ def ended(queue: Any, prompt_id: str) -> Run | None:
 
 
 def summary(prompt: Prompt, prompt_id: str, executor: Any, stages: list[dict[str, Any]]) -> dict[str, Any]:
-    """The value of `onediff` in the history entry of the prompt that `executor` has just run."""
+    """Returns the `onediff` value for the history entry of the prompt that `executor` has just run."""
     run = Run(prompt_id, prompt, executor.status_messages, stages)
     reports = [
         {**entry.content.as_dict(), "node": entry.executing, "cached": entry.prompt_id != run.id}
@@ -25,7 +25,7 @@ def summary(prompt: Prompt, prompt_id: str, executor: Any, stages: list[dict[str
 
 
 def _run(item: dict[str, Any]) -> Run | None:
-    """None for an item that another pack has put there, with no record of an execution."""
+    """Parses a history item. Returns None for an item with no execution record, which another pack may have added."""
     try:
         stages = item.get(KEY, {}).get("stages", [])
         return Run(item["prompt"][1], item["prompt"][2], item["status"]["messages"], stages)

@@ -1,4 +1,4 @@
-"""What the page shows after a run: a section for each of our nodes, each switched model file and each slow node."""
+"""Builds the page's summary of a run: a section for each of our nodes, each switched model file and each slow node."""
 
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
@@ -13,13 +13,13 @@ from .run import Run
 from .sources import Sources
 
 _MODULE = "RELATIVE_PYTHON_MODULE"
-"""ComfyUI sets this on each node class, to a name such as "custom_nodes.a_pack"."""
+"""The attribute that ComfyUI sets on each node class, to a name such as "custom_nodes.a_pack"."""
 _NOTHING = Line("Nothing was sped up: the switch was off, and no speed-up node ran.", "quiet")
 _NO_MODEL = Line("Nothing was sped up: no sampler, VAE or upscaler ran through OneDiff.", "quiet")
 
 
 def describe(run: Run, ours: Collection[str]) -> dict[str, Any] | None:
-    """None if the run is older than our record."""
+    """Returns the page's summary of `run`, or None if the run is older than the oldest tracked entry."""
     if len(tracking.entries) == tracking.entries.maxlen and tracking.entries[0].time > run.started:
         return None
     entries, sources = run.entries(), Sources(run.prompt)
@@ -62,7 +62,7 @@ def _of_the_switch(run: Run, reported: Sequence[Entry], sources: Sources) -> lis
 
 
 def _unreached(run: Run, reached: Collection[str]) -> Iterator[dict[str, Any]]:
-    """The slow nodes in which no model ran through us."""
+    """Yields a section for each slow node in which we accelerated no model."""
     import nodes
 
     total = sum(stage["seconds"] for stage in run.stages)
@@ -79,7 +79,7 @@ def _unreached(run: Run, reached: Collection[str]) -> Iterator[dict[str, Any]]:
 
 
 def _section(run: Run, heading: str, entries: Sequence[Entry], more: Sequence[Line] = ()) -> dict[str, Any]:
-    """It has one verdict for each model and each node that called it."""
+    """Returns a section with one verdict for each pair of a model and a node that called it."""
     reports: dict[tuple[str, float | None], Report] = {}
     for entry in entries:
         if isinstance(report := entry.content, Report):

@@ -1,4 +1,4 @@
-"""Follows the four runs of a measurement through ComfyUI's queue, and compares the second run each way."""
+"""Tracks a measurement's four runs in ComfyUI's queue, and compares the second run with us to the second on stock."""
 
 import time
 from collections.abc import Sequence
@@ -11,9 +11,9 @@ from . import chart, history
 from .run import Run
 
 _NOISE = 1.05
-"""Two single runs that are closer than this ratio count as equal."""
+"""Two single-run times within this ratio count as equal."""
 _SECONDS_TO_QUEUE = 30
-"""A page that has not queued a run by then has gone away."""
+"""The time for the page to queue the runs. After it, the page is assumed to be closed."""
 _RELOADED = (
     "ComfyUI loaded models again in these runs, as it does with --cache-none, so they are not warm. Their times "
     "include moving each model to the GPU."
@@ -32,7 +32,7 @@ class Measurement:
         self.left = len(prompt_ids)
 
     def follow(self, queue: Any) -> Result | None:
-        """Gives the result when no run is left. One that is cancelled or fails takes the others with it."""
+        """Returns the result once all runs have ended, else None. A cancelled or failed run cancels the others."""
         import nodes
 
         with queue.mutex:
@@ -73,7 +73,7 @@ class Measurement:
 
 
 def _timed_seconds(run: Run) -> float:
-    """Leaves out what a warm run would have found in ComfyUI's cache."""
+    """Returns the run's time without loading and text encoding, which a warm run gets from ComfyUI's cache."""
     untimed = (stages.LOADING, stages.TEXT_ENCODING)
     return sum(stage["seconds"] for stage in run.stages if stage["stage"] not in untimed)
 

@@ -1,4 +1,4 @@
-"""The prompts that measure a workflow against stock: they sample and decode twice each way, and save nothing."""
+"""Builds the prompts that measure a workflow against stock: two runs with us and two without, which save nothing."""
 
 import copy
 import graphlib
@@ -13,7 +13,7 @@ from ..switch.setting import FLAG
 from .prompts import MODELS, Outputs, Prompt, ancestry, is_link, links, title, type_of, with_inputs, without_nodes
 
 END = "OneDiffMeasured"
-"""The type of the node that asks for a result. It shows nothing, so ComfyUI lists no asset for its run."""
+"""The type of the sink node that requests a result. It has no UI output, so ComfyUI lists no asset for the run."""
 
 _PICTURES = ("LATENT", "IMAGE", "MASK")
 
@@ -23,7 +23,7 @@ class CannotMeasure(ValueError):
 
 
 async def validate(prompt: Prompt) -> None:
-    """Raises with the node and the cause, which ComfyUI's own answer has only in its details."""
+    """Raises `CannotMeasure` for an invalid prompt. The message names the node and cause from ComfyUI's details."""
     import execution
 
     for key, node in prompt.items():
@@ -45,7 +45,7 @@ async def validate(prompt: Prompt) -> None:
 def plan(
     prompt: Prompt, outputs: Outputs, ours: Collection[str], output_nodes: Collection[str]
 ) -> tuple[list[dict[str, Any]], list[Line]]:
-    """The four requests for ComfyUI's `/prompt`, with our nodes twice and then without, and notes for the verdict."""
+    """Returns four `/prompt` requests, two with our nodes and then two without, and notes to show with the result."""
     ends = [key for key, node in prompt.items() if node["class_type"] in output_nodes]
     workers = _workers(prompt, outputs, ours) & ancestry(prompt, ends)
     savers = {key for key in ends if key not in workers and _saves(prompt[key])}
@@ -55,7 +55,7 @@ def plan(
     workers &= usable.keys()
     if not workers:
         raise CannotMeasure("There is nothing to measure: no sampler or decoder gets a model that can be sped up.")
-    # Whatever reads a timed result and must not run itself is replaced by a node that only asks for that result.
+    # A node that reads a timed result but must not run is replaced by a sink that only requests that result.
     readers = [key for key in ancestry(prompt, ends) if key not in workers and (key in ends or key not in usable)]
     results = {
         f"{key}.onediff_result{number}": link
@@ -76,7 +76,7 @@ def _in_order(prompt: Prompt) -> list[str]:
 
 
 def _workers(prompt: Prompt, outputs: Outputs, ours: Collection[str]) -> set[str]:
-    """The nodes that make a picture from a sped-up model, however the model reaches them."""
+    """Returns the nodes that produce a latent, image or mask from an accelerated model, however it reaches them."""
     is_switched = any(map(is_added, prompt.values()))
     carriers, workers = set(), set()
     for key in _in_order(prompt):
@@ -84,7 +84,7 @@ def _workers(prompt: Prompt, outputs: Outputs, ours: Collection[str]) -> set[str
         gives = outputs.get(node["class_type"], ())
         stage = stages.stage_of(prompt, key, outputs) if is_switched else None
         if stage == stages.LOADING or (node["class_type"] in ours and any(name in gives for name in MODELS)):
-            carriers.add(key)  # A loader may hand on an empty latent too, but loading is not what is measured.
+            carriers.add(key)  # A loader may also output an empty latent, but loading is not timed.
         elif stage in stages.RUN_A_MODEL or any(
             link[0] in carriers and type_of(link, prompt, outputs) not in _PICTURES for link in links(node)
         ):
@@ -95,12 +95,12 @@ def _workers(prompt: Prompt, outputs: Outputs, ours: Collection[str]) -> set[str
 
 
 def _saves(node: dict[str, Any]) -> bool:
-    """ComfyUI does not say which output nodes write files. Those that choose or filter a picture must stay."""
+    """Guesses whether an output node writes files, which ComfyUI does not say. Image choosers and filters must stay."""
     return "save" in node["class_type"].lower() or any("filename" in name for name in node["inputs"])
 
 
 def _bypassed(prompt: Prompt, node_ids: Collection[str], outputs: Outputs) -> Prompt:
-    """A link to one of these nodes goes to its input of the same type instead, if it has one."""
+    """Returns `prompt` with each link from `node_ids` rerouted to that node's input of the same type, if it has one."""
 
     def source(value: Any) -> Any:
         while is_link(value) and value[0] in node_ids:
@@ -117,7 +117,7 @@ def _bypassed(prompt: Prompt, node_ids: Collection[str], outputs: Outputs) -> Pr
 def _request(variant: Prompt, workers: set[str], results: dict[str, Any], own_ends: list[str]) -> dict[str, Any]:
     ends: Prompt = {key: {"class_type": END, "inputs": {"value": link}} for key, link in results.items()}
     nodes = variant | ends
-    for key in workers:  # An undeclared input reaches only the key of ComfyUI's cache.
+    for key in workers:  # An undeclared input changes only ComfyUI's cache key, so the node runs again.
         nodes[key] = {**nodes[key], "inputs": {**nodes[key]["inputs"], "onediff_again": uuid.uuid4().hex}}
     return {
         "prompt_id": str(uuid.uuid4()),

@@ -1,4 +1,4 @@
-"""Reads and rewrites a prompt in API format. No function edits its argument."""
+"""Queries and rewrites prompts in API format. No function mutates its arguments."""
 
 import graphlib
 import hashlib
@@ -12,7 +12,7 @@ Outputs = Mapping[str, Sequence[Any]]
 """The output types of each node type."""
 
 MODELS = ("MODEL", "CONTROL_NET", "VAE", "UPSCALE_MODEL")
-"""The types of socket that the pack speeds up."""
+"""The socket types that the pack accelerates."""
 
 _INPUTS = {
     "MODEL": "model",
@@ -21,7 +21,7 @@ _INPUTS = {
     "UPSCALE_MODEL": "upscale_model",
     "LATENT": "samples",
 }
-"""The input that one of our nodes hands on, by its type."""
+"""The name of the input that our nodes pass through, by socket type."""
 _STOCK_LOADERS = {"ckpt_name": "CheckpointLoaderSimple", "control_net_name": "ControlNetLoader"}
 
 
@@ -34,13 +34,16 @@ def links(node: dict[str, Any]) -> list[list[Any]]:
 
 
 def type_of(link: list[Any], prompt: Mapping[str, Any], outputs: Outputs) -> str | None:
-    """None for a broken link, which ComfyUI's validation reports, and for an output that is a list of choices."""
+    """Returns a link's socket type, or None for a combo output or a broken link, which ComfyUI's validator reports."""
     types = outputs.get(prompt.get(link[0], {}).get("class_type", ""), ())
     return types[link[1]] if 0 <= link[1] < len(types) and isinstance(types[link[1]], str) else None
 
 
 def outputs_of(class_types: Collection[Any]) -> Outputs:
-    """Those that are installed. Their types are plain strings, since some packs have one that equals every other."""
+    """Returns the output types of the installed `class_types`.
+
+    Each type is cast to a plain `str`, because some packs use a wildcard subclass that equals every string.
+    """
     import nodes
 
     return {
@@ -51,7 +54,7 @@ def outputs_of(class_types: Collection[Any]) -> Outputs:
 
 
 def signatures(prompt: Mapping[str, Any]) -> dict[str, str]:
-    """Equal for nodes with the same inputs all the way back to the loaders, whatever their ids. A circle has none."""
+    """Returns a hash of each node's type and upstream inputs, independent of node ids. Nodes in a cycle get none."""
     sorter = graphlib.TopologicalSorter({key: [link[0] for link in links(node)] for key, node in prompt.items()})
     with suppress(graphlib.CycleError):
         sorter.prepare()
@@ -67,7 +70,7 @@ def signatures(prompt: Mapping[str, Any]) -> dict[str, str]:
 
 
 def without_nodes(prompt: Prompt, ours: Outputs) -> Prompt:
-    """Our loaders become the stock ones. Our other nodes give way to the input that they hand on."""
+    """Returns `prompt` with our loaders replaced by the stock ones, and our other nodes bypassed."""
     kept: Prompt = {}
     sources: dict[str, Any] = {}
     for node_id, node in prompt.items():
@@ -91,7 +94,7 @@ def title(node: dict[str, Any]) -> str:
 
 
 def model_files(node: Mapping[str, Any]) -> Iterator[str]:
-    """The model files that the node's own inputs name, each with its subfolder."""
+    """Yields the model files that the node's own inputs name, each with its subfolder."""
     import folder_paths
 
     endings = (*folder_paths.supported_pt_extensions, ".gguf")
@@ -101,7 +104,7 @@ def model_files(node: Mapping[str, Any]) -> Iterator[str]:
 
 
 def ancestry(prompt: Mapping[str, Any], node_ids: Collection[str]) -> set[str]:
-    """These nodes and all that they depend on."""
+    """Returns `node_ids` and all nodes upstream of them."""
     found, pending = set(), list(node_ids)
     while pending:
         if (node_id := pending.pop()) in prompt and node_id not in found:
@@ -111,7 +114,7 @@ def ancestry(prompt: Mapping[str, Any], node_ids: Collection[str]) -> set[str]:
 
 
 def with_inputs(prompt: Prompt, change: Callable[[Any], Any]) -> Prompt:
-    """A node whose inputs all stay is the same object in the result."""
+    """Returns `prompt` with `change` applied to every input. Unchanged nodes are shared with `prompt`, not copied."""
 
     def changed(node: dict[str, Any]) -> dict[str, Any]:
         inputs = {name: change(value) for name, value in node.get("inputs", {}).items()}

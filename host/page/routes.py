@@ -1,4 +1,4 @@
-"""What the pack adds to ComfyUI's server: the switch's prompt handler and the page's routes."""
+"""Registers the switch's prompt handler and the page's routes on ComfyUI's server."""
 
 import asyncio
 import logging
@@ -21,11 +21,11 @@ log = logging.getLogger("onediff_comfy")
 
 QUEUED = "onediff_comfy.queued"
 _TICK_SECONDS = 0.25
-"""ComfyUI tells a pack nothing when a prompt ends, so we look."""
+"""The interval for polling the history, because ComfyUI does not notify packs when a prompt ends."""
 
 
 def install(ours: Collection[str]) -> None:
-    """`ours` are the pack's node types."""
+    """Registers the routes if there is a server. `ours` holds the pack's node types."""
     if server := tracking.prompt_server():
         Routes(server, ours).install()
 
@@ -42,7 +42,7 @@ class Routes:
         self._server.app.cleanup_ctx.append(self._while_serving)
 
     async def _while_serving(self, app: web.Application) -> AsyncIterator[None]:
-        """Our handler comes after those of all other packs, so they see the prompt as the user made it."""
+        """Starts polling, and adds our prompt handler last, so that other packs' handlers see the unmarked prompt."""
         self._server.add_on_prompt_handler(self._on_prompt)
         ticking = asyncio.create_task(self._tick())
         yield
@@ -57,13 +57,13 @@ class Routes:
         try:
             if self._board.settle():
                 self._server.send_sync(tracking.CHANGED, {})
-        except Exception:  # ComfyUI's own routes must answer all the same.
+        except Exception:  # A failure here must not break ComfyUI's own routes.
             log.exception("onediff-comfy could not read a run. Please report this")
 
     @web.middleware
     async def _around_request(self, request: web.Request, handler: Any) -> Any:
         path = request.path.removeprefix("/api")
-        if request.method == "POST" and path == "/history":  # It may be about to be cleared.
+        if request.method == "POST" and path == "/history":  # This request may clear the history.
             self._settle()
         token = setting.request.set(request)
         try:
@@ -80,11 +80,12 @@ class Routes:
         workflow = (extra.get("extra_pnginfo") or {}).get("workflow")
         if not isinstance(workflow, dict):
             workflow = {}
-        elif body.get("client_id"):  # A page answers with a claim, which names the tab that the prompt belongs to.
+        elif body.get("client_id"):  # The page replies with a claim that names the prompt's tab.
             body["prompt_id"] = body.get("prompt_id") or str(uuid.uuid4())
             queued = {"prompt_id": body["prompt_id"], "graph": workflow.get("id")}
             self._server.send_sync(QUEUED, queued, body["client_id"])
-        prompt = body["prompt"] = without_added(body["prompt"])  # One that comes from the history has the mark.
+        # A prompt that is requeued from the history has the marker.
+        prompt = body["prompt"] = without_added(body["prompt"])
         if setting.is_on(self._server.user_manager, extra):
             body["prompt"] = with_added(prompt, left_to_nodes(prompt, workflow, self._ours))
         return body
@@ -110,7 +111,7 @@ class Routes:
         await plan.validate(prompt)
         is_on, wired = setting.is_on(self._server.user_manager, {}), left_to_nodes(prompt, {}, self._ours)
         left = left_to_nodes(prompt, body["workflow"], self._ours)
-        if not wired:  # Then the measurement shows what the switch would do.
+        if not wired:  # With none of our nodes wired in, measure what the switch would do.
             off = "its OneDiff nodes are bypassed or muted" if left else None if is_on else "the switch is off"
             prompt = with_added(prompt)
         elif is_on:

@@ -1,4 +1,4 @@
-"""Follows a model's links upstream through a prompt, to its files and to the speed-up nodes on its way."""
+"""Traces a model upstream through a prompt, to find its files and the speed-up nodes that it passed through."""
 
 from typing import Any
 
@@ -13,7 +13,7 @@ class Sources:
         self._prompt, self._outputs = prompt, outputs_of({node["class_type"] for node in prompt.values()})
 
     def files(self, node_id: str, model: str) -> list[str]:
-        """The files from which this node's models of that kind were loaded, as far as the prompt shows."""
+        """Returns the files from which the node's models of kind `model` were loaded, as far as the prompt shows."""
         seen: dict[str, list[str]] = {}
         pending = [node_id]
         while pending:
@@ -24,7 +24,7 @@ class Sources:
         return sorted({file for key in firsts if (file := next(model_files(self._prompt[key]), None))})
 
     def chain(self, node_id: str, model: str) -> list[str]:
-        """The nodes through which this node's model has come, nearest first. A merge continues with its first input."""
+        """Returns the nodes that the model passed through, nearest first. At a merge it follows the first input."""
         found: list[str] = []
         while sources := [link[0] for link in self._own_type(node_id, model) if link[0] not in found]:
             found.append(node_id := sources[0])
@@ -35,7 +35,7 @@ class Sources:
         return [link for link in links({"inputs": inputs}) if self._type(link) == _SOCKETS[model]]
 
     def _carriers(self, node_id: str, model: str) -> list[list[Any]]:
-        """The links of the model's own type. If there are none, those of a guider or a pipe, which may hold it."""
+        """Returns the node's links of the model's socket type, or else those that may wrap it, such as a guider."""
         given, own = links(self._prompt[node_id]), self._own_type(node_id, model)
         if model == "ControlNet":
             own += [link for link in given if self._type(link) == "CONDITIONING"]

@@ -1,1 +1,1 @@
-"""What a run did: its record, its times, and the words for both."""
+"""Tracks and times what each run did, and words it for the user."""

@@ -7,7 +7,7 @@ from typing import Any
 class NodeClock:
     def __init__(self) -> None:
         self.seconds: dict[str, float] = {}
-        """Wall time by node id, in the order in which the nodes started. A cached node is absent."""
+        """Wall time by node id, in start order. Cached nodes are absent."""
         self.with_progress: set[str] = set()
         """The nodes that showed a progress bar."""
         self._running: str | None = None
@@ -28,14 +28,14 @@ class NodeClock:
                 clock.with_progress.add(node_id)
 
             def finish_handler(self, node_id: str, *_: Any, **__: Any) -> None:
-                if node_id in clock.seconds:  # If it is asynchronous, ComfyUI has been waiting for it.
+                if node_id in clock.seconds:  # ComfyUI has been waiting for this node if it is asynchronous.
                     clock._running = node_id
                 clock.stop()
 
         return Handler(__name__)
 
     def stop(self) -> None:
-        """Charges the time since the last event to the running node."""
+        """Adds the time since the last event to the running node."""
         now = time.perf_counter()
         if self._running is not None:
             self.seconds[self._running] += now - self._since

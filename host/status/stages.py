@@ -1,4 +1,4 @@
-"""Sorts a prompt's nodes into stages by their sockets, and adds up a run's wall time by stage."""
+"""Classifies a prompt's nodes into stages by their socket types, and sums a run's wall time by stage."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -11,14 +11,14 @@ SAMPLING, ENCODING, DECODING, UPSCALING = RUN_A_MODEL = ("sampling", "encoding",
 
 _MEDIA = {"IMAGE", "AUDIO", "VIDEO"}
 _SLOW_SECONDS, _SLOW_SHARE = 1.0, 0.1
-"""A node is slow if it takes at least this long, and this share of its run."""
+"""A node is slow if it takes at least this many seconds and this fraction of its run."""
 
 
 class Execution(NamedTuple):
-    """What one node did in a run."""
+    """One execution of a node: its stage, wall time and reports."""
 
     node: str
-    """Its id in the prompt. For a node that a loop or another expansion added, that of the node that stands for it."""
+    """The node's id in the prompt. A node added by a loop or another expansion has the id of its display node."""
     stage: str
     seconds: float
     reports: Sequence[Report]
@@ -53,10 +53,10 @@ def is_slow(seconds: float, run_seconds: float) -> bool:
 
 
 def add_up(executions: Sequence[Execution], run_seconds: float) -> list[dict[str, Any]]:
-    """The value of `onediff.stages` in ComfyUI's history. Its seconds add up to `run_seconds`.
+    """Returns the `onediff.stages` value for ComfyUI's history, whose seconds sum to `run_seconds`.
 
-    Each sampler has an entry of its own, and so has any other node that is slow or ran a model through us. The last
-    entry is the rest, which includes ComfyUI's own time between nodes.
+    Each sampler has its own entry, and so has any other node that is slow or ran an accelerated model. The last entry
+    is the remainder, which includes ComfyUI's own time between nodes.
     """
     by_node: dict[tuple[str, str], list[Execution]] = {}
     for each in executions:

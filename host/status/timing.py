@@ -1,4 +1,4 @@
-"""Times sampler steps and building, without making the host wait for the GPU between steps."""
+"""Times sampler steps and graph building, without synchronising the CPU with the GPU between steps."""
 
 import itertools
 import time
@@ -12,11 +12,11 @@ from ...graph.swap import swapped
 from .. import memory
 
 _builds = 0
-"""How often any model has recorded a block or captured a graph."""
+"""The number of block recordings and CUDA graph captures so far, over all models."""
 
 
 class Instant:
-    """A point in time. On a GPU it is a point in the stream, so that taking it makes nothing wait."""
+    """A timestamp. On a GPU it is a CUDA event, so taking it does not synchronise."""
 
     def __init__(self, device: torch.device) -> None:
         self._clock = time.perf_counter()
@@ -33,7 +33,7 @@ class Instant:
 
 
 class Steps:
-    """The steps of one sampling run. The first step may load weights, so by default it is not timed."""
+    """Times the steps of one sampling run. By default it skips the first step, which may load weights."""
 
     def __init__(self, device: torch.device, *, with_first: bool = False) -> None:
         self._device, self.count = device, 0
@@ -44,7 +44,7 @@ class Steps:
         self._ends.append((Instant(self._device), _builds))
 
     def seconds(self) -> list[float]:
-        """The time of each step in which nothing was built. This waits for the GPU."""
+        """Returns the time of each step in which nothing was built. This synchronises with the GPU."""
         return [end.since(start) for (start, before), (end, after) in itertools.pairwise(self._ends) if before == after]
 
 
@@ -55,7 +55,10 @@ def note_build() -> None:
 
 @contextmanager
 def capturing(device: torch.device, nbytes: int) -> Iterator[None]:
-    """ComfyUI's layers poll for a cancel, and an exception would abort the capture. The next block polls again."""
+    """Defers cancellation and eviction during a CUDA graph capture.
+
+    ComfyUI's layers poll for a cancel, and the exception would abort the capture. The next block polls again.
+    """
     import comfy.model_management as manager
 
     note_build()
@@ -66,7 +69,7 @@ def capturing(device: torch.device, nbytes: int) -> Iterator[None]:
 
 @contextmanager
 def model_call(report: Report) -> Iterator[None]:
-    """A call in which anything is built counts as building from start to end."""
+    """Adds the whole duration of a model call to `report.build_seconds` if the call recorded or captured anything."""
     before, started = _builds, time.perf_counter()
     try:
         yield

@@ -1,4 +1,4 @@
-"""The record of what our nodes did in each prompt, and its lines in the log. `last_run.py` reads it for the page."""
+"""Tracks and logs what our nodes did in each prompt. `last_run.py` reads the entries for the page."""
 
 import dataclasses
 import logging
@@ -14,12 +14,12 @@ from ..page.prompts import ancestry, signatures
 log = logging.getLogger("onediff_comfy")
 
 CHANGED = "onediff_comfy.changed"
-"""The event on which the page asks for the status again."""
+"""The event that makes the page fetch the status again."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Offer:
-    """A node has handed out this kind of model, which later nodes may or may not call."""
+    """Marks that a node output an accelerated model of this kind, which later nodes may or may not call."""
 
     model: str
 
@@ -28,20 +28,20 @@ class Offer:
 class Entry:
     content: Report | Offer | str
     node_id: str | None
-    """The node of ours that it is about, if there is one."""
+    """The id of our node that this entry belongs to, if any."""
     prompt_id: str
     executing: str
     """The node that was executing, such as a sampler, or "" outside ComfyUI's executor."""
     signature: str | None
-    """The signature of that node, by which a later prompt finds this entry if ComfyUI has the node cached."""
+    """The executing node's signature. A later prompt finds this entry by it if ComfyUI has the node cached."""
     time: float
     caller: str = ""
-    """`executing`, unless a loop or another expansion added that node: then the id of the added node."""
+    """The real id of the executing node. It differs from `executing` if a loop or another expansion added the node."""
 
 
 entries: deque[Entry] = deque(maxlen=2048)
 building: dict[str | None, str] = {}
-"""The nodes whose model is being built right now, each with the id of the prompt."""
+"""Maps each node whose model is being built right now to the prompt's id."""
 
 _untaken: deque[Report] = deque(maxlen=256)
 _logged: LRU[set[str]] = LRU(256, set)
@@ -57,13 +57,13 @@ def say(node_id: str | None, text: str) -> None:
 
 
 def track(node_id: str | None, report: Report) -> None:
-    """The report goes on changing while the current node executes."""
+    """Tracks `report` by reference, because it keeps changing while the current node executes."""
     _add(node_id, report)
     _untaken.append(report)
 
 
 def log_report(node_id: str | None, report: Report) -> None:
-    """Each reason for a fallback is a warning once, however the rest of the line changes."""
+    """Logs `report` unless it repeats an earlier one. Each fallback reason is logged as a warning only once."""
     reasons = {f"{report.model}: {reason}" for reason in report.fallbacks}
     level = logging.INFO if reasons <= _logged[node_id] else logging.WARNING
     _logged[node_id].update(reasons)
@@ -84,32 +84,32 @@ def set_building(node_id: str | None, is_building: bool) -> None:
 
 
 def show_output(node_id: str | None, output: dict[str, Any]) -> None:
-    """Replaces the pictures on a node that is about to raise, since ComfyUI would leave its earlier ones there."""
+    """Replaces the images on a node that is about to raise, because ComfyUI would keep showing its earlier ones."""
     progress = _progress()
     shown = progress.dynprompt.get_display_node_id(node_id)
     send("executed", {"node": node_id, "display_node": shown, "output": output, "prompt_id": progress.prompt_id})
 
 
 def send(event: str, data: dict[str, Any]) -> None:
-    """Sends to the page that queued the current prompt, and to no other."""
+    """Sends an event only to the page that queued the current prompt."""
     if (server := prompt_server()) and server.client_id is not None:
         server.send_sync(event, data, server.client_id)
 
 
 def prompt_server() -> Any:
-    """None where ComfyUI is used as a library."""
+    """Returns ComfyUI's `PromptServer`, or None if ComfyUI is used as a library."""
     return getattr(getattr(sys.modules.get("server"), "PromptServer", None), "instance", None)
 
 
 def take_reports() -> list[Report]:
-    """One report for each run of each sped-up model since the last call."""
+    """Returns and clears the reports since the last call: one for each run of each accelerated model."""
     reports = list(_untaken)
     _untaken.clear()
     return reports
 
 
 def texts(prompt_id: str) -> dict[str, str]:
-    """The lines of each node that did something in this prompt."""
+    """Returns the status text of each node that reported something in this prompt."""
     lines: dict[str, list[str]] = {}
     for entry in list(entries):
         if entry.prompt_id == prompt_id and entry.node_id is not None and not isinstance(entry.content, Offer):

@@ -1,4 +1,4 @@
-"""Puts a report, or the failure of a run, into the words that the page shows.
+"""Turns a report, or a run's failure, into the text that the page shows.
 
 Everything but `details` is for a user who knows ComfyUI and nothing of how this pack works.
 """
@@ -22,7 +22,7 @@ _UNUSED = {
 _OWN_CODE = "OneDiff cannot speed up {} of this model's code, and no setting changes that."
 _CALLED_LAYERS = "Its quantised, streamed or custom layers run at their usual speed. The work between them is sped up."
 _NOTICEABLE = 0.1
-"""The share of the arithmetic in such layers from which the status mentions them."""
+"""The fraction of a model's FLOPs in called layers from which the status mentions them."""
 
 
 class Line(NamedTuple):
@@ -31,7 +31,7 @@ class Line(NamedTuple):
 
 
 def headline(report: Report, subject: str, seconds: float | None = None) -> Line:
-    """`seconds` is the wall time of the node that called the model."""
+    """Returns the verdict line. `seconds` is the wall time of the node that called the model."""
     text, times = f"{report.verdict.value.capitalize()}: {subject}", ", ".join(report.times())
     if seconds is not None:
         text += f", which took {duration(seconds)}"
@@ -39,7 +39,7 @@ def headline(report: Report, subject: str, seconds: float | None = None) -> Line
 
 
 def problems(report: Report) -> list[Line]:
-    """Why blocks, or the whole model, ran on stock code."""
+    """Returns the lines that say why blocks, or the whole model, fell back to stock code."""
     texts = [f"{SLOWER_ON_CPU}. It is for testing only."] if report.is_slower_than_stock else []
     summaries = [_summary(reason) for reason in report.reasons]
     texts += filter(None, summaries)
@@ -49,7 +49,7 @@ def problems(report: Report) -> list[Line]:
 
 
 def explanation(report: Report) -> list[Line]:
-    """The lines under a headline. A verdict short of "Sped up" always has one."""
+    """Returns the lines under a headline. Any verdict other than "Sped up" has at least one."""
     texts = [line.text for line in problems(report)]
     if report.work_in_called_layers >= _NOTICEABLE:
         texts.append(_CALLED_LAYERS)
@@ -79,7 +79,7 @@ def details(report: Report, subject: str) -> list[str]:
 
 
 def unreached(title: str, seconds: float, pack: str | None, *, could_be_wired: bool) -> list[Line]:
-    """For a slow node in which no model ran through us."""
+    """Returns the lines for a slow node in which we accelerated no model."""
     node = f"this node from {pack}" if pack else "this node"
     why = f"OneDiff cannot speed up {node}."
     if could_be_wired:
@@ -88,7 +88,7 @@ def unreached(title: str, seconds: float, pack: str | None, *, could_be_wired: b
 
 
 def unused(model: str, another_was: bool, successor: str | None) -> Line:
-    """`successor` is the later speed-up node through which the same model ran."""
+    """Returns the line for a model that was not called. `successor` is a later speed-up node that ran it instead."""
     name = "Model" if model == "UNet" else model
     if successor:
         return Line(f"{name}: {successor} took over, and has the status.", "quiet")
@@ -98,7 +98,11 @@ def unused(model: str, another_was: bool, successor: str | None) -> Line:
 
 
 def failure(error: dict[str, Any], where: str | None) -> Line:
-    """`error` is ComfyUI's message, and `where` the title of the node that raised it, or None for the reader's own."""
+    """Returns the line for a failed run.
+
+    `error` is ComfyUI's error message. `where` is the title of the node that raised, or None if the line is shown on
+    that node.
+    """
     message = _sentence(str(error["exception_message"]).strip().partition("\n")[0][:300] or error["exception_type"])
     if where is None:
         return Line(f"Failed: {message}", "error")
@@ -115,7 +119,7 @@ def failure(error: dict[str, Any], where: str | None) -> Line:
 
 
 def _pack_of(frame: str) -> Path | None:
-    """The custom node pack, a folder or a single file, that a frame of a traceback is in."""
+    """Returns the custom node pack, a folder or a single file, that contains a traceback frame."""
     file = Path(match[1] if (match := _FRAME.match(frame)) else "")
     return next((path for path in [file, *file.parents] if path.parent.name == "custom_nodes"), None)
 

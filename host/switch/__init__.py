@@ -1,1 +1,1 @@
-"""The switch "Speed up every workflow". It speeds up each model where it is called, and changes no node's inputs."""
+"""The switch "Speed up every workflow". It accelerates each model at its call site, and changes no node's inputs."""

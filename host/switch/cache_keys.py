@@ -1,7 +1,7 @@
-"""Keeps ComfyUI from reusing a picture that was made with the switch in another position.
+"""Keeps ComfyUI from reusing a cached result that was computed with the switch in another state.
 
-A switched prompt has the same nodes as a stock one, so ComfyUI's cache would take them for equal. The nodes that run a
-model get the switch's position added to their `IS_CHANGED` value. Loaders and text encoders stay shared.
+A switched prompt has the same nodes as a stock one, so their cache keys would be equal. We add the switch's state to
+the `IS_CHANGED` value of each node that runs a model. Loaders and text encoders stay shared.
 """
 
 import logging
@@ -20,7 +20,7 @@ OFF = "off"
 _MOST = 4096
 
 _positions: dict[str, str] = {}
-"""By signature, for nodes that ran a model although their sockets do not show it: the position of their first run."""
+"""The switch's state at the first run of each node that ran a model but whose sockets do not show it, by signature."""
 
 
 class CacheKeys:
@@ -28,7 +28,7 @@ class CacheKeys:
         self._position = position
         self._signatures: dict[str, str] = {}
         self._answers: dict[str, bool] = {}
-        """ComfyUI asks about a node once for each of its descendants."""
+        """Memoises `_differs`, because ComfyUI queries a node once for each of its descendants."""
         self._dynprompt: Any = None
 
     def applied(self) -> AbstractContextManager[None]:
@@ -61,7 +61,7 @@ class CacheKeys:
             try:
                 prompt = ChainMap(dynprompt.ephemeral_prompt, dynprompt.original_prompt)
                 self._answers[node_id] = self._needs_position(prompt, node_id)
-            except Exception:  # Here it would end ComfyUI's worker. An expansion's inputs can be any objects.
+            except Exception:  # An exception would kill ComfyUI's worker, and an expansion's inputs can be anything.
                 log.debug("onediff-comfy could not read node %s", node_id, exc_info=True)
                 self._answers[node_id] = True
         return self._answers[node_id]

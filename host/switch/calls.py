@@ -1,7 +1,7 @@
-"""Speeds up each model at the point where ComfyUI calls it, for the length of one prompt.
+"""Accelerates each model at the point where ComfyUI calls it, for the duration of one prompt.
 
-Nodes hand on the very objects that their loaders made, and nothing of ours is stored on those. A denoiser gets our
-wrappers in the options of one sampling run. Any other model has a hooked network for the length of one call.
+Nodes still pass on the objects that their loaders made, and we store nothing on those. A denoiser gets our wrappers in
+the options of one sampling run. Any other model gets a hooked network for the duration of one call.
 """
 
 import functools
@@ -31,7 +31,7 @@ class _Kind(NamedTuple):
     title: str | None
     hook: Callable[[Any, Settings], Any]
     attribute: str = ""
-    """The attribute of the model's object that holds its network."""
+    """The attribute of the model object that holds its network."""
 
 
 _DENOISER = _Kind("MODEL", "UNet", "Model", denoiser.hook)
@@ -42,14 +42,14 @@ _UPSCALER = _Kind("UPSCALE_MODEL", "Upscaler", None, upscaler.hook, "_model")
 
 class Switch:
     def __init__(self, settings: Settings, left: Mapping[str, str]) -> None:
-        """`left` names, by socket type, the speed-up node to which the models of that type are left."""
+        """`excluded` maps each socket type that the switch skips to the speed-up node that handles it."""
         self._settings, self._left = settings, left
         self._is_on = False
         self._previewing: set[int] = set()
-        """The threads that are in a sampler's callback. The VAE of a preview is no part of the workflow."""
+        """The threads inside a sampler's callback. A preview's VAE is not part of the workflow, so it stays stock."""
         self._run: int | None = None
         self._hooks: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
-        """Those made for the executing node, so that each of its models has one report. None for a stock model."""
+        """The hooks made for the executing node, so that each model has one report. A stock model maps to None."""
 
     @contextmanager
     def on(self) -> Iterator[None]:
@@ -74,7 +74,7 @@ class Switch:
 
     @property
     def _is_active(self) -> bool:
-        """False on threads that are not executing a node, such as those of a pack's routes."""
+        """Returns False while off, in a preview, and on threads that execute no node, such as a pack's routes."""
         return self._is_on and current_run() is not None and threading.get_ident() not in self._previewing
 
     def _preparing(self, prepare: Callable[..., Any]) -> Callable[..., Any]:
@@ -88,7 +88,7 @@ class Switch:
         return prepared
 
     def _add_wrappers(self, patcher: Any, wrappers: dict[str, Any]) -> None:
-        """Ours go first, as if a speed-up node stood right after the loader."""
+        """Inserts our wrappers first, as if a speed-up node came right after the loader."""
         from comfy.patcher_extension import WrappersMP
 
         ours: dict[str, list[Any]] = {WrappersMP.SAMPLER_SAMPLE: [self._sample]}
@@ -106,7 +106,7 @@ class Switch:
     def _sample(
         self, executor: Any, guider: Any, sigmas: Any, extra_args: Any, callback: Any, *args: Any, **kwargs: Any
     ) -> Any:
-        """A SAMPLER_SAMPLE wrapper. By now a Control-LoRA has built its network, and packs have converted theirs."""
+        """Hooks ControlNets, as a SAMPLER_SAMPLE wrapper: by then Control-LoRAs and packs have built their networks."""
 
         def on_step(*step: Any, **named: Any) -> Any:
             self._previewing.add(threading.get_ident())
@@ -144,7 +144,7 @@ class Switch:
         return hook.run(network, name, method, *args, **kwargs) if self._is_on else method(*args, **kwargs)
 
     def _hook(self, kind: _Kind, model: Any, key: Any) -> Any:
-        """Returns None, and reports why, if the model runs as stock."""
+        """Returns the model's hook. Returns None, and reports why, if the model runs as stock."""
 
         @or_stock(kind.model, kind.title)
         def make(model: Any, settings: Settings) -> Any:

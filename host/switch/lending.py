@@ -1,4 +1,4 @@
-"""Replaces an attribute for a while, during which other packs' code runs and may replace it too."""
+"""Patches an attribute temporarily, while other packs' code runs and may patch it too."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -6,9 +6,10 @@ from contextlib import contextmanager
 
 @contextmanager
 def lent(owner: object, name: str, value: object) -> Iterator[None]:
-    """Unlike `swapped`, this keeps what other code has assigned in the meantime. The attribute must be `owner`'s own.
+    """Sets an attribute in `vars(owner)`, and restores it on exit unless other code has replaced it since.
 
-    That code may have kept `value`, which must therefore act like the original once the block has ended.
+    `swapped`, in contrast, always restores. Other code may keep a reference to `value`, so `value` must behave like the
+    original after the exit.
     """
     before = vars(owner)[name]
     setattr(owner, name, value)

@@ -1,6 +1,6 @@
-"""Marks a prompt as switched on, by adding one node that has no links. No function edits its argument.
+"""Marks a prompt as switched on by adding an unlinked marker node. No function mutates its arguments.
 
-The mark travels through ComfyUI's queue and history, and `host/executor.py` takes it out before the prompt runs.
+The marker travels through ComfyUI's queue and history, and `host/executor.py` removes it before the prompt runs.
 """
 
 from collections.abc import Collection, Iterator, Mapping
@@ -14,7 +14,7 @@ _MUTED, _BYPASSED = 2, 4
 
 
 def with_added(prompt: Prompt, left: Mapping[str, str] | None = None) -> Prompt:
-    """`left` is the result of `left_to_nodes`."""
+    """Returns `prompt` with a marker node. `left` is the result of `left_to_nodes`."""
     prompt, key = without_added(prompt), _ID
     while key in prompt:
         key += "-"
@@ -30,7 +30,7 @@ def is_added(node: Mapping[str, Any]) -> bool:
 
 
 def left_to_nodes(prompt: Prompt, workflow: Mapping[str, Any], ours: Collection[str]) -> dict[str, str]:
-    """The socket types whose models the switch leaves to the workflow's own speed-up nodes, each with one such node.
+    """Maps each socket type that the switch must skip to one of the workflow's own speed-up nodes for that type.
 
     A node counts if an output depends on it, or if the user has bypassed or muted it, which only `workflow` shows.
     """
@@ -49,7 +49,7 @@ def left_to_nodes(prompt: Prompt, workflow: Mapping[str, Any], ours: Collection[
 
 
 def _switched_off(workflow: Mapping[str, Any]) -> Iterator[tuple[Any, str]]:
-    """The type and the name of each node that is bypassed or muted, or lies in a subgraph that is."""
+    """Yields the type and name of each node that is bypassed or muted, or is inside a subgraph that is."""
     import nodes
 
     subgraphs = {graph.get("id"): graph for graph in (workflow.get("definitions") or {}).get("subgraphs", ())}

@@ -1,4 +1,4 @@
-"""Whether the switch is on: for one prompt, for the whole server, or for the user whose request this is."""
+"""Decides whether the switch is on, from the prompt's flag, the environment variable and the user's setting."""
 
 import os
 from collections.abc import Mapping
@@ -9,10 +9,10 @@ from typing import Any
 SETTING = "OneDiff.SpeedUpEveryWorkflow"
 VARIABLE = "ONEDIFF_COMFY_SPEED_UP"
 FLAG = "onediff_speed_up"
-"""The key in a prompt's `extra_data`."""
+"""The key in a prompt's `extra_data` that turns the switch on or off for that prompt."""
 
 request: ContextVar[Any] = ContextVar("request")
-"""ComfyUI does not tell a prompt handler whose prompt it is, and each user has their own settings."""
+"""The current HTTP request. Settings are per user, and ComfyUI does not tell a prompt handler who sent a prompt."""
 
 
 def is_forced() -> bool:
@@ -20,7 +20,7 @@ def is_forced() -> bool:
 
 
 def user(users: Any) -> str | None:
-    """The id of the user whose request this is. None if the server has several users, and this is none of them."""
+    """Returns the id of the requesting user, or None if a multi-user server does not know them."""
     try:
         return str(users.get_request_user_id(_asking()))
     except KeyError:
@@ -34,4 +34,4 @@ def is_on(users: Any, extra_data: Mapping[str, Any]) -> bool:
 
 
 def _asking() -> Any:
-    return request.get(SimpleNamespace(headers={}))  # With no request, it is the default user.
+    return request.get(SimpleNamespace(headers={}))  # Outside a request, use the default user.

@@ -16,12 +16,14 @@ class Legacy:
     title: str
     description: str
     required: Inputs | Callable[[], Inputs]
-    """A function where a list of files has to be read afresh."""
+    """The required inputs, or a function that returns them if they include a file list that must be reread."""
     returns: tuple[str, ...] = ()
-    """A node that returns nothing is an output node."""
+    """The output types. A node with none is an output node."""
     run: Run | None = None
-    """Takes `node_id` and the inputs that are not ignored. Without it, the node hands on its inputs of the types
-    that it returns, and shows its description."""
+    """The node's implementation, called with `node_id` and the inputs that are not ignored.
+
+    If it is None, the node passes through its inputs of the returned types, and shows its description.
+    """
     optional: Inputs | None = None
 
 
@@ -38,7 +40,7 @@ class _Node:
 
     @classmethod
     def VALIDATE_INPUTS(cls, graph: Any = None, static_mode: Any = None, backend: Any = None, mode: Any = None) -> bool:
-        """ComfyUI does not check the inputs named here against their lists, so any old value passes."""
+        """Accepts any saved value for these inputs: ComfyUI skips its list check for the inputs named here."""
         return True
 
     def execute(self, node_id: str | None = None, **inputs: Any) -> tuple[Any, ...]:

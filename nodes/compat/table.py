@@ -1,4 +1,4 @@
-"""onediff's ids, inputs and widget order for the nodes that this pack has no need of itself."""
+"""The ids, inputs and widget order of onediff's nodes that exist here only for compatibility."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""The built-in converters. Their parameters have torch's names, because a call may pass any of them by keyword."""
+"""The built-in torch-to-OneFlow converters. They use torch's parameter names, since calls may pass keywords."""
 
 from . import casts, convolution, creation, elementwise, indexing, matrix, normalization, resampling, shapes
 

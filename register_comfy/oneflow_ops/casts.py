@@ -1,4 +1,4 @@
-"""Changes of type, and copies. Strides mean nothing inside a OneFlow graph, and nothing there writes in place."""
+"""Dtype casts and copies. Copies are no-ops, because a OneFlow graph has neither strides nor in-place writes."""
 
 from typing import Any
 
@@ -15,7 +15,7 @@ def same(flow: Flow, input: Tensor, memory_format: Any = None) -> Tensor:
 
 @register_op(torch.Tensor.to, torch.Tensor.type, torch.Tensor.type_as)
 def to(flow: Flow, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    """A recording stays on one device, so only the type matters."""
+    """Applies only the dtype, because a recording stays on one device."""
     for argument in (*args, *kwargs.values()):
         if isinstance(argument, flow.Tensor):
             return input.to(argument.dtype)

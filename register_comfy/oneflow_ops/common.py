@@ -1,4 +1,4 @@
-"""What several converters share."""
+"""Helpers that several converters share."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,12 +12,12 @@ Tensor = Any
 
 
 def spellings(*names: str) -> list[Callable[..., Any]]:
-    """The `torch` function and the tensor method of each name, where they exist."""
+    """Returns the `torch` function and the `Tensor` method of each name, where they exist."""
     return [getattr(space, name) for name in names for space in (torch, torch.Tensor) if hasattr(space, name)]
 
 
 def integers(arguments: Sequence[Any], keyword: Sequence[int] | None = None) -> tuple[int, ...]:
-    """Torch takes `f(2, 3)`, `f((2, 3))` and `f(size=(2, 3))` alike."""
+    """Normalises the three ways to pass sizes to torch: `f(2, 3)`, `f((2, 3))` and `f(size=(2, 3))`."""
     if keyword is not None:
         return tuple(keyword)
     return tuple(arguments[0] if len(arguments) == 1 and not isinstance(arguments[0], int) else arguments)

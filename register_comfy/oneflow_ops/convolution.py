@@ -25,7 +25,7 @@ def conv(
         raise NotImplementedError("a convolution with named padding or without a batch")
     window = (per_axis(value, axes) for value in (stride, padding, dilation))
     output = getattr(flow._C, f"conv{axes}d")(input, weight, None, *window, groups)
-    # On the CPU, the convolution's own bias costs more than the convolution.
+    # On the CPU, the convolution's fused bias costs more than the convolution itself.
     return output if bias is None else output + per_channel(bias, output)
 
 

@@ -1,4 +1,4 @@
-"""Tensors made from numbers alone."""
+"""Tensor factories."""
 
 from typing import Any
 

@@ -80,7 +80,7 @@ def clamp(flow: Flow, input: Tensor, min: float | None = None, max: float | None
 
 @register_op(torch.where)
 def where(flow: Flow, condition: Tensor, input: Any, other: Any) -> Tensor:
-    """All three get one shape first: in a graph, OneFlow aborts the process if their ranks differ."""
+    """Broadcasts all three operands first, because in a graph OneFlow aborts the process if their ranks differ."""
     tensors = [branch for branch in (input, other) if isinstance(branch, flow.Tensor)]
     dtype = tensors[0].dtype if tensors else flow.float32
     input, other = (

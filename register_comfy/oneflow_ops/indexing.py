@@ -1,4 +1,4 @@
-"""Taking parts of a tensor."""
+"""Indexing, slicing and splitting."""
 
 import itertools
 import operator
@@ -17,7 +17,7 @@ def item(flow: Flow, results: Any, index: Any) -> Tensor:
 
 @register_op(torch.Tensor.__getitem__)
 def getitem(flow: Flow, input: Tensor, index: Any) -> Tensor:
-    """One slice and one reshape, with the bounds worked out by Python's rules."""
+    """Lowers basic indexing to one slice and one reshape, with the bounds computed by Python's rules."""
     indices = list(index) if isinstance(index, tuple) else [index]
     if not all(part is None or part is ... or type(part) in (int, slice) for part in indices):
         raise NotImplementedError("indexing with anything but numbers and slices")

@@ -1,4 +1,4 @@
-"""Matrix products and attention."""
+"""Matmuls and attention."""
 
 from typing import Any
 
@@ -20,13 +20,13 @@ def linear(flow: Flow, input: Tensor, weight: Tensor, bias: Tensor = None) -> Te
 
 @register_op(*spellings("matmul", "__matmul__"))
 def matmul(flow: Flow, input: Tensor, other: Tensor) -> Tensor:
-    # OneFlow aborts the process on some products with a vector.
+    # OneFlow aborts the process on some matmuls with a 1-D operand.
     if other.ndim == 1:
         return matmul(flow, input, other.unsqueeze(1)).squeeze(-1)
     if input.ndim == 1:
         return matmul(flow, input.unsqueeze(0), other).squeeze(-2)
     if not input.is_cuda and input.dtype in (flow.float16, flow.bfloat16):
-        # There is no such CPU kernel, but a Control-LoRA multiplies its factors in the type of its file.
+        # OneFlow has no half-precision CPU matmul, but a Control-LoRA multiplies its factors in its file's dtype.
         return flow.matmul(input.float(), other.float()).to(input.dtype)
     return flow.matmul(input, other)
 
@@ -86,7 +86,7 @@ def attention(
 
 
 def _can_fuse(flow: Flow, query: Tensor, key: Tensor, value: Tensor) -> bool:
-    """The fused kernel aborts the process on a card or a head size that it was not written for."""
+    """Returns True if the fused kernel supports this GPU and head dimension. On any other it aborts the process."""
     return (
         query.is_cuda
         and query.dtype == flow.float16

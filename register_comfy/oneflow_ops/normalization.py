@@ -37,10 +37,10 @@ def layer_norm(
 
 
 def _standardize(flow: Flow, input: Tensor, rows: int, eps: float) -> Tensor:
-    """Gives each of `rows` equal parts mean 0 and variance 1.
+    """Splits `input` into `rows` equal rows, and normalises each to mean 0 and variance 1.
 
-    The batch norm kernel applies the statistics, because broadcasting along an inner axis is very slow on the CPU.
-    It is not left to find them: its single float32 pass loses the variance of long rows with a large mean.
+    The batch norm kernel applies the statistics, because broadcasting along an inner axis is very slow on the CPU. It
+    does not compute them, because its single float32 pass loses the variance of long rows with a large mean.
     """
     table = input.to(flow.float64 if input.dtype == flow.float64 else flow.float32).reshape(1, rows, -1)
     mean, variance = table.mean(dim=[0, 2]), table.var(dim=[0, 2], unbiased=False)

@@ -1,4 +1,4 @@
-"""Changes of resolution."""
+"""Interpolation."""
 
 import math
 from typing import Any
@@ -34,7 +34,7 @@ def interpolate(
 
     if factors == (2, 2):
         return flow._C.upsample_nearest_2d(input, 2.0, 2.0)
-    # OneFlow's kernel rounds differently at other ratios, so the source pixels are found in float32, as torch does.
+    # OneFlow's kernel rounds differently at other ratios, so compute the source indices in float32, as torch does.
     for axis, (before, after, factor) in enumerate(zip(old, new, factors, strict=True), start=2):
         if after != before:
             targets = flow.arange(after, device=input.device).to(flow.float32) + _PIXEL_CENTRE[mode]

@@ -1,1 +1,1 @@
-"""Times whole queues, for `onediff-comfy bench` and for `benchmarks/run.py`."""
+"""Times whole prompts, for `onediff-comfy bench` and for `benchmarks/run.py`."""

@@ -13,11 +13,14 @@ log = logging.getLogger("onediff_comfy.runner")
 
 _UNET = "model.diffusion_model.input_blocks.0.0.weight"
 _TEXT_ENCODERS = ("conditioner.embedders.1.model.", "cond_stage_model.")
-"""How keys begin in SDXL and in SD 1 and 2, in the order of preference."""
+"""The text encoder's key prefix in SDXL and in SD 1 and 2, in order of preference."""
 
 
 def choose(named: str | None, on_gpu: bool) -> str:
-    """A CPU would take an hour over a full-size model, so it gets one only by name."""
+    """Returns the checkpoint's name.
+
+    A CPU gets a full-size model only if it is `named`, since it would take an hour.
+    """
     if named and standins.parse(named):
         return named
     available = folder_paths.get_filename_list("checkpoints")
@@ -34,7 +37,7 @@ def choose(named: str | None, on_gpu: bool) -> str:
 
 
 def file_of(name: str) -> Path:
-    """The file is read once, so that neither side waits for the disk."""
+    """Returns the checkpoint's path, after reading it into the page cache so that neither side waits for the disk."""
     path = standins.provide(name) if standins.parse(name) else Path(folder_paths.get_full_path("checkpoints", name))
     with path.open("rb") as file:
         while file.read(16 << 20):
@@ -50,7 +53,7 @@ def _rank(name: str) -> int | None:
 
 
 def _keys(name: str) -> list[str]:
-    """Nothing for a file in another format, or for a broken download."""
+    """Returns a safetensors file's keys, or an empty list for another format or a broken download."""
     try:
         with safe_open(folder_paths.get_full_path("checkpoints", name) or name, "numpy") as file:
             return list(file.keys())

@@ -1,4 +1,4 @@
-"""Passes a side's result from its process to the command's through a folder, as JSON with each array in a .npy file."""
+"""Passes one side's result from its subprocess to the parent through a folder, as JSON plus one .npy file per array."""
 
 import dataclasses
 import itertools
@@ -29,7 +29,7 @@ def save(result: Side | RunnerError, folder: Path) -> None:
 
 
 def load(folder: Path) -> Side | None:
-    """Returns None if nothing was saved, and raises a saved error."""
+    """Returns the saved result, or None if nothing was saved. Raises a saved error."""
     if not (folder / _RESULT).exists():
         return None
     data = json.loads((folder / _RESULT).read_text())

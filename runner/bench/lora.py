@@ -10,7 +10,7 @@ _UNET = "model.diffusion_model."
 
 
 def write_lora(checkpoint: Path, lora: Path, rank: int = 16) -> None:
-    """It patches every attention layer."""
+    """Writes a LoRA that patches every attention layer of `checkpoint`."""
     generator, tensors = torch.Generator().manual_seed(0), {}
     with safe_open(checkpoint, "pt") as file:
         for key in file.keys():  # noqa: SIM118

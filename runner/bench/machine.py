@@ -1,4 +1,4 @@
-"""The facts about this machine that a report needs. Import this after ComfyUI has started."""
+"""Collects the system information for a report. Import this after ComfyUI has started."""
 
 import os
 import platform
@@ -14,7 +14,7 @@ from ...graph.fallback import Fallback
 
 
 def facts() -> dict[str, str | None]:
-    """None stands for something that is absent."""
+    """Returns versions and hardware by label. The value is None for a component that is absent."""
     device = manager.get_torch_device()
     on_gpu = device.type == "cuda"
     free, total = (size / 2**30 for size in torch.cuda.mem_get_info(device)) if on_gpu else (0, 0)

@@ -1,4 +1,4 @@
-"""The queues of a working day, as ComfyUI prompts."""
+"""The benchmark's workloads, which imitate a user's working day, and their ComfyUI prompts."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -17,11 +17,11 @@ class Queue:
     long_prompt: bool = False
     lora: float = 0.0
     hires: bool = False
-    """A second pass of 12 steps at 1.5 times the size."""
+    """Adds a second pass of 12 steps at 1.5 times the size."""
     crops: tuple[Size, ...] = ()
-    """As in a detailer, each is encoded, sampled for 10 steps and decoded."""
+    """The sizes of a detailer's crops. Each crop is encoded, sampled for 10 steps and decoded."""
     patch: tuple[str, dict[str, Any]] | None = None
-    """The type of a model node, and its widgets."""
+    """The type and widget values of a node that patches the model."""
     sag_and_controlnet: bool = False
     batch: int = 1
     sampler: tuple[str, str] = ("dpmpp_2m", "karras")
@@ -64,11 +64,14 @@ SHORT_DAY = [
     replace(WARM, title="New size", size=(896, 1128)),
     replace(WARM, title="A LoRA", lora=0.25),
 ]
-"""For `onediff-comfy bench`. Each does the work of `WARM`, so whatever it takes beyond that is a wait."""
+"""The workloads of `onediff-comfy bench`. Each does the same work as `WARM`, so any extra time is overhead."""
 
 
 def prompt(queue: Queue, files: Files, seed: int, *, ours: bool, shrink: int = 1) -> Prompt:
-    """The node `base` is the first sampler. `shrink` divides the sizes and the steps, for tiny stand-ins."""
+    """Returns the prompt for `queue`, whose first sampler is `base`.
+
+    `shrink` divides sizes and steps for tiny models.
+    """
     nodes: Prompt = {}
 
     def add(name: str, kind: str, /, **inputs: Any) -> list[Any]:

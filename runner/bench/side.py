@@ -1,4 +1,4 @@
-"""One side of `onediff-comfy bench`: a few queues in one ComfyUI, with or without our nodes."""
+"""One side of `onediff-comfy bench`: a few prompts in one ComfyUI, with or without our nodes."""
 
 import gc
 import logging
@@ -20,7 +20,7 @@ class Side:
     facts: dict[str, str | None]
     checkpoint: str
     timings: list[Timing]
-    """One for each queue of `SHORT_DAY`."""
+    """One timing for each workload of `SHORT_DAY`."""
     transformer: Timing
 
 
@@ -43,18 +43,18 @@ def measure(comfyui: Headless, named: str | None, *, ours: bool) -> Side:
     folder_paths.add_model_folder_path("loras", str(loras))
     timings = []
     for seed, queue in enumerate(SHORT_DAY):
-        gc.collect()  # A server does so between queues.
+        gc.collect()  # ComfyUI's server also collects between prompts.
         nodes = prompt(queue, Files(name, lora=_LORA), seed, ours=ours, shrink=shrink_for(name))
         timings.append(time_queue(comfyui, nodes))
         log.info("%s, %s: %.1f s", "onediff-comfy" if ours else "Stock", queue.title, timings[-1].seconds)
     transformer = _time_transformer(comfyui, "tiny" if shrink_for(name) > 1 else "full", ours)
-    if ours and facts["GPU"]:  # It comes last, so that autotuning counts towards the first queue.
+    if ours and facts["GPU"]:  # Read the choice last, so that autotuning counts towards the first prompt.
         facts["Kernel choice"] = machine.kernel_choice()
     return Side(facts, name, timings, transformer)
 
 
 def _time_transformer(comfyui: Headless, size: str, ours: bool) -> Timing:
-    """Samples with three of Flux's blocks and seeded weights, which fit any card."""
+    """Times sampling with a three-block Flux with seeded weights, which fits on any GPU."""
     comfyui.free_memory()
     nodes = zoo.sampling("Flux", size, 0, steps=8 if size == "full" else 3)
     if ours:

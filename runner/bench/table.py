@@ -1,4 +1,4 @@
-"""Sets the two sides of `onediff-comfy bench` against each other, as data and as Markdown."""
+"""Compares the two sides of `onediff-comfy bench`, as JSON data and as a Markdown table."""
 
 import math
 from collections.abc import Iterator
@@ -9,11 +9,11 @@ from .queues import SHORT_DAY, WARM
 from .side import Side, shrink_for
 
 _FAR = 0.2
-"""A relative error beyond this is taken for a fault. On stand-ins, rounding stays far below it."""
+"""The largest relative error that counts as agreement. On stand-ins, rounding error stays far below it."""
 
 
 def summary(stock: Side, ours: Side) -> dict[str, Any]:
-    """An error is None if either result is not finite, since JSON has no infinity."""
+    """Returns the comparison as JSON data. An error is None if either result is not finite: JSON has no infinity."""
     sides, warm = {"stock": stock.timings, "ours": ours.timings}, SHORT_DAY.index(WARM)
     queues: list[dict[str, Any]] = []
     for number, queue in enumerate(SHORT_DAY):
@@ -51,7 +51,7 @@ def summary(stock: Side, ours: Side) -> dict[str, Any]:
 
 
 def _ratio(times: dict[str, float], has_replayed: bool) -> str:
-    """Two stock runs differ only by noise."""
+    """Formats the speed-up ratio. If nothing replayed there is none, because two stock runs differ only by noise."""
     return f"{times['stock'] / times['ours']:.2f}" if has_replayed else "both stock"
 
 

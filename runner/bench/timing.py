@@ -1,4 +1,4 @@
-"""Runs one queue, and keeps what a table needs of it."""
+"""Runs one prompt, and keeps its timings and results for the benchmark's table."""
 
 from __future__ import annotations
 
@@ -33,19 +33,19 @@ class Discard:
 
 @dataclass(frozen=True)
 class Timing:
-    """It holds no model, and can be sent to another process."""
+    """The timings and results of one prompt. It holds no model, so it can be sent to another process."""
 
     seconds: float
     step_ms: float
-    """The median step of the first sampler."""
+    """The median step time of the first sampler."""
     node_seconds: dict[str, float]
     recordings: int
     lines: list[str]
     latents: list[numpy.ndarray]
     picture: numpy.ndarray | None
-    """In 8 bits, as it would be saved, if the queue decodes one."""
+    """The decoded image in 8 bits, as it would be saved, or None if the prompt decodes none."""
     replayed: frozenset[str] = frozenset()
-    """The kinds of model of which some block ran through us."""
+    """The kinds of model in which at least one block replayed."""
 
     def distance(self, stock: Timing) -> float:
         import torch

@@ -1,7 +1,7 @@
 """`onediff-comfy bench`: times stock against our nodes.
 
-Each side has a process of its own, one after the other, so that neither has the other's warm libraries or shares the
-card with it. Ours goes first, so that whatever is still cold counts against us.
+Each side runs in its own process, one after the other, so that they share neither warm libraries nor the GPU. Ours runs
+first, so that any cold-start cost counts against us.
 """
 
 import argparse

@@ -1,4 +1,4 @@
-"""`onediff-comfy doctor`: what is installed, what works, and what would mend the rest."""
+"""`onediff-comfy doctor`: reports what is installed, what works, and how to fix the rest."""
 
 import argparse
 import sys
@@ -43,7 +43,7 @@ def doctor(options: argparse.Namespace) -> Outcome:
 
 
 def old_packs(custom_nodes: Iterable[Path]) -> Iterator[Path]:
-    """Copies of onediff's own pack that ComfyUI would load, under whatever name."""
+    """Yields the copies of onediff's own pack that ComfyUI would load, whatever their folders are called."""
     for entry_point in (file for folder in custom_nodes for file in sorted(folder.glob("*/__init__.py"))):
         pack = entry_point.parent
         is_old = pack.resolve().name == _OLD_PACK or b"OneDiffCheckpointLoaderSimple" in entry_point.read_bytes()

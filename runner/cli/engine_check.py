@@ -1,4 +1,4 @@
-"""Tries each engine on a small network with the layers of a UNet, against torch."""
+"""Checks each engine against torch, on a small network with a UNet's layers."""
 
 import torch
 from torch import nn
@@ -31,7 +31,7 @@ class _Sample(nn.Module):
 
 
 def check_engines(outcome: Outcome, device: torch.device, dtype: torch.dtype) -> None:
-    """Fails only for an engine that is available here and gives a wrong result or an error."""
+    """Adds the state of each engine to `output`. Only an available engine that is wrong or raises fails the command."""
     engines = {}
     for name in ENGINES:
         try:
@@ -66,7 +66,7 @@ def check(engine: str, device: torch.device, dtype: torch.dtype) -> tuple[str, s
         deployed = deploy_module(module, engine)
         inputs = torch.randn(3, 2, _WIDTH, 16, 16, device=device, dtype=dtype)
         error = max(relative_error(deployed(x.clone()), module(x)) for x in inputs)
-    except Exception as failure:  # Reporting it is this command's job.
+    except Exception as failure:  # The doctor reports any failure instead of raising it.
         return "broken", f"{type(failure).__name__}: {failure}"
     if not deployed.report.in_graphs:
         return "broken", deployed.report.line()

@@ -1,4 +1,4 @@
-"""Launches every variant of every kernel that the card would use, and compares it with its plain torch form."""
+"""Launches every kernel variant that the GPU would use, and compares it with its torch reference."""
 
 import importlib.util
 import itertools
@@ -31,14 +31,14 @@ Case = tuple[Any, ...]
 
 @torch.inference_mode()
 def check_kernels(device: torch.device) -> tuple[int, list[str]]:
-    """The number of calls, and what went wrong in them."""
+    """Returns the number of kernel calls checked, and a message for each failure."""
     faults, calls = [], list(cases(device))
     for plain, *args in calls:
         first = tensors_in(args)[0]
         name = f"{plain.__name__} on {str(first.dtype).removeprefix('torch.')} of shape {tuple(first.shape)}"
         try:
             error = _error(plain, args)
-        except Exception as failure:  # Reporting it is this command's job.
+        except Exception as failure:  # The doctor reports any failure instead of raising it.
             faults.append(f"{name} fails with {type(failure).__name__}: {first_line(failure)}")
         else:
             faults += [] if error <= 1 else [f"{name} is {error:.1f} times as far from torch's result as it may be"]
@@ -46,7 +46,7 @@ def check_kernels(device: torch.device) -> tuple[int, list[str]]:
 
 
 def check_checksum(device: torch.device) -> list[str]:
-    """The hash has no torch form. It must repeat itself, and change with the last bit of a span."""
+    """Checks that the checksum kernel, which has no torch reference, is deterministic and covers a span's last bit."""
     data = torch.zeros(4096, dtype=torch.uint8, device=device)
     spans = torch.tensor([[data.data_ptr(), 4096], [data.data_ptr() + 1, 4095]], device=device)
     before, again = checksum(spans), checksum(spans)
@@ -56,7 +56,7 @@ def check_checksum(device: torch.device) -> list[str]:
 
 
 def check_dequantize(device: torch.device) -> list[str]:
-    """Compares with the `gguf` package. Where that is not installed, no GGUF file can be loaded."""
+    """Checks the dequantise kernel against the `gguf` package. Without that package, no GGUF file can be loaded."""
     if importlib.util.find_spec("gguf") is None:
         return []
     import gguf
@@ -89,12 +89,12 @@ def run_candidates(plain: Any, args: list[Any]) -> list[list[Tensor]]:
 
 
 def _error(plain: Any, args: list[Any]) -> float:
-    """In units of the tolerance."""
+    """Returns the kernel's largest relative error against the reference, as a multiple of the tolerance."""
     exact = tree_map_only(Tensor, lambda x: x.float() if x.dtype in launch.HALF else x, args)
     errors, results = [], tensors_in(plain(*exact))
     for ours, wanted in (pair for found in run_candidates(plain, args) for pair in zip(found, results, strict=True)):
         tolerance = max(_TOLERANCES[ours.dtype], 1.6e-2 if _has_fp8(args) else 0)
-        if plain is fused.linear_geglu_fp8 and ours.ndim == 1:  # Only the greatest of its peaks counts.
+        if plain is fused.linear_geglu_fp8 and ours.ndim == 1:  # Only the maximum of its per-tile maxima matters.
             ours, wanted = ours.max(), wanted.max()
         errors.append(relative_error(ours.float(), wanted.float()) / tolerance)
     return float(torch.tensor(errors).max())

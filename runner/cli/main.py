@@ -1,4 +1,4 @@
-"""Parses the command line, and turns a command's outcome into text and an exit status."""
+"""Parses the command line, runs the command, prints its output and returns the exit status."""
 
 import argparse
 import io
@@ -50,7 +50,7 @@ def _set_up_log(verbose: bool) -> None:
 
 
 def _reported_later(record: logging.LogRecord) -> bool:
-    """ComfyUI's traceback of a failing node, or the status line of one of ours."""
+    """Returns True for a record that the command prints later: a node's traceback, or one of our status lines."""
     is_traceback = record.name == "root" and record.levelno >= logging.ERROR
     return is_traceback or (record.name == "onediff_comfy" and record.module == "tracking")
 

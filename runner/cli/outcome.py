@@ -1,4 +1,4 @@
-"""What a command has to say, once for people and once for scripts."""
+"""A command's output, both as lines of text and as JSON data."""
 
 from dataclasses import dataclass, field
 from typing import Any

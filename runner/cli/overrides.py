@@ -28,7 +28,7 @@ class Override:
         raise argparse.ArgumentTypeError(f"{argument!r} is not NODE.INPUT=VALUE, such as KSampler.seed=7")
 
     def apply(self, prompt: Prompt, object_info: Mapping[str, Any]) -> str:
-        """Returns the id of the node that was changed."""
+        """Sets the input in `prompt`, and returns the id of the changed node."""
         node_id = self._find(prompt)
         class_type = prompt[node_id]["class_type"]
         widgets = {item.name: item for item in declared_inputs(object_info[class_type]) if item.has_widget_type}

@@ -1,6 +1,6 @@
 """Moves a finished run's files to the user's output folder.
 
-Nodes save into a private folder first, because their own numbering does not always see the files that exist.
+Nodes save into a temporary folder first, because their own numbering can overwrite existing files.
 """
 
 import itertools
@@ -17,11 +17,14 @@ _COUNTER = re.compile(r"(.*_)(\d{5})_", re.DOTALL)
 
 
 def check_writable(folder: Path) -> None:
-    """Finds out before the run, and leaves nothing behind."""
+    """Raises `RunnerError` if `folder` cannot be created or written.
+
+    It runs before the workflow and leaves no files.
+    """
     try:
         existing = next(path for path in (folder.absolute(), *folder.absolute().parents) if os.path.lexists(path))
         with tempfile.TemporaryDirectory(dir=existing) as trial:
-            # A name that is too long is refused only when it is used.
+            # The system rejects an overlong name only when it is created.
             Path(trial, *(part for part in folder.absolute().relative_to(existing).parts if part != "..")).mkdir(
                 parents=True, exist_ok=True
             )
@@ -30,7 +33,10 @@ def check_writable(folder: Path) -> None:
 
 
 def publish(source: Path, folder: Path) -> list[Path]:
-    """Never replaces a file, never follows a link out of `folder`, and never leaves part of a file there."""
+    """Moves all files from `source` to `folder`, and returns their new paths.
+
+    It never overwrites a file, follows a symlink out of `folder`, or leaves a partial file there.
+    """
     files = sorted(path for path in source.rglob("*") if path.is_file())
     try:
         return [_move(file, folder / file.relative_to(source), folder) for file in files]
@@ -50,7 +56,7 @@ def _move(file: Path, wanted: Path, folder: Path) -> Path:
 
 
 def _keep(source: Path) -> str:
-    """The private folder is deleted at exit, so what is still in it moves to one that stays."""
+    """Moves the remaining files out of `source`, which is deleted at exit. Returns a sentence that says where to."""
     kept = Path(tempfile.mkdtemp(prefix="onediff-comfy-unsaved-"))
     for path in list(source.iterdir()):
         shutil.move(path, kept)
@@ -66,7 +72,7 @@ def _claim(path: Path) -> bool:
 
 
 def _names(wanted: Path) -> Iterator[Path]:
-    """The wanted name, and then the ones after it in ComfyUI's numbering."""
+    """Yields `wanted`, and then the following names in ComfyUI's numbering."""
     yield wanted
     match = _COUNTER.fullmatch(wanted.stem)
     prefix, last = (match[1], int(match[2])) if match else (f"{wanted.stem}_", 1)

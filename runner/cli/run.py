@@ -24,7 +24,7 @@ OUR_WORKFLOW = PACK / "workflows" / "sdxl_sag_controlnet.json"
 
 def run(options: argparse.Namespace) -> Outcome:
     source = options.workflow or OUR_WORKFLOW
-    document = read(source)  # Before ComfyUI starts, which takes seconds.
+    document = read(source)  # Fail before ComfyUI starts, which takes seconds.
     check_writable(options.output)
     comfyui = Headless(options.comfyui, isolated=False)
     log.info("ComfyUI %s at %s", comfyui.version, comfyui.folder)
@@ -47,7 +47,7 @@ def run(options: argparse.Namespace) -> Outcome:
         soundness.check(result)
         _report(outcome, result)
         has_replayed = any(report.replays and report.model in ("UNet", "ControlNet") for report in result.reports)
-        del result  # It holds the models, and a comparison may need their memory.
+        del result  # The result holds the models, and a comparison may need their memory.
         files = publish(comfyui.outputs, options.output)
         outcome.add("files", [str(file.absolute()) for file in files], *(f"Saved {file}" for file in files))
         if options.compare:

@@ -1,4 +1,4 @@
-"""Finds what went wrong in a run that ComfyUI counts as a success."""
+"""Detects bad results in a run that ComfyUI counts as a success: NaN outputs, and LoRAs with no effect."""
 
 import logging
 from collections.abc import Iterator
@@ -13,7 +13,7 @@ _PATCHED = ("model", "clip")
 
 
 def check(result: Result) -> None:
-    """Raises at the first node that made a picture or a latent of nothing but NaN, which would be saved as black."""
+    """Raises `NodeError` at the first node with an all-NaN image or latent, which would be saved as black."""
     warned = False
     for node_id in filter(result.outputs.__contains__, result.node_seconds):
         node = result.prompt[node_id]

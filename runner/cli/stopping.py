@@ -1,4 +1,4 @@
-"""What Ctrl-C and SIGTERM do."""
+"""Signal handling for Ctrl-C and SIGTERM."""
 
 import signal
 from collections.abc import Iterator
@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 
 class Terminated(KeyboardInterrupt):
-    """SIGTERM arrived. ComfyUI and asyncio let this through, so the process ends with its usual clean-up."""
+    """Raised on SIGTERM. ComfyUI and asyncio do not catch it, so the process exits with its usual clean-up."""
 
 
 @contextmanager
@@ -31,7 +31,7 @@ def unwind_on_sigterm() -> Iterator[None]:
 
 @contextmanager
 def cancel_on_ctrl_c() -> Iterator[None]:
-    """The first Ctrl-C acts like ComfyUI's Cancel button, which is safe at any moment. The second does not wait."""
+    """Makes the first Ctrl-C act like ComfyUI's Cancel button, which is always safe. The second interrupts at once."""
     import comfy.model_management
 
     def cancel(*_: object) -> None:

@@ -1,4 +1,4 @@
-"""`--stand-ins`: puts seeded weights in the place of a workflow's checkpoints, ControlNets, LoRAs and upscalers."""
+"""`--stand-ins`: replaces a workflow's checkpoints, ControlNets, LoRAs and upscalers with seeded weights."""
 
 import re
 import string
@@ -11,7 +11,7 @@ from ..model_files import ModelFile, model_files
 from ..result import Prompt, is_link
 
 TINY_SIDE = 256
-"""Tiny stand-ins are for a quick run on any machine, so larger pictures are scaled down to this."""
+"""The longest image side with tiny stand-ins, which are meant for a quick run on any machine."""
 
 _VAE_OUTPUT = 2
 _REPLACED = ("checkpoints", "controlnet", "loras", "upscale_models")
@@ -29,7 +29,7 @@ _FAMILIES_BY_FILE_NAME = {
 
 
 def model_inputs(prompt: Prompt) -> list[ModelFile]:
-    """The files that have stand-ins."""
+    """Returns the prompt's model files for which stand-ins exist."""
     return [file for file in model_files(prompt) if file.folder in _REPLACED]
 
 
@@ -40,7 +40,7 @@ def missing_models(prompt: Prompt) -> list[str]:
 
 
 def substitute(prompt: Prompt, size: str, fixed: Collection[tuple[str, str]], temp: Path) -> None:
-    """Edits the prompt, except for the `fixed` inputs. Files that differed get stand-ins that differ."""
+    """Rewrites `prompt` in place to use stand-ins, except for the `fixed` inputs. Distinct files stay distinct."""
     models = model_inputs(prompt)
     checkpoints = {file.node: file.name for file in models if file.folder == "checkpoints"}
     seen: dict[str, list[str]] = {}
@@ -63,13 +63,13 @@ def substitute(prompt: Prompt, size: str, fixed: Collection[tuple[str, str]], te
 
 
 def _kind(file: ModelFile, prompt: Prompt, checkpoints: dict[str, str]) -> str:
-    """The middle of a stand-in's name."""
+    """Returns the part of a stand-in's name between its size and its letter, such as "sdxl_lora"."""
     if file.folder == "checkpoints":
         return _family(file.name)
     if file.folder == "upscale_models":
         match = _SCALE.search(file.name)
         return f"upscaler_x{match[1] or match[2] if match else 4}"
-    # A LoRA has to fit the checkpoint that it patches, and a ControlNet the first one, whatever they are called.
+    # A LoRA must match the checkpoint that it patches, and a ControlNet the first checkpoint, whatever their names.
     node_id = file.node
     while node_id not in checkpoints and is_link(link := prompt[node_id]["inputs"].get("model")):
         node_id = link[0]

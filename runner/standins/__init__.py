@@ -1,4 +1,4 @@
-"""Model files with the real architectures and seeded weights. They load through the stock nodes and draw noise."""
+"""Stand-ins: model files with real architectures and seeded weights. They load in stock nodes and generate noise."""
 
 from .catalogue import StandIn, parse
 from .picture import PICTURE, draw_picture

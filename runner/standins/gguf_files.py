@@ -1,6 +1,6 @@
 """Writes seeded weights as a GGUF file, for tests and benchmarks. It needs the `gguf` package.
 
-That package cannot quantise to the K types, so a quantised matrix is random bytes under scales that give it the usual
+That package cannot quantise to the K types, so a quantised matrix is random bytes, with scales chosen to give the usual
 standard deviation.
 """
 
@@ -18,15 +18,15 @@ _SCALES: dict[str, dict[int, float]] = {
     "Q6_K": {208: 1}, "Q4_1": {0: 1, 2: -7.5}, "Q5_1": {0: 1, 2: -15.5}, "Q2_K": {80: 1, 82: 1.5},
     "Q4_K": {0: 1, 2: 7.5}, "Q5_K": {0: 1, 2: 15.5},
 }  # fmt: skip
-"""The byte offsets of a block's fp16 fields, with relative values that centre the block on zero."""
+"""For each type, the byte offsets of a block's fp16 scales, with relative values that centre the block on zero."""
 _DISTINCT_BLOCKS = 10007
 
 
 def write_gguf(
     path: Path, architecture: str, shapes: Mapping[str, tuple[int, ...]], type_of: Callable[[str], str]
 ) -> None:
-    """`type_of` names the type of each matrix. One whose size does not divide into its blocks is written as F16."""
-    from .weights import _draw  # It needs a running ComfyUI.
+    """Writes the file. `type_of` gives each matrix's type; one that does not divide into whole blocks is F16."""
+    from .weights import _draw  # This import needs a running ComfyUI.
 
     writer, generator = (
         gguf.GGUFWriter(path, architecture),
@@ -50,7 +50,7 @@ def write_gguf(
 
 
 def random_blocks(kind: str, count: int, deviation: float, generator: torch.Generator) -> numpy.ndarray:
-    """A row of bytes for each block."""
+    """Returns `count` random quantised blocks as rows of bytes. `deviation` is their standard deviation."""
     shape = min(count, _DISTINCT_BLOCKS), gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]][1]
     blocks = torch.randint(256, shape, generator=generator, dtype=torch.uint8)
     signs = torch.randint(2, shape[:1], generator=generator) * 2.0 - 1

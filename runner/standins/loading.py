@@ -1,4 +1,4 @@
-"""Teaches the stock loaders in this process to recognise stand-ins. Real files load as before."""
+"""Patches the stock loaders in this process to recognise stand-ins. Real files load as before."""
 
 import functools
 from contextlib import nullcontext
@@ -14,7 +14,7 @@ from .catalogue import FAMILIES, WAN_VAE_WIDTHS, Architecture
 from .transformers import TRANSFORMERS, TransformerArchitecture
 
 MARK = "stand_in"
-"""A key that tells a stand-in from a real file with the same UNet."""
+"""The state dict key that distinguishes a stand-in from a real file with the same UNet."""
 
 _DETECTED = (
     "model_channels",
@@ -40,7 +40,7 @@ def enable() -> None:
 
     @functools.wraps(stock)
     def init(self: Any, sd: Any = None, *args: Any, **kwargs: Any) -> None:
-        # The loader takes the VAE's width for granted, unless it is given a config.
+        # The loader hard-codes the VAE's channel count unless it is given a config.
         if sd and sd.pop(MARK, None) is not None:
             kwargs["config"] = {"params": vae_config("tiny")}
         is_narrow_wan = sd and sd.pop(mark_of("wan_vae", "tiny"), None) is not None
@@ -66,14 +66,14 @@ def mark_of(family: str, size: str) -> str:
 
 
 def transformer_class(architecture: TransformerArchitecture, mark: str) -> Any:
-    """ComfyUI takes most of a transformer's sizes for granted, so a stand-in is known by its mark alone."""
+    """Returns a model class that is detected by `mark` alone, because ComfyUI hard-codes most transformer sizes."""
     family = getattr(comfy.supported_models, architecture.family)
     members = {"unet_config": {}, "unet_extra_config": architecture.config, "required_keys": {mark: None}}
     return type(family.__name__, (family,), members)
 
 
 def model_class(architecture: Architecture) -> Any:
-    """The family's entry in ComfyUI's list of models, with this UNet's sizes and shallow text encoders."""
+    """Returns a subclass of the family's ComfyUI model class, with this UNet's sizes and shallow text encoders."""
     family = getattr(comfy.supported_models, architecture.family)
     heads = {"num_heads": -1, "num_head_channels": architecture.head_width} if architecture.head_width else {}
     shallow = {
@@ -95,7 +95,7 @@ def model_class(architecture: Architecture) -> Any:
     members = {
         "unet_config": {key: architecture.unet_config()[key] for key in _DETECTED},
         "unet_extra_config": family.unet_extra_config | heads,
-        # A narrow UNet is known by its sizes alone, so it also loads from a file that holds nothing else.
+        # A narrow UNet is detected by its sizes alone, so it also loads from a UNet-only file.
         "required_keys": {} if heads else {MARK: None},
         "clip_target": clip_target,
         "process_clip_state_dict": BASE.process_clip_state_dict,

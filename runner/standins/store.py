@@ -1,4 +1,4 @@
-"""Keeps stand-ins in the cache, and shows them to the ComfyUI in this process."""
+"""Caches stand-ins on disk, and registers them with the ComfyUI in this process."""
 
 import logging
 from pathlib import Path
@@ -12,11 +12,11 @@ from .transformers import TRANSFORMERS
 
 log = logging.getLogger("onediff_comfy.runner")
 
-_REVISION = 2  # Raise it when the same architecture is to give a different file.
+_REVISION = 2  # Increment this when the file for an unchanged architecture changes.
 
 
 def provide(name: str) -> Path:
-    """The stand-in's file, made if it is absent or has changed. From now on ComfyUI's loaders offer it."""
+    """Returns a stand-in's path, and registers it with ComfyUI's loaders. A missing or stale file is regenerated."""
     stand_in = parse(name)
     if stand_in is None:
         families = "|_".join([*FAMILIES, *TRANSFORMERS])
@@ -53,7 +53,7 @@ def provide_named(prompt: Prompt) -> None:
 
 
 def _receipt(stand_in: StandIn, path: Path) -> bytes:
-    """ComfyUI's own networks name the weights, and some names differ between its versions."""
+    """Returns the data that validates a cached file. It includes ComfyUI's version, on which weight names depend."""
     from comfyui_version import __version__
 
     status = path.stat()

@@ -7,12 +7,12 @@ from typing import Any
 @dataclass(frozen=True)
 class TransformerArchitecture:
     family: str
-    """The class in `comfy.supported_models`."""
+    """The name of the class in `comfy.supported_models`."""
     config: dict[str, Any]
-    """As ComfyUI would detect it in a file."""
+    """The model config, as ComfyUI would detect it from a file."""
     context: int
     pooled: int = 0
-    """The widths of the conditioning."""
+    """`context` and `pooled` are the feature dimensions of the text conditioning."""
 
 
 def _flux(family: str, width: int, heads: int, depths: tuple[int, int], context: int, pooled: int, **rest: Any) -> Any:
@@ -57,7 +57,7 @@ def _qwen_image(head: int, heads: int, depth: int, context: int) -> Any:
 
 
 def _cosmos(width: int, heads: int, depth: int, context: int) -> Any:
-    """Anima is this network with an adapter for its text encoder."""
+    """Returns the Cosmos architecture, which Anima also uses, with an adapter for its text encoder."""
     config = {
         "image_model": "cosmos_predict2", "in_channels": 16, "out_channels": 16, "patch_spatial": 2,
         "model_channels": width, "num_heads": heads, "num_blocks": depth, "crossattn_emb_channels": context,
@@ -93,7 +93,7 @@ TRANSFORMERS: dict[str, dict[str, TransformerArchitecture]] = {
 
 
 def conditioning(architecture: TransformerArchitecture, tokens: int, seed: int, **extras: Any) -> list[Any]:
-    """Seeded noise in the place of a text encoder's output."""
+    """Returns conditioning made of seeded noise, in place of a text encoder's output."""
     import torch
 
     generator = torch.Generator().manual_seed(seed)

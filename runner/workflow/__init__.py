@@ -1,4 +1,4 @@
-"""Workflows as people save them, turned into the prompt that ComfyUI executes. Needs neither torch nor ComfyUI."""
+"""Converts saved workflows to the prompt that ComfyUI executes. Needs neither torch nor ComfyUI."""
 
 from .errors import WorkflowError
 from .files import read_workflow

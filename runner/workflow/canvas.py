@@ -1,4 +1,4 @@
-"""The UI format as checked objects, with each use of a subgraph expanded into nodes of its own."""
+"""Parses the UI format into validated objects, and expands each use of a subgraph into its own nodes."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from .limits import MAX_NODES, MAX_SUBGRAPH_DEPTH, ExpandedSize
 from .widgets import Widgets, unplaced, widget_values
 
 MUTED, BYPASSED = 2, 4
-SUBGRAPH_INPUTS, SUBGRAPH_OUTPUTS = "-10", "-20"  # The ids that links use for a subgraph's two edges.
+SUBGRAPH_INPUTS, SUBGRAPH_OUTPUTS = "-10", "-20"  # The node ids that links use for a subgraph's inputs and outputs.
 _RENAMED = {
     "T2IAdapterLoader": "ControlNetLoader",
     "ConditioningAverage ": "ConditioningAverage",
@@ -39,7 +39,7 @@ class Node:
     id: str  # As in the prompt: "7:3" is node 3 inside subgraph node 7.
     type: str
     title: str | None
-    search_name: Any  # What %name.widget% patterns call this node.
+    search_name: Any  # The node's name in %name.widget% patterns.
     mode: Any
     graph: Graph
     inputs: list[Socket]
@@ -67,19 +67,19 @@ class Node:
 
 @dataclass(eq=False)
 class Graph:
-    owner: Node | None  # The subgraph node whose inside this is.
+    owner: Node | None  # The subgraph node that contains this graph.
     links: dict[str, Link]
     input_names: list[str]
     nodes: dict[str, Node] = field(default_factory=dict)
 
     @cached_property
     def outputs(self) -> dict[int, Link]:
-        """The link to each output of a subgraph."""
+        """Returns the link into each output slot of a subgraph."""
         return {link.target_slot: link for link in reversed(self.links.values()) if link.target == SUBGRAPH_OUTPUTS}
 
 
 class Canvas:
-    """Every node of a UI-format document, in `nodes`."""
+    """A parsed UI-format document. `nodes` lists every node, including those inside subgraphs."""
 
     def __init__(self, document: Mapping[str, Any], object_info: Mapping[str, Any]) -> None:
         self.nodes: list[Node] = []
@@ -165,7 +165,7 @@ def _node(saved: Mapping[str, Any], graph: Graph) -> Node:
 
 
 def _promoted_widgets(node: Node, inner: Graph) -> Widgets:
-    """The widgets on a subgraph node: one for each input that leads to a widget inside, even of a bypassed node."""
+    """Returns a subgraph node's widgets: one for each input that feeds an inner widget, even of a bypassed node."""
     slots, widgets = set(), Widgets()
     for child in inner.nodes.values():
         for name, _, link, is_widget in child.inputs:

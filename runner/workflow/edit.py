@@ -1,4 +1,4 @@
-"""Writes changed values back into the UI format, so that the workflow in a picture is the one that made it."""
+"""Writes changed values back into the UI format, so that an image embeds the workflow that produced it."""
 
 import copy
 from collections.abc import Mapping
@@ -10,7 +10,7 @@ from .prompt import to_prompt
 from .wires import Constant, Wires
 
 Values = dict[tuple[str, str], Any]
-"""By node id and input name."""
+"""Widget values by node id and input name."""
 
 
 def values_of(prompt: Mapping[str, Any]) -> Values:
@@ -19,7 +19,7 @@ def values_of(prompt: Mapping[str, Any]) -> Values:
 
 
 def with_values(document: dict[str, Any], changes: Values, object_info: Mapping[str, Any]) -> dict[str, Any] | None:
-    """A copy of `document` with these values, or None if it cannot hold them without changing others."""
+    """Returns a copy of `document` with `changes` applied, or None if that would change other values too."""
     if not changes:
         return document
     edited = copy.deepcopy(document)

@@ -1,4 +1,4 @@
-"""The reader's one error, and the checks that raise it."""
+"""The workflow reader's exception, and the type checks that raise it."""
 
 from typing import Any, TypeVar
 
@@ -14,7 +14,7 @@ class WorkflowError(ValueError):
 
 
 def expect(value: Any, kind: type[T], what: str) -> T:
-    """Return `value` if it has the JSON type `kind`."""
+    """Returns `value` if it has the JSON type `kind`, and raises `WorkflowError` otherwise."""
     if not isinstance(value, kind):
         found = "missing" if value is None else f"{value!r:.40}"
         raise WorkflowError(f"{what} should be {_KINDS[kind]}, but is {found}.")
@@ -22,7 +22,7 @@ def expect(value: Any, kind: type[T], what: str) -> T:
 
 
 def objects(value: Any, what: str) -> list[dict[str, Any]]:
-    """Return a list of JSON objects, which may be left out when it is empty."""
+    """Returns `value` as a list of JSON objects. A missing value counts as an empty list."""
     return [expect(item, dict, f"Each of {what}") for item in expect(value or [], list, f"The list of {what}")]
 
 

@@ -1,4 +1,4 @@
-"""From a file to a JSON document: formats, encodings and limits."""
+"""Reads a workflow file into a JSON document, handling formats, encodings and size limits."""
 
 import json
 import re
@@ -13,11 +13,11 @@ from .errors import WorkflowError
 from .limits import MAX_BYTES, MAX_DEPTH, MAX_PICTURE_BYTES
 
 _SIGNATURES = {"PNG": re.compile(rb"\x89PNG"), "WebP": re.compile(rb"RIFF....WEBP", re.DOTALL)}
-_KEYS = ("prompt", "workflow")  # "prompt" first: it holds the very values that made the picture.
+_KEYS = ("prompt", "workflow")  # "prompt" comes first: it holds the exact values that produced the image.
 
 
 def read_workflow(path: Path, *, prefer_ui: bool = False) -> dict[str, Any]:
-    """Read a UI-format or API-format JSON file, or the workflow inside a PNG or WebP that ComfyUI saved."""
+    """Reads a UI-format or API-format JSON file, or the workflow inside a PNG or WebP that ComfyUI saved."""
     try:
         with path.open("rb") as file:
             data = file.read(MAX_BYTES + 1)
@@ -79,7 +79,7 @@ def _parse(data: bytes) -> dict[str, Any]:
 
 
 def _number(text: str) -> float:
-    """The page's JavaScript cannot tell 3.0 from 3, so either may be an id or a slot."""
+    """Parses 3.0 as 3. The page's JavaScript does not distinguish them, so either may be an id or a slot."""
     value = float(text)
     return int(value) if value.is_integer() and abs(value) < 2**53 else value
 

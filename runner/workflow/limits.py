@@ -1,4 +1,4 @@
-"""How large a workflow may be. Reading one takes time in proportion to its expanded size."""
+"""Limits on a workflow's size. Reading a workflow takes time proportional to its expanded size."""
 
 from .errors import WorkflowError
 
@@ -10,7 +10,7 @@ MAX_SUBGRAPH_DEPTH = 32
 
 
 class ExpandedSize:
-    """Counts what a workflow repeats: a subgraph for each use, and a value for each input that it feeds."""
+    """Bounds a workflow's expanded size, counting a subgraph once per use and a value once per input that it feeds."""
 
     def __init__(self) -> None:
         self._characters = 0

@@ -1,4 +1,4 @@
-"""Nodes that depend on the page's own code. Each is left out where that changes nothing, and is an error otherwise."""
+"""Handles nodes that need the page's JavaScript. Each is skipped if that changes nothing, and is an error otherwise."""
 
 import logging
 import re
@@ -16,7 +16,7 @@ _HOLDS_NODES = re.compile(r"workflow[>/]|[0-9a-f]{8}(-[0-9a-f]{4}){3}-")  # A gr
 
 
 def queued(nodes: list[Node], object_info: Mapping[str, Any]) -> list[Node]:
-    """The nodes that the page would send to the server."""
+    """Returns the nodes that the page would send to the server."""
     linked = {node.graph.nodes.get(s.link.origin) for node in nodes for s in node.inputs if s.link}
     linked |= {n.inner.nodes.get(link.origin) for n in nodes if n.inner for link in n.inner.outputs.values()}
     linked |= {node for node in nodes if any(socket.link for socket in node.inputs)}
@@ -39,7 +39,7 @@ def queued(nodes: list[Node], object_info: Mapping[str, Any]) -> list[Node]:
 
 
 def check_widgets(nodes: list[Node], prompt: Mapping[str, Any], object_info: Mapping[str, Any]) -> None:
-    """Raises for a saved value that has no place, unless no output node depends on its node."""
+    """Raises `WorkflowError` if a saved value matches no widget, unless no output node depends on its node."""
     pending = [key for key, node in prompt.items() if object_info.get(node["class_type"], {}).get("output_node")]
     needed = set()
     while pending:

@@ -1,4 +1,4 @@
-"""From a document in either format to a checked prompt. Values are left to ComfyUI's own validator."""
+"""Converts a document in either format to a structurally valid prompt. ComfyUI's validator checks the values."""
 
 import copy
 import difflib
@@ -17,7 +17,7 @@ _FILE_NAME = re.compile(r"\.\w+( \[\w+\])?\Z")  # LoadImage may append the folde
 
 
 def to_prompt(document: dict[str, Any], object_info: Mapping[str, dict[str, Any]]) -> dict[str, Any]:
-    """Return the API prompt for `document`, which is left as it is.
+    """Returns the API prompt for `document`, without mutating it.
 
     `object_info` describes the installed node types, as the server's /object_info does.
     """
@@ -38,7 +38,7 @@ def to_prompt(document: dict[str, Any], object_info: Mapping[str, dict[str, Any]
 
 
 def _unwrap(document: dict[str, Any]) -> dict[str, Any]:
-    """Scripts often save the whole body of their request to /prompt."""
+    """Returns the inner prompt if `document` is the whole body of a /prompt request, as scripts often save it."""
     inner = document.get("prompt")
     return inner if isinstance(inner, dict) and "class_type" not in inner else document
 
@@ -88,7 +88,7 @@ def _check_links(prompt: dict[str, Any], object_info: Mapping[str, Any]) -> None
 
 
 def _localise_paths(inputs: dict[str, Any], info: Mapping[str, Any]) -> None:
-    """ComfyUI lists files in subfolders with the separator of the system that it runs on."""
+    """Converts file names in `inputs` to this system's path separator, which ComfyUI uses in its file lists."""
     for item in declared_inputs(info):
         value = inputs.get(item.name)
         if item.kind == "COMBO" and isinstance(value, str) and value not in item.choices and _FILE_NAME.search(value):

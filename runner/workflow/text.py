@@ -1,4 +1,4 @@
-"""What the page does to text widgets as it queues a workflow."""
+"""Reproduces the page's expansion of text widgets when it queues a workflow."""
 
 import re
 from collections.abc import Callable
@@ -13,7 +13,7 @@ _NOT_IN_FILE_NAMES = re.compile(r'[\x00-\x1f\x7f"*/:<>?\\|]')
 
 
 def expand_prompt(text: str) -> str:
-    """Drop comments and settle each {a|b}. The page picks at random; we take the first, so that runs repeat."""
+    """Drops comments and resolves each {a|b}. The page picks at random; we take the first, so that runs repeat."""
     text = _COMMENT.sub(lambda match: match[0] if match[1] == "" else "", text)  # An unclosed /* is plain text.
     kept: list[str] = []
     depth = 0
@@ -32,7 +32,7 @@ def expand_prompt(text: str) -> str:
 
 
 def expand_file_name(text: str, widget: Callable[[str, str], Any], now: datetime) -> str:
-    """Fill in %date:yyyy-MM-dd% and %Node.widget%. `widget` returns None for one that does not exist."""
+    """Fills in %date:yyyy-MM-dd% and %Node.widget%. `widget` returns None for a widget that does not exist."""
     fields = {"y": now.year, "M": now.month, "d": now.day, "h": now.hour, "m": now.minute, "s": now.second}
 
     def date_field(match: re.Match[str]) -> str:

@@ -1,4 +1,4 @@
-"""From the UI format to the API format, as the page converts it when you press Run."""
+"""Converts the UI format to the API format, as the page does when you press Run."""
 
 from collections.abc import Mapping
 from datetime import datetime

@@ -1,4 +1,4 @@
-"""Names for a node's widget values, which the UI format saves as a bare list."""
+"""Assigns names to a node's widget values, which the UI format saves as a bare list."""
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -7,9 +7,9 @@ from typing import Any
 
 from .errors import expect
 
-_DYNAMIC_COMBO = "COMFY_DYNAMICCOMBO_V3"  # Its choice brings further widgets with it.
+_DYNAMIC_COMBO = "COMFY_DYNAMICCOMBO_V3"  # A combo whose selected option adds further widgets.
 _BLANK = {"INT": 0, "FLOAT": 0, "BOOLEAN": False, "STRING": "", "MARKDOWN": "", "TEXTAREA": "", "COLOR": "#000000"}
-_AUTOGROW = "COMFY_AUTOGROW_V3"  # It stands for any number of sockets.
+_AUTOGROW = "COMFY_AUTOGROW_V3"  # An input that expands to any number of sockets.
 _UPLOADS = ("image_upload", "video_upload", "animated_image_upload")
 _TAKE_ANY_INPUT = ("CustomCombo",)  # /object_info does not say which nodes have `accept_all_inputs`.
 _NEVER_SENT = re.compile(r"(control_after_generate|control_filter_list|upload|audioUI)\Z|\$\$")
@@ -19,9 +19,9 @@ _NEVER_SENT = re.compile(r"(control_after_generate|control_filter_list|upload|au
 class Widgets:
     values: dict[str, Any] = field(default_factory=dict)
     places: dict[str, int | str] = field(default_factory=dict)
-    """Where each value is in the saved `widgets_values`."""
+    """The index or key of each value in the saved `widgets_values`."""
     fault: str | None = None
-    """Why the node cannot run as it was saved."""
+    """The reason why the node cannot run as saved, or None if it can."""
 
 
 class Input:
@@ -48,7 +48,7 @@ class Input:
 
     @property
     def companions(self) -> int:
-        """How many saved values after this one belong to its "control after generate" widgets, or repeat its parts."""
+        """Returns how many saved values after this one are "control after generate" widgets or repeat its parts."""
         if self.kind == "BOUNDING_BOX":
             return 4
         if not self.options.get("control_after_generate", self.kind == "INT" and self.name in ("seed", "noise_seed")):
@@ -57,7 +57,7 @@ class Input:
 
 
 def declared_inputs(info: Mapping[str, Any], prefix: str = "", required: bool | None = None) -> Iterator[Input]:
-    """A node type's inputs in the order that the page lays them out."""
+    """Yields a node type's inputs in the order in which the page lays them out."""
     for group in ("required", "optional"):
         specs = info["input"].get(group) or {}
         for name in info.get("input_order", {}).get(group, specs):
@@ -65,7 +65,7 @@ def declared_inputs(info: Mapping[str, Any], prefix: str = "", required: bool | 
 
 
 def widget_values(info: Mapping[str, Any], saved: Mapping[str, Any], label: str) -> Widgets:
-    """Pair a saved node's values with their widgets. Widgets newer than the file get their defaults."""
+    """Pairs a saved node's values with their widgets. Widgets newer than the file get their defaults."""
     declared = list(declared_inputs(info))
     pending = [item for item in declared if item.has_widget_type]
     in_order, by_name = _saved_values(saved, pending, label)
@@ -102,14 +102,14 @@ def widget_values(info: Mapping[str, Any], saved: Mapping[str, Any], label: str)
 
 
 def unplaced(values: Iterable[Any]) -> str | None:
-    """The fault of a node that has these values left over. Buttons and dividers save blanks, which say nothing."""
+    """Returns an error message if any leftover value is not blank. Buttons and dividers save blanks."""
     if left := [value for value in values if value not in (None, "", {}, [])]:
         return f"it has saved values for widgets that only the page knows: {left!r:.200}"
     return None
 
 
 def _saved_values(saved: Mapping[str, Any], widgets: list[Input], label: str) -> tuple[list[Any], dict[str, Any]]:
-    """The values in order, or by name if the file has names that still fit the node. The other one is empty."""
+    """Returns the saved values as a list and a dict, of which one is empty. The dict is used if its names still fit."""
     values, names = saved.get("widgets_values") or [], saved.get("widgets_values_named")
     if isinstance(values, dict):
         return [], values
@@ -122,7 +122,10 @@ def _saved_values(saved: Mapping[str, Any], widgets: list[Input], label: str) ->
 
 
 def _page_widget(declared: list[Input], saved: Mapping[str, Any]) -> str | None:
-    """An input of another type is a widget if the file says so, or if it is required and has no socket."""
+    """Returns an error message if an unlinked input has a widget type that only the page implements.
+
+    An input of such a type is a widget if the file says so, or if it is required and has no socket.
+    """
     sockets = {item["name"].partition(".")[0]: item for item in saved.get("inputs") or ()}
     for item in declared if "inputs" in saved else ():
         if item.has_widget_type or item.kind == _AUTOGROW:
@@ -135,7 +138,7 @@ def _page_widget(declared: list[Input], saved: Mapping[str, Any]) -> str | None:
 
 
 def _may_be_read(info: Mapping[str, Any], left: list[Any]) -> list[Any]:
-    """The leftover values that could reach the node. ComfyUI's nodes and ours take only the inputs they declare."""
+    """Returns the leftover values that could reach the node. Stock nodes and ours take only their declared inputs."""
     is_stock = info.get("python_module", "").partition(".")[0] in ("nodes", "comfy_extras")
     is_ours = info.get("category", "").startswith("OneDiff")
     if (is_stock or is_ours) and info.get("name") not in _TAKE_ANY_INPUT:
@@ -144,6 +147,6 @@ def _may_be_read(info: Mapping[str, Any], left: list[Any]) -> list[Any]:
 
 
 def _is_preview(item: Any) -> bool:
-    """Whether this is a picture that a node last showed, as rgthree's Image Comparer saves it."""
+    """Returns True if `item` is a node's last preview image, as rgthree's Image Comparer saves it."""
     has_keys = isinstance(item, dict) and item.keys() == {"name", "selected", "url"}
     return has_keys and "/view?filename=" in str(item["url"])

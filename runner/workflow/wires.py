@@ -1,4 +1,4 @@
-"""Where an input really comes from, past reroutes, primitives, bypassed nodes and the edges of subgraphs."""
+"""Resolves an input's real source through reroutes, primitives, bypassed nodes and subgraph boundaries."""
 
 from typing import NamedTuple
 
@@ -12,14 +12,14 @@ class Output(NamedTuple):
 
 
 class Constant(NamedTuple):
-    """A widget of a primitive or of a subgraph node."""
+    """A reference to a widget's value on a primitive or a subgraph node."""
 
     node: Node
     name: str
 
 
 class _Wire(NamedTuple):
-    """A link still to be followed, and the type wanted at its far end."""
+    """An unresolved link, and the socket type that its consumer needs."""
 
     graph: Graph
     link: Link
@@ -30,13 +30,13 @@ Source = Output | Constant | None
 
 
 class Wires:
-    """Follows links, each once however many inputs share it."""
+    """Resolves links, and memoises each so that it is followed once however many inputs share it."""
 
     def __init__(self) -> None:
         self._known: dict[_Wire, Source] = {}
 
     def source(self, node: Node, socket: Socket) -> Source:
-        """What feeds `socket`, or None if nothing does."""
+        """Returns the output or widget that feeds `socket`, or None if nothing does."""
         followed: set[_Wire] = set()
         at: _Wire | Source = _wire(node, socket, socket.type)
         while isinstance(at, _Wire):
@@ -81,7 +81,7 @@ def _leave_subgraph(owner: Node, names: list[str], slot: int, wanted: str) -> _W
 
 
 def _bypass(node: Node, slot: int, wanted: str) -> Socket | None:
-    """The input that a bypassed node passes to an output: the one opposite if it fits, else the first that does."""
+    """Returns the input that a bypassed node forwards to `slot`: that slot if its type fits, else the first fit."""
     opposite = node.inputs[slot : slot + 1]
     if wanted in ("*", ""):
         return next(iter(opposite + node.inputs), None)
