@@ -21,7 +21,7 @@ from .status import stages, tracking
 from .status.node_clock import NodeClock
 from .switch import cache_keys
 from .switch.calls import Switch
-from .switch.lending import lent
+from .switch.patching import patched_attribute
 from .switch.rewrite import is_added, without_added
 
 log = logging.getLogger("onediff_comfy")
@@ -45,7 +45,7 @@ def install() -> None:
     async def execute_async(executor: Any, prompt: Prompt, prompt_id: str, *args: Any, **kwargs: Any) -> Any:
         run = _PromptRun(prompt, prompt_id)
         with run.watched():
-            result = await execute(executor, run.as_sent, prompt_id, *args, **kwargs)
+            result = await execute(executor, run.unmarked_prompt, prompt_id, *args, **kwargs)
         try:
             executor.history_result[history.KEY] = history.summary(prompt, prompt_id, executor, run.finish())
         except Exception:  # A failure here must not keep the user's images out of the history.
@@ -60,14 +60,14 @@ class _PromptRun:
 
     def __init__(self, prompt: Prompt, prompt_id: str) -> None:
         self._id, self._clock, self._started = prompt_id, NodeClock(), time.perf_counter()
-        self._mark = next((key for key, node in prompt.items() if is_added(node)), None)
-        self.as_sent = prompt if self._mark is None else without_added(prompt)
-        self._switch, position = None, cache_keys.OFF
-        if self._mark is not None:
-            inputs = prompt[self._mark].get("inputs", {})
+        self._marker_id = next((key for key, node in prompt.items() if is_added(node)), None)
+        self.unmarked_prompt = prompt if self._marker_id is None else without_added(prompt)
+        self._switch, state = None, cache_keys.OFF
+        if self._marker_id is not None:
+            inputs = prompt[self._marker_id].get("inputs", {})
             engine, left = inputs.get("engine", "auto"), inputs.get("left", {})
-            self._switch, position = Switch(Settings(engine, self._mark), left), f"{engine} {sorted(left)}"
-        self._keys = cache_keys.CacheKeys(position)
+            self._switch, state = Switch(Settings(engine, self._marker_id), left), f"{engine} {sorted(left)}"
+        self._keys = cache_keys.CacheKeys(state)
         self._dynprompt: Any = None
 
     @contextmanager
@@ -83,7 +83,7 @@ class _PromptRun:
                 execution.add_progress_handler(self._clock.handler())
 
         with ExitStack() as stack:
-            stack.enter_context(lent(execution, "reset_progress_state", reset_progress_state))
+            stack.enter_context(patched_attribute(execution, "reset_progress_state", reset_progress_state))
             stack.enter_context(self._keys.applied())
             if self._switch:
                 stack.enter_context(self._switch.on())
@@ -115,6 +115,6 @@ class _PromptRun:
 
         report = Report("UNet", "stock", reasons={_OWN_SAMPLER: set()}, title="Model")
         with CurrentNodeContext(self._id, node_id):
-            tracking.track(self._mark, report)
-        tracking.log_report(self._mark, report)
+            tracking.track(self._marker_id, report)
+        tracking.log_report(self._marker_id, report)
         return report

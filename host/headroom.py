@@ -51,12 +51,12 @@ def _free_on_windows(device: torch.device) -> float:
     from comfy.cli_args import args
     from comfy_aimdo import control
 
-    figures = [math.inf]
+    limits = [math.inf]
     if budget := _windows_budget(device.index):
-        figures.append(budget - control.get_total_vram_usage())
+        limits.append(budget - control.get_total_vram_usage())
     if not getattr(args, "disable_nvml_pressure", False) and (free := nvml.free_memory(device)) is not None:
-        figures.append(free)
-    return min(figures)
+        limits.append(free)
+    return min(limits)
 
 
 def _windows_budget(index: int) -> int:

@@ -13,17 +13,17 @@ from ..engines.base import Engine
 from .headroom import unavailable
 from .weights.dynamic import held_in_place, is_dynamic
 
-_KEPT_FOR_GRAPHS = 768 << 20
+_GRAPH_RESERVE = 768 << 20
 """The part of the budget that weight copies may not use, because CUDA graphs gain more from it."""
 _LEAST_FOR_GRAPHS = 256 << 20
-_WORTH_A_REBUILD = 512 << 20
+_REBUILD_THRESHOLD = 512 << 20
 """An engine that was denied memory is reset once a model's budget has grown by this much."""
 _ACTIVATIONS_PER_PIXEL = 12 << 10
 """Estimated activation elements per latent pixel. This covers what ComfyUI needs free to batch cond with uncond."""
-_EVERYTHING = 1e29
+_UNLOAD_ALL = 1e29
 """ComfyUI requests more bytes than this when it unloads models for a reason other than memory pressure."""
 
-_least_room: dict[tuple[str, str], float] = {}
+_smallest_budget: dict[tuple[str, str], float] = {}
 
 
 class Allowance(NamedTuple):
@@ -61,8 +61,8 @@ def declare(engine: Engine, device: torch.device) -> None:
     """
     import comfy.model_management as manager
 
-    entry, companion = _entry(engine.name, device)
-    if not any(loaded.model is companion for loaded in manager.current_loaded_models):
+    entry, patcher = _entry(engine.name, device)
+    if not any(loaded.model is patcher for loaded in manager.current_loaded_models):
         entry.model_load()
         entry.currently_used = False
         manager.current_loaded_models.append(entry)
@@ -74,7 +74,7 @@ def _entry(name: str, device: torch.device) -> tuple[Any, Any]:
     import comfy.model_management as manager
     from comfy.model_patcher import ModelPatcher
 
-    class Companion(ModelPatcher):
+    class EnginePatcher(ModelPatcher):
         def loaded_size(self) -> int:
             return ENGINES[name].held_memory()
 
@@ -96,17 +96,17 @@ def _entry(name: str, device: torch.device) -> tuple[Any, Any]:
                 ENGINES[name].release_memory()
             return self.model
 
-    class Entry(manager.LoadedModel):
+    class LoadedEngine(manager.LoadedModel):
         def model_unload(self, memory_to_free: float | None = None, *args: Any, **kwargs: Any) -> bool:
-            if memory_to_free is not None and memory_to_free < _EVERYTHING:
+            if memory_to_free is not None and memory_to_free < _UNLOAD_ALL:
                 # ComfyUI's request ignores the pages that dynamic VRAM evicts on demand.
                 memory_to_free -= sum(each.buffer.loaded_size() for each in _dynamic_models(device))
                 if memory_to_free <= 0:
                     return False
             return super().model_unload(memory_to_free, *args, **kwargs)
 
-    companion = Companion(OnediffGraphs(), device, device)
-    return Entry(companion), companion
+    patcher = EnginePatcher(OnediffGraphs(), device, device)
+    return LoadedEngine(patcher), patcher
 
 
 def allow(engine: Engine, model: str, root: nn.Module, device: torch.device, activations: float) -> Allowance:
@@ -120,18 +120,20 @@ def allow(engine: Engine, model: str, root: nn.Module, device: torch.device, act
 
     declare(engine, device)
     models = _dynamic_models(device)
-    room = engine.held_memory() + manager.get_free_memory(device) - manager.extra_reserved_memory() - activations
-    room += sum(each.buffer.loaded_size() for each in models) - unavailable(device)
+    available = engine.held_memory() + manager.get_free_memory(device) - manager.extra_reserved_memory() - activations
+    available += sum(each.buffer.loaded_size() for each in models) - unavailable(device)
     fits = False
     for module, buffer, in_this_run in models:
-        room -= buffer.offset if in_this_run else 0
-        fits |= room >= 0 and root in (module, *module.children())
-    nbytes = max(0, room)
-    allowance = Allowance(nbytes, max(0, room - _KEPT_FOR_GRAPHS), room >= _LEAST_FOR_GRAPHS, room < 0 and not fits)
+        available -= buffer.offset if in_this_run else 0
+        fits |= available >= 0 and root in (module, *module.children())
+    nbytes = max(0, available)
+    allowance = Allowance(
+        nbytes, max(0, available - _GRAPH_RESERVE), available >= _LEAST_FOR_GRAPHS, available < 0 and not fits
+    )
     key = engine.name, model
-    if engine.was_denied_memory and nbytes > _least_room.get(key, nbytes) + _WORTH_A_REBUILD:
+    if engine.was_denied_memory and nbytes > _smallest_budget.get(key, nbytes) + _REBUILD_THRESHOLD:
         engine.release_memory()
-    _least_room[key] = min(nbytes, _least_room.get(key, nbytes)) if engine.was_denied_memory else nbytes
+    _smallest_budget[key] = min(nbytes, _smallest_budget.get(key, nbytes)) if engine.was_denied_memory else nbytes
     engine.limit_memory(allowance.nbytes, allowance.copies)
     return allowance
 

@@ -7,14 +7,14 @@ from ..host.switch.rewrite import NODE
 from .schema import CATEGORY, socket
 
 
-class _Added:
+class _InternalNode:
     CATEGORY = CATEGORY
     DEPRECATED = True
     """`DEPRECATED` hides the node from the page's search."""
     RETURN_TYPES = ()
 
 
-class Switch(_Added):
+class SwitchMarker(_InternalNode):
     """The switch's marker. It never executes, but must be registered because ComfyUI rejects unknown node types."""
 
     TITLE = "Added by the OneDiff switch"
@@ -25,7 +25,7 @@ class Switch(_Added):
         return {"required": {}}
 
 
-class Measured(_Added):
+class MeasurementSink(_InternalNode):
     TITLE = "Added by Measure against stock"
     DESCRIPTION = "A measurement asks for a result with this node, which saves and shows nothing."
     OUTPUT_NODE = True
@@ -43,4 +43,4 @@ class Measured(_Added):
         return ()
 
 
-NODES: dict[str, type] = {NODE: Switch, END: Measured}
+NODES: dict[str, type] = {NODE: SwitchMarker, END: MeasurementSink}

@@ -122,12 +122,12 @@ def _compare(first_model: Any, second_model: Any) -> str:
         key: value[0][0].shape for key, value in second.items()
     }:
         return "The models have different architectures."
-    gaps = {key: float((_weight(key, first[key]) - _weight(key, second[key])).abs().max()) for key in first}
-    different = {key: gap for key, gap in gaps.items() if gap != 0}
+    differences = {key: float((_weight(key, first[key]) - _weight(key, second[key])).abs().max()) for key in first}
+    different = {key: difference for key, difference in differences.items() if difference != 0}
     if not different:
-        return f"All {len(gaps)} weights are equal."
+        return f"All {len(differences)} weights are equal."
     worst = max(different, key=different.__getitem__)
-    return f"{len(different)} of {len(gaps)} weights differ, by up to {gaps[worst]:.3g} in {worst}."
+    return f"{len(different)} of {len(differences)} weights differ, by up to {differences[worst]:.3g} in {worst}."
 
 
 def _weight(key: str, key_patches: list[Any]) -> torch.Tensor:

@@ -28,7 +28,7 @@ def text(default: str, tooltip: str) -> Input:
     return "STRING", {"default": default, "tooltip": tooltip}
 
 
-def out_of_sight(widget: Input) -> Input:
+def hidden_widget(widget: Input) -> Input:
     """Hides a widget, which keeps its position among a saved node's values."""
     return widget[0], {**widget[1], "hidden": True}
 

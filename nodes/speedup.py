@@ -4,9 +4,9 @@ from typing import Any
 
 from ..host.models import controlnet, denoiser, upscaler, vae
 from ..host.settings import Boosters, Settings
-from .schema import BOOSTER, CATEGORY, ENGINE, IGNORED, NODE_ID, SEARCH_ALIASES, out_of_sight, socket, toggle
+from .schema import BOOSTER, CATEGORY, ENGINE, IGNORED, NODE_ID, SEARCH_ALIASES, hidden_widget, socket, toggle
 
-INPLACE = out_of_sight(toggle(True, f"{IGNORED} Branches without this node always stay stock."))
+INPLACE = hidden_widget(toggle(True, f"{IGNORED} Branches without this node always stay stock."))
 
 
 def settings(

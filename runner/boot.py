@@ -44,7 +44,11 @@ def boot(folder: Path, scratch: Path, flags: Sequence[str]) -> list[str]:
     sys.path.insert(0, str(folder))
     # ComfyUI's logger would take over stdout and stderr, and the built-in `exit` would close stdin.
     logger = importlib.import_module("app.logger")
-    with held_log() as warnings, swapped(sys, "argv", argv), swapped(logger, "setup_logger", lambda *_, **__: None):
+    with (
+        captured_warnings() as warnings,
+        swapped(sys, "argv", argv),
+        swapped(logger, "setup_logger", lambda *_, **__: None),
+    ):
         try:
             runpy.run_path(main, {"exit": sys.exit}, "__main__")
         except SystemExit as stop:
@@ -82,7 +86,7 @@ def _headless_flags(folder: Path, scratch: Path) -> list[str]:
 
 
 @contextmanager
-def held_log() -> Iterator[list[str]]:
+def captured_warnings() -> Iterator[list[str]]:
     """Collects the warnings logged inside the `with` block, and prints them only if the log is verbose."""
     root = logging.getLogger()
     buffer = BufferingHandler(capacity=sys.maxsize)

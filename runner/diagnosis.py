@@ -16,14 +16,14 @@ _NOT_THE_FILES_FAULT = (MemoryError, torch.cuda.OutOfMemoryError, NoEngine)
 
 def invalid(prompt: Prompt, error: dict[str, Any] | None, node_errors: dict[str, Any]) -> RunnerError:
     """Returns the error for a workflow that failed validation, wholly or in part. It lists every invalid node."""
-    faults = [
+    errors = [
         NodeError(node_id, node["class_type"], _reasons(node["class_type"], node_errors[node_id]["errors"]))
         for node_id, node in prompt.items()
         if node_id in node_errors
     ]
-    if faults:
-        node_id, class_type, cause = faults[0].args
-        return NodeError(node_id, class_type, "\n".join([cause, *map(str, faults[1:])]))
+    if errors:
+        node_id, class_type, cause = errors[0].args
+        return NodeError(node_id, class_type, "\n".join([cause, *map(str, errors[1:])]))
     assert error is not None
     if error["type"] == "prompt_no_outputs":
         return RunnerError("the workflow has no output node, such as SaveImage, so there is nothing to run")
@@ -43,8 +43,8 @@ def _reason(class_type: str, error: dict[str, Any]) -> str:
 
 def failed(prompt: Prompt, outputs: Outputs, node_id: str, cause: BaseException) -> RunnerError:
     """Returns the error for a node that raised `cause`, attributed to the loader where a model file is to blame."""
-    if is_sampler(prompt[node_id]) and (misfit := _misfit(prompt, outputs, node_id)):
-        return misfit
+    if is_sampler(prompt[node_id]) and (mismatch := _controlnet_mismatch(prompt, outputs, node_id)):
+        return mismatch
     message = f"{type(cause).__name__}: {str(cause).strip()}"
     inputs = prompt[node_id]["inputs"]
     # A loader returns None for a component that its file lacks, and the node that needs the component fails.
@@ -64,21 +64,21 @@ def _files(prompt: Prompt, node_id: str) -> str:
     return " or ".join(file.name for file in model_files({node_id: prompt[node_id]}))
 
 
-def _misfit(prompt: Prompt, outputs: Outputs, sampler: str) -> NodeError | None:
+def _controlnet_mismatch(prompt: Prompt, outputs: Outputs, sampler: str) -> NodeError | None:
     """Detects a ControlNet for another model family, which otherwise fails in the sampler with a matmul shape error."""
     upstream = _upstream(prompt, sampler)
     values = [(node, value) for node in upstream for slot in outputs.get(node, ()) for value in slot]
     unets = (getattr(getattr(value, "model", None), "diffusion_model", None) for _, value in values)
-    wanted = {width for unet in unets for width in _text_widths(unet)}
+    wanted = {dim for unet in unets for dim in _context_dims(unet)}
     for node_id, value in values:
         file = prompt[node_id]["inputs"].get("control_net_name")
-        widths = set(_text_widths(getattr(value, "control_model", None)))
-        if file and wanted and widths and not widths & wanted:
+        dims = set(_context_dims(getattr(value, "control_model", None)))
+        if file and wanted and dims and not dims & wanted:
             return NodeError(
                 node_id,
                 prompt[node_id]["class_type"],
                 f"the ControlNet {file} is for another family of models than the one that node {sampler} samples: "
-                f"it takes text embeddings {min(widths)} wide, the model {min(wanted)}. Use one made for that model",
+                f"it takes text embeddings {min(dims)} wide, the model {min(wanted)}. Use one made for that model",
             )
     return None
 
@@ -93,7 +93,7 @@ def _upstream(prompt: Prompt, sampler: str) -> list[str]:
     return found
 
 
-def _text_widths(network: Any) -> Iterator[int]:
+def _context_dims(network: Any) -> Iterator[int]:
     for name, layer in network.named_modules() if network is not None else ():
         if name.endswith("attn2.to_k"):
             yield layer.in_features

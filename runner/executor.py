@@ -14,7 +14,7 @@ import folder_paths
 
 from ..host.status.tracking import take_reports, texts
 from . import diagnosis
-from .boot import held_log
+from .boot import captured_warnings
 from .errors import Interrupted
 from .observer import Observer
 from .result import Outputs, Prompt, Result
@@ -34,7 +34,7 @@ class Executor(execution.PromptExecutor):
 
     async def run(self, prompt: Prompt, on_node: Callable[[str], None], workflow: dict[str, Any] | None) -> Result:
         prompt_id = self.server.last_prompt_id = str(uuid.uuid4())
-        with held_log():
+        with captured_warnings():
             _, error, output_nodes, node_errors = await execution.validate_prompt(prompt_id, prompt, None)
         if error or node_errors:
             raise diagnosis.invalid(prompt, error, node_errors)

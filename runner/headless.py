@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from . import standins
-from .boot import boot, environment_flags, held_log, install_command
+from .boot import boot, captured_warnings, environment_flags, install_command
 from .errors import RunnerError, UnknownNode
 from .locate import PACK, comfyui_version, find_comfyui
 from .result import Prompt, Result, is_sampler
@@ -94,7 +94,7 @@ class Headless:
             raise RunnerError(f"there is no pack {path}, as a path or in custom_nodes")
         if found.resolve() == PACK.resolve():
             return
-        with held_log() as warnings:
+        with captured_warnings() as warnings:
             loaded = self._server.loop.run_until_complete(nodes.load_custom_node(str(found)))
         if not loaded:
             raise RunnerError(f"cannot load the pack {path}: {warnings[-1] if warnings else 'ComfyUI refused it'}")
@@ -102,7 +102,7 @@ class Headless:
     def object_info(self) -> dict[str, dict[str, Any]]:
         """Returns every node's schema, from the server's own `/object_info` handler."""
         route = next(route for route in self._server.routes if getattr(route, "path", None) == "/object_info")
-        with held_log():
+        with captured_warnings():
             return dict(json.loads(self._server.loop.run_until_complete(route.handler(None)).text))
 
     def import_failures(self) -> str:

@@ -7,7 +7,7 @@ import { addStatus, drawStatuses } from "./node_status.js";
 import { addPanel, drawPanel } from "./panel.js";
 import { addBadge, drawBadges } from "./subgraph_badge.js";
 import { SETTING, drawSwitch, settingElement } from "./switch.js";
-import { warnOfTheSwitch } from "./toast.js";
+import { showSwitchWarnings } from "./toast.js";
 
 const MAIN_NODES = ["ModelSpeedup", "ControlnetSpeedup", "VaeSpeedup", "UpscaleModelSpeedup"];
 const SEARCH_WORDS = "OneDiff, faster, accelerate: ";
@@ -35,7 +35,7 @@ app.registerExtension({
   setup() {
     document.head.append(element("link", { rel: "stylesheet", href: new URL("style.css", import.meta.url) }));
     addPanel();
-    [drawNodes, drawPanel, drawSwitch, warnOfTheSwitch].forEach(onChange);
+    [drawNodes, drawPanel, drawSwitch, showSwitchWarnings].forEach(onChange);
     api.addEventListener("graphChanged", drawNodes);
     app.canvasEl.addEventListener("litegraph:set-graph", drawNodes);
     follow();

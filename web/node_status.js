@@ -6,7 +6,7 @@ import { openPanel } from "./panel.js";
 
 const WIDGET = "onediff_status";
 const MARGIN = 4;
-const LEAST_HEIGHT = 60;
+const MIN_HEIGHT = 60;
 // A new node has room for a verdict and its reason. A saved one keeps its own size.
 const NEW_WIDTH = 330;
 const NEW_HEIGHT = 135;
@@ -16,7 +16,7 @@ const rootGraph = () => app.graph.rootGraph;
 const widgetOf = (node) => node?.widgets?.find((widget) => widget.name === WIDGET);
 
 // Returns the nodes along a prompt id. The id of a node in a subgraph is a path, such as "12:5".
-export function nodesAlong(id) {
+export function nodesOnPath(id) {
   let graph = rootGraph();
   return id.split(":").map((part) => {
     const node = graph?.getNodeById(part);
@@ -29,7 +29,7 @@ export function addStatus(node) {
   const properties = { className: "onediff-status widget-expands", title: "Click for details", onclick: openPanel };
   const box = element("div", properties, ...lineElements(NO_RUN));
   // A node's size is saved with the workflow, so the text must not change it, even before the style sheet has loaded.
-  Object.assign(box.style, { contain: "size", minHeight: `${LEAST_HEIGHT}px` });
+  Object.assign(box.style, { contain: "size", minHeight: `${MIN_HEIGHT}px` });
   // Newer front ends pass wheel events to an element only while it has the focus.
   box.dataset.captureWheel = "true";
   box.tabIndex = 0;
@@ -37,16 +37,16 @@ export function addStatus(node) {
     serialize: false,
     hideInPanel: true,
     margin: MARGIN,
-    getMinHeight: () => LEAST_HEIGHT + 2 * MARGIN,
+    getMinHeight: () => MIN_HEIGHT + 2 * MARGIN,
   });
   widget.serialize = false;
   const [width, height] = node.computeSize();
-  node.setSize([Math.max(width, NEW_WIDTH), height + NEW_HEIGHT - LEAST_HEIGHT]);
+  node.setSize([Math.max(width, NEW_WIDTH), height + NEW_HEIGHT - MIN_HEIGHT]);
 }
 
 function linesOf(node) {
   if (node.mode !== LiteGraph.ALWAYS) return [{ text: "Switched off.", tone: "quiet" }];
-  const isThis = (id) => nodesAlong(id).at(-1) === node;
+  const isThis = (id) => nodesOnPath(id).at(-1) === node;
   // A subgraph that is used twice shares one node between both uses.
   const uses = (view().run?.nodes ?? []).filter(({ id, type }) => type === node.type && isThis(id));
   const lines = uses.flatMap((use) => use.lines);

@@ -2,11 +2,11 @@
 import { app } from "../../scripts/app.js";
 import { view } from "./board.js";
 import { progressLines } from "./elements.js";
-import { nodesAlong } from "./node_status.js";
+import { nodesOnPath } from "./node_status.js";
 
 // Badge colours by tone, most severe first.
 const COLOURS = { error: "#a62b25", warning: "#7d5800", good: "#1f6b2d", plain: "#444", quiet: "#444" };
-const MOST_LETTERS = 48;
+const MAX_LENGTH = 48;
 
 const sheet = new CSSStyleSheet();
 document.adoptedStyleSheets.push(sheet);
@@ -14,16 +14,16 @@ let badges = new Map();
 
 function badgeOf(outer) {
   const inside = (view().run?.nodes ?? []).filter(({ id, type }) => {
-    const path = nodesAlong(id);
+    const path = nodesOnPath(id);
     const isActive = path.every((node) => node?.mode === LiteGraph.ALWAYS);
     return isActive && path.includes(outer) && path.at(-1).type === type;
   });
   const lines = inside.flatMap((use) => use.lines);
   if (!lines.length) return null;
-  const isBuilding = view().building.some((id) => nodesAlong(id).includes(outer));
-  const bySeriousness = Object.keys(COLOURS).flatMap((tone) => lines.filter((line) => line.tone === tone));
-  const [{ text, tone }] = [...progressLines(view(), isBuilding, false), ...bySeriousness];
-  const short = text.length > MOST_LETTERS ? `${text.slice(0, MOST_LETTERS - 1)}…` : text;
+  const isBuilding = view().building.some((id) => nodesOnPath(id).includes(outer));
+  const bySeverity = Object.keys(COLOURS).flatMap((tone) => lines.filter((line) => line.tone === tone));
+  const [{ text, tone }] = [...progressLines(view(), isBuilding, false), ...bySeverity];
+  const short = text.length > MAX_LENGTH ? `${text.slice(0, MAX_LENGTH - 1)}…` : text;
   return { text: `OneDiff: ${short}`, bgColor: COLOURS[tone] };
 }
 

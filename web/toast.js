@@ -5,13 +5,13 @@ import { isOwn } from "./board.js";
 const SHOWN = "onediff_comfy.warnings";
 
 // Shown warnings are kept in sessionStorage, which survives a reload.
-export function warnOfTheSwitch({ run }) {
+export function showSwitchWarnings({ run }) {
   if (!run || !isOwn(run.id)) return;
   const shown = JSON.parse(sessionStorage.getItem(SHOWN) ?? "[]");
   const warnings = run.nodes.filter(({ added }) => added).flatMap(({ problems }) => problems);
-  const news = warnings.filter((text) => !shown.includes(text));
-  if (!news.length) return;
-  sessionStorage.setItem(SHOWN, JSON.stringify([...shown, ...news]));
-  const detail = `${news[0]} The OneDiff tab of the sidebar has the details.`;
+  const unseen = warnings.filter((text) => !shown.includes(text));
+  if (!unseen.length) return;
+  sessionStorage.setItem(SHOWN, JSON.stringify([...shown, ...unseen]));
+  const detail = `${unseen[0]} The OneDiff tab of the sidebar has the details.`;
   app.extensionManager.toast.add({ severity: "warn", summary: "OneDiff", detail, life: 10000 });
 }

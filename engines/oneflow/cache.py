@@ -15,8 +15,8 @@ from torch import fx
 
 from ...graph.fallback import Fallback
 from ...graph.spec import spec
-from .edge import carrier, flow_dtype, to_flow
-from .lowering import Lowering, gist
+from .edge import flow_dtype, to_flow, transfer_dtype
+from .lowering import Lowering, error_summary
 from .mixing import describe
 from .segments import structure
 from .static_graph import PlanFailed, StaticGraph, free_all
@@ -28,7 +28,7 @@ MAX_GRAPHS = 600
 """Each graph takes three threads and three of OneFlow's 4096 CPU streams; running out of those aborts the process."""
 RECENT_REQUESTS = 2000
 """A graph counts as in use if it was among this many latest lookups: a few steps of SDXL with SAG and a ControlNet."""
-_MAX_AXES = 8
+_MAX_RANK = 8
 """The highest rank that a OneFlow graph can transpose. A dry run misses this: an eager transpose is only a view."""
 
 
@@ -49,13 +49,13 @@ def default_budget(device: torch.device) -> float:
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 3
 
 
-class Blueprint:
+class GraphSpec:
     """The lowering, cache key and device needed to build a graph, or to rebuild it after the cache was cleared."""
 
     def __init__(self, graph: fx.Graph) -> None:
         specs = [spec(node) for node in graph.nodes if "spec" in node.meta]
-        if any(0 in found.shape or len(found.shape) > _MAX_AXES for found in specs):
-            raise Fallback(f"OneFlow cannot run a graph with an empty tensor, or one of over {_MAX_AXES} axes")
+        if any(0 in found.shape or len(found.shape) > _MAX_RANK for found in specs):
+            raise Fallback(f"OneFlow cannot run a graph with an empty tensor, or one of over {_MAX_RANK} axes")
         self.lowering, self.key, self.device = Lowering(graph), structure(graph), specs[0].device
         self.nbytes = sum(found.nbytes for found in specs) // 2
         """The graph's memory use. It is an underestimate until the graph has been traced."""
@@ -72,11 +72,11 @@ class GraphCache:
     def nbytes(self, device: torch.device) -> int:
         return self._nbytes[device]
 
-    def get(self, flow: Any, blueprint: Blueprint, budget: float) -> StaticGraph:
+    def get(self, flow: Any, graph_spec: GraphSpec, budget: float) -> StaticGraph:
         try:
-            return self._graphs.get(blueprint.key) or self._build(flow, blueprint, budget)
+            return self._graphs.get(graph_spec.key) or self._build(flow, graph_spec, budget)
         finally:
-            self._recent.append(hash(blueprint.key))
+            self._recent.append(hash(graph_spec.key))
 
     def clear(self, flow: Any) -> bool:
         """Frees all graphs. Returns False and frees nothing if another pack has graphs, which a reset would destroy."""
@@ -86,7 +86,7 @@ class GraphCache:
         self._nbytes.clear()
         return True
 
-    def _build(self, flow: Any, blueprint: Blueprint, budget: float) -> StaticGraph:
+    def _build(self, flow: Any, graph_spec: GraphSpec, budget: float) -> StaticGraph:
         if self._failure:
             raise Fallback(
                 f"{self._failure}, and can build no more",
@@ -94,45 +94,45 @@ class GraphCache:
                 summary="OneFlow has failed. Restart ComfyUI to use it again.",
             )
         while True:
-            self._make_room(flow, blueprint, budget)
-            lowering = blueprint.lowering
-            graph = StaticGraph(flow, lowering, [_sample(flow, node) for node in lowering.placeholders])
-            blueprint.nbytes = graph.nbytes
-            if not self._shortage(blueprint, budget):
+            self._make_room(flow, graph_spec, budget)
+            lowering = graph_spec.lowering
+            graph = StaticGraph(flow, lowering, [_example_input(flow, node) for node in lowering.placeholders])
+            graph_spec.nbytes = graph.nbytes
+            if not self._exceeded_limit(graph_spec, budget):
                 break
-        self._nbytes[blueprint.device] += graph.nbytes
+        self._nbytes[graph_spec.device] += graph.nbytes
         try:
             graph.allocate()
         except PlanFailed as failure:
             self._failure = str(failure)
             raise
-        self._graphs[blueprint.key] = graph
+        self._graphs[graph_spec.key] = graph
         self.builds += 1
         return graph
 
-    def _shortage(self, blueprint: Blueprint, budget: float) -> str | None:
-        if self._nbytes[blueprint.device] + blueprint.nbytes > budget:
+    def _exceeded_limit(self, graph_spec: GraphSpec, budget: float) -> str | None:
+        if self._nbytes[graph_spec.device] + graph_spec.nbytes > budget:
             return f"need more than their memory budget of {budget / 2**30:.3g} GB (raise {BUDGET_VARIABLE})"
         return f"number more than {MAX_GRAPHS}" if len(self._graphs) >= MAX_GRAPHS else None
 
-    def _make_room(self, flow: Any, blueprint: Blueprint, budget: float) -> None:
-        if shortage := self._shortage(blueprint, budget):
+    def _make_room(self, flow: Any, graph_spec: GraphSpec, budget: float) -> None:
+        if exceeded := self._exceeded_limit(graph_spec, budget):
             # If this graph and all cached ones are in use, clearing the cache would thrash on every step.
-            all_in_use = set(self._recent).issuperset(map(hash, (blueprint.key, *self._graphs)))
-            if blueprint.nbytes > budget or all_in_use or not self.clear(flow):
+            all_in_use = set(self._recent).issuperset(map(hash, (graph_spec.key, *self._graphs)))
+            if graph_spec.nbytes > budget or all_in_use or not self.clear(flow):
                 raise Fallback(
-                    f"OneFlow's graphs {shortage}", summary="OneFlow has used up the memory that it is allowed."
+                    f"OneFlow's graphs {exceeded}", summary="OneFlow has used up the memory that it is allowed."
                 )
-            log.info("OneFlow's graphs would %s, so they were freed and are built again as needed.", shortage)
+            log.info("OneFlow's graphs would %s, so they were freed and are built again as needed.", exceeded)
 
 
-def _sample(flow: Any, placeholder: fx.Node) -> Any:
+def _example_input(flow: Any, placeholder: fx.Node) -> Any:
     shape, _, dtype, device = spec(placeholder)
     try:
-        flow_dtype(flow, carrier(dtype))
+        flow_dtype(flow, transfer_dtype(dtype))
     except NotImplementedError as error:
-        raise Fallback(f"OneFlow cannot run {describe(placeholder)}: {gist(error)}") from None
-    return to_flow(flow, torch.zeros(shape, dtype=carrier(dtype), device=device))
+        raise Fallback(f"OneFlow cannot run {describe(placeholder)}: {error_summary(error)}") from None
+    return to_flow(flow, torch.zeros(shape, dtype=transfer_dtype(dtype), device=device))
 
 
 graphs = GraphCache()

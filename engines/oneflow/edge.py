@@ -7,7 +7,7 @@ import torch
 _SHARED = ("float16", "bfloat16", "float32", "float64", "uint8", "int8", "int32", "int64", "bool")
 
 
-def carrier(dtype: torch.dtype) -> torch.dtype:
+def transfer_dtype(dtype: torch.dtype) -> torch.dtype:
     """Returns the dtype in which a tensor is passed to OneFlow, which has no fp8. bfloat16 holds fp8 values exactly."""
     return torch.bfloat16 if dtype.is_floating_point and dtype.itemsize == 1 else dtype
 
@@ -23,7 +23,7 @@ def to_flow(flow: Any, tensor: torch.Tensor) -> Any:
     """Converts `tensor` to OneFlow, without a copy if possible. It must not change until OneFlow has read it."""
     if tensor.dtype == torch.bool:
         return to_flow(flow, tensor.to(torch.uint8)).to(flow.bool)
-    dense = tensor.detach().to(carrier(tensor.dtype)).contiguous()
+    dense = tensor.detach().to(transfer_dtype(tensor.dtype)).contiguous()
     wait_for_torch(dense.device)
     return flow.from_dlpack(torch.to_dlpack(dense))
 

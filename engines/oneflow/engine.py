@@ -11,7 +11,7 @@ from ...graph.fallback import Reason
 from ..base import Engine, Executable, Runner
 from ..derived import DerivedWeights
 from . import cache, edge, runtime, support
-from .mixing import WrongFramework, describe, kind
+from .mixing import WrongFramework, describe, type_name
 from .segments import Segment, segments
 from .static_graph import StaticGraph
 
@@ -34,29 +34,29 @@ class OneFlowEngine(Engine):
         return support.why_unavailable(device, dtype)
 
     def compile(self, graph: fx.Graph) -> Executable:
-        links = [(part, cache.Blueprint(part.graph)) for part in segments(graph)]
+        parts = [(part, cache.GraphSpec(part.graph)) for part in segments(graph)]
         with runtime.lock:
             flow = runtime.load()
-            for _, blueprint in links:
-                self.graph(flow, blueprint)
-        return Chain(self, flow, graph, links)
+            for _, graph_spec in parts:
+                self.graph(flow, graph_spec)
+        return SegmentChain(self, flow, graph, parts)
 
-    def graph(self, flow: Any, blueprint: cache.Blueprint) -> StaticGraph:
+    def graph(self, flow: Any, graph_spec: cache.GraphSpec) -> StaticGraph:
         """Returns the cached graph, and builds it on a miss. The caller must hold `runtime.lock`."""
-        budget = cache.default_budget(blueprint.device) if self.budget is None else self.budget
+        budget = cache.default_budget(graph_spec.device) if self.budget is None else self.budget
         before = cache.graphs.builds
-        graph = cache.graphs.get(flow, blueprint, budget)
+        graph = cache.graphs.get(flow, graph_spec, budget)
         self.counters.graphs_built += cache.graphs.builds - before
         return graph
 
 
-class Chain(Executable):
+class SegmentChain(Executable):
     """Runs the OneFlow graphs of one recorded graph's segments in order."""
 
     def __init__(
-        self, engine: OneFlowEngine, flow: Any, graph: fx.Graph, links: list[tuple[Segment, cache.Blueprint]]
+        self, engine: OneFlowEngine, flow: Any, graph: fx.Graph, parts: list[tuple[Segment, cache.GraphSpec]]
     ) -> None:
-        self._engine, self._flow, self._links = engine, flow, links
+        self._engine, self._flow, self._segments = engine, flow, parts
         nodes = list(graph.nodes)
         self._placeholders = [node for node in nodes if node.op == "placeholder"]
         self._outputs: list[fx.Node] = list(nodes[-1].args[0])
@@ -69,7 +69,7 @@ class Chain(Executable):
         given = {node: x for node, x in zip(self._placeholders, (*activations, *weights), strict=True) if node.users}
         for node, tensor in given.items():
             if not isinstance(tensor, torch.Tensor):
-                raise WrongFramework(f"{describe(node)} is handed a {kind(tensor)}, not a torch tensor")
+                raise WrongFramework(f"{describe(node)} is handed a {type_name(tensor)}, not a torch tensor")
         with runtime.lock:
             try:
                 return self._launch(given)
@@ -79,10 +79,10 @@ class Chain(Executable):
 
     def _launch(self, given: dict[fx.Node, torch.Tensor]) -> list[torch.Tensor]:
         values = {node: edge.to_flow(self._flow, tensor) for node, tensor in given.items()}
-        for number, (part, blueprint) in enumerate(self._links):
+        for number, (part, graph_spec) in enumerate(self._segments):
             if number:
                 edge.wait_for_flow(self._flow)
-            graph = self._engine.graph(self._flow, blueprint)
+            graph = self._engine.graph(self._flow, graph_spec)
             values.update(zip(part.outputs, graph([values[node] for node in part.inputs]), strict=True))
             self._engine.counters.graph_calls += 1
         return [edge.to_torch(self._flow, values[node]) for node in self._outputs]

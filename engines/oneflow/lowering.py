@@ -11,7 +11,7 @@ from ...graph.fallback import Fallback
 from ...graph.interpret import Interpreter, Step
 from ...register_comfy.ops import Converter, converter_for
 from .edge import flow_dtype
-from .mixing import NoTorchTensors, WrongFramework, describe, kind, leaves, refuse_torch_tensors
+from .mixing import NoTorchTensors, WrongFramework, describe, leaves, refuse_torch_tensors, type_name
 
 
 class Lowering:
@@ -27,7 +27,7 @@ class Lowering:
         return self._interpreter(inputs, lambda step, args, kwargs: _convert(flow, step, args, kwargs))
 
 
-def gist(error: BaseException) -> str:
+def error_summary(error: BaseException) -> str:
     """Returns a one-line summary of a OneFlow error, whose message can be pages long."""
     text = re.sub(r"\x1b\[[\d;]*m", "", str(error)).strip()
     if "Cannot find the kernel" in text:
@@ -61,11 +61,13 @@ def _convert(flow: Any, step: Step, args: Any, kwargs: Any) -> Any:
     except WrongFramework:
         raise
     except Exception as error:
-        raise Fallback(f"OneFlow cannot run {describe(node)}: {gist(error)}") from error
+        raise Fallback(f"OneFlow cannot run {describe(node)}: {error_summary(error)}") from error
 
     for leaf in [result] if wanted else leaves(result):
         if not isinstance(leaf, flow.Tensor):
-            raise WrongFramework(f"the converter for {describe(node)} returned a {kind(leaf)}, not a OneFlow tensor")
+            raise WrongFramework(
+                f"the converter for {describe(node)} returned a {type_name(leaf)}, not a OneFlow tensor"
+            )
     if wanted and (found := (tuple(result.shape), result.dtype)) != wanted:
         raise Fallback(f"the converter for {describe(node)} gave {found} where torch gives {wanted}")
     return result

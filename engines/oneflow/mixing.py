@@ -50,7 +50,7 @@ def describe(node: fx.Node) -> str:
     return f"the operation {name_of(node.target)}" + (f" (in the patch {patch})" if patch else "")
 
 
-def kind(value: Any) -> str:
+def type_name(value: Any) -> str:
     return f"{type(value).__module__.partition('.')[0]}.{type(value).__name__}"
 
 

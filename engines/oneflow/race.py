@@ -20,7 +20,7 @@ _POINTER_BYTES = ctypes.sizeof(ctypes.c_void_p)
 def close_launch_race() -> bool:
     """Patches the loaded OneFlow library. Returns False, and changes nothing, if the build is not recognised."""
     try:
-        path, start, end = _symbol_table()
+        path, start, end = _offset_table()
         library = ctypes.CDLL(path)
         wait, enqueue = _address(library, _WAIT), _address(library, _ENQUEUE)
     except (OSError, LookupError, AttributeError):
@@ -34,7 +34,7 @@ def close_launch_race() -> bool:
     return not waits and len(enqueues) == 1
 
 
-def _symbol_table() -> tuple[str, int, int]:
+def _offset_table() -> tuple[str, int, int]:
     """Returns the library's path, and the start and end of its first writable mapping."""
     for line in Path("/proc/self/maps").read_text(errors="surrogateescape").splitlines():
         bounds, permissions, *_, path = line.split(maxsplit=5)

@@ -25,7 +25,7 @@ lock = threading.RLock()
 
 _SINGLE_PROCESS = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0", "WORLD_SIZE": "1", "RANK": "0", "LOCAL_RANK": "0"}
 _FATAL_LOGS_ONLY = {"GLOG_minloglevel": "3"}
-_CHATTER = re.compile(rb"libibverbs not available.*\n")
+_IMPORT_WARNING = re.compile(rb"libibverbs not available.*\n")
 _SIGACTION_BYTES = 256
 _EXIT_WAIT_SECONDS = 30
 
@@ -36,16 +36,16 @@ def load() -> Any:
     A failed import is not retried, because a half-loaded OneFlow aborts the process.
     """
     with lock:
-        outcome = _import()
-    if isinstance(outcome, Exception):
-        raise ImportError(f"{type(outcome).__name__}: {outcome}") from outcome
-    return outcome
+        imported = _import()
+    if isinstance(imported, Exception):
+        raise ImportError(f"{type(imported).__name__}: {imported}") from imported
+    return imported
 
 
 @cache
 def _import() -> Any:
     try:
-        with _keep_ctrl_c(), _keep_exit_hooks(), _private_environment(), _without_chatter():
+        with _keep_ctrl_c(), _keep_exit_hooks(), _private_environment(), _without_import_warning():
             flow = _import_quietly()
     except Exception as error:
         return error
@@ -102,13 +102,13 @@ def _private_environment() -> Iterator[None]:
 
 
 @contextmanager
-def _without_chatter() -> Iterator[None]:
+def _without_import_warning() -> Iterator[None]:
     """Filters the libibverbs warning that OneFlow prints on import out of stderr, and forwards all other output."""
-    with tempfile.TemporaryFile() as heard, os.fdopen(os.dup(2), "wb") as stderr:
-        os.dup2(heard.fileno(), 2)
+    with tempfile.TemporaryFile() as captured, os.fdopen(os.dup(2), "wb") as stderr:
+        os.dup2(captured.fileno(), 2)
         try:
             yield
         finally:
             os.dup2(stderr.fileno(), 2)
-            heard.seek(0)
-            stderr.write(_CHATTER.sub(b"", heard.read()))
+            captured.seek(0)
+            stderr.write(_IMPORT_WARNING.sub(b"", captured.read()))

@@ -11,7 +11,7 @@ from ...graph.spec import spec
 from ...register_comfy.ops import converter_for
 
 _INDEX = re.compile(r"(?:^|\.)\d+\.")
-_WEIGHTS_IN_A_LAYER = 5
+_MIN_LAYER_WEIGHTS = 5
 """The fewest weights for a numbered module to get its own graph. Smaller ones, such as `in_layers.2.`, do not."""
 
 
@@ -56,7 +56,7 @@ def _layers(graph: fx.Graph) -> dict[fx.Node, str]:
     prefixes = {node: [name[: match.end()] for match in _INDEX.finditer(name)] for node, name in names.items()}
     sizes = Counter(prefix for found in prefixes.values() for prefix in found)
     return {
-        node: next((prefix for prefix in reversed(found) if sizes[prefix] >= _WEIGHTS_IN_A_LAYER), "")
+        node: next((prefix for prefix in reversed(found) if sizes[prefix] >= _MIN_LAYER_WEIGHTS), "")
         for node, found in prefixes.items()
     }
 
@@ -70,9 +70,9 @@ def _live(graph: fx.Graph) -> set[fx.Node]:
 
 
 def _extract(run: list[fx.Node], live: set[fx.Node]) -> Segment:
-    own, graph = set(run), fx.Graph()
-    inputs = list(dict.fromkeys(source for node in run for source in node.all_input_nodes if source not in own))
-    outputs = [node for node in run if any(user in live and user not in own for user in node.users)]
+    inside, graph = set(run), fx.Graph()
+    inputs = list(dict.fromkeys(source for node in run for source in node.all_input_nodes if source not in inside))
+    outputs = [node for node in run if any(user in live and user not in inside for user in node.users)]
     copies = {}
     for node in inputs:
         copies[node] = graph.placeholder(node.name)

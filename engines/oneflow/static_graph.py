@@ -8,10 +8,10 @@ from typing import Any, ClassVar
 
 from ...graph.fallback import Fallback
 from .edge import wait_for_flow
-from .lowering import Lowering, gist
+from .lowering import Lowering, error_summary
 
 _OVERHEAD_BYTES = 4 * 2**20
-_WIDTHS = {"bool": 1, "uint8": 1, "int8": 1, "float16": 2, "bfloat16": 2, "float32": 4, "int32": 4}
+_ITEM_SIZES = {"bool": 1, "uint8": 1, "int8": 1, "float16": 2, "bfloat16": 2, "float32": 4, "int32": 4}
 
 
 class PlanFailed(Fallback):
@@ -29,7 +29,7 @@ class StaticGraph:
         except Fallback:
             raise
         except Exception as error:
-            raise Fallback(f"OneFlow could not trace a graph ({gist(error)})") from error
+            raise Fallback(f"OneFlow could not trace a graph ({error_summary(error)})") from error
         self.nbytes = _OVERHEAD_BYTES + _buffer_bytes(flow, self._graph._full_graph_proto)
 
     def allocate(self) -> None:
@@ -37,7 +37,7 @@ class StaticGraph:
         try:
             self._graph.finish_complie_and_init_runtime()
         except Exception as error:
-            raise PlanFailed(f"OneFlow could not plan a graph ({gist(error)})") from error
+            raise PlanFailed(f"OneFlow could not plan a graph ({error_summary(error)})") from error
 
     def __call__(self, inputs: Sequence[Any]) -> Sequence[Any]:
         return self._graph(*inputs)
@@ -84,7 +84,7 @@ def _buffer_bytes(flow: Any, job: Any) -> int:
 
     def nbytes(name: str) -> int:
         dtype = flow._oneflow_internal.deprecated.GetDTypeByDataType(blobs[name].data_type)
-        return math.prod(blobs[name].shape.dim) * _WIDTHS.get(str(dtype).removeprefix("oneflow."), 8)
+        return math.prod(blobs[name].shape.dim) * _ITEM_SIZES.get(str(dtype).removeprefix("oneflow."), 8)
 
     total = sum(map(nbytes, blobs))
     for op in job.net.op:

@@ -8,11 +8,11 @@ from typing import Any
 from ...graph.lru import LRU
 from ..status import tracking
 from . import history, last_run
-from .measuring import Measurement, Result
+from .measuring import Measurement, MeasurementResult
 
-_MOST_WAITING = 4096
+_MAX_WAITING = 4096
 
-Name = tuple[str | None, str]
+WorkflowKey = tuple[str | None, str]
 """A user id, and the name that the user's page gave to a workflow."""
 
 
@@ -20,7 +20,7 @@ Name = tuple[str | None, str]
 class _Workflow:
     run: dict[str, Any] | None = None
     measuring: Measurement | None = None
-    measured: Result | None = None
+    measured: MeasurementResult | None = None
 
 
 class Board:
@@ -33,22 +33,22 @@ class Board:
         """The workflow of each unfinished prompt, by prompt id. A prompt that failed validation stays until evicted."""
         self._measurements: dict[Measurement, _Workflow] = {}
 
-    def claim(self, workflow: Name, prompt_id: str) -> None:
+    def claim(self, workflow: WorkflowKey, prompt_id: str) -> None:
         self._waiting[prompt_id] = self._workflows[workflow]
-        if len(self._waiting) > _MOST_WAITING:
+        if len(self._waiting) > _MAX_WAITING:
             del self._waiting[next(iter(self._waiting))]
 
-    def measure(self, name: Name, measurement: Measurement) -> None:
+    def measure(self, name: WorkflowKey, measurement: Measurement) -> None:
         workflow = self._measurements[measurement] = self._workflows[name]
         workflow.measuring, workflow.measured = measurement, None
 
-    def rename(self, workflow: Name, was: Name) -> None:
+    def rename(self, workflow: WorkflowKey, was: WorkflowKey) -> None:
         self._workflows[workflow], self._workflows[was] = self._workflows[was], _Workflow()
 
-    def view(self, name: Name) -> dict[str, Any]:
+    def view(self, name: WorkflowKey) -> dict[str, Any]:
         workflow = self._workflows[name]
         running = {item[1] for item in self._queue.get_current_queue_volatile()[0]}
-        self.settle()
+        self.poll()
         current = {prompt_id for prompt_id in running if self._waiting.get(prompt_id) is workflow}
         return {
             "run": workflow.run,
@@ -59,7 +59,7 @@ class Board:
             "measured_chart": workflow.measured and workflow.measured.chart,
         }
 
-    def settle(self) -> bool:
+    def poll(self) -> bool:
         """Collects finished runs before the user can clear ComfyUI's history. Returns True if a measurement ended."""
         ended = filter(None, map(partial(history.ended, self._queue), self._waiting))
         in_order = sorted(ended, key=lambda run: run.started)
@@ -68,7 +68,7 @@ class Board:
             workflow.run = last_run.describe(run, self._ours)
             if workflow.measured and any(line.tone == "error" for line in workflow.measured.lines):
                 workflow.measured = None
-        results = {each: result for each in self._measurements if (result := each.follow(self._queue))}
+        results = {each: result for each in self._measurements if (result := each.poll(self._queue))}
         for measurement, result in results.items():
             if (workflow := self._measurements.pop(measurement)).measuring is measurement:
                 workflow.measuring, workflow.measured = None, result

@@ -5,7 +5,7 @@ from typing import Any
 
 from ...deploy.report import Verdict, duration
 from ..status import stages
-from .run import Run
+from .run import FinishedRun
 
 _LABELS = {
     stages.LOADING: "Loading",
@@ -18,7 +18,7 @@ _LABELS = {
 """Row labels by stage. Any other stage is a single node, and is labelled with that node's name."""
 
 
-def chart(runs: Mapping[str, Run]) -> dict[str, Any] | None:
+def chart(runs: Mapping[str, FinishedRun]) -> dict[str, Any] | None:
     """Returns the chart's data for `runs`, keyed by bar name.
 
     The rows show the first run's verdicts and build times.

@@ -4,18 +4,18 @@ from typing import Any
 
 from ...deploy.report import Report
 from .prompts import Prompt
-from .run import Run
+from .run import FinishedRun
 
 KEY = "onediff"
 
 
-def ended(queue: Any, prompt_id: str) -> Run | None:
+def ended(queue: Any, prompt_id: str) -> FinishedRun | None:
     return queue.get_history(prompt_id, map_function=_run).get(prompt_id)
 
 
 def summary(prompt: Prompt, prompt_id: str, executor: Any, stages: list[dict[str, Any]]) -> dict[str, Any]:
     """Returns the `onediff` value for the history entry of the prompt that `executor` has just run."""
-    run = Run(prompt_id, prompt, executor.status_messages, stages)
+    run = FinishedRun(prompt_id, prompt, executor.status_messages, stages)
     reports = [
         {**entry.content.as_dict(), "node": entry.executing, "cached": entry.prompt_id != run.id}
         for entry in run.entries()
@@ -24,10 +24,10 @@ def summary(prompt: Prompt, prompt_id: str, executor: Any, stages: list[dict[str
     return {"reports": reports, "stages": stages}
 
 
-def _run(item: dict[str, Any]) -> Run | None:
+def _run(item: dict[str, Any]) -> FinishedRun | None:
     """Parses a history item. Returns None for an item with no execution record, which another pack may have added."""
     try:
         stages = item.get(KEY, {}).get("stages", [])
-        return Run(item["prompt"][1], item["prompt"][2], item["status"]["messages"], stages)
+        return FinishedRun(item["prompt"][1], item["prompt"][2], item["status"]["messages"], stages)
     except (LookupError, TypeError):
         return None

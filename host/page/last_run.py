@@ -9,33 +9,33 @@ from ..status.tracking import Entry, Offer
 from ..status.wording import Line
 from .chart import chart
 from .prompts import title
-from .run import Run
-from .sources import Sources
+from .run import FinishedRun
+from .sources import ModelSources
 
 _MODULE = "RELATIVE_PYTHON_MODULE"
 """The attribute that ComfyUI sets on each node class, to a name such as "custom_nodes.a_pack"."""
-_NOTHING = Line("Nothing was sped up: the switch was off, and no speed-up node ran.", "quiet")
+_NOTHING_RAN = Line("Nothing was sped up: the switch was off, and no speed-up node ran.", "quiet")
 _NO_MODEL = Line("Nothing was sped up: no sampler, VAE or upscaler ran through OneDiff.", "quiet")
 
 
-def describe(run: Run, ours: Collection[str]) -> dict[str, Any] | None:
+def describe(run: FinishedRun, ours: Collection[str]) -> dict[str, Any] | None:
     """Returns the page's summary of `run`, or None if the run is older than the oldest tracked entry."""
     if len(tracking.entries) == tracking.entries.maxlen and tracking.entries[0].time > run.started:
         return None
-    entries, sources = run.entries(), Sources(run.prompt)
+    entries, sources = run.entries(), ModelSources(run.prompt)
     reported = [entry for entry in entries if isinstance(entry.content, Report)]
-    wired = [key for key, node in run.prompt.items() if node["class_type"] in ours and key != run.mark]
-    nodes = [_of_our_node(run, key, entries, reported, sources) for key in wired]
-    nodes += _of_the_switch(run, [entry for entry in reported if entry.node_id not in wired], sources)
+    wired = [key for key, node in run.prompt.items() if node["class_type"] in ours and key != run.marker_id]
+    nodes = [_node_section(run, key, entries, reported, sources) for key in wired]
+    nodes += _switch_sections(run, [entry for entry in reported if entry.node_id not in wired], sources)
     nodes = [node for node in nodes if node["lines"]]
-    lines = run.ending(None) or ([] if nodes else [_NO_MODEL if run.mark else _NOTHING])
-    if (nodes or run.mark) and not (run.error or run.cancel):
-        nodes += _unreached(run, {entry.executing for entry in reported})
+    lines = run.ending(None) or ([] if nodes else [_NO_MODEL if run.marker_id else _NOTHING_RAN])
+    if (nodes or run.marker_id) and not (run.error or run.cancel):
+        nodes += _unreached_sections(run, {entry.executing for entry in reported})
     return {"id": run.id, "lines": [line._asdict() for line in lines], "chart": chart({"Total": run}), "nodes": nodes}
 
 
-def _of_our_node(
-    run: Run, node_id: str, entries: Sequence[Entry], reported: Sequence[Entry], sources: Sources
+def _node_section(
+    run: FinishedRun, node_id: str, entries: Sequence[Entry], reported: Sequence[Entry], sources: ModelSources
 ) -> dict[str, Any]:
     own = [entry for entry in entries if entry.node_id == node_id]
     lines = [Line(entry.content) for entry in own if isinstance(entry.content, str)]
@@ -52,7 +52,7 @@ def _of_our_node(
     return section | {"id": node_id, "type": node["class_type"], "ending": ending, "lines": ending + section["lines"]}
 
 
-def _of_the_switch(run: Run, reported: Sequence[Entry], sources: Sources) -> list[dict[str, Any]]:
+def _switch_sections(run: FinishedRun, reported: Sequence[Entry], sources: ModelSources) -> list[dict[str, Any]]:
     by_files: dict[str, list[Entry]] = {}
     for entry in reported:
         if isinstance(entry.content, Report):
@@ -61,7 +61,7 @@ def _of_the_switch(run: Run, reported: Sequence[Entry], sources: Sources) -> lis
     return [_section(run, heading, found) | {"added": True} for heading, found in by_files.items()]
 
 
-def _unreached(run: Run, reached: Collection[str]) -> Iterator[dict[str, Any]]:
+def _unreached_sections(run: FinishedRun, reached: Collection[str]) -> Iterator[dict[str, Any]]:
     """Yields a section for each slow node in which we accelerated no model."""
     import nodes
 
@@ -73,12 +73,12 @@ def _unreached(run: Run, reached: Collection[str]) -> Iterator[dict[str, Any]]:
             if key in run.prompt and key not in reached and stages.is_slow(seconds, total):
                 module = getattr(nodes.NODE_CLASS_MAPPINGS.get(run.prompt[key]["class_type"]), _MODULE, "")
                 pack = module.removeprefix("custom_nodes.") if module.startswith("custom_nodes.") else None
-                could_be_wired = stage["stage"] in stages.RUN_A_MODEL and not run.mark
+                could_be_wired = stage["stage"] in stages.RUN_A_MODEL and not run.marker_id
                 lines = wording.unreached(run.name(key), seconds, pack, could_be_wired=could_be_wired)
                 yield _section(run, f"{title(run.prompt[key])} #{key}", [], lines)
 
 
-def _section(run: Run, heading: str, entries: Sequence[Entry], more: Sequence[Line] = ()) -> dict[str, Any]:
+def _section(run: FinishedRun, heading: str, entries: Sequence[Entry], more: Sequence[Line] = ()) -> dict[str, Any]:
     """Returns a section with one verdict for each pair of a model and a node that called it."""
     reports: dict[tuple[str, float | None], Report] = {}
     for entry in entries:

@@ -8,9 +8,9 @@ from ...deploy.report import Report, Verdict, duration
 from ..status import stages, wording
 from ..status.wording import Line
 from . import chart, history
-from .run import Run
+from .run import FinishedRun
 
-_NOISE = 1.05
+_NOISE_RATIO = 1.05
 """Two single-run times within this ratio count as equal."""
 _SECONDS_TO_QUEUE = 30
 """The time for the page to queue the runs. After it, the page is assumed to be closed."""
@@ -20,7 +20,7 @@ _RELOADED = (
 )
 
 
-class Result(NamedTuple):
+class MeasurementResult(NamedTuple):
     lines: list[Line]
     chart: dict[str, Any] | None = None
 
@@ -31,7 +31,7 @@ class Measurement:
         self._awaited = set(prompt_ids)
         self.left = len(prompt_ids)
 
-    def follow(self, queue: Any) -> Result | None:
+    def poll(self, queue: Any) -> MeasurementResult | None:
         """Returns the result once all runs have ended, else None. A cancelled or failed run cancels the others."""
         import nodes
 
@@ -49,17 +49,17 @@ class Measurement:
         self.left = len(runs) - len(over)
         return None if self.left else self._result(over)
 
-    def _result(self, runs: Sequence[Run | None]) -> Result:
+    def _result(self, runs: Sequence[FinishedRun | None]) -> MeasurementResult:
         for run in runs:
             if run is None or run.cancel:
-                return Result([Line("The measurement was cancelled.", "quiet")])
+                return MeasurementResult([Line("The measurement was cancelled.", "quiet")])
             if run.error:
-                return Result(run.ending(None))
+                return MeasurementResult(run.ending(None))
         _, ours, _, stock = (run for run in runs if run)
         reports = [entry.content for entry in ours.entries() if isinstance(entry.content, Report)]
         seconds = _timed_seconds(ours), _timed_seconds(stock)
         lines = [
-            _answer(*seconds, any(report.replays for report in reports)),
+            _comparison_line(*seconds, any(report.replays for report in reports)),
             Line("A run took {:.2f} s, and {:.2f} s on stock, without loading and text encoding.".format(*seconds)),
             *self._notes,
         ]
@@ -69,20 +69,20 @@ class Measurement:
             lines.append(Line(_RELOADED, "warning"))
         else:
             lines.append(Line("One warm run each way, of the workflow as it was when you asked.", "quiet"))
-        return Result(lines, chart.chart({"OneDiff": ours, "Stock": stock}))
+        return MeasurementResult(lines, chart.chart({"OneDiff": ours, "Stock": stock}))
 
 
-def _timed_seconds(run: Run) -> float:
+def _timed_seconds(run: FinishedRun) -> float:
     """Returns the run's time without loading and text encoding, which a warm run gets from ComfyUI's cache."""
     untimed = (stages.LOADING, stages.TEXT_ENCODING)
     return sum(stage["seconds"] for stage in run.stages if stage["stage"] not in untimed)
 
 
-def _answer(ours: float, stock: float, is_sped_up: bool) -> Line:
+def _comparison_line(ours: float, stock: float, is_sped_up: bool) -> Line:
     if not is_sped_up:
         return Line("Nothing was sped up, so any difference is noise.", "warning")
-    if stock > _NOISE * ours:
+    if stock > _NOISE_RATIO * ours:
         return Line(f"Saves {duration(stock - ours)} a run: {stock / max(ours, 1e-3):.2f} times as fast.", "good")
-    if ours > _NOISE * stock:
+    if ours > _NOISE_RATIO * stock:
         return Line(f"Slower than stock by {duration(ours - stock)} a run.", "warning")
     return Line("About as fast as stock.", "warning")

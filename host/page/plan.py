@@ -31,67 +31,69 @@ async def validate(prompt: Prompt) -> None:
             if is_link(value) and value[0] not in prompt:
                 raise CannotMeasure(f"{title(node)} #{key}: its input {name} is linked to a node that is missing.")
     try:
-        _in_order(prompt)
+        _topological_order(prompt)
     except graphlib.CycleError as error:
         raise CannotMeasure(f"The workflow's links form a circle through node #{error.args[1][0]}.") from None
-    _, refusal, _, faults = await execution.validate_prompt(str(uuid.uuid4()), copy.deepcopy(prompt), None)
-    for key, fault in faults.items():
-        first = fault["errors"][0]
+    _, prompt_error, _, node_errors = await execution.validate_prompt(str(uuid.uuid4()), copy.deepcopy(prompt), None)
+    for key, node_error in node_errors.items():
+        first = node_error["errors"][0]
         raise CannotMeasure(f"{title(prompt[key])} #{key}: {first['message']}: {first['details']}"[:400])
-    if refusal and refusal["type"] != "prompt_no_outputs":
-        raise CannotMeasure(f"{refusal['message']} {refusal['details']}")
+    if prompt_error and prompt_error["type"] != "prompt_no_outputs":
+        raise CannotMeasure(f"{prompt_error['message']} {prompt_error['details']}")
 
 
 def plan(
     prompt: Prompt, outputs: Outputs, ours: Collection[str], output_nodes: Collection[str]
 ) -> tuple[list[dict[str, Any]], list[Line]]:
     """Returns four `/prompt` requests, two with our nodes and then two without, and notes to show with the result."""
-    ends = [key for key, node in prompt.items() if node["class_type"] in output_nodes]
-    workers = _workers(prompt, outputs, ours) & ancestry(prompt, ends)
-    savers = {key for key in ends if key not in workers and _saves(prompt[key])}
+    output_ids = [key for key, node in prompt.items() if node["class_type"] in output_nodes]
+    timed = _timed_nodes(prompt, outputs, ours) & ancestry(prompt, output_ids)
+    savers = {key for key in output_ids if key not in timed and _saves(prompt[key])}
     prompt = _bypassed(prompt, savers, outputs)
     stock = without_nodes(prompt, {name: outputs[name] for name in ours})
     usable = {key: before for key in stock if not savers & (before := ancestry(prompt, [key]))}
-    workers &= usable.keys()
-    if not workers:
+    timed &= usable.keys()
+    if not timed:
         raise CannotMeasure("There is nothing to measure: no sampler or decoder gets a model that can be sped up.")
     # A node that reads a timed result but must not run is replaced by a sink that only requests that result.
-    readers = [key for key in ancestry(prompt, ends) if key not in workers and (key in ends or key not in usable)]
+    readers = [
+        key for key in ancestry(prompt, output_ids) if key not in timed and (key in output_ids or key not in usable)
+    ]
     results = {
         f"{key}.onediff_result{number}": link
         for key in sorted(readers)
         for number, link in enumerate(links(prompt[key]))
-        if link[0] in usable and workers & usable[link[0]]
+        if link[0] in usable and timed & usable[link[0]]
     }
-    own_ends = [key for key in ends if key in workers]
-    needed = ancestry(prompt, [*own_ends, *(link[0] for link in results.values())])
-    names = ", ".join(title(prompt[key]) for key in ends if key in needed)
+    timed_outputs = [key for key in output_ids if key in timed]
+    needed = ancestry(prompt, [*timed_outputs, *(link[0] for link in results.values())])
+    names = ", ".join(title(prompt[key]) for key in output_ids if key in needed)
     notes = [Line(f"These output nodes had to run, and may have saved files: {names}.", "warning")] if names else []
-    return [_request(variant, workers, results, own_ends) for variant in (prompt, prompt, stock, stock)], notes
+    return [_request(variant, timed, results, timed_outputs) for variant in (prompt, prompt, stock, stock)], notes
 
 
-def _in_order(prompt: Prompt) -> list[str]:
+def _topological_order(prompt: Prompt) -> list[str]:
     sources = {key: [source for source, _ in links(node) if source in prompt] for key, node in prompt.items()}
     return list(graphlib.TopologicalSorter(sources).static_order())
 
 
-def _workers(prompt: Prompt, outputs: Outputs, ours: Collection[str]) -> set[str]:
+def _timed_nodes(prompt: Prompt, outputs: Outputs, ours: Collection[str]) -> set[str]:
     """Returns the nodes that produce a latent, image or mask from an accelerated model, however it reaches them."""
     is_switched = any(map(is_added, prompt.values()))
-    carriers, workers = set(), set()
-    for key in _in_order(prompt):
+    with_model, timed = set(), set()
+    for key in _topological_order(prompt):
         node = prompt[key]
-        gives = outputs.get(node["class_type"], ())
+        output_types = outputs.get(node["class_type"], ())
         stage = stages.stage_of(prompt, key, outputs) if is_switched else None
-        if stage == stages.LOADING or (node["class_type"] in ours and any(name in gives for name in MODELS)):
-            carriers.add(key)  # A loader may also output an empty latent, but loading is not timed.
+        if stage == stages.LOADING or (node["class_type"] in ours and any(name in output_types for name in MODELS)):
+            with_model.add(key)  # A loader may also output an empty latent, but loading is not timed.
         elif stage in stages.RUN_A_MODEL or any(
-            link[0] in carriers and type_of(link, prompt, outputs) not in _PICTURES for link in links(node)
+            link[0] in with_model and type_of(link, prompt, outputs) not in _PICTURES for link in links(node)
         ):
-            carriers.add(key)
-            if any(name in gives for name in _PICTURES):
-                workers.add(key)
-    return workers
+            with_model.add(key)
+            if any(name in output_types for name in _PICTURES):
+                timed.add(key)
+    return timed
 
 
 def _saves(node: dict[str, Any]) -> bool:
@@ -114,14 +116,14 @@ def _bypassed(prompt: Prompt, node_ids: Collection[str], outputs: Outputs) -> Pr
     return with_inputs(prompt, source)
 
 
-def _request(variant: Prompt, workers: set[str], results: dict[str, Any], own_ends: list[str]) -> dict[str, Any]:
-    ends: Prompt = {key: {"class_type": END, "inputs": {"value": link}} for key, link in results.items()}
-    nodes = variant | ends
-    for key in workers:  # An undeclared input changes only ComfyUI's cache key, so the node runs again.
+def _request(variant: Prompt, timed: set[str], results: dict[str, Any], timed_outputs: list[str]) -> dict[str, Any]:
+    sinks: Prompt = {key: {"class_type": END, "inputs": {"value": link}} for key, link in results.items()}
+    nodes = variant | sinks
+    for key in timed:  # An undeclared input changes only ComfyUI's cache key, so the node runs again.
         nodes[key] = {**nodes[key], "inputs": {**nodes[key]["inputs"], "onediff_again": uuid.uuid4().hex}}
     return {
         "prompt_id": str(uuid.uuid4()),
         "prompt": nodes,
-        "partial_execution_targets": [*own_ends, *results],
+        "partial_execution_targets": [*timed_outputs, *results],
         "extra_data": {FLAG: any(map(is_added, variant.values()))},
     }

@@ -13,14 +13,14 @@ from ..status.wording import Line
 from ..switch import setting
 from ..switch.rewrite import left_to_nodes, with_added, without_added
 from . import plan
-from .board import Board, Name
+from .board import Board, WorkflowKey
 from .measuring import Measurement
 from .prompts import outputs_of
 
 log = logging.getLogger("onediff_comfy")
 
 QUEUED = "onediff_comfy.queued"
-_TICK_SECONDS = 0.25
+_POLL_SECONDS = 0.25
 """The interval for polling the history, because ComfyUI does not notify packs when a prompt ends."""
 
 
@@ -37,7 +37,7 @@ class Routes:
     def install(self) -> None:
         self._server.routes.get("/onediff_comfy/status")(self._status)
         for name, action in {"claim": self._claim, "rename": self._rename, "plan": self._plan}.items():
-            self._server.routes.post(f"/onediff_comfy/{name}")(_posted(action))
+            self._server.routes.post(f"/onediff_comfy/{name}")(_json_handler(action))
         self._server.app.middlewares.append(self._around_request)
         self._server.app.cleanup_ctx.append(self._while_serving)
 
@@ -50,12 +50,12 @@ class Routes:
 
     async def _tick(self) -> None:
         while True:
-            await asyncio.sleep(_TICK_SECONDS)
-            self._settle()
+            await asyncio.sleep(_POLL_SECONDS)
+            self._poll()
 
-    def _settle(self) -> None:
+    def _poll(self) -> None:
         try:
-            if self._board.settle():
+            if self._board.poll():
                 self._server.send_sync(tracking.CHANGED, {})
         except Exception:  # A failure here must not break ComfyUI's own routes.
             log.exception("onediff-comfy could not read a run. Please report this")
@@ -64,7 +64,7 @@ class Routes:
     async def _around_request(self, request: web.Request, handler: Any) -> Any:
         path = request.path.removeprefix("/api")
         if request.method == "POST" and path == "/history":  # This request may clear the history.
-            self._settle()
+            self._poll()
         token = setting.request.set(request)
         try:
             return await handler(request)
@@ -90,7 +90,7 @@ class Routes:
             body["prompt"] = with_added(prompt, left_to_nodes(prompt, workflow, self._ours))
         return body
 
-    def _name(self, workflow: Any) -> Name:
+    def _name(self, workflow: Any) -> WorkflowKey:
         return setting.user(self._server.user_manager), str(workflow)
 
     async def _status(self, request: web.Request) -> web.Response:
@@ -117,15 +117,17 @@ class Routes:
         elif is_on:
             prompt = with_added(prompt, left)
         outputs = outputs_of({node["class_type"] for node in prompt.values()})
-        ends = {kind for kind in outputs if getattr(nodes.NODE_CLASS_MAPPINGS[kind], "OUTPUT_NODE", False)}
-        requests, notes = plan.plan(prompt, outputs, outputs.keys() & self._ours, ends)
+        output_nodes = {kind for kind in outputs if getattr(nodes.NODE_CLASS_MAPPINGS[kind], "OUTPUT_NODE", False)}
+        requests, notes = plan.plan(prompt, outputs, outputs.keys() & self._ours, output_nodes)
         if off:
             notes.insert(0, Line(f"As it stands, this workflow does not run at this speed, because {off}.", "warning"))
         self._board.measure(name, Measurement([request["prompt_id"] for request in requests], notes))
         return requests
 
 
-def _posted(action: Callable[[dict[str, Any]], Awaitable[Any]]) -> Callable[[web.Request], Awaitable[web.Response]]:
+def _json_handler(
+    action: Callable[[dict[str, Any]], Awaitable[Any]],
+) -> Callable[[web.Request], Awaitable[web.Response]]:
     async def handle(request: web.Request) -> web.Response:
         try:
             return web.json_response(await action(await request.json()))

@@ -12,12 +12,12 @@ from ..switch.rewrite import is_added
 from .prompts import Prompt, ancestry, signatures, title
 
 
-class Run:
+class FinishedRun:
     """A finished prompt. `events` are the status messages of ComfyUI's executor."""
 
     def __init__(self, prompt_id: str, prompt: Prompt, events: Sequence[Any], stages: list[dict[str, Any]]) -> None:
         self.id, self.prompt, self.stages, messages = prompt_id, prompt, stages, dict(events)
-        self.mark = next((key for key, node in prompt.items() if is_added(node)), None)
+        self.marker_id = next((key for key, node in prompt.items() if is_added(node)), None)
         """The id of the switch's marker node, or None if the switch was off."""
         self.started: float = messages["execution_start"]["timestamp"] / 1000
         self.node_seconds: dict[str, float] = defaultdict(float)
@@ -37,11 +37,11 @@ class Run:
             if entry.time < self.started + 1e-3:
                 earlier[entry.signature].append(entry)
         reused = []
-        for key, mark in signatures(self.prompt).items() if self.cached else ():
+        for key, signature in signatures(self.prompt).items() if self.cached else ():
             # The cached node's id may have changed since, but our nodes' ids have not.
-            if key in self.cached and mark in earlier:
-                upstream = {None, self.mark, *ancestry(self.prompt, [key])}
-                alike = [e for e in earlier[mark] if e.node_id in upstream]
+            if key in self.cached and signature in earlier:
+                upstream = {None, self.marker_id, *ancestry(self.prompt, [key])}
+                alike = [e for e in earlier[signature] if e.node_id in upstream]
                 reused += [replace(e, executing=key) for e in alike if e.prompt_id == alike[-1].prompt_id]
         return sorted(reused, key=lambda entry: entry.time) + own
 

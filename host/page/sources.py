@@ -8,7 +8,7 @@ _SOCKETS = dict(zip(("UNet", "ControlNet", "VAE", "Upscaler"), MODELS, strict=Tr
 _OTHER_DATA = {*MODELS, "CLIP", "CLIP_VISION", "CONDITIONING", "IMAGE", "LATENT", "MASK", "AUDIO", "SIGMAS"}
 
 
-class Sources:
+class ModelSources:
     def __init__(self, prompt: Prompt) -> None:
         self._prompt, self._outputs = prompt, outputs_of({node["class_type"] for node in prompt.values()})
 
@@ -18,7 +18,7 @@ class Sources:
         pending = [node_id]
         while pending:
             if (key := pending.pop()) not in seen and key in self._prompt:
-                seen[key] = [link[0] for link in self._carriers(key, model)]
+                seen[key] = [link[0] for link in self._model_links(key, model)]
                 pending += seen[key]
         firsts = (key for key, sources in seen.items() if not sources and key != node_id)
         return sorted({file for key in firsts if (file := next(model_files(self._prompt[key]), None))})
@@ -26,17 +26,17 @@ class Sources:
     def chain(self, node_id: str, model: str) -> list[str]:
         """Returns the nodes that the model passed through, nearest first. At a merge it follows the first input."""
         found: list[str] = []
-        while sources := [link[0] for link in self._own_type(node_id, model) if link[0] not in found]:
+        while sources := [link[0] for link in self._typed_links(node_id, model) if link[0] not in found]:
             found.append(node_id := sources[0])
         return found
 
-    def _own_type(self, node_id: str, model: str) -> list[list[Any]]:
+    def _typed_links(self, node_id: str, model: str) -> list[list[Any]]:
         inputs = dict(sorted(self._prompt[node_id].get("inputs", {}).items()))
         return [link for link in links({"inputs": inputs}) if self._type(link) == _SOCKETS[model]]
 
-    def _carriers(self, node_id: str, model: str) -> list[list[Any]]:
+    def _model_links(self, node_id: str, model: str) -> list[list[Any]]:
         """Returns the node's links of the model's socket type, or else those that may wrap it, such as a guider."""
-        given, own = links(self._prompt[node_id]), self._own_type(node_id, model)
+        given, own = links(self._prompt[node_id]), self._typed_links(node_id, model)
         if model == "ControlNet":
             own += [link for link in given if self._type(link) == "CONDITIONING"]
         is_loader = any(model_files(self._prompt[node_id]))

@@ -29,23 +29,23 @@ def stage_of(prompt: Mapping[str, Any], node_id: str, outputs: Outputs | None = 
     if outputs is None:
         sources = [prompt[source] for source, _ in links(node) if source in prompt]
         outputs = outputs_of({each.get("class_type") for each in (node, *sources)})
-    takes = {type_of(link, prompt, outputs) or "" for link in links(node)}
-    gives = {kind for kind in outputs.get(node["class_type"], ()) if isinstance(kind, str)}
-    gives_picture = bool(gives & {"LATENT", *_MEDIA})
-    if gives_picture and (takes & {"MODEL", "GUIDER"} or "sampler" in node["class_type"].lower()):
+    input_types = {type_of(link, prompt, outputs) or "" for link in links(node)}
+    output_types = {kind for kind in outputs.get(node["class_type"], ()) if isinstance(kind, str)}
+    outputs_media = bool(output_types & {"LATENT", *_MEDIA})
+    if outputs_media and (input_types & {"MODEL", "GUIDER"} or "sampler" in node["class_type"].lower()):
         return SAMPLING
-    if "UPSCALE_MODEL" in takes and "IMAGE" in gives:
+    if "UPSCALE_MODEL" in input_types and "IMAGE" in output_types:
         return UPSCALING
-    gives_model, names_file = bool(gives.intersection(MODELS)), any(model_files(node))
+    outputs_model, names_file = bool(output_types.intersection(MODELS)), any(model_files(node))
     # A node that names a model file and returns only a picture, as RIFE does, also runs that model.
-    if (gives_model and (names_file or not takes)) or (names_file and not gives_picture):
+    if (outputs_model and (names_file or not input_types)) or (names_file and not outputs_media):
         return LOADING
-    if any(kind.endswith("VAE") for kind in takes):
-        if "LATENT" in takes and gives & _MEDIA:
+    if any(kind.endswith("VAE") for kind in input_types):
+        if "LATENT" in input_types and output_types & _MEDIA:
             return DECODING
-        if "LATENT" in gives and takes & _MEDIA:
+        if "LATENT" in output_types and input_types & _MEDIA:
             return ENCODING
-    return TEXT_ENCODING if "CLIP" in takes and "CONDITIONING" in gives else OTHER
+    return TEXT_ENCODING if "CLIP" in input_types and "CONDITIONING" in output_types else OTHER
 
 
 def is_slow(seconds: float, run_seconds: float) -> bool:

@@ -68,9 +68,9 @@ def log_report(node_id: str | None, report: Report) -> None:
     level = logging.INFO if reasons <= _logged[node_id] else logging.WARNING
     _logged[node_id].update(reasons)
     report = dataclasses.replace(report, build_seconds=0, step_seconds=[])  # The run has not ended yet.
-    gist = dataclasses.replace(report, recordings=0, work={}).line()
-    if gist not in _logged[node_id]:
-        _log_once(node_id, gist, report.line(), level)
+    dedupe_key = dataclasses.replace(report, recordings=0, work={}).line()
+    if dedupe_key not in _logged[node_id]:
+        _log_once(node_id, dedupe_key, report.line(), level)
 
 
 def set_building(node_id: str | None, is_building: bool) -> None:
@@ -125,9 +125,9 @@ def _add(node_id: str | None, content: Report | Offer | str) -> None:
     shown = progress.dynprompt.get_display_node_id  # The page does not know the nodes that a loop adds.
     executing = shown(context.node_id) if context else ""
     prompt = ChainMap(progress.dynprompt.ephemeral_prompt, progress.dynprompt.original_prompt)
-    mark = signatures({key: prompt[key] for key in ancestry(prompt, [executing])}).get(executing)
+    signature = signatures({key: prompt[key] for key in ancestry(prompt, [executing])}).get(executing)
     caller = context.node_id if context else ""
-    entries.append(Entry(content, shown(node_id), progress.prompt_id, executing, mark, time.time(), caller))
+    entries.append(Entry(content, shown(node_id), progress.prompt_id, executing, signature, time.time(), caller))
 
 
 def _progress() -> Any:
@@ -136,7 +136,7 @@ def _progress() -> Any:
     return get_progress_state()
 
 
-def _log_once(node_id: str | None, gist: str, text: str, level: int) -> None:
-    if gist not in _logged[node_id]:
-        _logged[node_id].add(gist)
+def _log_once(node_id: str | None, dedupe_key: str, text: str, level: int) -> None:
+    if dedupe_key not in _logged[node_id]:
+        _logged[node_id].add(dedupe_key)
         log.log(level, "onediff-comfy: %s", text)

@@ -21,7 +21,7 @@ _UNUSED = {
 }
 _OWN_CODE = "OneDiff cannot speed up {} of this model's code, and no setting changes that."
 _CALLED_LAYERS = "Its quantised, streamed or custom layers run at their usual speed. The work between them is sped up."
-_NOTICEABLE = 0.1
+_MIN_CALLED_SHARE = 0.1
 """The fraction of a model's FLOPs in called layers from which the status mentions them."""
 
 
@@ -51,7 +51,7 @@ def problems(report: Report) -> list[Line]:
 def explanation(report: Report) -> list[Line]:
     """Returns the lines under a headline. Any verdict other than "Sped up" has at least one."""
     texts = [line.text for line in problems(report)]
-    if report.work_in_called_layers >= _NOTICEABLE:
+    if report.work_in_called_layers >= _MIN_CALLED_SHARE:
         texts.append(_CALLED_LAYERS)
     notes = [note for note in sorted(report.notes) if isinstance(note, Note)]
     is_explained = texts or any(note.costs_speed or report.stock_calls for note in notes)
@@ -87,12 +87,12 @@ def unreached(title: str, seconds: float, pack: str | None, *, could_be_wired: b
     return [Line(f"Not sped up: {title}, which took {duration(seconds)}", "warning"), Line(why)]
 
 
-def unused(model: str, another_was: bool, successor: str | None) -> Line:
+def unused(model: str, another_was_called: bool, successor: str | None) -> Line:
     """Returns the line for a model that was not called. `successor` is a later speed-up node that ran it instead."""
     name = "Model" if model == "UNet" else model
     if successor:
         return Line(f"{name}: {successor} took over, and has the status.", "quiet")
-    if another_was:
+    if another_was_called:
         return Line(f"{name}: another was called in the last run. This one was merged into it or left aside.", "quiet")
     return Line(f"{name}: not used in the last run. {_UNUSED[model]}", "warning")
 

@@ -12,22 +12,22 @@ from typing import Any
 
 from ..page.prompts import ancestry, signatures
 from ..status.stages import RUN_A_MODEL, stage_of
-from .lending import lent
+from .patching import patched_attribute
 
 log = logging.getLogger("onediff_comfy")
 
 OFF = "off"
-_MOST = 4096
+_MAX_SIGNATURES = 4096
 
-_positions: dict[str, str] = {}
+_states: dict[str, str] = {}
 """The switch's state at the first run of each node that ran a model but whose sockets do not show it, by signature."""
 
 
 class CacheKeys:
-    def __init__(self, position: str) -> None:
-        self._position = position
+    def __init__(self, state: str) -> None:
+        self._state = state
         self._signatures: dict[str, str] = {}
-        self._answers: dict[str, bool] = {}
+        self._memo: dict[str, bool] = {}
         """Memoises `_differs`, because ComfyUI queries a node once for each of its descendants."""
         self._dynprompt: Any = None
 
@@ -39,37 +39,37 @@ class CacheKeys:
         class IsChangedCache(execution.IsChangedCache):
             async def get(self, node_id: str) -> Any:
                 changed = await super().get(node_id)
-                return [changed, keys._position] if keys._differs(self.dynprompt, node_id) else changed
+                return [changed, keys._state] if keys._differs(self.dynprompt, node_id) else changed
 
-        return lent(execution, "IsChangedCache", IsChangedCache)
+        return patched_attribute(execution, "IsChangedCache", IsChangedCache)
 
     def note_sped_up(self, node_ids: Iterable[str]) -> None:
         """Records that these nodes ran a model through the switch, and so did the nodes that expanded into them."""
         for node_id in node_ids if self._dynprompt else ():
             while node_id is not None:
                 if node_id in self._signatures:
-                    _positions.setdefault(self._signatures[node_id], self._position)
+                    _states.setdefault(self._signatures[node_id], self._state)
                 node_id = self._dynprompt.get_parent_node_id(node_id)
-        for signature in list(_positions)[:-_MOST]:
-            del _positions[signature]
+        for signature in list(_states)[:-_MAX_SIGNATURES]:
+            del _states[signature]
 
     def _differs(self, dynprompt: Any, node_id: str) -> bool:
-        if self._dynprompt not in (None, dynprompt) or (self._position == OFF and not _positions):
+        if self._dynprompt not in (None, dynprompt) or (self._state == OFF and not _states):
             return False
         self._dynprompt = dynprompt
-        if node_id not in self._answers:
+        if node_id not in self._memo:
             try:
                 prompt = ChainMap(dynprompt.ephemeral_prompt, dynprompt.original_prompt)
-                self._answers[node_id] = self._needs_position(prompt, node_id)
+                self._memo[node_id] = self._needs_state(prompt, node_id)
             except Exception:  # An exception would kill ComfyUI's worker, and an expansion's inputs can be anything.
                 log.debug("onediff-comfy could not read node %s", node_id, exc_info=True)
-                self._answers[node_id] = True
-        return self._answers[node_id]
+                self._memo[node_id] = True
+        return self._memo[node_id]
 
-    def _needs_position(self, prompt: Mapping[str, Any], node_id: str) -> bool:
+    def _needs_state(self, prompt: Mapping[str, Any], node_id: str) -> bool:
         if stage_of(prompt, node_id) in RUN_A_MODEL:
-            return self._position != OFF
+            return self._state != OFF
         if node_id not in self._signatures:
             wanted = ancestry(prompt, [node_id]) if self._signatures else prompt
             self._signatures = signatures({key: prompt[key] for key in wanted}) | self._signatures
-        return _positions.get(self._signatures.get(node_id, ""), self._position) != self._position
+        return _states.get(self._signatures.get(node_id, ""), self._state) != self._state

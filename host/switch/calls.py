@@ -19,13 +19,13 @@ from ..models import controlnet, denoiser, upscaler, vae
 from ..models.hooked import Hook, hooked, is_hooked
 from ..settings import Settings
 from ..weights.version import current_run
-from .lending import lent
+from .patching import patched_attribute
 
 _KEY = "onediff_comfy_switch"
 _VAE_METHODS = ("decode", "decode_tiled", "encode", "encode_tiled")
 
 
-class _Kind(NamedTuple):
+class _ModelKind(NamedTuple):
     socket: str
     model: str
     title: str | None
@@ -34,16 +34,16 @@ class _Kind(NamedTuple):
     """The attribute of the model object that holds its network."""
 
 
-_DENOISER = _Kind("MODEL", "UNet", "Model", denoiser.hook)
-_CONTROLNET = _Kind("CONTROL_NET", "ControlNet", None, controlnet.hook, "control_model")
-_VAE = _Kind("VAE", "VAE", None, vae.hook, "first_stage_model")
-_UPSCALER = _Kind("UPSCALE_MODEL", "Upscaler", None, upscaler.hook, "_model")
+_DENOISER = _ModelKind("MODEL", "UNet", "Model", denoiser.hook)
+_CONTROLNET = _ModelKind("CONTROL_NET", "ControlNet", None, controlnet.hook, "control_model")
+_VAE = _ModelKind("VAE", "VAE", None, vae.hook, "first_stage_model")
+_UPSCALER = _ModelKind("UPSCALE_MODEL", "Upscaler", None, upscaler.hook, "_model")
 
 
 class Switch:
-    def __init__(self, settings: Settings, left: Mapping[str, str]) -> None:
+    def __init__(self, settings: Settings, excluded: Mapping[str, str]) -> None:
         """`excluded` maps each socket type that the switch skips to the speed-up node that handles it."""
-        self._settings, self._left = settings, left
+        self._settings, self._excluded = settings, excluded
         self._is_on = False
         self._previewing: set[int] = set()
         """The threads inside a sampler's callback. A preview's VAE is not part of the workflow, so it stays stock."""
@@ -57,14 +57,14 @@ class Switch:
         import comfy.sd
 
         with ExitStack() as stack:
-            prepare = self._preparing(comfy.sampler_helpers.prepare_model_patcher)
-            stack.enter_context(lent(comfy.sampler_helpers, "prepare_model_patcher", prepare))
+            prepare = self._wrap_prepare(comfy.sampler_helpers.prepare_model_patcher)
+            stack.enter_context(patched_attribute(comfy.sampler_helpers, "prepare_model_patcher", prepare))
             methods = [(comfy.sd.VAE, name, _VAE) for name in _VAE_METHODS]
             if spandrel := sys.modules.get("spandrel"):
                 methods.append((spandrel.ImageModelDescriptor, "__call__", _UPSCALER))
             for owner, name, kind in methods:
                 if name in vars(owner):
-                    stack.enter_context(lent(owner, name, self._calling(getattr(owner, name), kind)))
+                    stack.enter_context(patched_attribute(owner, name, self._wrap_method(getattr(owner, name), kind)))
             stack.callback(self._hooks.clear)
             stack.enter_context(swapped(self, "_is_on", True))
             yield
@@ -77,7 +77,7 @@ class Switch:
         """Returns False while off, in a preview, and on threads that execute no node, such as a pack's routes."""
         return self._is_on and current_run() is not None and threading.get_ident() not in self._previewing
 
-    def _preparing(self, prepare: Callable[..., Any]) -> Callable[..., Any]:
+    def _wrap_prepare(self, prepare: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(prepare)
         def prepared(model: Any, conds: Any, model_options: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
             result = prepare(model, conds, model_options, *args, **kwargs)
@@ -123,7 +123,7 @@ class Switch:
                         control = getattr(control, "previous_controlnet", None)
             return executor(guider, sigmas, extra_args, callback and on_step, *args, **kwargs)
 
-    def _calling(self, method: Callable[..., Any], kind: _Kind) -> Callable[..., Any]:
+    def _wrap_method(self, method: Callable[..., Any], kind: _ModelKind) -> Callable[..., Any]:
         @functools.wraps(method)
         def call(model: Any, /, *args: Any, **kwargs: Any) -> Any:
             with self._hooking(kind, model):
@@ -131,24 +131,26 @@ class Switch:
 
         return call
 
-    def _hooking(self, kind: _Kind, model: Any) -> AbstractContextManager[None]:
+    def _hooking(self, kind: _ModelKind, model: Any) -> AbstractContextManager[None]:
         network = getattr(model, "__dict__", {}).get(kind.attribute)
         if not self._is_active or is_hooked(network):
             return nullcontext()
         hook = self._hook(kind, model, type(model) if network is None else network)
         if not hook or network is None:
             return nullcontext()
-        return lent(model, kind.attribute, hooked(network, Hook(hook.names, functools.partial(self._call, hook))))
+        return patched_attribute(
+            model, kind.attribute, hooked(network, Hook(hook.names, functools.partial(self._call, hook)))
+        )
 
     def _call(self, hook: Hook, network: Any, name: str, method: Any, /, *args: Any, **kwargs: Any) -> Any:
         return hook.run(network, name, method, *args, **kwargs) if self._is_on else method(*args, **kwargs)
 
-    def _hook(self, kind: _Kind, model: Any, key: Any) -> Any:
+    def _hook(self, kind: _ModelKind, model: Any, key: Any) -> Any:
         """Returns the model's hook. Returns None, and reports why, if the model runs as stock."""
 
         @or_stock(kind.model, kind.title)
         def make(model: Any, settings: Settings) -> Any:
-            if node := self._left.get(kind.socket):
+            if node := self._excluded.get(kind.socket):
                 raise Fallback(
                     f"the switch leaves this kind of model to {node}",
                     summary=f"The switch leaves this kind of model to your node {node}. Run this model through "

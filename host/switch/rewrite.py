@@ -37,18 +37,21 @@ def left_to_nodes(prompt: Prompt, workflow: Mapping[str, Any], ours: Collection[
     import nodes
 
     classes = nodes.NODE_CLASS_MAPPINGS
-    ends = [key for key, node in prompt.items() if getattr(classes.get(node.get("class_type")), "OUTPUT_NODE", False)]
+    output_ids = [
+        key for key, node in prompt.items() if getattr(classes.get(node.get("class_type")), "OUTPUT_NODE", False)
+    ]
     wired = [
-        (prompt[key].get("class_type", ""), f"{title(prompt[key])} #{key}") for key in sorted(ancestry(prompt, ends))
+        (prompt[key].get("class_type", ""), f"{title(prompt[key])} #{key}")
+        for key in sorted(ancestry(prompt, output_ids))
     ]
     left: dict[str, str] = {}
-    for class_type, name in [*wired, *_switched_off(workflow)]:
+    for class_type, name in [*wired, *_inactive_nodes(workflow)]:
         if class_type in ours and "engine" in classes[class_type].INPUT_TYPES().get("optional", {}):
             left = {kind: name for kind in outputs_of([class_type])[class_type] if kind in MODELS} | left
     return left
 
 
-def _switched_off(workflow: Mapping[str, Any]) -> Iterator[tuple[Any, str]]:
+def _inactive_nodes(workflow: Mapping[str, Any]) -> Iterator[tuple[Any, str]]:
     """Yields the type and name of each node that is bypassed or muted, or is inside a subgraph that is."""
     import nodes
 

@@ -22,7 +22,7 @@ def is_forced() -> bool:
 def user(users: Any) -> str | None:
     """Returns the id of the requesting user, or None if a multi-user server does not know them."""
     try:
-        return str(users.get_request_user_id(_asking()))
+        return str(users.get_request_user_id(_current_request()))
     except KeyError:
         return None
 
@@ -30,8 +30,10 @@ def user(users: Any) -> str | None:
 def is_on(users: Any, extra_data: Mapping[str, Any]) -> bool:
     if isinstance(wanted := extra_data.get(FLAG), bool):
         return wanted
-    return is_forced() or (user(users) is not None and users.settings.get_settings(_asking()).get(SETTING) is True)
+    return is_forced() or (
+        user(users) is not None and users.settings.get_settings(_current_request()).get(SETTING) is True
+    )
 
 
-def _asking() -> Any:
+def _current_request() -> Any:
     return request.get(SimpleNamespace(headers={}))  # Outside a request, use the default user.

@@ -8,18 +8,18 @@ from ...host.status import tracking
 from ..schema import CATEGORY, IGNORED, NODE_ID, Input
 
 Inputs = Mapping[str, Input]
-Run = Callable[..., tuple[Any, ...]]
+Implementation = Callable[..., tuple[Any, ...]]
 
 
 @dataclass(frozen=True)
-class Legacy:
+class LegacyNode:
     title: str
     description: str
     required: Inputs | Callable[[], Inputs]
     """The required inputs, or a function that returns them if they include a file list that must be reread."""
     returns: tuple[str, ...] = ()
     """The output types. A node with none is an output node."""
-    run: Run | None = None
+    run: Implementation | None = None
     """The node's implementation, called with `node_id` and the inputs that are not ignored.
 
     If it is None, the node passes through its inputs of the returned types, and shows its description.
@@ -28,7 +28,7 @@ class Legacy:
 
 
 class _Node:
-    ROW: Legacy
+    ROW: LegacyNode
     CATEGORY = f"{CATEGORY}/compatibility"
     DEPRECATED = True
     FUNCTION = "execute"
@@ -56,7 +56,7 @@ class _Node:
         return tuple(by_type.get(kind) for kind in self.ROW.returns)
 
 
-def node_class(name: str, row: Legacy) -> type:
+def node_class(name: str, row: LegacyNode) -> type:
     members = {"TITLE": f"{row.title} - OneDiff", "DESCRIPTION": row.description, "RETURN_TYPES": row.returns}
     outputs = {"OUTPUT_NODE": not row.returns, "OUTPUT_TOOLTIPS": (row.description,) * len(row.returns)}
     return type(name, (_Node,), {"ROW": row, **members, **outputs})

@@ -5,11 +5,11 @@ from typing import Any
 from ...host.settings import Boosters
 from ..boosters import DEEP_CACHE_INPUTS, LOSSY, deep_cache
 from ..loaders import OneDiffCheckpointLoaderSimple
-from ..schema import BOOSTER, ENGINE, IGNORED, choice, out_of_sight, socket, text, toggle
+from ..schema import BOOSTER, ENGINE, IGNORED, choice, hidden_widget, socket, text, toggle
 from ..speedup import ControlnetSpeedup, ModelSpeedup
-from .legacy import Inputs, Legacy, Run
+from .legacy import Implementation, Inputs, LegacyNode
 
-_NEEDLESS = "Does nothing. You can delete this node."
+_NO_OP = "Does nothing. You can delete this node."
 _LOADS_NOTHING = "Loads nothing and speeds nothing up. Put {} Speedup in its place."
 _OUR_ENGINE = "Does nothing: {} is not used, and the speed-up node chooses the engine. You can delete this node."
 
@@ -24,7 +24,7 @@ _DOCS_LINK = {"docs_link": text("", IGNORED)}
 _ENGINE = {"engine": ENGINE}
 
 
-def _with_deep_cache(run: Run) -> Run:
+def _with_deep_cache(run: Implementation) -> Implementation:
     def boosted(**inputs: Any) -> tuple[Any, ...]:
         booster = Boosters(deep_cache=deep_cache(**{name: inputs.pop(name) for name in DEEP_CACHE_INPUTS}))
         return run(custom_booster=booster, **inputs)
@@ -32,17 +32,17 @@ def _with_deep_cache(run: Run) -> Run:
     return boosted
 
 
-def _graph_loader(title: str, subject: Inputs) -> Legacy:
+def _graph_loader(title: str, subject: Inputs) -> LegacyNode:
     returns = tuple(kind for kind, _ in subject.values())
-    return Legacy(f"{title} Graph Loader", _LOADS_NOTHING.format(title), {**subject, **_GRAPH}, returns)
+    return LegacyNode(f"{title} Graph Loader", _LOADS_NOTHING.format(title), {**subject, **_GRAPH}, returns)
 
 
-def _graph_saver(title: str, sockets: Inputs, prefix: str) -> Legacy:
-    return Legacy(f"{title} Graph Saver", _NEEDLESS, {**sockets, "filename_prefix": text(prefix, IGNORED)})
+def _graph_saver(title: str, sockets: Inputs, prefix: str) -> LegacyNode:
+    return LegacyNode(f"{title} Graph Saver", _NO_OP, {**sockets, "filename_prefix": text(prefix, IGNORED)})
 
 
 TABLE = {
-    "ControlNetSpeedup": Legacy(
+    "ControlNetSpeedup": LegacyNode(
         "ControlNet Speedup (0.12)",
         "The old spelling of ControlNet Speedup. It does the same.",
         _CONTROL_NET | _STATIC_MODE,
@@ -50,15 +50,15 @@ TABLE = {
         ControlnetSpeedup().speed_up,
         _ENGINE,
     ),
-    "SVDSpeedup": Legacy(
+    "SVDSpeedup": LegacyNode(
         "SVD Speedup",
         "Does the same as Model Speedup, which also takes Stable Video Diffusion.",
-        _MODEL | {"inplace": out_of_sight(toggle(False, IGNORED)), "cache_name": text("svd", IGNORED)},
+        _MODEL | {"inplace": hidden_widget(toggle(False, IGNORED)), "cache_name": text("svd", IGNORED)},
         ("MODEL",),
         ModelSpeedup().speed_up,
         {"custom_booster": BOOSTER} | _ENGINE,
     ),
-    "ModuleDeepCacheSpeedup": Legacy(
+    "ModuleDeepCacheSpeedup": LegacyNode(
         "Model DeepCache Speedup (lossy)",
         f"Model Speedup with a DeepCache Booster built in. {LOSSY}",
         _MODEL | _STATIC_MODE | DEEP_CACHE_INPUTS,
@@ -66,7 +66,7 @@ TABLE = {
         _with_deep_cache(ModelSpeedup().speed_up),
         _ENGINE,
     ),
-    "OneDiffDeepCacheCheckpointLoaderSimple": Legacy(
+    "OneDiffDeepCacheCheckpointLoaderSimple": LegacyNode(
         "Load Checkpoint with DeepCache (lossy)",
         f"Load Checkpoint - OneDiff with a DeepCache Booster built in. {LOSSY}",
         lambda: OneDiffCheckpointLoaderSimple.INPUT_TYPES()["required"] | _STATIC_MODE | DEEP_CACHE_INPUTS,
@@ -74,7 +74,7 @@ TABLE = {
         _with_deep_cache(OneDiffCheckpointLoaderSimple().load),
         _ENGINE,
     ),
-    "OneDiffTorchCompileBooster": Legacy(
+    "OneDiffTorchCompileBooster": LegacyNode(
         "Torch Compile Booster",
         _OUR_ENGINE.format("torch.compile"),
         {
@@ -87,7 +87,7 @@ TABLE = {
         },
         ("TorchCompileBooster",),
     ),
-    "OneDiffNexfortBooster": Legacy(
+    "OneDiffNexfortBooster": LegacyNode(
         "Nexfort Booster",
         _OUR_ENGINE.format("nexfort"),
         _FULLGRAPH | {"dynamic": toggle(True, IGNORED), "mode": choice(["default"], IGNORED)} | _DOCS_LINK,
@@ -99,8 +99,8 @@ TABLE = {
     "ModelGraphSaver": _graph_saver("Model", _SAMPLES | _MODEL, "unet"),
     "VaeGraphSaver": _graph_saver("VAE", {"images": socket("IMAGE", "The pictures.")} | _VAE, "vae"),
     "ControlNetGraphSaver": _graph_saver("ControlNet", _SAMPLES | _CONTROL_NET, "control_net"),
-    "BatchSizePatcher": Legacy(
-        "Batch Size Patcher", _NEEDLESS, _MODEL | {"latent_image": socket("LATENT", IGNORED)}, ("MODEL",)
+    "BatchSizePatcher": LegacyNode(
+        "Batch Size Patcher", _NO_OP, _MODEL | {"latent_image": socket("LATENT", IGNORED)}, ("MODEL",)
     ),
-    "ResolutionSpeedupChecker": Legacy("Resolution Speedup Checker", _NEEDLESS, _SAMPLES, ("LATENT",)),
+    "ResolutionSpeedupChecker": LegacyNode("Resolution Speedup Checker", _NO_OP, _SAMPLES, ("LATENT",)),
 }

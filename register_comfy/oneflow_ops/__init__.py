@@ -1,6 +1,6 @@
 """The built-in torch-to-OneFlow converters. They use torch's parameter names, since calls may pass keywords."""
 
-from . import casts, convolution, creation, elementwise, indexing, matrix, normalization, resampling, shapes
+from . import casts, convolution, creation, elementwise, indexing, matmul, normalization, resampling, shapes
 
 __all__ = [
     "casts",
@@ -8,7 +8,7 @@ __all__ = [
     "creation",
     "elementwise",
     "indexing",
-    "matrix",
+    "matmul",
     "normalization",
     "resampling",
     "shapes",

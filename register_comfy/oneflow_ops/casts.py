@@ -5,11 +5,11 @@ from typing import Any
 import torch
 
 from ..ops import register_op
-from .common import Flow, Tensor, spellings
+from .common import Flow, Tensor, torch_callables
 
 
-@register_op(*spellings("contiguous", "clone", "detach"))
-def same(flow: Flow, input: Tensor, memory_format: Any = None) -> Tensor:
+@register_op(*torch_callables("contiguous", "clone", "detach"))
+def identity(flow: Flow, input: Tensor, memory_format: Any = None) -> Tensor:
     return input
 
 

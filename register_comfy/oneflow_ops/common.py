@@ -11,7 +11,7 @@ Tensor = Any
 """A OneFlow tensor."""
 
 
-def spellings(*names: str) -> list[Callable[..., Any]]:
+def torch_callables(*names: str) -> list[Callable[..., Any]]:
     """Returns the `torch` function and the `Tensor` method of each name, where they exist."""
     return [getattr(space, name) for name in names for space in (torch, torch.Tensor) if hasattr(space, name)]
 

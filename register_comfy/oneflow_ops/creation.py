@@ -13,9 +13,9 @@ def arange(flow: Flow, *bounds: float, dtype: Any = None, device: Any = None, **
     names = ("end",) if len(bounds) == 1 and "end" not in named else ("start", "end", "step")
     given = {"start": 0, "step": 1, **dict(zip(names, bounds, strict=False)), **named}
     start, end, step = given["start"], given["end"], given["step"]
-    whole = all(isinstance(bound, int) for bound in (start, end, step))
-    steps = flow.arange(start, end, step, dtype=flow.int64 if whole else flow.float64, device=device)
-    return steps.to(dtype or (flow.int64 if whole else flow.float32))
+    is_integer = all(isinstance(bound, int) for bound in (start, end, step))
+    steps = flow.arange(start, end, step, dtype=flow.int64 if is_integer else flow.float64, device=device)
+    return steps.to(dtype or (flow.int64 if is_integer else flow.float32))
 
 
 @register_op(torch.full)

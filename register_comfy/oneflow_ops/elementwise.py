@@ -11,12 +11,12 @@ import torch
 import torch.nn.functional as F
 
 from ..ops import register_op
-from .common import Flow, Tensor, spellings
+from .common import Flow, Tensor, torch_callables
 from .creation import full
 
 
 def _register_unary(name: str, *others: Callable[..., Any]) -> None:
-    @register_op(*spellings(name), *others)
+    @register_op(*torch_callables(name), *others)
     def unary(flow: Flow, input: Tensor) -> Tensor:
         return getattr(flow, name)(input)
 
@@ -27,7 +27,7 @@ _register_unary("neg", torch.Tensor.__neg__)
 
 
 def _register_comparison(name: str) -> None:
-    @register_op(*spellings(name, f"__{name}__"))
+    @register_op(*torch_callables(name, f"__{name}__"))
     def compare(flow: Flow, input: Tensor, other: Any) -> Tensor:
         return getattr(operator, name)(input, other)
 
@@ -36,12 +36,12 @@ for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
     _register_comparison(_name)
 
 
-@register_op(*spellings("add", "__add__", "__radd__"))
+@register_op(*torch_callables("add", "__add__", "__radd__"))
 def add(flow: Flow, input: Tensor, other: Any, *, alpha: float = 1) -> Tensor:
     return input + (other if alpha == 1 else other * alpha)
 
 
-@register_op(*spellings("sub", "__sub__"))
+@register_op(*torch_callables("sub", "__sub__"))
 def sub(flow: Flow, input: Tensor, other: Any, *, alpha: float = 1) -> Tensor:
     return input - (other if alpha == 1 else other * alpha)
 
@@ -51,12 +51,12 @@ def rsub(flow: Flow, input: Tensor, other: Any) -> Tensor:
     return other - input
 
 
-@register_op(*spellings("mul", "__mul__", "__rmul__"))
+@register_op(*torch_callables("mul", "__mul__", "__rmul__"))
 def mul(flow: Flow, input: Tensor, other: Any) -> Tensor:
     return input * other
 
 
-@register_op(*spellings("div", "true_divide", "__truediv__"))
+@register_op(*torch_callables("div", "true_divide", "__truediv__"))
 def div(flow: Flow, input: Tensor, other: Any, *, rounding_mode: str | None = None) -> Tensor:
     if rounding_mode:
         raise NotImplementedError("division with rounding")
@@ -68,12 +68,12 @@ def rdiv(flow: Flow, input: Tensor, other: Any) -> Tensor:
     return other / input
 
 
-@register_op(*spellings("pow", "__pow__"))
+@register_op(*torch_callables("pow", "__pow__"))
 def power(flow: Flow, input: Any, exponent: Any) -> Tensor:
     return flow.pow(input, exponent)
 
 
-@register_op(*spellings("clamp", "clip"))
+@register_op(*torch_callables("clamp", "clip"))
 def clamp(flow: Flow, input: Tensor, min: float | None = None, max: float | None = None) -> Tensor:
     return flow.clamp(input, min, max)
 
@@ -92,7 +92,7 @@ def where(flow: Flow, condition: Tensor, input: Any, other: Any) -> Tensor:
     return flow.reshape(chosen, shape)
 
 
-@register_op(*spellings("masked_fill"))
+@register_op(*torch_callables("masked_fill"))
 def masked_fill(flow: Flow, input: Tensor, mask: Tensor, value: float) -> Tensor:
     return where(flow, mask, value, input)
 
@@ -102,7 +102,7 @@ def silu(flow: Flow, input: Tensor, inplace: bool = False) -> Tensor:
     return flow.nn.functional.silu(input)
 
 
-@register_op(F.relu, *spellings("relu"))
+@register_op(F.relu, *torch_callables("relu"))
 def relu(flow: Flow, input: Tensor, inplace: bool = False) -> Tensor:
     return flow.relu(input)
 

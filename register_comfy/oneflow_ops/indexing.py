@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ..ops import register_op
-from .common import Flow, Tensor, spellings
+from .common import Flow, Tensor, torch_callables
 
 
 @register_op(operator.getitem)
@@ -40,12 +40,12 @@ def getitem(flow: Flow, input: Tensor, index: Any) -> Tensor:
     return input if shape == list(input.shape) else flow.reshape(input, tuple(shape))
 
 
-@register_op(*spellings("narrow"))
+@register_op(*torch_callables("narrow"))
 def narrow(flow: Flow, input: Tensor, dim: int, start: int, length: int) -> Tensor:
     return flow.narrow(input, dim, start % input.shape[dim], length)
 
 
-@register_op(*spellings("split"))
+@register_op(*torch_callables("split"))
 def split(flow: Flow, input: Tensor, split_size: Any, dim: int = 0) -> list[Tensor]:
     total = input.shape[dim]
     if isinstance(split_size, int):
@@ -54,11 +54,11 @@ def split(flow: Flow, input: Tensor, split_size: Any, dim: int = 0) -> list[Tens
     return [flow.narrow(input, dim, start, length) for start, length in zip(starts, split_size, strict=False)]
 
 
-@register_op(*spellings("chunk"))
+@register_op(*torch_callables("chunk"))
 def chunk(flow: Flow, input: Tensor, chunks: int, dim: int = 0) -> list[Tensor]:
     return split(flow, input, -(-input.shape[dim] // chunks), dim)
 
 
-@register_op(*spellings("unbind"))
+@register_op(*torch_callables("unbind"))
 def unbind(flow: Flow, input: Tensor, dim: int = 0) -> list[Tensor]:
     return [flow.squeeze(part, dim) for part in split(flow, input, 1, dim)]

@@ -7,7 +7,7 @@ from typing import Any
 import torch.nn.functional as F
 
 from ..ops import register_op
-from .common import Flow, Tensor, integers, per_channel, spellings
+from .common import Flow, Tensor, integers, per_channel, torch_callables
 
 
 @register_op(F.group_norm)
@@ -53,7 +53,7 @@ def _affine(input: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     return scaled if bias is None else scaled + bias
 
 
-@register_op(F.softmax, *spellings("softmax"))
+@register_op(F.softmax, *torch_callables("softmax"))
 def softmax(flow: Flow, input: Tensor, dim: int, dtype: Any = None, _stacklevel: int = 3) -> Tensor:
     if dim is None:
         raise NotImplementedError("softmax without a dimension")
@@ -61,7 +61,7 @@ def softmax(flow: Flow, input: Tensor, dim: int, dtype: Any = None, _stacklevel:
 
 
 def _register_reduction(name: str) -> None:
-    @register_op(*spellings(name))
+    @register_op(*torch_callables(name))
     def reduce(flow: Flow, input: Tensor, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
         axes = [] if dim is None else [axis % input.ndim for axis in integers([dim])]
         return getattr(flow, name)(input.to(dtype or input.dtype), axes or list(range(input.ndim)), keepdim)

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 
 from ..ops import register_op
-from .common import Flow, Tensor, integers, spellings
+from .common import Flow, Tensor, integers, torch_callables
 
 
-@register_op(*spellings("reshape", "view"))
+@register_op(*torch_callables("reshape", "view"))
 def reshape(flow: Flow, input: Tensor, *sizes: Any, shape: Any = None, size: Any = None) -> Tensor:
     if any(isinstance(item, flow.dtype) for item in sizes):
         raise NotImplementedError("a view as another type")
@@ -21,44 +21,44 @@ def reshape_as(flow: Flow, input: Tensor, other: Tensor) -> Tensor:
     return flow.reshape(input, tuple(other.shape))
 
 
-@register_op(*spellings("flatten"))
+@register_op(*torch_callables("flatten"))
 def flatten(flow: Flow, input: Tensor, start_dim: int = 0, end_dim: int = -1) -> Tensor:
     return flow.flatten(input, start_dim, end_dim)
 
 
-@register_op(*spellings("unflatten"))
+@register_op(*torch_callables("unflatten"))
 def unflatten(flow: Flow, input: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
     shape, dim = tuple(input.shape), dim % input.ndim
     return flow.reshape(input, (*shape[:dim], *sizes, *shape[dim + 1 :]))
 
 
-@register_op(*spellings("unsqueeze"))
+@register_op(*torch_callables("unsqueeze"))
 def unsqueeze(flow: Flow, input: Tensor, dim: int) -> Tensor:
     return flow.unsqueeze(input, dim)
 
 
-@register_op(*spellings("squeeze"))
+@register_op(*torch_callables("squeeze"))
 def squeeze(flow: Flow, input: Tensor, dim: Any = None) -> Tensor:
     axes = range(input.ndim) if dim is None else [axis % input.ndim for axis in integers([dim])]
     return flow.reshape(input, tuple(size for axis, size in enumerate(input.shape) if size != 1 or axis not in axes))
 
 
-@register_op(*spellings("permute"))
+@register_op(*torch_callables("permute"))
 def permute(flow: Flow, input: Tensor, *axes: Any, dims: Any = None) -> Tensor:
     return flow.permute(input, [axis % input.ndim for axis in integers(axes, dims)])
 
 
-@register_op(*spellings("transpose"))
+@register_op(*torch_callables("transpose"))
 def transpose(flow: Flow, input: Tensor, dim0: int, dim1: int) -> Tensor:
     return flow.transpose(input, dim0, dim1)
 
 
-@register_op(*spellings("t"))
+@register_op(*torch_callables("t"))
 def t(flow: Flow, input: Tensor) -> Tensor:
     return flow.transpose(input, 0, -1)
 
 
-@register_op(*spellings("movedim"))
+@register_op(*torch_callables("movedim"))
 def movedim(flow: Flow, input: Tensor, source: Any, destination: Any) -> Tensor:
     return flow.movedim(input, source, destination)
 
@@ -78,7 +78,7 @@ def repeat(flow: Flow, input: Tensor, *counts: Any, repeats: Any = None) -> Tens
     return input.repeat(*integers(counts, repeats))
 
 
-@register_op(*spellings("repeat_interleave"))
+@register_op(*torch_callables("repeat_interleave"))
 def repeat_interleave(
     flow: Flow, input: Tensor, repeats: int, dim: int | None = None, output_size: Any = None
 ) -> Tensor:

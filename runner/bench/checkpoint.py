@@ -47,9 +47,9 @@ def file_of(name: str) -> Path:
 
 def _rank(name: str) -> int | None:
     keys = _keys(name)
-    whole = _UNET in keys and any(key.startswith("first_stage_model.") for key in keys)
+    is_complete = _UNET in keys and any(key.startswith("first_stage_model.") for key in keys)
     found = (rank for rank, start in enumerate(_TEXT_ENCODERS) if any(key.startswith(start) for key in keys))
-    return next(found, None) if whole else None
+    return next(found, None) if is_complete else None
 
 
 def _keys(name: str) -> list[str]:

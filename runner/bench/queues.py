@@ -39,7 +39,7 @@ _LORA = Queue("Another LoRA strength", lora=0.6)
 _SQUARE = Queue("", (1024, 1024), 12)
 
 
-def _and_again(queue: Queue, title: str) -> list[Queue]:
+def _cold_and_warm(queue: Queue, title: str) -> list[Queue]:
     return [replace(queue, title=title), replace(queue, title=f"{title}, again")]
 
 
@@ -49,12 +49,12 @@ DAY = [
     Queue("A prompt of 154 tokens", long_prompt=True),
     Queue("A LoRA", lora=1.0),
     _LORA,
-    *_and_again(replace(_LORA, hires=True), "Hires fix"),
+    *_cold_and_warm(replace(_LORA, hires=True), "Hires fix"),
     replace(_LORA, title="A detailer", crops=((768, 1024), (1024, 888), (696, 1024))),
     replace(_LORA, title="A detailer, other crops", crops=((1024, 744), (936, 1024), (1024, 808))),
-    *_and_again(replace(_SQUARE, steps=4, cfg=1.0), "4 steps at cfg 1"),
-    *_and_again(replace(_SQUARE, patch=("ImagePrompt", {})), "A patch like IPAdapter's"),
-    *_and_again(replace(_SQUARE, sag_and_controlnet=True), "SAG + ControlNet"),
+    *_cold_and_warm(replace(_SQUARE, steps=4, cfg=1.0), "4 steps at cfg 1"),
+    *_cold_and_warm(replace(_SQUARE, patch=("ImagePrompt", {})), "A patch like IPAdapter's"),
+    *_cold_and_warm(replace(_SQUARE, sag_and_controlnet=True), "SAG + ControlNet"),
 ]
 
 WARM = Queue("New seed", steps=10)

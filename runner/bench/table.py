@@ -8,7 +8,7 @@ from .. import standins
 from .queues import SHORT_DAY, WARM
 from .side import Side, shrink_for
 
-_FAR = 0.2
+_MAX_ERROR = 0.2
 """The largest relative error that counts as agreement. On stand-ins, rounding error stays far below it."""
 
 
@@ -22,9 +22,9 @@ def summary(stock: Side, ours: Side) -> dict[str, Any]:
         queues.append(
             {
                 "title": queue.title,
-                "seconds": {who: timings[number].seconds for who, timings in sides.items()},
+                "seconds": {side: timings[number].seconds for side, timings in sides.items()},
                 "wait": {
-                    who: max(0, timings[number].seconds - timings[warm].seconds) for who, timings in sides.items()
+                    side: max(0, timings[number].seconds - timings[warm].seconds) for side, timings in sides.items()
                 },
                 "error": {what: error if math.isfinite(error) else None for what, error in errors.items()},
                 "status": mine.lines,
@@ -43,10 +43,12 @@ def summary(stock: Side, ours: Side) -> dict[str, Any]:
         "machine": ours.facts,
         "checkpoint": ours.checkpoint,
         "stand_ins": stand_in and stand_in.size,
-        "step_ms": {who: timings[warm].step_ms for who, timings in sides.items()},
+        "step_ms": {side: timings[warm].step_ms for side, timings in sides.items()},
         "queues": queues,
         "transformer": transformer,
-        "agrees": all(error is not None and error <= _FAR for each in checked for error in each["error"].values()),
+        "agrees": all(
+            error is not None and error <= _MAX_ERROR for each in checked for error in each["error"].values()
+        ),
     }
 
 
@@ -73,7 +75,7 @@ def markdown(data: dict[str, Any]) -> Iterator[str]:
     rows.append(["A step, ms", *(f"{ms:.1f}" for ms in step.values()), ratio, "", ""])
     for queue in data["queues"]:
         seconds = queue["seconds"]
-        times = [f"{seconds[who]:.2f} ({wait:.2f})" for who, wait in queue["wait"].items()]
+        times = [f"{seconds[side]:.2f} ({wait:.2f})" for side, wait in queue["wait"].items()]
         errors = map(_error, queue["error"].values())
         rows.append([f"{queue['title']}, s (wait)", *times, _ratio(seconds, bool(queue["replayed"])), *errors])
     flux = data["transformer"]
@@ -86,10 +88,10 @@ def markdown(data: dict[str, Any]) -> Iterator[str]:
     yield ""
     yield f"A wait is the time beyond '{WARM.title}'. On a first run, ours includes compiling the kernels."
     yield ""
-    first_said: dict[str, str] = {}
+    first_queue_of: dict[str, str] = {}
     for queue in data["queues"]:
-        first_said.update({line: queue["title"] for line in queue["status"] if line not in first_said})
-    yield from (f"- {title}: {line}" for line, title in first_said.items())
+        first_queue_of.update({line: queue["title"] for line in queue["status"] if line not in first_queue_of})
+    yield from (f"- {title}: {line}" for line, title in first_queue_of.items())
     yield from (f"- Flux: {line}" for line in flux["status"])
     yield from (f"- Kernel choice: {line}" for line in choices.splitlines())
     if not data["agrees"]:

@@ -15,37 +15,37 @@ from ..bench.side import Side, measure
 from ..errors import RunnerError
 from ..headless import Headless
 from ..locate import PACK, find_comfyui
-from .outcome import Outcome
+from .output import CommandOutput
 
 
-def bench(options: argparse.Namespace) -> Outcome:
+def bench(options: argparse.Namespace) -> CommandOutput:
     if options.side:
-        return _as_one_side(options, *options.side)
+        return _run_side(options, *options.side)
     named = f"{options.stand_ins}_sdxl.safetensors" if options.stand_ins else options.checkpoint
     ours = _in_own_process(options, "ours", named)
     data = table.summary(_in_own_process(options, "stock", ours.checkpoint), ours)
-    return Outcome(list(table.markdown(data)), data, data["agrees"])
+    return CommandOutput(list(table.markdown(data)), data, data["agrees"])
 
 
-def _in_own_process(options: argparse.Namespace, who: str, checkpoint: str | None) -> Side:
+def _in_own_process(options: argparse.Namespace, side_name: str, checkpoint: str | None) -> Side:
     python = [sys.executable, *["-s"] * sys.flags.no_user_site]  # Portable ComfyUI is started with -s.
     flags = [f"--comfyui={find_comfyui(options.comfyui)}", *["--verbose"] * options.verbose]
     flags += [f"--checkpoint={checkpoint}"] if checkpoint else []
     with tempfile.TemporaryDirectory(prefix="onediff-comfy-") as folder:
-        command = [*python, str(PACK), "bench", *flags, "--side", who, folder]
+        command = [*python, str(PACK), "bench", *flags, "--side", side_name, folder]
         done = subprocess.run(command, stdout=subprocess.DEVNULL)
         side = exchange.load(Path(folder))
     if side is None:
-        nodes = "with" if who == "ours" else "without"
+        nodes = "with" if side_name == "ours" else "without"
         raise RunnerError(f"ComfyUI {nodes} this pack's nodes ended with status {done.returncode}; see above")
     return side
 
 
-def _as_one_side(options: argparse.Namespace, who: str, folder: str) -> Outcome:
+def _run_side(options: argparse.Namespace, side_name: str, folder: str) -> CommandOutput:
     result: Side | RunnerError
     try:
-        result = measure(Headless(options.comfyui, isolated=False), options.checkpoint, ours=who == "ours")
+        result = measure(Headless(options.comfyui, isolated=False), options.checkpoint, ours=side_name == "ours")
     except RunnerError as error:
         result = error
     exchange.save(result, Path(folder))
-    return Outcome()
+    return CommandOutput()

@@ -7,12 +7,12 @@ from pathlib import Path
 
 from ..headless import Headless
 from ..locate import driver_sees_gpu
-from .outcome import Outcome
+from .output import CommandOutput
 
 _OLD_PACK = "onediff_comfy_nodes"
 
 
-def doctor(options: argparse.Namespace) -> Outcome:
+def doctor(options: argparse.Namespace) -> CommandOutput:
     comfyui = Headless(options.comfyui, isolated=False)
 
     import comfy.model_management
@@ -23,12 +23,12 @@ def doctor(options: argparse.Namespace) -> Outcome:
     from .engine_check import check_engines
 
     device, dtype = comfy.model_management.get_torch_device(), comfy.model_management.unet_dtype(model_params=-1)
-    outcome = Outcome()
+    output = CommandOutput()
     facts = {"ComfyUI": f"{comfyui.version} at {comfyui.folder}", **machine.facts()}
     facts["Python"] = f"{facts['Python']} at {sys.executable}"
     for name, value in facts.items():
-        outcome.add(name.lower(), value, f"{name:<10} {value or 'none'}")
-    check_engines(outcome, device, dtype)
+        output.add(name.lower(), value, f"{name:<10} {value or 'none'}")
+    check_engines(output, device, dtype)
 
     warnings = [
         f"{pack} is the old onediff pack, whose nodes have the same ids as ours. Move it out of custom_nodes"
@@ -38,8 +38,8 @@ def doctor(options: argparse.Namespace) -> Outcome:
         warnings.append("There is an NVIDIA GPU, but this torch has no CUDA. Install a CUDA build of torch")
     if failures := comfyui.import_failures():
         warnings.append(failures)
-    outcome.add("warnings", warnings, *(f"Warning: {warning}" for warning in warnings))
-    return outcome
+    output.add("warnings", warnings, *(f"Warning: {warning}" for warning in warnings))
+    return output
 
 
 def old_packs(custom_nodes: Iterable[Path]) -> Iterator[Path]:

@@ -23,7 +23,7 @@ from ...register_comfy.gguf import BLOCK_SIZES
 from ..compare import relative_error
 
 _TOLERANCES = {torch.float16: 2e-3, torch.bfloat16: 1.6e-2, torch.float32: 2e-3, fused.FP8: 8e-2}
-_ROW_WIDTHS, _HEAD_WIDTHS = (320, 640, 1280, 2048, 3072, 8192), (32, 40, 128, 160)
+_HIDDEN_SIZES, _HEAD_DIMS = (320, 640, 1280, 2048, 3072, 8192), (32, 40, 128, 160)
 
 Case = tuple[Any, ...]
 """A fused operation and its arguments."""
@@ -33,11 +33,11 @@ Case = tuple[Any, ...]
 def check_kernels(device: torch.device) -> tuple[int, list[str]]:
     """Returns the number of kernel calls checked, and a message for each failure."""
     faults, calls = [], list(cases(device))
-    for plain, *args in calls:
+    for reference, *args in calls:
         first = tensors_in(args)[0]
-        name = f"{plain.__name__} on {str(first.dtype).removeprefix('torch.')} of shape {tuple(first.shape)}"
+        name = f"{reference.__name__} on {str(first.dtype).removeprefix('torch.')} of shape {tuple(first.shape)}"
         try:
-            error = _error(plain, args)
+            error = _error(reference, args)
         except Exception as failure:  # The doctor reports any failure instead of raising it.
             faults.append(f"{name} fails with {type(failure).__name__}: {first_line(failure)}")
         else:
@@ -51,8 +51,8 @@ def check_checksum(device: torch.device) -> list[str]:
     spans = torch.tensor([[data.data_ptr(), 4096], [data.data_ptr() + 1, 4095]], device=device)
     before, again = checksum(spans), checksum(spans)
     data[-1] = 1
-    is_sound = torch.equal(before, again) and (checksum(spans) != before).any(1).all()
-    return [] if is_sound else ["checksum does not follow its input"]
+    is_correct = torch.equal(before, again) and (checksum(spans) != before).any(1).all()
+    return [] if is_correct else ["checksum does not follow its input"]
 
 
 def check_dequantize(device: torch.device) -> list[str]:
@@ -77,24 +77,26 @@ def _dtypes() -> list[torch.dtype]:
     return [torch.float16, torch.float32, *[torch.bfloat16] * (launch.card().generation >= 80)]
 
 
-def run_candidates(plain: Any, args: list[Any]) -> list[list[Tensor]]:
+def run_candidates(reference: Any, args: list[Any]) -> list[list[Tensor]]:
     """Returns the outputs of the operation's kernel, or of each of the autotuner's candidates that fits."""
-    if plain not in CLASSES:
-        return [tensors_in(KERNELS[plain](*args))]
+    if reference not in CLASSES:
+        return [tensors_in(KERNELS[reference](*args))]
     outputs = []
-    for settings in CLASSES[plain](*args).tunable.candidates.values():
+    for settings in CLASSES[reference](*args).tunable.candidates.values():
         with suppress(fused.Unfit):
-            outputs.append(tensors_in(KERNELS[plain](*args, **settings)))
+            outputs.append(tensors_in(KERNELS[reference](*args, **settings)))
     return outputs
 
 
-def _error(plain: Any, args: list[Any]) -> float:
+def _error(reference: Any, args: list[Any]) -> float:
     """Returns the kernel's largest relative error against the reference, as a multiple of the tolerance."""
     exact = tree_map_only(Tensor, lambda x: x.float() if x.dtype in launch.HALF else x, args)
-    errors, results = [], tensors_in(plain(*exact))
-    for ours, wanted in (pair for found in run_candidates(plain, args) for pair in zip(found, results, strict=True)):
+    errors, results = [], tensors_in(reference(*exact))
+    for ours, wanted in (
+        pair for found in run_candidates(reference, args) for pair in zip(found, results, strict=True)
+    ):
         tolerance = max(_TOLERANCES[ours.dtype], 1.6e-2 if _has_fp8(args) else 0)
-        if plain is fused.linear_geglu_fp8 and ours.ndim == 1:  # Only the maximum of its per-tile maxima matters.
+        if reference is fused.linear_geglu_fp8 and ours.ndim == 1:  # Compare only the maximum of the partial maxima.
             ours, wanted = ours.max(), wanted.max()
         errors.append(relative_error(ours.float(), wanted.float()) / tolerance)
     return float(torch.tensor(errors).max())
@@ -114,7 +116,7 @@ def cases(device: torch.device) -> Iterator[Case]:
         yield from _on_images(partial(draw, dtype))
         yield from _on_tokens(partial(draw, dtype))
         if launch.has_fast_dot(dtype):
-            yield from _products(partial(draw, dtype))
+            yield from _gemms_and_attention(partial(draw, dtype))
             yield from _two_level(partial(draw, dtype))
         if dtype in launch.HALF and generation >= 89:
             yield from _in_fp8(partial(draw, dtype))
@@ -134,13 +136,13 @@ def _on_tokens(draw: Any) -> Iterator[Case]:
     for kind in ("silu", "gelu"):
         yield fused.activate, None, draw(2, 3, 1104), kind, draw(2, 3, 1104)
         yield fused.activate, draw(2, 3, 48), draw(2, 3, 1104), kind, None
-    for width in _ROW_WIDTHS:
+    for width in _HIDDEN_SIZES:
         x, gamma = draw(2, 3, width), draw(width)
         yield fused.norm_rows, x, draw(2, 3, width), gamma, draw(width), 1e-5
         update = fused.Update(draw(2, 3, width), draw(2, 1, width), gamma, 1e-5)
         modulation = fused.Modulation(True, gamma, 1e-6, 1.0, draw(2, 1, width), draw(2, 1, width))
         yield from ((fused.modulate, x, *parts) for parts in ((update, modulation), (update, None), (None, modulation)))
-    for width in _HEAD_WIDTHS:
+    for width in _HEAD_DIMS:
         parts, table = [fused.Heads(draw(2, 3, 9, width), draw(width), 1e-6)], draw(1, 3, 1, width // 2, 2, 2)
         yield from ((fused.join_heads, parts, 1, rotations) for rotations in (None, table, table.float()))
     for width, in_halves in itertools.product((48, 128), (False, True)):
@@ -148,7 +150,7 @@ def _on_tokens(draw: Any) -> Iterator[Case]:
         yield from ((fused.rotate, *norm, (2, 3, 9, width), each, in_halves) for each in (table, table.float()))
 
 
-def _products(draw: Any) -> Iterator[Case]:
+def _gemms_and_attention(draw: Any) -> Iterator[Case]:
     weights = [draw(80, 128) / 11 for _ in range(3)]
     if not launch.accumulates_in_half(weights[0].dtype):
         yield fused.grouped_linear, draw(2, 77, 128), constants.address_table(*weights), *weights
@@ -173,7 +175,7 @@ def _two_level(draw: Any) -> Iterator[Case]:
 
 
 def _in_fp8(draw: Any) -> Iterator[Case]:
-    for width in _ROW_WIDTHS:
+    for width in _HIDDEN_SIZES:
         gamma, beta = draw(width), draw(width)
         yield fused.norm_rows_fp8, draw(3, width), None, gamma, beta, 1e-5, constants.norm_scale(gamma, beta)
     x, weight = draw(48, 80), draw(256, 80) / 9

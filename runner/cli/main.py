@@ -24,18 +24,18 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")  # A file's name need not fit the terminal's encoding.
     try:
         with unwind_on_sigterm(), redirect_stdout(sys.stderr):  # Nodes print; stdout is kept for the report.
-            outcome = options.command(options)
+            output = options.command(options)
     except (Interrupted, KeyboardInterrupt) as stop:
-        _complain(Interrupted(str(stop) or "interrupted"), options.json)
+        _print_error(Interrupted(str(stop) or "interrupted"), options.json)
         return TERMINATED if isinstance(stop, Terminated) else INTERRUPTED
     except (RunnerError, OSError) as error:
-        _complain(error, options.json)
+        _print_error(error, options.json)
         return FAILED
-    print(json.dumps(outcome.data, indent=2) if options.json else "\n".join(outcome.lines))
-    return 0 if outcome.ok else FAILED
+    print(json.dumps(output.data, indent=2) if options.json else "\n".join(output.lines))
+    return 0 if output.ok else FAILED
 
 
-def _complain(error: Exception, as_json: bool) -> None:
+def _print_error(error: Exception, as_json: bool) -> None:
     print(f"error: {error}", file=sys.stderr)
     if as_json:
         print(json.dumps({"error": str(error), "node": error.node_id if isinstance(error, NodeError) else None}))

@@ -41,7 +41,7 @@ def publish(source: Path, folder: Path) -> list[Path]:
     try:
         return [_move(file, folder / file.relative_to(source), folder) for file in files]
     except (OSError, RunnerError) as error:
-        raise RunnerError(f"cannot write to the output folder {folder}: {error}. {_keep(source)}") from error
+        raise RunnerError(f"cannot write to the output folder {folder}: {error}. {_rescue(source)}") from error
 
 
 def _move(file: Path, wanted: Path, folder: Path) -> Path:
@@ -49,13 +49,13 @@ def _move(file: Path, wanted: Path, folder: Path) -> Path:
         raise RunnerError(f"{wanted.parent} is a link that leads out of the output folder; change the filename_prefix")
     wanted.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=wanted.parent, prefix=".") as staging:
-        whole = shutil.copyfile(file, Path(staging, "file"))
-        target = whole.replace(next(name for name in _names(wanted) if _claim(name)))
+        staged = shutil.copyfile(file, Path(staging, "file"))
+        target = staged.replace(next(name for name in _names(wanted) if _create_exclusively(name)))
     file.unlink()
     return target
 
 
-def _keep(source: Path) -> str:
+def _rescue(source: Path) -> str:
     """Moves the remaining files out of `source`, which is deleted at exit. Returns a sentence that says where to."""
     kept = Path(tempfile.mkdtemp(prefix="onediff-comfy-unsaved-"))
     for path in list(source.iterdir()):
@@ -63,7 +63,7 @@ def _keep(source: Path) -> str:
     return f"The files that are not there are in {kept}"
 
 
-def _claim(path: Path) -> bool:
+def _create_exclusively(path: Path) -> bool:
     try:
         path.touch(exist_ok=False)
     except FileExistsError:

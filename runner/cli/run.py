@@ -11,7 +11,7 @@ from ..headless import Headless, read
 from ..locate import PACK
 from ..result import Prompt, Result
 from . import soundness
-from .outcome import Outcome
+from .output import CommandOutput
 from .overrides import Override
 from .publish import check_writable, publish
 from .stopping import cancel_on_ctrl_c
@@ -22,7 +22,7 @@ log = logging.getLogger("onediff_comfy.runner")
 OUR_WORKFLOW = PACK / "workflows" / "sdxl_sag_controlnet.json"
 
 
-def run(options: argparse.Namespace) -> Outcome:
+def run(options: argparse.Namespace) -> CommandOutput:
     source = options.workflow or OUR_WORKFLOW
     document = read(source)  # Fail before ComfyUI starts, which takes seconds.
     check_writable(options.output)
@@ -40,22 +40,22 @@ def run(options: argparse.Namespace) -> Outcome:
         prompt = _accelerated(comfyui, prompt, document)
     size = _edit(comfyui, prompt, options)
 
-    outcome = Outcome()
-    outcome.add("comfyui", comfyui.version)
+    output = CommandOutput()
+    output.add("comfyui", comfyui.version)
     with cancel_on_ctrl_c():
         result = comfyui.run(prompt, on_node=lambda node: _show_progress(prompt, node), origin=source)
         soundness.check(result)
-        _report(outcome, result)
+        _report(output, result)
         has_replayed = any(report.replays and report.model in ("UNet", "ControlNet") for report in result.reports)
         del result  # The result holds the models, and a comparison may need their memory.
         files = publish(comfyui.outputs, options.output)
-        outcome.add("files", [str(file.absolute()) for file in files], *(f"Saved {file}" for file in files))
+        output.add("files", [str(file.absolute()) for file in files], *(f"Saved {file}" for file in files))
         if options.compare:
             log.info("Timing warm runs, with and without the pack's nodes")
-            _report_comparison(outcome, compare(comfyui, prompt), has_replayed)
+            _report_comparison(output, compare(comfyui, prompt), has_replayed)
     noise = [f"The picture is noise: it comes from {size} stand-ins, which have random weights."] if size else []
-    outcome.add("stand_ins", size, *noise)
-    return outcome
+    output.add("stand_ins", size, *noise)
+    return output
 
 
 def _accelerated(comfyui: Headless, prompt: Prompt, document: dict[str, Any]) -> Prompt:
@@ -94,14 +94,14 @@ def _show_progress(prompt: Prompt, node_id: str) -> None:
     log.info("Running node %s (%s)", node_id, prompt[node_id]["class_type"])
 
 
-def _report(outcome: Outcome, result: Result) -> None:
-    outcome.add("reports", [report.as_dict() for report in result.reports], *(r.line() for r in result.reports))
-    outcome.add("seconds", result.seconds, f"Ran in {result.seconds:.1f} s, loading and building included")
-    outcome.add("node_seconds", result.node_seconds)
-    outcome.add("step_seconds", result.step_seconds)
+def _report(output: CommandOutput, result: Result) -> None:
+    output.add("reports", [report.as_dict() for report in result.reports], *(r.line() for r in result.reports))
+    output.add("seconds", result.seconds, f"Ran in {result.seconds:.1f} s, loading and building included")
+    output.add("node_seconds", result.node_seconds)
+    output.add("step_seconds", result.step_seconds)
 
 
-def _report_comparison(outcome: Outcome, comparison: Comparison, has_replayed: bool) -> None:
+def _report_comparison(output: CommandOutput, comparison: Comparison, has_replayed: bool) -> None:
     ours, stock = comparison.ours, comparison.stock
     data = {
         "error": comparison.error if comparison.error < float("inf") else None,  # JSON has no infinity.
@@ -110,7 +110,7 @@ def _report_comparison(outcome: Outcome, comparison: Comparison, has_replayed: b
         "warm_seconds": {"ours": ours.seconds, "stock": stock.seconds},
     }
     ratio = f"{comparison.step_ratio:.2f} times stock's speed" if has_replayed else "both sampled as stock"
-    outcome.add(
+    output.add(
         "compare",
         data,
         f"Latent error against stock: {comparison.error:.1e} (relative)",

@@ -24,7 +24,7 @@ def check(result: Result) -> None:
                 raise NodeError(node_id, node["class_type"], cause)
             if not warned and (warned := bool(nan.any())):
                 log.warning("Part of the %s of node %s (%s) is NaN", kind, node_id, node["class_type"])
-        if _is_idle_lora(result, node_id):
+        if _is_ineffective_lora(result, node_id):
             log.warning(
                 "The file %s of node %s has no effect: it is not a LoRA for this model",
                 node["inputs"]["lora_name"],
@@ -41,15 +41,15 @@ def _batches(slots: list[list[Any]]) -> Iterator[tuple[str, Any]]:
             yield kind, tensor
 
 
-def _is_idle_lora(result: Result, node_id: str) -> bool:
+def _is_ineffective_lora(result: Result, node_id: str) -> bool:
     node = result.prompt[node_id]
     inputs = node["inputs"]
     if node["class_type"] not in ("LoraLoader", "LoraLoaderModelOnly") or not inputs["strength_model"]:
         return False
     before = [result.outputs[link[0]][link[1]][0] for key, link in inputs.items() if key in _PATCHED]
-    return _patches(before) == _patches([slot[0] for slot in result.outputs[node_id]])
+    return _count_patches(before) == _count_patches([slot[0] for slot in result.outputs[node_id]])
 
 
-def _patches(models: list[Any]) -> int:
+def _count_patches(models: list[Any]) -> int:
     patchers = (getattr(model, "patcher", model) for model in models)
     return sum(len(patches) for patcher in patchers for patches in getattr(patcher, "patches", {}).values())

@@ -31,14 +31,14 @@ def provide(name: str) -> Path:
     path = cache_folder() / "stand-ins" / stand_in.folder / name
     receipt, partial = path.with_suffix(".receipt"), path.with_suffix(".partial")
     with locked(path):
-        if not (path.is_file() and receipt.is_file() and receipt.read_bytes() == _receipt(stand_in, path)):
+        if not (path.is_file() and receipt.is_file() and receipt.read_bytes() == _fingerprint(stand_in, path)):
             log.info("Making the stand-in %s", path)
             try:
                 weights.write(stand_in, partial)
                 partial.replace(path)
             finally:
                 partial.unlink(missing_ok=True)
-            receipt.write_bytes(_receipt(stand_in, path))
+            receipt.write_bytes(_fingerprint(stand_in, path))
             folder_paths.filename_list_cache.clear()
     folder_paths.add_model_folder_path(stand_in.folder, str(path.parent))
     return path
@@ -52,7 +52,7 @@ def provide_named(prompt: Prompt) -> None:
                 provide(value)
 
 
-def _receipt(stand_in: StandIn, path: Path) -> bytes:
+def _fingerprint(stand_in: StandIn, path: Path) -> bytes:
     """Returns the data that validates a cached file. It includes ComfyUI's version, on which weight names depend."""
     from comfyui_version import __version__
 

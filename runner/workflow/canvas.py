@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from .errors import WorkflowError, expect, node_label, objects
 from .limits import MAX_NODES, MAX_SUBGRAPH_DEPTH, ExpandedSize
-from .widgets import Widgets, unplaced, widget_values
+from .widgets import Widgets, leftover_error, widget_values
 
 MUTED, BYPASSED = 2, 4
 SUBGRAPH_INPUTS, SUBGRAPH_OUTPUTS = "-10", "-20"  # The node ids that links use for a subgraph's inputs and outputs.
@@ -180,8 +180,8 @@ def _promoted_widgets(node: Node, inner: Graph) -> Widgets:
         pairs = expect(proxies, list, f"The proxyWidgets of {node.label}")
         names = [str(pair[-1]) if isinstance(pair, list) and pair[:1] == ["-1"] else None for pair in pairs]
     in_order = expect(node.saved.get("widgets_values") or [], list, f"The widgets_values of {node.label}")
-    for place, (key, value) in enumerate(zip(names, in_order, strict=False)):
+    for position, (key, value) in enumerate(zip(names, in_order, strict=False)):
         if key is not None and key in promoted and value is not None:
-            widgets.values[key], widgets.places[key] = value, place
-    widgets.fault = unplaced(in_order[len(names) :])
+            widgets.values[key], widgets.positions[key] = value, position
+    widgets.problem = leftover_error(in_order[len(names) :])
     return widgets

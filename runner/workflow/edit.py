@@ -7,7 +7,7 @@ from typing import Any
 from .canvas import Canvas
 from .errors import WorkflowError
 from .prompt import to_prompt
-from .wires import Constant, Wires
+from .wires import WidgetValue, Wires
 
 Values = dict[tuple[str, str], Any]
 """Widget values by node id and input name."""
@@ -40,8 +40,8 @@ def _write(document: dict[str, Any], changes: Values, object_info: Mapping[str, 
         if (node := nodes.get(node_id)) is None:
             continue
         source = wires.source(node, node.sockets[name]) if name in node.sockets else None
-        for holder, key in [Constant(node, name), *([source] if isinstance(source, Constant) else [])]:
-            if key in holder.widgets.places:
-                holder.saved["widgets_values"][holder.widgets.places[key]] = value
-                if isinstance(named := holder.saved.get("widgets_values_named"), dict):
+        for owner, key in [WidgetValue(node, name), *([source] if isinstance(source, WidgetValue) else [])]:
+            if key in owner.widgets.positions:
+                owner.saved["widgets_values"][owner.widgets.positions[key]] = value
+                if isinstance(named := owner.saved.get("widgets_values_named"), dict):
                     named[key] = value

@@ -47,8 +47,8 @@ def check_widgets(nodes: list[Node], prompt: Mapping[str, Any], object_info: Map
             needed.add(node_id)
             pending += [value[0] for value in prompt[node_id]["inputs"].values() if isinstance(value, list)]
     for node in nodes:
-        if node.widgets.fault and (node.inner or node.id in needed):
-            raise WorkflowError(f"Cannot run {node.label} as it was saved: {node.widgets.fault}. {USE_API_FORMAT}")
+        if node.widgets.problem and (node.inner or node.id in needed):
+            raise WorkflowError(f"Cannot run {node.label} as it was saved: {node.widgets.problem}. {USE_API_FORMAT}")
 
 
 def _broadcasts(node: Node, is_linked: bool) -> bool:

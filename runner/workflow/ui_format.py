@@ -8,7 +8,7 @@ from .canvas import Canvas, Node
 from .page_only import check_widgets, queued
 from .text import expand_file_name, expand_prompt
 from .widgets import declared_inputs
-from .wires import Constant, Output, Wires
+from .wires import Output, WidgetValue, Wires
 
 
 def convert(document: Mapping[str, Any], object_info: Mapping[str, Any]) -> dict[str, Any]:
@@ -35,7 +35,7 @@ def convert(document: Mapping[str, Any], object_info: Mapping[str, Any]) -> dict
         values, links = dict(node.values), {}
         for socket in node.inputs:
             source = wires.source(node, socket)
-            if isinstance(source, Constant):
+            if isinstance(source, WidgetValue):
                 values[socket.name] = copied(*source)
             elif isinstance(source, Output):
                 links[socket.name] = [source.node.id, source.slot]

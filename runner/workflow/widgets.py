@@ -18,9 +18,9 @@ _NEVER_SENT = re.compile(r"(control_after_generate|control_filter_list|upload|au
 @dataclass
 class Widgets:
     values: dict[str, Any] = field(default_factory=dict)
-    places: dict[str, int | str] = field(default_factory=dict)
+    positions: dict[str, int | str] = field(default_factory=dict)
     """The index or key of each value in the saved `widgets_values`."""
-    fault: str | None = None
+    problem: str | None = None
     """The reason why the node cannot run as saved, or None if it can."""
 
 
@@ -47,7 +47,7 @@ class Input:
         return self.options.get("default", self.choices[0] if self.choices else _BLANK.get(self.kind))
 
     @property
-    def companions(self) -> int:
+    def extra_values(self) -> int:
         """Returns how many saved values after this one are "control after generate" widgets or repeat its parts."""
         if self.kind == "BOUNDING_BOX":
             return 4
@@ -71,7 +71,7 @@ def widget_values(info: Mapping[str, Any], saved: Mapping[str, Any], label: str)
     in_order, by_name = _saved_values(saved, pending, label)
     # Front ends before 1.16 saved a placeholder for each socket that has a widget's type.
     # They predate dynamic combos, whose extra values could pass for placeholders.
-    count = sum(1 + item.companions for item in pending)
+    count = sum(1 + item.extra_values for item in pending)
     # The page puts the upload button after the required widgets.
     upload = any(item.required and item.options.get(key) for item in pending for key in _UPLOADS)
     placeholders = len(in_order) == count + upload and not any(item.branches for item in pending)
@@ -81,27 +81,29 @@ def widget_values(info: Mapping[str, Any], saved: Mapping[str, Any], label: str)
         if upload and not item.required:
             position, upload = position + 1, False
         if item.options.get("forceInput"):
-            position += 1 + item.companions if placeholders else 0
+            position += 1 + item.extra_values if placeholders else 0
             continue
         if position < len(in_order):
-            value, widgets.places[item.name] = in_order[position], position
+            value, widgets.positions[item.name] = in_order[position], position
         else:
             value = by_name.get(item.name, item.default)
         widgets.values[item.name] = value
-        position += 1 + item.companions
+        position += 1 + item.extra_values
         for branch in item.branches:
             if branch["key"] == value:
                 inner = declared_inputs({"input": branch["inputs"]}, f"{item.name}.", required=item.required)
                 pending[:0] = [child for child in inner if child.has_widget_type]
 
     keys = range(len(by_name)) if isinstance(saved.get("widgets_values"), list) else by_name
-    widgets.places.update(zip(by_name, keys, strict=True))
+    widgets.positions.update(zip(by_name, keys, strict=True))
     widgets.values.update({name: value for name, value in by_name.items() if not _NEVER_SENT.match(name)})
-    widgets.fault = _page_widget(declared, saved) or unplaced(_may_be_read(info, in_order[position + upload :]))
+    widgets.problem = _page_widget_error(declared, saved) or leftover_error(
+        _readable_leftovers(info, in_order[position + upload :])
+    )
     return widgets
 
 
-def unplaced(values: Iterable[Any]) -> str | None:
+def leftover_error(values: Iterable[Any]) -> str | None:
     """Returns an error message if any leftover value is not blank. Buttons and dividers save blanks."""
     if left := [value for value in values if value not in (None, "", {}, [])]:
         return f"it has saved values for widgets that only the page knows: {left!r:.200}"
@@ -121,7 +123,7 @@ def _saved_values(saved: Mapping[str, Any], widgets: list[Input], label: str) ->
     return values, {}
 
 
-def _page_widget(declared: list[Input], saved: Mapping[str, Any]) -> str | None:
+def _page_widget_error(declared: list[Input], saved: Mapping[str, Any]) -> str | None:
     """Returns an error message if an unlinked input has a widget type that only the page implements.
 
     An input of such a type is a widget if the file says so, or if it is required and has no socket.
@@ -137,7 +139,7 @@ def _page_widget(declared: list[Input], saved: Mapping[str, Any]) -> str | None:
     return None
 
 
-def _may_be_read(info: Mapping[str, Any], left: list[Any]) -> list[Any]:
+def _readable_leftovers(info: Mapping[str, Any], left: list[Any]) -> list[Any]:
     """Returns the leftover values that could reach the node. Stock nodes and ours take only their declared inputs."""
     is_stock = info.get("python_module", "").partition(".")[0] in ("nodes", "comfy_extras")
     is_ours = info.get("category", "").startswith("OneDiff")

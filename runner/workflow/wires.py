@@ -11,7 +11,7 @@ class Output(NamedTuple):
     slot: int
 
 
-class Constant(NamedTuple):
+class WidgetValue(NamedTuple):
     """A reference to a widget's value on a primitive or a subgraph node."""
 
     node: Node
@@ -26,7 +26,7 @@ class _Wire(NamedTuple):
     type: str
 
 
-Source = Output | Constant | None
+Source = Output | WidgetValue | None
 
 
 class Wires:
@@ -68,7 +68,7 @@ def _step(wire: _Wire) -> _Wire | Source:
     if node.type == "Reroute":
         return _wire(node, next(iter(node.inputs), None), wanted)
     if node.type == "PrimitiveNode":
-        return Constant(node, "value") if node.values else None
+        return WidgetValue(node, "value") if node.values else None
     return Output(node, slot)
 
 
@@ -77,7 +77,7 @@ def _leave_subgraph(owner: Node, names: list[str], slot: int, wanted: str) -> _W
         raise WorkflowError(f"A link inside {owner.label} starts at subgraph input {slot}, which does not exist.")
     name = names[slot]
     outside = _wire(owner, owner.sockets.get(name), wanted)
-    return outside or (Constant(owner, name) if name in owner.values else None)
+    return outside or (WidgetValue(owner, name) if name in owner.values else None)
 
 
 def _bypass(node: Node, slot: int, wanted: str) -> Socket | None:

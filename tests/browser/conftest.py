@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from support.page import PATIENCE, READY, SWITCH, VUE, User
+from support.page import READY, SWITCH, TIMEOUT, VUE, User
 from support.server import FOLDER, serving
 
 SETTINGS = {
@@ -14,7 +14,7 @@ SETTINGS = {
     "Comfy.Minimap.Visible": False,
     "Comfy.Workflow.ShowMissingModelsWarning": False,
 }
-# The page asks the web for news and for the sizes of models. Nothing but our server may be reached.
+# The page fetches news and model sizes from the web. Block every host but the test server.
 CHROMIUM_FLAGS = ["--disable-gpu", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
 
 
@@ -39,7 +39,7 @@ def server(chromium, tmp_path_factory):
 @pytest.fixture(scope="module")
 def page(chromium, server):
     page = chromium.new_page(viewport={"width": 1760, "height": 860}, base_url=server.url, locale="en-US")
-    page.set_default_timeout(PATIENCE * 1000)
+    page.set_default_timeout(TIMEOUT * 1000)
     page.goto("/")
     page.wait_for_function(READY)
     return page
@@ -52,9 +52,9 @@ def visitor(page):
 
 @pytest.fixture
 def user(visitor):
-    """Each test starts on the canvas renderer with the switch off, and no script of ours may raise during it."""
+    """Resets the page to the canvas renderer with the switch off, and fails the test if one of our scripts raises."""
     visitor.errors.clear()
-    visitor.clear_away()
+    visitor.close_tabs()
     visitor.setting(VUE, False)
     visitor.setting(SWITCH, False)
     visitor.switch_elsewhere(False)

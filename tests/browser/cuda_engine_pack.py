@@ -1,4 +1,4 @@
-"""A custom node file for the test server. It has the cuda engine's logic run on the CPU, so that models are sped up."""
+"""A custom node file for the test server. It runs the cuda engine's logic on the CPU, so that models are sped up."""
 
 import sys
 
@@ -6,7 +6,7 @@ from server import PromptServer
 
 
 async def install(app):
-    """By now ComfyUI has loaded the pack, under a name of its own choosing."""
+    """Replaces the engines at start-up, when ComfyUI has loaded the pack under a module name of its own choosing."""
     (name,) = (name for name in sys.modules if name.endswith(".deploy.backends") and "custom_nodes" in name)
     engines = sys.modules[name].ENGINES
     del engines["oneflow"]  # On a CPU, `auto` would prefer it.

@@ -1,5 +1,6 @@
-"""A custom node file for the test server. It puts tiny stand-ins where the main workflow looks for its models,
-and has nodes that do what other packs do.
+"""A custom node file for the test server.
+
+It installs tiny stand-ins under the main workflow's model names, and defines nodes that imitate other packs.
 """
 
 import logging
@@ -62,7 +63,7 @@ def cancel(h, skip, options):
 
 
 class WaitForCancel:
-    """The first run that reaches it lasts until it is cancelled."""
+    """Blocks the first run that reaches it until that run is cancelled."""
 
     CATEGORY = "tests"
     RETURN_TYPES = ("LATENT",)
@@ -84,7 +85,7 @@ class WaitForCancel:
 
 
 class SaveAndHandOn:
-    """As Save Latent does in a newer ComfyUI. It shows nothing, so the page does not resize it."""
+    """Saves a file and passes its latent on, like a newer Save Latent. With no preview, the page does not resize it."""
 
     CATEGORY = "tests"
     RETURN_TYPES = ("LATENT",)
@@ -101,7 +102,7 @@ class SaveAndHandOn:
 
 
 class Interpolate:
-    """Like RIFE, it names a model file and runs that model by itself."""
+    """Imitates RIFE, which names a model file and runs that model by itself."""
 
     CATEGORY = "tests"
     RETURN_TYPES = ("IMAGE",)

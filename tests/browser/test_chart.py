@@ -1,4 +1,4 @@
-"""The picture of a run's time, on a server with two users and no cache, where the cuda engine runs on the CPU."""
+"""Tests the run-time chart, on a server with two users and no cache, where the cuda engine runs on the CPU."""
 
 import re
 from pathlib import Path
@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import requests
 
-from support.page import PATIENCE, READY, User, plain, small
+from support.page import READY, TIMEOUT, User, plain, small
 from support.server import FOLDER, serving
 
 pytestmark = pytest.mark.browser
@@ -31,7 +31,7 @@ def users(chromium, server):
         header = {"comfy-user": session.post(f"{server.url}/users", json={"username": name}).json()}
         session.post(f"{server.url}/settings", json=SETTINGS, headers=header)
         page = chromium.new_page(viewport={"width": 1400, "height": 1100}, base_url=server.url, locale="en-US")
-        page.set_default_timeout(PATIENCE * 1000)
+        page.set_default_timeout(TIMEOUT * 1000)
         page.add_init_script(f"localStorage['Comfy.userId'] = {header['comfy-user']!r}")
         page.goto("/")
         page.wait_for_function(READY)
@@ -51,7 +51,7 @@ def seconds(text):
     return float(number) / (1000 if unit == "ms" else 1)
 
 
-def test_the_bar_shows_the_seconds_that_a_script_gets_and_marks_our_stages(users):
+def test_chart_matches_the_stage_times_in_the_history_and_marks_accelerated_stages(users):
     user = users[0]
     user.open(small())  # No other test here has SAG, so this one has something to build.
     user.edit("find('KSampler').title = '<b>Base</b>'; bypass(/VaeSpeedup|ControlNetApply/)")
@@ -76,7 +76,7 @@ def test_the_bar_shows_the_seconds_that_a_script_gets_and_marks_our_stages(users
     user.panel().evaluate("panel => panel.style.width = ''")
 
 
-def test_a_slow_node_that_we_never_reached_is_named_with_its_pack(users):
+def test_slow_unaccelerated_node_is_named_with_its_pack(users):
     user = users[0]
     user.open(plain())
     before = sum(stage["seconds"] for stage in user.run()["onediff"]["stages"])
@@ -87,7 +87,7 @@ def test_a_slow_node_that_we_never_reached_is_named_with_its_pack(users):
     assert "Interpolate" in [label for label, _ in rows(user.panel().locator(".onediff-last-run .onediff-chart"))]
 
 
-def test_a_measurement_shows_both_bars_and_with_no_cache_leaves_loading_out(users):
+def test_measurement_shows_both_bars_and_excludes_loading_without_a_cache(users):
     user = users[0]
     user.open(plain())
     user.panel().get_by_role("button", name="Measure against stock").click()

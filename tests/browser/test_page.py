@@ -1,4 +1,4 @@
-"""The pack as a user meets it in ComfyUI's own page."""
+"""Tests the pack's nodes and statuses in ComfyUI's own page."""
 
 import io
 import itertools
@@ -21,7 +21,7 @@ NO_RUN = "^The status of a run appears here"
 # The server runs on the CPU, where only OneFlow makes graphs.
 needs_graphs = pytest.mark.oneflow
 
-# What people do to a workflow, as calls into the page.
+# Typical edits to a workflow, as JavaScript for the page.
 EDITS = {
     "bypass": "for (const node of app.graph.nodes) if (/Speedup|ControlNetApply/.test(node.type)) node.mode = 4",
     "mute": "find('Canny').mode = 2",
@@ -102,7 +102,7 @@ def test_a_status_fits_its_node_and_survives_undo_a_tab_switch_and_a_reload(user
 
 
 @needs_graphs
-def test_a_run_that_ends_behind_another_tab_shows_in_its_own_even_in_a_subgraph(user):
+def test_run_that_ends_in_a_background_tab_shows_in_that_tab_even_in_a_subgraph(user):
     user.open(other := small())
     first = user.open(small())
     user.edit("app.graph.convertToSubgraph(new Set(['ModelSpeedup', 'SelfAttentionGuidance'].map(find)))")
@@ -122,7 +122,7 @@ def test_a_run_that_ends_behind_another_tab_shows_in_its_own_even_in_a_subgraph(
 
 
 @needs_graphs
-def test_the_status_is_true_of_each_run(user):
+def test_status_reflects_each_run(user):
     user.open(small())
     user.edit("""
         const meddler = add('Meddler'), second = add('KSampler');
@@ -154,13 +154,13 @@ def test_the_status_is_true_of_each_run(user):
 
 
 def open_without_a_preview(user):
-    """The page would resize a node that shows a picture."""
+    """Opens a workflow with no image preview, because the page resizes a node that shows one."""
     user.open(plain())
     user.edit("find('KSampler').connect(0, add('SaveAndHandOn'), 0); find('SaveImage').mode = 2")
 
 
 @needs_graphs
-def test_a_long_status_scrolls_and_leaves_a_saved_workflow_as_it_was(user, renderer):
+def test_long_status_scrolls_and_does_not_modify_a_saved_workflow(user, renderer):
     open_without_a_preview(user)
     user.edit("""
         find('KSampler').title = 'A sampler with a long name. '.repeat(12);
@@ -215,7 +215,7 @@ def test_a_subgraph_shows_the_status_of_our_nodes_on_a_badge(user, renderer):
     user.badge("^$")
 
 
-def test_the_second_model_of_a_merge_is_not_called_unused(user):
+def test_second_model_of_a_merge_is_not_reported_as_unused(user):
     user.open(plain())
     user.edit("""
         const merge = insert('ModelMergeSimple', find('KSampler'), 'model'), second = add('ModelSpeedup');
@@ -272,7 +272,7 @@ def test_a_new_node_has_room_for_a_verdict_and_its_reason(user, renderer):
     assert status.evaluate(fits)
 
 
-def test_an_engine_that_cannot_run_here_names_the_remedy(user):
+def test_unavailable_engine_names_the_remedy(user):
     user.open(plain())
     user.edit("set('ModelSpeedup', 'engine', 'cuda')")
     user.run()
@@ -334,7 +334,7 @@ def test_the_search_finds_the_three_main_nodes(user):
     user.page.mouse.click(1400, 740)  # A newer page holds the node until it is put down.
 
 
-def test_inplace_is_out_of_sight_and_a_version_1_file_keeps_its_values(user, renderer):
+def test_inplace_widget_is_hidden_and_a_version_1_file_keeps_its_values(user, renderer):
     saved = read_workflow(PACK / "tests/interface/version_1/sdxl_sag_controlnet.ui.json")
     next(node for node in saved["nodes"] if node["type"] == "ModelSpeedup")["widgets_values"] = [
         False,

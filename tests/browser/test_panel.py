@@ -1,4 +1,4 @@
-"""The sidebar's tab: the switch, and the measurement against stock."""
+"""Tests the sidebar tab: the switch, and the measurement against stock."""
 
 import json
 import re
@@ -83,7 +83,7 @@ def test_the_switch_speeds_up_a_stock_workflow_and_leaves_no_trace_in_it(user, s
 
 
 @needs_graphs
-def test_the_switch_takes_the_models_that_no_wired_or_bypassed_node_is_for(user):
+def test_switch_accelerates_only_models_without_a_wired_or_bypassed_speedup_node(user):
     def replayed():
         return {report["model"] for report in user.run()["onediff"]["reports"] if report["replays"]}
 
@@ -96,7 +96,7 @@ def test_the_switch_takes_the_models_that_no_wired_or_bypassed_node_is_for(user)
     user.panel().get_by_text("to your node Model Speedup #6, which is bypassed").wait_for()
 
 
-def test_two_files_of_one_name_have_a_heading_each(user):
+def test_two_files_with_the_same_name_get_separate_headings(user):
     user.switch_elsewhere(True)
     user.open(plain())
     without_our_nodes(user)
@@ -122,7 +122,7 @@ def test_a_run_that_fails_in_its_loader_says_so(user):
     assert "Nothing was sped up" not in panel.inner_text()
 
 
-def test_the_settings_dialog_shows_what_another_window_has_ticked(user):
+def test_settings_dialog_shows_a_change_from_another_window(user):
     user.switch_elsewhere(True)
     box = in_settings(user)
     user.until(box.is_checked)
@@ -130,7 +130,7 @@ def test_the_settings_dialog_shows_what_another_window_has_ticked(user):
     user.until(lambda: user.page.request.get(f"/settings/{SWITCH}").json() is False)
 
 
-def test_the_box_follows_another_window_and_writes_only_when_it_is_clicked(user):
+def test_checkbox_follows_another_window_and_writes_only_on_click(user):
     def stored():
         return user.page.request.get(f"/settings/{SWITCH}").json()
 
@@ -151,7 +151,7 @@ def test_the_box_follows_another_window_and_writes_only_when_it_is_clicked(user)
     assert written == ["false", "true", "true"]
 
 
-def test_a_forced_switch_is_ticked_and_says_why(user):
+def test_forced_switch_is_checked_and_says_why(user):
     def force(route):
         route.fulfill(json=route.fetch().json() | {"switch": {"on": True, "forced": True}})
 
@@ -206,7 +206,7 @@ def test_a_workflow_that_cannot_be_measured_says_why(user, edit, message):
 
 
 @pytest.mark.parametrize("note", ["bypassed", "the switch is off"])
-def test_a_measurement_says_when_the_workflow_does_not_run_as_measured(user, note):
+def test_measurement_warns_if_the_workflow_as_saved_is_not_accelerated(user, note):
     user.open(plain())
     if note == "bypassed":
         user.edit("bypass(/Speedup/)")
@@ -216,9 +216,9 @@ def test_a_measurement_says_when_the_workflow_does_not_run_as_measured(user, not
     assert note in user.panel().locator(".onediff-measured", has_text="A run took").inner_text()
 
 
-def test_the_assets_show_the_users_pictures_and_nothing_of_a_measurement(user):
+def test_measurement_adds_no_assets(user):
     def listed():
-        """The page's assets are the finished jobs that have something to show."""
+        """Returns the ids of the page's assets, which are the finished jobs that have a preview."""
         return [job["id"] for job in user.page.request.get("/api/jobs").json()["jobs"] if job.get("preview_output")]
 
     if not user.page.request.get("/api/jobs").ok:
@@ -244,7 +244,7 @@ def test_a_cancel_stops_the_whole_measurement(user, server):
     assert {run["status"]["status_str"] for run in runs} == {"error"}
 
 
-def test_a_failed_measurement_is_forgotten_at_the_next_run(user):
+def test_next_run_clears_a_failed_measurement(user):
     user.open(plain())
     user.edit("insert('Meddler', find('KSampler'), 'model'); set('Meddler', 'how', 'fail')")
     measure(user)

@@ -1,4 +1,4 @@
-"""DeepCache against a plain reference of the method, which runs every block of the stock UNet and swaps one tensor."""
+"""Compares DeepCache with a reference implementation that runs every block of the stock UNet and swaps one tensor."""
 
 import gc
 import weakref
@@ -33,7 +33,7 @@ class Node:
 
 
 class ReferenceDeepCache(Node):
-    """Caches steps `first` to `last`. The nth call of a step reuses what the nth call of the last whole step kept."""
+    """Caches steps `first` to `last`. The nth call of a step reuses the features of the last full step's nth call."""
 
     WIDGETS = ("interval", "depth", "first", "last", "also_whole")
 
@@ -60,7 +60,7 @@ class ReferenceDeepCache(Node):
             patches = options.get("patches", {})
             swapping = {"output_block_patch": [swap, *patches.get("output_block_patch", [])]}
             options = options | {"patches": patches | swapping}
-            if reuse:  # SAG's patch is in a skipped block, so its map is that of the last whole step.
+            if reuse:  # SAG's patch is in a skipped block, so its map comes from the last full step.
                 options["patches_replace"] = {}
             return executor(x, timesteps, context, y, control, options, **kwargs)
 
@@ -77,7 +77,7 @@ class TwoTiles(Node):
 
 
 class ScaleByPlace(Node):
-    """Depends on the numbers that the UNet gives its blocks and transformers."""
+    """Scales activations by block and transformer index, so that wrong indices change the result."""
 
     def edit(self, model):
         def patch(h, skip, options):
@@ -98,7 +98,7 @@ def _nodes(comfyui, monkeypatch):
 
 
 def workflow(tail, patches=(), family="sdxl", control=None, area=False, batch=1, **sampler):
-    """`tail` and `patches` are model nodes, as a class and its inputs."""
+    """Returns a sampling prompt. `tail` and `patches` list model nodes as pairs of class and inputs."""
     nodes = {
         "checkpoint": ("CheckpointLoaderSimple", {"ckpt_name": f"tiny_{family}.safetensors"}),
         "positive": ("CLIPTextEncode", {"text": "a cat", "clip": ["checkpoint", 1]}),
@@ -158,7 +158,7 @@ def report_of(result, engine):
     return report
 
 
-def assert_follows(comfyui, engine, cache=None, expected=None, **setting):
+def assert_matches_reference(comfyui, engine, cache=None, expected=None, **setting):
     cache = cache or {}
     found = comfyui.run(workflow(ours(engine, **cache), **setting), resample=True)
     # In half precision, rounding can flip a cell of SAG's mask, so there the reference runs on the same kernels.
@@ -204,34 +204,36 @@ SETTINGS = {
 
 
 @pytest.mark.parametrize("name", SETTINGS)
-def test_it_follows_the_reference(comfyui, name):
-    assert_follows(comfyui, "cuda", **SETTINGS[name])
+def test_deepcache_matches_the_reference(comfyui, name):
+    assert_matches_reference(comfyui, "cuda", **SETTINGS[name])
 
 
 @pytest.mark.parametrize("engine", ENGINES)
-def test_it_follows_the_reference_on_each_engine(comfyui, engine):
-    assert_follows(comfyui, engine, **SETTINGS["sag and controlnet"])
+def test_deepcache_matches_the_reference_on_each_engine(comfyui, engine):
+    assert_matches_reference(comfyui, engine, **SETTINGS["sag and controlnet"])
 
 
 @pytest.mark.parametrize("interval, layer, block, depth", [(2, 0, 0, 1), (5, 1, 1, 3), (3, 2, 2, 5)])
 def test_the_widgets_choose_the_steps_and_the_blocks(comfyui, interval, layer, block, depth):
     cache = {"interval": interval, "layer": layer, "block": block}
-    assert_follows(comfyui, "cuda", cache, {"interval": interval, "depth": depth}, control=1.0)
+    assert_matches_reference(comfyui, "cuda", cache, {"interval": interval, "depth": depth}, control=1.0)
 
 
-def test_steps_outside_the_range_run_whole(comfyui):
+def test_steps_outside_the_range_run_the_full_unet(comfyui):
     """The five steps lie at 0, 200, 400, 600 and 800."""
-    assert_follows(comfyui, "cuda", {"interval": 5, "start": 100, "end": 700}, {"interval": 5, "first": 1, "last": 3})
+    assert_matches_reference(
+        comfyui, "cuda", {"interval": 5, "start": 100, "end": 700}, {"interval": 5, "first": 1, "last": 3}
+    )
 
 
 @pytest.mark.parametrize("change", [{"patches": [shrink(1, 0.1)]}, {"control": 0.1}], ids=["shape", "controlnet"])
-def test_a_call_that_changes_runs_whole(comfyui, change):
-    assert_follows(comfyui, "cuda", expected={"also_whole": 1}, **change)
+def test_call_with_changed_inputs_runs_the_full_unet(comfyui, change):
+    assert_matches_reference(comfyui, "cuda", expected={"also_whole": 1}, **change)
 
 
-def test_cond_and_uncond_run_apart_keep_their_own_features_beside_sag_and_pag(comfyui, monkeypatch):
+def test_unbatched_cond_and_uncond_keep_separate_features_with_sag_and_pag(comfyui, monkeypatch):
     monkeypatch.setattr("comfy.samplers.can_concat_cond", lambda a, b: a is b)  # As when memory is short.
-    assert_follows(comfyui, "cuda", patches=[SAG, PAG], seed=2)
+    assert_matches_reference(comfyui, "cuda", patches=[SAG, PAG], seed=2)
 
 
 def test_interval_one_is_no_cache(comfyui):
@@ -257,7 +259,7 @@ def test_skipped_blocks_and_their_concatenations_do_not_run(comfyui, monkeypatch
     assert visited == [*whole, ("input", 0), ("input", 1), ("output", 4), ("output", 5)]
 
 
-def test_each_run_starts_afresh_and_leaves_no_tensor_behind(comfyui, monkeypatch):
+def test_each_run_starts_with_an_empty_cache_and_leaks_no_tensor(comfyui, monkeypatch):
     kept, features = [], shortcut.Features
 
     def watched(hidden, transformer_index):
@@ -281,14 +283,14 @@ def test_a_later_speed_up_node_without_the_booster_is_exact(comfyui):
     assert "DeepCache" not in report_of(found, "cuda").line()
 
 
-def test_it_stands_down_for_a_patch_that_may_count_blocks(comfyui):
+def test_deepcache_is_disabled_by_a_patch_that_may_count_blocks(comfyui):
     setting = {"patches": [("AfterMiddle", {})]}
     found = comfyui.run(workflow(ours("cuda"), **setting))
     assert distance(found, comfyui.run(workflow([], **setting))) < tolerance(found)
     assert NOT_APPLIED in report_of(found, "cuda").line() and NOT_APPLIED in found.statuses["model1"]
 
 
-def test_without_an_engine_it_says_that_it_is_not_applied(comfyui, monkeypatch):
+def test_deepcache_reports_not_applied_without_an_engine(comfyui, monkeypatch):
     for engine in backends.ENGINES.values():
         monkeypatch.setattr(type(engine), "why_unavailable", lambda *_: "there is none here")
     found = comfyui.run(workflow(ours("auto")))
@@ -305,6 +307,6 @@ def test_a_block_that_the_unet_lacks_is_an_error(comfyui, cache, message):
         comfyui.run(workflow(ours("cuda", **cache)))
 
 
-def test_a_full_card_does_not_turn_it_off(comfyui, monkeypatch):
+def test_deepcache_stays_on_when_vram_is_full(comfyui, monkeypatch):
     leave_no_room(monkeypatch, small_picture=True)
-    assert_follows(comfyui, "cuda")
+    assert_matches_reference(comfyui, "cuda")

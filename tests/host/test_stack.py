@@ -1,4 +1,4 @@
-"""The frames of a model call lie in one chunk, however deep its caller is."""
+"""Tests that a model call's frames fit in one chunk of CPython's frame stack, at any caller depth."""
 
 import resource
 
@@ -27,7 +27,7 @@ def most_page_faults(function):
     return max(counts)
 
 
-def test_no_depth_makes_each_layer_map_memory():
+def test_calls_cause_no_page_faults_at_any_stack_depth():
     if most_page_faults(model) < CALLS:
         pytest.skip("this Python does not map a chunk for each call")
     assert most_page_faults(in_one_chunk(model)) < CALLS / 10

@@ -1,4 +1,4 @@
-"""Which stage a node belongs to, how a run's time adds up, and the words for a measurement."""
+"""Tests stage classification, the per-stage time totals, and the wording of a measurement."""
 
 import pytest
 
@@ -32,7 +32,7 @@ def test_a_nodes_stage_follows_from_its_sockets(comfyui, class_type, takes, file
     assert stage_of(prompt, "it", {"Source": takes.split(), class_type: gives.split()}) == stage
 
 
-def test_the_stages_add_up_to_the_run_with_each_sampler_and_each_slow_node_apart():
+def test_stages_sum_to_the_run_time_with_separate_entries_for_samplers_and_slow_nodes():
     executions = [
         Execution("checkpoint", "loading", 2, []),
         Execution("base", "sampling", 5, [SPED_UP]),
@@ -60,5 +60,5 @@ def test_the_stages_add_up_to_the_run_with_each_sampler_and_each_slow_node_apart
         (2, 5, False, "Nothing was sped up, so any difference is noise."),
     ],
 )
-def test_a_measurement_gives_the_seconds_saved(ours, stock, is_sped_up, text):
-    assert measuring._answer(ours, stock, is_sped_up).text == text
+def test_measurement_reports_the_seconds_saved(ours, stock, is_sped_up, text):
+    assert measuring._comparison_line(ours, stock, is_sped_up).text == text

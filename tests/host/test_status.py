@@ -1,4 +1,4 @@
-"""The figures and the words of the status. tests/browser shows them in the page."""
+"""Tests the status's figures and wording. tests/browser checks how the page shows them."""
 
 from collections import Counter
 from dataclasses import replace
@@ -60,7 +60,7 @@ def test_the_share_counts_only_layers_and_calls_that_ran_in_graphs(replayed, fel
         ({"engine": "oneflow", "device": "cpu"}, "Not sped up", "OneFlow on a CPU is slower than stock."),
     ],
 )
-def test_a_line_starts_with_its_verdict_and_leaves_our_own_terms_to_the_details(changes, verdict, why):
+def test_headline_starts_with_the_verdict_and_internal_terms_appear_only_in_the_details(changes, verdict, why):
     report = replace(Report("UNet", "cuda", replays=1, replayed={"a", "b"}, work=WORK, step_seconds=[0.02]), **changes)
     headline, lines = wording.headline(report, "UNet in KSampler", 3.14), wording.explanation(report)
     assert headline.text == f"{verdict}: UNet in KSampler, which took 3.1 s (20 ms a step)"
@@ -70,7 +70,7 @@ def test_a_line_starts_with_its_verdict_and_leaves_our_own_terms_to_the_details(
     assert "%" in details and all(text.lower() in details for text in [*report.notes, *report.fallbacks])
 
 
-def test_blocks_of_which_only_parts_replayed_are_counted_as_that():
+def test_partly_replayed_blocks_are_counted_separately():
     report = Report("UNet", "cuda", replays=1, replayed={"a.big", "b.conv"}, reasons={Reason("x"): {"a", "b"}})
     assert report.block_counts() == "parts of 2/2 blocks in graphs, 0 built"
     report.replayed.add("c")
@@ -82,7 +82,7 @@ COUNTED = Counter()
 
 @custom_node
 def counted(vae):
-    """Counts each layer's multiplications with torch's hooks."""
+    """Counts each layer's multiply-accumulates with forward hooks."""
 
     def count(name, layer, given, made):
         tensor = given[0] if getattr(layer, "transposed", False) else made
@@ -95,7 +95,7 @@ def counted(vae):
 
 
 @pytest.mark.parametrize("name", ["ace_vae", "taesd"])
-def test_the_share_of_a_found_vae_is_near_that_of_its_counted_multiplications(rig, name):
+def test_work_share_of_a_discovered_vae_matches_its_counted_macs(rig, name):
     from onediff_comfy.runner.standins.zoo.nodes import NODES
 
     def decoded(step):
@@ -114,7 +114,7 @@ def test_the_share_of_a_found_vae_is_near_that_of_its_counted_multiplications(ri
 
 
 @pytest.mark.parametrize("method", ["forward", "decode", "encode"])
-def test_the_estimate_of_each_layers_work_agrees_with_torchs_count(comfyui, method):
+def test_per_layer_work_estimate_matches_torchs_flop_counter(comfyui, method):
     import nodes
 
     model, _, vae = nodes.CheckpointLoaderSimple().load_checkpoint("tiny_sdxl.safetensors")
@@ -141,7 +141,7 @@ def without_first_block(model):
     return model
 
 
-def test_a_replaced_block_costs_its_share_and_the_status_names_its_source(rig):
+def test_replaced_block_reduces_the_work_share_and_the_status_names_its_source(rig):
     (run,) = rig.follows(picture(FAST, without_first_block), baseline=picture(), in_graphs=False)
     layers = dict(run.unet.work["forward"])
     lost = sum(amount for path, amount in layers.items() if path.startswith("input_blocks.1.0."))
@@ -186,7 +186,7 @@ def test_steps_in_which_any_model_built_are_not_timed(monkeypatch):
     ]
 
 
-def test_only_a_run_that_builds_reports_time_for_it(rig):
+def test_only_a_run_that_builds_reports_build_time(rig):
     first, second = rig.follows(picture(FAST), picture(FAST, seed=2))
     assert first.unet.build_seconds > 0 == second.unet.build_seconds
     assert len(second.unet.step_seconds) == 2 and second.unet.calls >= 3
@@ -208,7 +208,7 @@ def something_else():
 @pytest.mark.parametrize(
     ("speedup", "socket"), [("ModelSpeedup", "model"), ("VaeSpeedup", "vae"), ("ControlnetSpeedup", "control_net")]
 )
-def test_another_packs_object_on_our_socket_passes_through_without_blaming_comfyui(rig, speedup, socket):
+def test_unknown_object_on_our_socket_passes_through_without_blaming_comfyui(rig, speedup, socket):
     run = rig.ours(getattr(node, speedup)(**{socket: something_else()}))
     assert type(run.value) is object and " is not " in run.statuses[0] and "lacks" not in run.statuses[0]
 

@@ -1,4 +1,4 @@
-"""The sentences that the page shows for reasons, read from the source."""
+"""Checks the user-facing summaries of fallback reasons, by parsing the source."""
 
 import ast
 import re
@@ -7,8 +7,8 @@ from onediff_comfy.graph import fallback
 from onediff_comfy.runner.locate import PACK
 
 LAYERS = ("graph", "register_comfy", "engines", "deploy", "host")
-NEVER_ALONE = {"engines/oneflow/support.py"}
-"""Its reasons reach the user only inside an error."""
+ONLY_IN_ERRORS = {"engines/oneflow/support.py"}
+"""Files whose reasons reach the user only inside an error message, and so need no summary."""
 
 
 def calls():
@@ -28,17 +28,17 @@ def summary_of(call):
     return next(iter(call.args[1:] if call.func.id == "Note" else given), None)
 
 
-def test_a_reason_with_a_remedy_and_untrusted_code_are_put_into_a_users_words():
-    wanting = [
+def test_reasons_with_a_remedy_or_for_untrusted_code_have_a_summary():
+    missing = [
         (file, call.lineno)
         for file, call in calls()
-        if file not in NEVER_ALONE and (len(call.args) > 1 or call.func.id == "Untrusted")
+        if file not in ONLY_IN_ERRORS and (len(call.args) > 1 or call.func.id == "Untrusted")
         if not (summary_of(call) or any(keyword.arg == "pack" for keyword in call.keywords))
     ]
-    assert wanting == []
+    assert missing == []
 
 
-def test_no_summary_uses_our_own_terms_or_advises_doing_without_a_loader_or_saved_vram():
+def test_no_summary_uses_internal_terms_or_advises_dropping_a_loader_or_lowvram():
     texts = [text for name, text in vars(fallback).items() if name.isupper()]
     for summary in filter(None, (summary_of(call) for _, call in calls())):
         texts.append("".join(part.value for part in ast.walk(summary) if isinstance(part, ast.Constant)))

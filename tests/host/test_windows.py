@@ -1,4 +1,4 @@
-"""Imitations of Windows' memory limits and of portable Python. Nothing here runs on Windows itself."""
+"""Tests with mocks of Windows' memory limits and of portable Python. Nothing here runs on Windows itself."""
 
 import contextlib
 import ctypes
@@ -19,7 +19,7 @@ MB = 1 << 20
 
 
 def unavailable_mib(budget, nvml_free, nvml_fault=None):
-    """CUDA reports 2,000 MiB free, and dynamic VRAM has 5,000 in use."""
+    """Returns `headroom.unavailable` in MiB, when CUDA reports 2,000 MiB free and dynamic VRAM uses 5,000."""
     from comfy.cli_args import args
 
     def open_adapter(adapter):
@@ -71,19 +71,19 @@ def unavailable_mib(budget, nvml_free, nvml_fault=None):
         pytest.param(8000, 0, 2512, id="already evicting"),
     ],
 )
-def test_we_stay_below_what_dynamic_vram_evicts_against(comfyui, budget, nvml_free, unavailable):
+def test_headroom_stays_below_the_eviction_threshold_of_dynamic_vram(comfyui, budget, nvml_free, unavailable):
     assert unavailable_mib(budget, nvml_free) == unavailable
     assert list(map(ctypes.sizeof, (headroom._Adapter, headroom._VideoMemory, nvml._Memory))) == [12, 56, 24]
 
 
 @pytest.mark.parametrize("fault", ["library", "card", "query", "flag"])
-def test_nvml_sets_no_limit_where_dynamic_vram_goes_without_it(comfyui, fault):
+def test_nvml_is_ignored_when_dynamic_vram_ignores_it(comfyui, fault):
     assert unavailable_mib(7000, 900, fault) == 512
 
 
 @pytest.mark.gpu
-def test_nvml_reads_the_card_that_torch_uses():
-    """On Linux, CUDA's figure is for the whole card too. The tolerance allows for other tests' allocations."""
+def test_nvml_reads_the_gpu_that_torch_uses():
+    """On Linux, CUDA also reports the whole GPU's free memory. The tolerance allows for other tests' allocations."""
     device = torch.device("cuda", torch.cuda.current_device())
     free, _ = torch.cuda.mem_get_info(device)
     assert nvml.free_memory(device) == pytest.approx(free, abs=1024 * MB)
@@ -103,7 +103,7 @@ print(Trust().untrusted("/ComfyUI/custom_nodes/other/contextlib.py"))
 
 
 @pytest.mark.parametrize("compiled_as", ["contextlib.py", r"D:\build\Lib\contextlib.py"])
-def test_a_zipped_contextlib_is_trusted_and_no_packs_file_of_that_name(tmp_path, compiled_as):
+def test_zipped_contextlib_is_trusted_but_a_packs_file_of_that_name_is_not(tmp_path, compiled_as):
     with zipfile.ZipFile(tmp_path / "python.zip", "w") as archive:
         archive.write(py_compile.compile(contextlib.__file__, tmp_path / "code", compiled_as), "contextlib.pyc")
     command = [sys.executable, "-c", ZIPPED_CONTEXTLIB, PACK / "__main__.py"]

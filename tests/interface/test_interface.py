@@ -85,8 +85,8 @@ def test_the_backends_are_registered():
 
 
 @pytest.mark.parametrize("saved", sorted(Path(__file__).with_name("version_1").glob("*.ui.json")), ids=lambda p: p.name)
-def test_a_workflow_of_format_version_1_opens_with_every_value_in_its_place(comfyui, saved):
-    """Each file has the inputs that it gave our nodes when it was saved beside it."""
+def test_version_1_workflow_keeps_every_widget_value(comfyui, saved):
+    """Each `.inputs.json` holds the inputs that its workflow gave our nodes when it was saved."""
     wanted = json.loads(saved.with_name(saved.name.replace(".ui.", ".inputs.")).read_text())
     prompt = comfyui.prompt(saved)
     assert wanted and wanted.keys() == {key for key, node in prompt.items() if node["class_type"] in comfyui.our_nodes}

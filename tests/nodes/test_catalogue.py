@@ -1,4 +1,4 @@
-"""The interface that saved workflows depend on, and the help that goes with each node."""
+"""Pins the node interface that saved workflows depend on, and checks each node's help."""
 
 import pytest
 
@@ -49,7 +49,7 @@ def ours(comfyui):
 
 
 def help_page(name):
-    """A page has a folder when its name would differ from another's only in case."""
+    """Returns a node's help page, which is in a folder if its name differs from another's only in case."""
     folder = [path for path in HELP.iterdir() if path.name == name]
     return folder[0] / "en.md" if folder else HELP / f"{name}.md"
 

@@ -1,4 +1,4 @@
-"""Show Image Difference and Compare Model Weights."""
+"""Tests the nodes Show Image Difference and Compare Model Weights."""
 
 import numpy
 import pytest
@@ -22,7 +22,7 @@ def image_diff(color, width=16, **widgets):
     }
 
 
-def test_ssim_equals_scikit_images():
+def test_ssim_matches_scikit_image():
     first = torch.linspace(0, 1, 16 * 20 * 3).reshape(16, 20, 3)
     second = (first * 40).sin().abs() * 0.2 + first * 0.8
     # From structural_similarity(first, second, channel_axis=2, data_range=1) in scikit-image 0.25.

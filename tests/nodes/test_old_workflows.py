@@ -1,4 +1,4 @@
-"""Workflows as onediff's releases saved them."""
+"""Tests workflows in the forms that onediff's releases saved."""
 
 import pytest
 
@@ -12,7 +12,7 @@ CHECKPOINT = "tiny_sdxl.safetensors"
 
 @pytest.fixture
 def old(comfyui):
-    """A node whose widget values were saved as a bare list."""
+    """Returns a function that builds a node from widget values saved as a bare list."""
 
     def old(class_type, values, **links):
         node = comfyui.prompt({"nodes": [{"id": 1, "type": class_type, "widgets_values": values}]})["1"]
@@ -24,7 +24,7 @@ def old(comfyui):
 
 @pytest.fixture
 def workflow(old):
-    """Samples with the nodes named `model`, `control_net` and `vae`, which the test may replace."""
+    """A workflow that samples with the nodes `model`, `control_net` and `vae`, which a test may replace."""
     return {
         "checkpoint": old("CheckpointLoaderSimple", [CHECKPOINT]),
         "loader": old("ControlNetLoader", ["tiny_controlnet.safetensors"]),
@@ -55,7 +55,7 @@ def assert_stock_latent(comfyui, result):
     assert relative_error(result.latents[0], stock.latents[0]) < (5e-2 if has_gpu() else 1e-4)
 
 
-def test_nodes_whose_job_is_gone_pass_through_and_say_so(comfyui, old, workflow):
+def test_obsolete_nodes_pass_their_inputs_through_and_say_so(comfyui, old, workflow):
     workflow |= {
         "batch": old("BatchSizePatcher", [], model=["model", 0], latent_image=["empty", 0]),
         "size": old("ResolutionSpeedupChecker", [], samples=["sampler", 0]),
@@ -157,7 +157,7 @@ def test_built_in_deep_cache_equals_the_booster(comfyui, old, workflow):
         ([CHECKPOINT, "disable", "enable", 3, 0, 1, 600, 500], r"start_step \(600\) is after its end_step \(500\)"),
     ],
 )
-def test_inputs_that_matter_are_still_checked(comfyui, old, workflow, values, message):
+def test_inputs_that_are_not_ignored_are_still_validated(comfyui, old, workflow, values, message):
     workflow["model"] = old("OneDiffDeepCacheCheckpointLoaderSimple", values)
     with pytest.raises(RunnerError, match=message):
         comfyui.run(workflow)

@@ -1,4 +1,4 @@
-"""The rewrites behind `run --accelerate` and "Measure against stock"."""
+"""Tests the prompt rewrites behind `run --accelerate` and "Measure against stock"."""
 
 import json
 import shutil
@@ -53,7 +53,7 @@ def test_a_measurement_follows_a_model_through_pipes_and_runs_no_saving_node(out
     assert notes == []
 
 
-def test_a_measurement_goes_round_a_saving_node_that_hands_on_and_names_one_that_must_run(outputs):
+def test_measurement_bypasses_a_pass_through_save_node_and_names_an_output_node_that_must_run(outputs):
     prompt = {
         "load": node("CheckpointLoaderSimple"),
         "fast": node("VaeSpeedup", vae=["load", 2]),

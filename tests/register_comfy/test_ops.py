@@ -1,4 +1,4 @@
-"""Each built-in converter against torch, inside a real OneFlow graph."""
+"""Compares each built-in converter with torch, inside a real OneFlow graph."""
 
 import subprocess
 import sys
@@ -134,7 +134,7 @@ def test_every_converter_has_a_case():
 
 @pytest.mark.oneflow
 @pytest.mark.parametrize("reason", REFUSED)
-def test_what_oneflow_cannot_do_is_refused_with_the_reason(reason):
+def test_unsupported_ops_fall_back_with_the_reason(reason):
     with pytest.raises(Fallback, match=reason):
         on_oneflow(REFUSED[reason], *seeded(IMAGE))
 
@@ -156,7 +156,7 @@ def test_resizing_picks_the_same_pixels_as_torch(mode):
 
 
 @pytest.mark.oneflow
-def test_one_decorated_function_teaches_an_operation(own_registry):
+def test_register_op_adds_a_converter(own_registry):
     assert not ops.is_registered(torch.hypot)
 
     @register_op(torch.hypot, torch.Tensor.hypot)
@@ -176,7 +176,7 @@ def test_a_later_converter_replaces_the_one_in_a_cached_graph(own_registry):
 
 
 @pytest.mark.parametrize("arguments", [(), ("hypot",)])
-def test_register_op_wants_callables(arguments):
+def test_register_op_requires_callables(arguments):
     with pytest.raises(TypeError, match="torch callables"):
         register_op(*arguments)
 

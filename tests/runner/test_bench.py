@@ -27,7 +27,7 @@ UNET, VAE = "model.diffusion_model.input_blocks.0.0.weight", "first_stage_model.
 
 @pytest.fixture
 def checkpoints(comfyui, monkeypatch, tmp_path):
-    """An empty folder in the place of the user's checkpoints."""
+    """Replaces the user's checkpoint folder with an empty one."""
     import folder_paths
 
     for kind in ("checkpoints", "loras"):
@@ -54,7 +54,7 @@ def run_bench(comfyui, checkpoints, monkeypatch, capsys):
     return lambda *arguments: (main(["bench", *arguments]), capsys.readouterr().out)
 
 
-def test_it_times_the_users_checkpoint_and_compares_every_queue(run_bench, comfyui, checkpoints, caplog):
+def test_bench_times_the_users_checkpoint_and_compares_every_prompt(run_bench, comfyui, checkpoints, caplog):
     shutil.copy(comfyui.stand_in("tiny_sdxl.safetensors"), checkpoints / "my model.safetensors")
 
     status, out = run_bench("--json", "--checkpoint", "my model.safetensors")
@@ -71,7 +71,7 @@ def test_it_times_the_users_checkpoint_and_compares_every_queue(run_bench, comfy
 
 
 @pytest.mark.parametrize("has_engine", [True, False])
-def test_it_prints_a_ratio_only_where_something_ran_through_us(run_bench, monkeypatch, has_engine):
+def test_bench_prints_a_ratio_only_if_something_replayed(run_bench, monkeypatch, has_engine):
     if not has_engine:
         monkeypatch.setattr(backends.ENGINES["cuda"], "why_unavailable", lambda device, dtype: "there is no GPU")
     _, out = run_bench("--stand-ins", "tiny")
@@ -79,13 +79,13 @@ def test_it_prints_a_ratio_only_where_something_ran_through_us(run_bench, monkey
     assert len(ratios) == 6 and all(float(ratio) > 0 if has_engine else ratio == "both stock" for ratio in ratios)
 
 
-def test_a_wrong_picture_fails_it_even_where_the_latents_agree(run_bench, monkeypatch):
+def test_bench_fails_on_a_wrong_image_even_if_the_latents_agree(run_bench, monkeypatch):
     monkeypatch.setattr(vae, "stock_layout", torch.neg)
     status, out = run_bench("--stand-ins", "tiny")
     assert status == 1 and "do not give the same picture" in out
 
 
-def test_it_prefers_a_whole_sdxl_checkpoint_and_else_takes_a_stand_in(checkpoints):
+def test_bench_prefers_a_complete_sdxl_checkpoint_and_falls_back_to_a_stand_in(checkpoints):
     import folder_paths
 
     from onediff_comfy.runner.bench.checkpoint import choose
@@ -109,7 +109,7 @@ def test_it_prefers_a_whole_sdxl_checkpoint_and_else_takes_a_stand_in(checkpoint
             choose(name, on_gpu=True)
 
 
-def test_a_side_arrives_from_its_process_unchanged(tmp_path):
+def test_side_result_survives_save_and_load(tmp_path):
     latents = [numpy.array([[0.1, numpy.nan], [numpy.inf, 3]], numpy.float32).T, numpy.zeros(3, numpy.float32)]
     picture = numpy.arange(24, dtype=numpy.uint8).reshape(1, 3, 2, 4).transpose(0, 2, 3, 1)
     queue = Timing(1.5, 2.5, {"base": 1.0}, 3, ["größer"], latents, picture, frozenset(["UNet", "VAE"]))
@@ -117,7 +117,7 @@ def test_a_side_arrives_from_its_process_unchanged(tmp_path):
 
     assert exchange.load(tmp_path) is None
     exchange.save(sent, tmp_path)
-    assert repr(exchange.load(tmp_path).transformer) == repr(sent.transformer)  # It shows the arrays' types.
+    assert repr(exchange.load(tmp_path).transformer) == repr(sent.transformer)  # `repr` includes the arrays' dtypes.
     numpy.testing.assert_equal(dataclasses.asdict(exchange.load(tmp_path)), dataclasses.asdict(sent))
 
 
@@ -127,7 +127,7 @@ def test_a_side_that_cannot_start_gives_one_message(monkeypatch, capsys):
     assert "--no-such-flag" in capsys.readouterr().err.splitlines()[-1]
 
 
-def test_a_clone_prints_a_table_that_says_what_did_not_run(tmp_path):
+def test_bench_from_a_clone_prints_a_table_that_says_what_ran_as_stock(tmp_path):
     environment = os.environ | {"PYTHONPATH": without(tmp_path, *NOT_IN_COMFYUI, "oneflow")}
     command = [sys.executable, PACK, "bench", "--stand-ins=tiny"]
     done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)

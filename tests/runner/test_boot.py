@@ -1,4 +1,4 @@
-"""The runner's flags, on the real ComfyUI's parser with the flags of later versions added."""
+"""Checks the runner's flags against ComfyUI's real parser, extended with the flags of later versions."""
 
 import json
 import os

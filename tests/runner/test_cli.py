@@ -1,4 +1,4 @@
-"""The commands, on the ComfyUI that the tests share. test_installed.py runs them in processes of their own."""
+"""Tests the commands in the shared ComfyUI. test_installed.py runs them in subprocesses."""
 
 import contextlib
 import importlib.util
@@ -18,7 +18,7 @@ SMALL = [f"--set={value}" for value in ("KSampler.steps=2", "EmptyLatentImage.wi
 
 @pytest.fixture
 def cli(comfyui, prompt, monkeypatch, tmp_path, capsys):
-    """Runs a command line in a folder where `workflow.json` holds the `prompt` fixture as it then is."""
+    """Returns a function that runs a command, after writing the current `prompt` fixture to `workflow.json`."""
     for command in (run, doctor):
         monkeypatch.setattr(command, "Headless", lambda *args, **kwargs: comfyui)
     monkeypatch.chdir(tmp_path)
@@ -111,12 +111,12 @@ def test_broken_json_is_named(cli, tmp_path):
     assert done.status == 1 and "broken.json: not valid JSON" in done.err
 
 
-def test_a_named_workflow_gets_no_stand_ins_unasked(cli):
+def test_named_workflow_gets_no_stand_ins_by_default(cli):
     done = cli("run", str(run.OUR_WORKFLOW))
     assert done.status == 1 and "sd_xl_base_1.0.safetensors is not in" in done.err
 
 
-def test_stand_ins_follow_the_family_and_keep_the_proportions(cli, prompt):
+def test_stand_ins_match_the_model_family_and_keep_the_aspect_ratio(cli, prompt):
     prompt["checkpoint"]["inputs"]["ckpt_name"] = "v1-5-pruned-emaonly.ckpt"
     prompt["picture"]["inputs"]["image"] = "absent.png"
     prompt["vae"] = {"class_type": "VAELoader", "inputs": {"vae_name": "absent.safetensors"}}
@@ -173,7 +173,7 @@ def test_sigterm_unwinds_so_that_the_process_cleans_up(cli, monkeypatch, tmp_pat
 @pytest.mark.parametrize(
     "prefix", ["", ".", "..", "a/", "a/../b", "/etc/x", "a\0b", "\udc80", "\ud800", "x" * 300, "a\nb"], ids=ascii
 )
-def test_an_odd_prefix_saves_inside_the_output_folder_or_is_a_message(cli, prompt, tmp_path, prefix):
+def test_unusual_prefix_saves_inside_the_output_folder_or_gives_an_error(cli, prompt, tmp_path, prefix):
     prompt.clear()
     prompt["1"] = {"class_type": "EmptyImage", "inputs": {"width": 8, "height": 8, "batch_size": 1, "color": 0}}
     prompt["2"] = {"class_type": "SaveImage", "inputs": {"images": ["1", 0], "filename_prefix": prefix}}
@@ -220,7 +220,7 @@ def test_loras_and_upscalers_get_stand_ins_that_take_effect(cli, prompt, caplog)
     assert "not loaded" not in caplog.text and "no effect" not in caplog.text
 
 
-def test_a_file_that_is_no_lora_is_named(cli, comfyui, prompt, caplog):
+def test_warning_names_a_file_that_is_not_a_lora(cli, comfyui, prompt, caplog):
     path = shutil.copy(comfyui.stand_in("tiny_upscaler_x2.safetensors"), comfyui.models / "loras" / "x.safetensors")
     with_lora(prompt, path.name)
     cli("run", "workflow.json")
@@ -228,7 +228,7 @@ def test_a_file_that_is_no_lora_is_named(cli, comfyui, prompt, caplog):
     assert "The file x.safetensors of node lora has no effect" in caplog.text
 
 
-def test_a_picture_carries_the_workflow_that_made_it_and_hands_it_on(cli, comfyui, tmp_path):
+def test_image_embeds_the_workflow_that_produced_it_and_can_be_rerun(cli, comfyui, tmp_path):
     document, source = json.loads(run.OUR_WORKFLOW.read_text("utf-8")), "page.json"
     for node in document["nodes"]:
         node["mode"] = 4 if node["type"] in comfyui.our_nodes else 0  # Bypassed, so that nothing is built.

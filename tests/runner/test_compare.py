@@ -5,7 +5,7 @@ from onediff_comfy.runner.compare import compare, relative_error, without_nodes
 from onediff_comfy.runner.errors import RunnerError
 
 
-def test_taking_our_nodes_out_gives_the_stock_workflow(comfyui, prompt):
+def test_removing_our_nodes_gives_the_stock_workflow(comfyui, prompt):
     ours = comfyui.prompt(prompt)
     ours["checkpoint"]["class_type"] = "OneDiffCheckpointLoaderSimple"
     ours["checkpoint"]["inputs"].update(vae_speedup="enable", engine="auto")
@@ -35,18 +35,18 @@ def test_latents_are_paired_by_node(comfyui, prompt):
     )
 
 
-def test_there_must_be_a_sampler(comfyui, prompt):
+def test_compare_requires_a_sampler(comfyui, prompt):
     prompt["decode"]["inputs"]["samples"] = ["empty", 0]
     with pytest.raises(RunnerError, match="nothing to compare"):
         compare(comfyui, prompt)
 
 
-def test_nan_cannot_pass_for_a_small_error():
+def test_relative_error_of_nan_is_infinite():
     assert relative_error(torch.tensor([float("nan")]), torch.ones(1)) == float("inf")
 
 
 class Detailer:
-    """Samples inside itself and returns a picture."""
+    """Imitates a detailer, which samples internally and returns an image."""
 
     RETURN_TYPES = ("IMAGE",)
     FUNCTION = "detail"

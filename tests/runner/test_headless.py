@@ -12,7 +12,7 @@ from onediff_comfy.runner.headless import Headless
 
 
 class Act:
-    """An output node that does what its text says."""
+    """An output node that raises, cancels or shows its text, depending on that text."""
 
     RETURN_TYPES = ()
     FUNCTION = "act"
@@ -63,7 +63,7 @@ def test_a_second_run_repeats_only_what_changed(comfyui, prompt):
     assert again.latents[0].equal(first.latents[0])
 
 
-def test_free_memory_lets_go_of_the_models(comfyui, prompt):
+def test_free_memory_releases_the_models(comfyui, prompt):
     model = weakref.ref(comfyui.run(prompt).output("checkpoint").model)
     gc.collect()
     assert model() is not None
@@ -189,7 +189,7 @@ def test_a_run_that_stops_leaves_no_dead_model_entry(comfyui, prompt, monkeypatc
         ("controlnet", "controlnet", "tiny_lora"),
     ],
 )
-def test_a_damaged_or_mistaken_model_file_is_named(comfyui, prompt, node, folder, content):
+def test_damaged_or_wrong_kind_of_model_file_is_named(comfyui, prompt, node, folder, content):
     from safetensors.torch import load_file, save_file
 
     path, whole = comfyui.models / folder / f"my-{content}.safetensors", comfyui.stand_in("tiny_sdxl.safetensors")

@@ -1,4 +1,4 @@
-"""The pack as users install it, each time in a process of its own."""
+"""Tests the pack as users install it, each time in a subprocess."""
 
 import json
 import os
@@ -95,7 +95,7 @@ def test_a_node_that_fails_gives_one_message_and_no_traceback(prompt, tmp_path):
     )
 
 
-def test_a_clone_in_custom_nodes_uses_that_comfyui_and_leaves_it_as_it_was(tmp_path):
+def test_clone_in_custom_nodes_uses_that_comfyui_and_does_not_modify_it(tmp_path):
     host = copy_comfyui(tmp_path / "Comfy UI")
     pack = copy_pack(host / "custom_nodes" / "any-name.1")
     for name in ("onediff_comfy_nodes", "onediff_comfy_nodes.disabled"):
@@ -117,7 +117,7 @@ def test_a_clone_in_custom_nodes_uses_that_comfyui_and_leaves_it_as_it_was(tmp_p
 
 @pytest.fixture
 def registry_package(tmp_path):
-    """What `comfy node publish` packs, in the `custom_nodes` of a folder that holds no ComfyUI yet."""
+    """Returns the files that `comfy node publish` packs, in the `custom_nodes` of a folder with no ComfyUI yet."""
     pack = copy_pack(tmp_path / "Comfy UI" / "custom_nodes" / "onediff-comfy")
     ignored = pathspec.GitIgnoreSpec.from_lines((PACK / ".comfyignore").read_text().splitlines())
     for name in ignored.match_files(files(pack)):
@@ -184,7 +184,7 @@ def test_another_pack_can_test_itself_as_the_manual_says(site, tmp_path):
     assert "1 passed" in call(sys.executable, "-m", "pytest", "--confcutdir=tests", "tests", cwd=pack, PYTHONPATH=site)
 
 
-def test_importing_the_runner_leaves_the_allocator_to_comfyui(site, tmp_path):
+def test_importing_the_runner_does_not_import_torch(site, tmp_path):
     code = "import sys, onediff_comfy.runner.cli, onediff_comfy.runner.pytest_plugin; print('torch' in sys.modules)"
     assert call(sys.executable, "-c", code, cwd=tmp_path, PYTHONPATH=site) == "False\n"
 
@@ -199,5 +199,5 @@ def test_the_wheel_and_the_lock_agree(site):
     assert "onediff" in [wanted.name for wanted in declared if not wanted.marker]
 
 
-def test_installing_into_comfyui_brings_no_package():
+def test_requirements_txt_installs_no_package():
     assert all(line.startswith("#") for line in (PACK / "requirements.txt").read_text().splitlines())

@@ -11,7 +11,7 @@ def comfyui_folder(folder, version="0.33.0"):
     return folder
 
 
-def test_the_argument_beats_the_variable_which_beats_the_host(tmp_path, monkeypatch):
+def test_argument_overrides_the_variable_which_overrides_the_enclosing_comfyui(tmp_path, monkeypatch):
     named, variable, host = (comfyui_folder(tmp_path / name) for name in "abc")
     monkeypatch.setattr(locate, "PACK", host / "custom_nodes" / "any name")
     monkeypatch.setenv("COMFYUI_DIR", str(variable))
@@ -31,7 +31,7 @@ def test_an_old_comfyui_is_refused(tmp_path):
         locate.find_comfyui(comfyui_folder(tmp_path / "old", "0.3.9"))
 
 
-def test_the_gpu_is_judged_as_torch_judges_it():
+def test_has_gpu_agrees_with_torch():
     import torch
 
     assert locate.has_gpu() == torch.cuda.is_available()

@@ -1,4 +1,4 @@
-"""The download runs pip, against a folder of wheels."""
+"""Tests the pinned ComfyUI's download, with pip reading a local folder of wheels."""
 
 import hashlib
 import zipfile
@@ -35,23 +35,23 @@ def contents(folder):
     return {path.relative_to(folder).as_posix(): path.read_text() for path in folder.rglob("*") if path.is_file()}
 
 
-WHOLE = {"main.py": "print('main')", "comfy/ops.py": "print('ops')"}
+INTACT = {"main.py": "print('main')", "comfy/ops.py": "print('ops')"}
 
 
-def test_damaged_files_heal_without_another_download(pin, wheel):
+def test_damaged_files_are_restored_without_another_download(pin, wheel):
     folder = pinned_copy(pin)
-    assert contents(folder) == WHOLE
+    assert contents(folder) == INTACT
 
     wheel.unlink()
     (folder / "main.py").write_text("print('mean')")
     (folder / "comfy" / "ops.py").unlink()
-    assert contents(pinned_copy(pin)) == WHOLE
+    assert contents(pinned_copy(pin)) == INTACT
 
 
-def test_half_a_download_is_fetched_again(pin, wheel, tmp_path):
+def test_truncated_download_is_fetched_again(pin, wheel, tmp_path):
     (tmp_path / "cache").mkdir()
     (tmp_path / "cache" / "comfyui-9.9.zip").write_bytes(wheel.read_bytes()[:100])
-    assert contents(pinned_copy(pin)) == WHOLE
+    assert contents(pinned_copy(pin)) == INTACT
 
 
 def test_a_download_with_another_hash_is_not_unpacked(pin, tmp_path):
@@ -60,7 +60,7 @@ def test_a_download_with_another_hash_is_not_unpacked(pin, tmp_path):
     assert not list((tmp_path / "cache").rglob("*.py"))
 
 
-def test_a_failed_download_gives_the_cause_and_a_way_round(pin, wheel):
+def test_failed_download_gives_the_cause_and_a_workaround(pin, wheel):
     wheel.unlink()
     with pytest.raises(RunnerError, match=r"No matching distribution.*--comfyui"):
         pinned_copy(pin)

@@ -45,7 +45,7 @@ def test_links_out_of_the_folder_are_not_followed(tmp_path):
     assert not list(elsewhere.iterdir())
 
 
-def test_a_file_is_no_output_folder(tmp_path):
+def test_output_folder_below_a_file_is_rejected(tmp_path):
     write(tmp_path / "file", "")
     with pytest.raises(RunnerError, match="cannot write to the output folder"):
         check_writable(tmp_path / "file" / "out")
@@ -58,7 +58,7 @@ def test_a_path_that_is_too_long_is_refused_before_the_run(tmp_path, name):
     assert not list(tmp_path.iterdir())
 
 
-def test_a_full_disk_leaves_no_part_of_a_file_and_loses_none(tmp_path, monkeypatch):
+def test_full_disk_leaves_no_partial_file_and_loses_no_file(tmp_path, monkeypatch):
     def copy_half(source, target, **_):
         Path(target).write_text("ne")
         raise OSError(errno.ENOSPC, "No space left on device")

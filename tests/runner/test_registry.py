@@ -1,11 +1,14 @@
-"""What ComfyUI's own reader makes of pyproject.toml."""
+"""Checks pyproject.toml with ComfyUI's own config parser."""
 
 from onediff_comfy.runner.locate import OLDEST_COMFYUI, PACK
 from onediff_comfy.runner.pinned import COMFYUI
 
 
 def test_the_front_end_finds_no_conflict_on_any_machine(comfyui):
-    """It compares accelerators with "CUDA", "ROCm" and the like, which no classifier equals, and takes none as all."""
+    """The front end compares accelerators with names such as "CUDA", which no classifier equals.
+
+    An empty list means any.
+    """
     from comfy_config.config_parser import extract_node_configuration
 
     project = extract_node_configuration(str(PACK)).project

@@ -22,7 +22,7 @@ def test_a_shipped_workflow_gives_the_stock_latent(comfyui, path):
         small = {"steps": 2, "width": 128, "height": 128, "lora_name": "a.safetensors"}
         node["inputs"].update({name: value for name, value in small.items() if name in node["inputs"]})
         if "cache_interval" in node["inputs"]:
-            node["inputs"]["cache_interval"] = 1  # DeepCache is lossy at any other.
+            node["inputs"]["cache_interval"] = 1  # DeepCache is lossy at any other interval.
 
     ours = comfyui.run(prompt)
     stock = comfyui.run(without_nodes(prompt, comfyui.our_nodes, comfyui.object_info()))

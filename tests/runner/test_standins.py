@@ -27,7 +27,7 @@ def latent(comfyui, prompt):
         ("sd2", "BaseModel"),
     ],
 )
-def test_a_family_loads_whole_and_samples(comfyui, prompt, caplog, family, host_class):
+def test_family_loads_without_missing_weights_and_samples(comfyui, prompt, caplog, family, host_class):
     comfyui.free_memory()
     prompt["checkpoint"]["inputs"]["ckpt_name"] = f"tiny_{family}.safetensors"
     prompt["controlnet"]["inputs"]["control_net_name"] = (
@@ -65,7 +65,7 @@ def test_svd_samples_frames(comfyui, caplog):
         ("apply", "image", ["blank", 0]),
     ],
 )
-def test_every_input_moves_the_latent_so_that_dropping_it_would_show(comfyui, prompt, node, name, value):
+def test_every_input_affects_the_latent(comfyui, prompt, node, name, value):
     prompt["blank"] = {"class_type": "EmptyImage", "inputs": {"width": 64, "height": 64, "batch_size": 1, "color": 0}}
     before = latent(comfyui, prompt)
     prompt[node]["inputs"][name] = value
@@ -82,7 +82,7 @@ def test_every_input_moves_the_latent_so_that_dropping_it_would_show(comfyui, pr
         ("full_sd2", "model.", 865_910_724),
     ],
 )
-def test_full_size_is_the_size_of_the_real_model(comfyui, name, prefix, parameters):
+def test_full_size_stand_in_has_the_real_parameter_count(comfyui, name, prefix, parameters):
     from onediff_comfy.runner.standins.weights import shapes_of
 
     shapes = shapes_of(standins.parse(f"{name}.safetensors"))
@@ -90,7 +90,7 @@ def test_full_size_is_the_size_of_the_real_model(comfyui, name, prefix, paramete
 
 
 @pytest.mark.parametrize("family", ["sdxl", "ssd1b", "refiner", "sd15", "sd2", "svd"])
-def test_a_real_file_of_the_same_shape_is_still_taken_for_the_real_thing(comfyui, family):
+def test_real_file_of_the_same_shape_is_not_detected_as_a_stand_in(comfyui, family):
     import comfy.model_detection
     import comfy.supported_models
     import torch
@@ -115,14 +115,14 @@ def empty_cache(comfyui, monkeypatch, tmp_path):
     monkeypatch.setattr(folder_paths, "filename_list_cache", {})
 
 
-def test_a_stand_in_from_another_comfyui_is_made_again(comfyui, empty_cache, monkeypatch):
+def test_stand_in_from_another_comfyui_version_is_regenerated(comfyui, empty_cache, monkeypatch):
     inode = comfyui.stand_in("tiny_controlnet.safetensors").stat().st_ino
     monkeypatch.setattr("comfyui_version.__version__", "0.0.1")
     assert comfyui.stand_in("tiny_controlnet.safetensors").stat().st_ino != inode
 
 
 @pytest.mark.parametrize("damage", ["truncate", "overwrite", "delete"])
-def test_a_damaged_stand_in_is_made_again_the_same(comfyui, empty_cache, damage):
+def test_damaged_stand_in_is_regenerated_identically(comfyui, empty_cache, damage):
     path = comfyui.stand_in("tiny_controlnet.safetensors")
     whole, inode = path.read_bytes(), path.stat().st_ino
     assert comfyui.stand_in(path.name).stat().st_ino == inode

@@ -1,4 +1,4 @@
-"""A custom node file for the test server, with a tiny checkpoint and nodes that other packs have too."""
+"""A custom node file for the test server, with a tiny checkpoint and nodes that imitate other packs."""
 
 import runpy
 import time
@@ -15,7 +15,7 @@ CHECKPOINT = standins.provide("tiny_sdxl.safetensors").name
 
 
 class AllInOne:
-    """It loads the model that it samples."""
+    """A sampler node that loads its own model."""
 
     CATEGORY = "tests"
     RETURN_TYPES = ("LATENT",)

@@ -1,4 +1,4 @@
-"""The pack as a script meets it, on a server with no page whose environment turns the switch on."""
+"""Tests the pack through the HTTP API, on a server with no page whose environment turns the switch on."""
 
 import json
 import time
@@ -60,7 +60,7 @@ def node(class_type, **inputs):
 
 
 def workflow(seed=None, tag=""):
-    """The `tag` is in every id."""
+    """Returns a small prompt whose node ids all start with `tag`."""
     load, text, empty, sample = (tag + name for name in ("load", "text", "empty", "sample"))
     settings = {"steps": 1, "cfg": 1.0, "sampler_name": "euler", "scheduler": "simple", "denoise": 1.0}
     wires = {"model": [load, 0], "positive": [text, 0], "negative": [text, 0], "latent_image": [empty, 0]}
@@ -177,7 +177,7 @@ BODIES = [
 
 
 @pytest.mark.parametrize("route", ["claim", "rename", "plan"])
-def test_a_malformed_request_gets_400_and_harms_nothing(server, route):
+def test_malformed_request_gets_400_and_changes_nothing(server, route):
     for body in BODIES:
         answer = server.session.post(f"{server.url}/onediff_comfy/{route}", data=body)
         assert answer.status_code == 400 and answer.json()["error"]["message"], body[:80]

@@ -1,4 +1,4 @@
-"""Imitates a user's environment, which lacks what only our wheel and our tests bring."""
+"""Imitates a user's environment, which lacks the packages that only our wheel and our tests install."""
 
 import os
 
@@ -6,7 +6,7 @@ NOT_IN_COMFYUI = ("onediff", "diffusers", "accelerate", "peft", "triton")
 
 
 def without(folder, *packages):
-    """A PYTHONPATH under which a new process cannot import `packages`."""
+    """Returns a PYTHONPATH under which a new process cannot import `packages`."""
     (folder / "absent").mkdir()
     lines = [
         f"import sys, einops._backends\nsys.modules.update(dict.fromkeys({packages}))",

@@ -1,4 +1,4 @@
-"""What a user does in ComfyUI's page, and what they see there."""
+"""Drives ComfyUI's page as a user would, and reads what it shows."""
 
 import json
 import time
@@ -8,8 +8,8 @@ from onediff_comfy.runner.locate import PACK
 from onediff_comfy.runner.workflow import read_workflow
 
 MAIN = PACK / "workflows/sdxl_sag_controlnet.json"
-PATIENCE = 300
-"""Seconds until a wait fails."""
+TIMEOUT = 300
+"""The timeout of every wait, in seconds."""
 READY = "window.app?.extensionManager?.workflow?.activeWorkflow"
 SWITCH = "OneDiff.SpeedUpEveryWorkflow"
 VUE = "Comfy.VueNodes.Enabled"
@@ -42,7 +42,7 @@ _BOXES = """
 
 
 def small(path=MAIN):
-    """A workflow that takes two steps at 64 pixels, with a seed that no other test has."""
+    """Returns a workflow that takes two steps at 64 pixels, with a seed that no other test has."""
     document = read_workflow(path)
     for node in document["nodes"]:
         if node["type"] == "EmptyLatentImage":
@@ -53,7 +53,7 @@ def small(path=MAIN):
 
 
 def plain():
-    """`small`, with its ControlNet and its SAG bypassed."""
+    """Returns `small()` with its ControlNet and SAG bypassed."""
     document = small()
     for node in document["nodes"]:
         if node["type"] in ("ControlNetApplyAdvanced", "SelfAttentionGuidance"):
@@ -73,13 +73,13 @@ class User:
         return self.page.wait_for_function(f"() => {{ {_HELPERS} {_BOXES} return {condition} }}").json_value()
 
     def edit(self, script):
-        """As one step that undo takes back."""
+        """Runs `script`, and records its changes as one undo step."""
         self.do(f"""{script};
             const tracker = workflows.activeWorkflow.changeTracker;
             (tracker.captureCanvasState ?? tracker.checkState).call(tracker)""")
 
     def open(self, document):
-        """In a new tab, whose name it returns."""
+        """Opens `document` in a new tab, and returns the tab's name."""
         name = uuid.uuid4().hex[:8]
         self.do("await app.loadGraphData(value.document, true, true, value.name)", {"document": document, "name": name})
         return name
@@ -92,7 +92,7 @@ class User:
         self.do("await app.extensionManager.setting.set(value.name, value.value)", {"name": name, "value": value})
 
     def switch_elsewhere(self, on):
-        """As another window does it, which leaves this window's settings out of date."""
+        """Sets the switch as another window would, which leaves this window's settings stale."""
         assert self.page.request.post(f"/settings/{SWITCH}", data=json.dumps(on)).ok
 
     def reload(self):
@@ -100,20 +100,20 @@ class User:
         self.page.wait_for_function(READY)
 
     def exported(self):
-        """The workflow as the page would save it, and the prompt that it would queue."""
+        """Returns the workflow as the page would save it, and the prompt that it would queue."""
         result = json.loads(self.do("return JSON.stringify(await app.graphToPrompt())"))
         return result["workflow"], result["output"]
 
     def run(self):
-        """Gives the run's entry in ComfyUI's history."""
+        """Queues the workflow, and returns its history entry once it has ended."""
         with self.page.expect_response("**/api/prompt") as response:
             self.do("await app.queuePrompt(0)")
         prompt_id = response.value.json()["prompt_id"]
         return self.until(lambda: self.page.request.get(f"/history/{prompt_id}").json())[prompt_id]
 
     def until(self, condition):
-        """Waits for something that the page does not show, and gives it."""
-        deadline = time.monotonic() + PATIENCE
+        """Polls `condition` until it is truthy, and returns its value."""
+        deadline = time.monotonic() + TIMEOUT
         while not (found := condition()):
             assert time.monotonic() < deadline
             self.page.wait_for_timeout(100)
@@ -123,7 +123,7 @@ class User:
         self.until(lambda: not self.page.request.get("/prompt").json()["exec_info"]["queue_remaining"])
 
     def status(self, kind, pattern):
-        """Waits until the text of the status box within a node of this type matches, and gives it."""
+        """Waits until the status text of a node of type `kind` matches `pattern`, and returns the text."""
         return self.wait(f"""(() => {{
             const node = find({kind!r}), outer = node && box(node);
             const shown = node && [...document.querySelectorAll('.onediff-status')].find(status => {{
@@ -146,7 +146,7 @@ class User:
         }})()""")
 
     def click_the_canvas(self):
-        """The page looks for changes to the workflow at each click."""
+        """Clicks on the canvas, which makes the page check the workflow for changes."""
         self.do("for (const _ of [1, 2, 3]) await new Promise(requestAnimationFrame)")
         self.page.mouse.click(self.page.viewport_size["width"] / 2, self.page.viewport_size["height"] - 3)
 
@@ -160,8 +160,8 @@ class User:
             self.page.locator(".onediff-tab-button, [data-testid=onediff-tab-button]").click()
         return self.page.locator(".onediff-panel")
 
-    def clear_away(self):
-        """Leaves one empty tab, because a template that is open already would open under another name."""
+    def close_tabs(self):
+        """Closes all tabs but an empty one, because a template that is already open would reopen under another name."""
         self.page.keyboard.press("Escape")
         self.open({"nodes": [], "links": [], "last_node_id": 0, "last_link_id": 0, "version": 0.4})
         self.do("""

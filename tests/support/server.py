@@ -16,7 +16,7 @@ FOLDER = "2nd-OneDiff_copy"  # Not a Python name. ComfyUI serves no files from a
 
 @contextmanager
 def serving(base, packs, settings, environment=None, flags=()):
-    """`packs` are further custom node files, by the names that they get."""
+    """Runs a server for the `with` block. `packs` maps names in `custom_nodes` to further node files."""
     for name in ("custom_nodes", "input", "output", "user/default"):
         (base / name).mkdir(parents=True)
     for name, path in {FOLDER: PACK, **packs}.items():

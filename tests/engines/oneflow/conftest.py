@@ -25,7 +25,7 @@ def run(engine):
 
 @pytest.fixture
 def empty_cache():
-    """For counting builds whatever ran before."""
+    """Clears the graph cache, so that build counts do not depend on earlier tests."""
     assert cache.graphs.clear(runtime.load())
     cache.graphs._recent.clear()
     return cache.graphs

@@ -1,4 +1,4 @@
-"""The blocks that the pack swaps, each run whole on OneFlow."""
+"""Runs each kind of model block on OneFlow, and compares the result with torch's."""
 
 import pytest
 import torch
@@ -11,8 +11,8 @@ pytestmark = pytest.mark.oneflow
 IMAGE, EMBEDDING, CONTEXT = (2, 32, 5, 6), (2, 16), (2, 7, 24)
 
 
-class Calling(nn.Module):
-    """A block with the arguments that are not tensors."""
+class WithArguments(nn.Module):
+    """Binds a block's non-tensor arguments."""
 
     def __init__(self, block, *args, **kwargs):
         super().__init__()
@@ -63,13 +63,13 @@ def test_res_block_with_weights_cast_on_each_call(unet, agrees, stored):
 @pytest.mark.parametrize("use_linear", [True, False])
 def test_spatial_transformer(unet, agrees, use_linear):
     block = unet.SpatialTransformer(32, 2, 16, depth=2, context_dim=24, use_linear=use_linear)
-    assert agrees(Calling(block, transformer_options=one_op_attention()), IMAGE, CONTEXT)
+    assert agrees(WithArguments(block, transformer_options=one_op_attention()), IMAGE, CONTEXT)
 
 
 def test_resampling_with_seamless_tiling(unet, agrees):
     down, up = unet.Downsample(32, True), unet.Upsample(32, True)
     down.op.padding_mode = up.conv.padding_mode = "circular"
-    assert agrees(nn.Sequential(down, Calling(up, IMAGE)), IMAGE)
+    assert agrees(nn.Sequential(down, WithArguments(up, IMAGE)), IMAGE)
 
 
 def test_control_lora_layers(comfyui, agrees):
@@ -85,13 +85,13 @@ def test_control_lora_layers(comfyui, agrees):
 @pytest.mark.parametrize("strategy", ["fixed", "learned_with_images"])
 def test_video_res_block(unet, agrees, strategy):
     block = unet.VideoResBlock(32, 16, 0.0, video_kernel_size=[3, 1, 1], merge_strategy=strategy)
-    assert agrees(Calling(block, 2), IMAGE, EMBEDDING)
+    assert agrees(WithArguments(block, 2), IMAGE, EMBEDDING)
 
 
 def test_spatial_video_transformer(unet, agrees):
     options = {"ff_in": True, "use_spatial_context": True, "merge_strategy": "learned_with_images"}
     block = unet.SpatialVideoTransformer(32, 2, 16, context_dim=24, use_linear=True, **options)
-    assert agrees(Calling(block, timesteps=2, transformer_options=one_op_attention()), IMAGE, CONTEXT)
+    assert agrees(WithArguments(block, timesteps=2, transformer_options=one_op_attention()), IMAGE, CONTEXT)
 
 
 def test_vae_blocks(comfyui, agrees):
@@ -112,4 +112,4 @@ def test_diffusers_blocks(agrees):
     assert agrees(ResnetBlock2D(in_channels=32, out_channels=64, temb_channels=16), IMAGE, EMBEDDING)
     assert agrees(Attention(32, heads=1, dim_head=32, norm_num_groups=8, residual_connection=True), IMAGE)
     transformer = Transformer2DModel(2, 16, in_channels=32, cross_attention_dim=24)
-    assert agrees(Calling(transformer, return_dict=False), IMAGE, CONTEXT)
+    assert agrees(WithArguments(transformer, return_dict=False), IMAGE, CONTEXT)

@@ -1,4 +1,4 @@
-"""The memory budget."""
+"""Tests the memory budget of the OneFlow graph cache."""
 
 import pytest
 import torch
@@ -25,13 +25,13 @@ def build(engine):
 
 @pytest.fixture
 def sin(engine, build):
-    """A first graph, in a budget with room for two."""
+    """Builds a first graph, and sets a budget that fits two."""
     call = build(torch.sin)
     engine.budget = 2.5 * cache.graphs.nbytes(X.device)
     return call
 
 
-def test_a_full_cache_is_emptied_and_old_runners_build_again(engine, build, sin):
+def test_full_cache_is_cleared_and_evicted_graphs_are_rebuilt(engine, build, sin):
     build(torch.cos)()
     build(torch.exp)()
     assert 0 < cache.graphs.nbytes(X.device) < engine.budget / 2
@@ -39,7 +39,7 @@ def test_a_full_cache_is_emptied_and_old_runners_build_again(engine, build, sin)
     assert engine.counters.graphs_built == 4
 
 
-def test_a_workflow_that_is_too_large_keeps_what_fits_until_that_goes_out_of_use(engine, build, sin):
+def test_oversized_workflow_keeps_the_graphs_that_fit_until_they_go_unused(engine, build, sin):
     cos, exp = build(torch.cos), build(torch.exp)
     for _ in range(3):
         sin()

@@ -1,4 +1,4 @@
-"""One tensor type per graph: any mixing is an error that names the operation and the patch."""
+"""Tests that mixing torch and OneFlow tensors raises an error that names the operation and the patch."""
 
 import pytest
 import torch

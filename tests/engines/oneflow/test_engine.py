@@ -1,4 +1,4 @@
-"""The engine's side of the contract, and the sharing of graphs."""
+"""Tests the OneFlow engine against the `Engine` contract, and its sharing of graphs."""
 
 import gc
 import weakref
@@ -75,7 +75,7 @@ def test_each_call_reads_the_current_weights(engine):
     assert engine.counters.graphs_built == built
 
 
-def test_outputs_belong_to_the_caller_and_inputs_are_untouched(engine):
+def test_outputs_do_not_alias_and_inputs_are_not_mutated(engine):
     runner, _ = runner_for(engine, lambda x: (x.clone(), x.t().clone().add_(1)), torch.zeros(2, 3))
     inputs = [torch.full((2, 3), float(value)) for value in range(5)]
     results = [runner([x], []) for x in inputs]

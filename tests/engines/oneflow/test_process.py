@@ -1,4 +1,4 @@
-"""What OneFlow can do to a whole process, each tried in a process of its own."""
+"""Tests OneFlow's process-wide side effects, each in a subprocess."""
 
 import os
 import subprocess
@@ -32,7 +32,7 @@ def python(*arguments, **options):
     return done
 
 
-def test_using_oneflow_leaves_no_trace(tmp_path):
+def test_using_oneflow_has_no_side_effects_on_the_process(tmp_path):
     script = """
 def state():
     return dict(os.environ), sys.exit, sys.excepthook

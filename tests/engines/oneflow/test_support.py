@@ -1,4 +1,4 @@
-"""What the engine refuses, and what it says would mend that."""
+"""Tests the devices, dtypes and versions that the engine rejects, and the remedies that it suggests."""
 
 import sys
 
@@ -10,7 +10,7 @@ from onediff_comfy.engines.oneflow import support
 CPU = torch.device("cpu")
 
 
-def test_without_oneflow_it_says_what_to_install(engine, monkeypatch):
+def test_missing_oneflow_says_what_to_install(engine, monkeypatch):
     monkeypatch.setitem(sys.modules, "oneflow", None)
     reason = engine.why_unavailable(CPU, torch.float32)
     assert "not installed" in reason.cause and "pip install oneflow==0.9.0" in reason.remedy
@@ -23,7 +23,7 @@ def test_the_old_release_that_pip_picks_on_a_newer_python_is_refused(engine, mon
 
 
 @pytest.mark.oneflow
-def test_on_the_cpu_it_takes_float32_alone(engine):
+def test_cpu_supports_only_float32(engine):
     assert engine.why_unavailable(CPU, torch.float32) is None
     assert "--force-fp32" in str(engine.why_unavailable(CPU, torch.float16))
     assert "--force-fp32" in str(engine.why_unavailable(CPU, torch.bfloat16))
@@ -31,6 +31,6 @@ def test_on_the_cpu_it_takes_float32_alone(engine):
 
 
 @pytest.mark.oneflow
-def test_a_card_is_refused_unless_a_trial_in_another_process_passes(engine):
+def test_gpu_is_rejected_unless_the_smoke_test_passes_in_a_subprocess(engine):
     assert support.passes_trial("cpu")
     assert "cannot compute on cuda:63" in str(engine.why_unavailable(torch.device("cuda:63"), torch.float16))

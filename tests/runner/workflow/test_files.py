@@ -1,4 +1,4 @@
-"""Formats, encodings and limits of workflow files."""
+"""Tests the formats, encodings and size limits of workflow files."""
 
 import io
 import json
@@ -71,11 +71,11 @@ def test_png(read, text, compress):
     assert read(png(compress, workflow=text)) == DOCUMENT
 
 
-def test_whole_numbers_written_with_a_point(read):
+def test_integral_floats_are_read_as_ints(read):
     assert repr(read(b'{"a": [3.0, 3.5, 1e300]}')) == "{'a': [3, 3.5, 1e+300]}"
 
 
-def test_png_gives_the_prompt_that_made_it(read):
+def test_png_prefers_the_prompt_to_the_workflow(read):
     assert read(png(workflow='{"nodes": []}', prompt=TEXT)) == DOCUMENT
 
 
@@ -136,7 +136,7 @@ def test_path_that_is_not_a_file(tmp_path, name):
     ),
     st.data(),
 )
-def test_damage_gives_a_document_or_our_error(read, intact, data):
+def test_corrupt_file_gives_a_document_or_a_workflow_error(read, intact, data):
     start = data.draw(st.integers(0, len(intact)))
     damaged = intact[:start] + data.draw(st.binary(max_size=4)) + intact[start + data.draw(st.integers(0, 40)) :]
     try:

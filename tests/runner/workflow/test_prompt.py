@@ -1,4 +1,4 @@
-"""Conversion to a prompt, on a few small node types. tests/browser compares it with the real page's."""
+"""Tests conversion to a prompt on a few small node types. tests/browser compares it with the real page's."""
 
 import copy
 import os
@@ -72,7 +72,7 @@ def node(node_id, kind, values=(), mode=0):
 
 
 def graph(nodes, *wires, **more):
-    """A wire is (origin, output, target, input)."""
+    """Returns a UI-format document. Each wire is (origin, output, target, input)."""
     links = [[number, *wire, "*"] for number, wire in enumerate(wires)]
     for number, _, _, target, slot, _ in links:
         for item in nodes:
@@ -88,7 +88,7 @@ def subgraph(nodes, *wires, name="sub"):
 
 
 def through(middle, slot=0, **more):
-    """Load -> middle -> Sample."""
+    """Returns the workflow Load -> middle -> Sample."""
     return graph([node(1, "Load"), middle, node(3, "Sample")], (1, 0, 2, slot), (2, 0, 3, 0), **more)
 
 
@@ -249,7 +249,7 @@ def test_an_upload_button_shifts_nothing():
     assert inputs(feeding(node(1, "Open", ["a.png", "image", 90])))["1"] == {"file": "a.png", "turn": 90}
 
 
-def test_what_cannot_affect_the_run_is_no_error():
+def test_nodes_and_values_that_cannot_affect_the_run_are_ignored():
     document = feeding(node(1, "Load", [FILE, None, ""]))
     document["nodes"] += [node(3, "Groups Bypasser"), node(4, "Anything Everywhere"), node(5, "Stack", [LORA])]
     assert set(inputs(document)) == {"1", "2", "5"}
@@ -387,7 +387,7 @@ JSON = st.recursive(
 @given(
     st.sampled_from([with_subgraph([1.0]), with_subgraph(mode=BYPASSED), to_prompt(with_subgraph(), INFO)]), st.data()
 )
-def test_damage_gives_a_sound_prompt_or_our_error(intact, data):
+def test_corrupt_document_gives_a_valid_prompt_or_a_workflow_error(intact, data):
     document = copy.deepcopy(intact)
     for _ in range(data.draw(st.integers(1, 3))):
         spots = list(places(document))

@@ -1,4 +1,4 @@
-"""Prompt comments and choices, and patterns in file names."""
+"""Tests the expansion of comments and choices in prompts, and of patterns in file names."""
 
 from datetime import datetime
 

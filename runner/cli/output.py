@@ -5,7 +5,7 @@ from typing import Any
 
 
 @dataclass
-class Outcome:
+class CommandOutput:
     lines: list[str] = field(default_factory=list)
     data: dict[str, Any] = field(default_factory=dict)
     ok: bool = True

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 
 from ..ops import register_op
-from .common import Flow, Tensor, spellings
+from .common import Flow, Tensor, torch_callables
 from .elementwise import where
 
 
@@ -14,11 +14,11 @@ from .elementwise import where
 def linear(flow: Flow, input: Tensor, weight: Tensor, bias: Tensor = None) -> Tensor:
     if input.ndim == 1:
         return linear(flow, input.unsqueeze(0), weight, bias).squeeze(0)
-    product = flow._C.matmul(input, weight, transpose_b=True)
-    return product if bias is None else product + bias
+    result = flow._C.matmul(input, weight, transpose_b=True)
+    return result if bias is None else result + bias
 
 
-@register_op(*spellings("matmul", "__matmul__"))
+@register_op(*torch_callables("matmul", "__matmul__"))
 def matmul(flow: Flow, input: Tensor, other: Tensor) -> Tensor:
     # OneFlow aborts the process on some matmuls with a 1-D operand.
     if other.ndim == 1:
@@ -31,18 +31,18 @@ def matmul(flow: Flow, input: Tensor, other: Tensor) -> Tensor:
     return flow.matmul(input, other)
 
 
-@register_op(*spellings("mm", "bmm"))
+@register_op(*torch_callables("mm", "bmm"))
 def mm(flow: Flow, input: Tensor, mat2: Tensor) -> Tensor:
     return matmul(flow, input, mat2)
 
 
-@register_op(*spellings("baddbmm"))
+@register_op(*torch_callables("baddbmm"))
 def baddbmm(flow: Flow, input: Tensor, batch1: Tensor, batch2: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
-    product = flow._C.matmul(batch1, batch2, alpha=alpha)
-    return product + input * beta if beta else product
+    result = flow._C.matmul(batch1, batch2, alpha=alpha)
+    return result + input * beta if beta else result
 
 
-@register_op(*spellings("addmm"))
+@register_op(*torch_callables("addmm"))
 def addmm(flow: Flow, input: Tensor, mat1: Tensor, mat2: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
     return baddbmm(flow, input, mat1, mat2, beta=beta, alpha=alpha)
 
@@ -75,13 +75,13 @@ def attention(
         return fused.reshape(batch, tokens, heads, -1).transpose(1, 2)
 
     # Half-precision scores can overflow, which torch's kernels avoid by keeping them in float32.
-    wide = flow.float64 if query.dtype == flow.float64 else flow.float32
+    score_dtype = flow.float64 if query.dtype == flow.float64 else flow.float32
     alpha = query.shape[-1] ** -0.5 if scale is None else scale
-    scores = flow._C.matmul(query.to(wide), key.to(wide), transpose_b=True, alpha=alpha)
+    scores = flow._C.matmul(query.to(score_dtype), key.to(score_dtype), transpose_b=True, alpha=alpha)
     if attn_mask is not None and attn_mask.dtype == flow.bool:
         scores = where(flow, attn_mask, scores, float("-inf"))
     elif attn_mask is not None:
-        scores = scores + attn_mask.to(wide)
+        scores = scores + attn_mask.to(score_dtype)
     return matmul(flow, flow.softmax(scores, -1).to(value.dtype), value)
 
 

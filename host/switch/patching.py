@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 
 @contextmanager
-def lent(owner: object, name: str, value: object) -> Iterator[None]:
+def patched_attribute(owner: object, name: str, value: object) -> Iterator[None]:
     """Sets an attribute in `vars(owner)`, and restores it on exit unless other code has replaced it since.
 
     `swapped`, in contrast, always restores. Other code may keep a reference to `value`, so `value` must behave like the
