@@ -12,6 +12,7 @@ import pytest
 runpy.run_path(str(Path(__file__).parents[1] / "__main__.py"))["import_clone"]()
 
 from onediff_comfy.runner.locate import has_gpu  # noqa: E402
+from support.slow import is_slow  # noqa: E402
 
 pytest_plugins = ["onediff_comfy.runner.pytest_plugin"]
 
@@ -25,6 +26,19 @@ def pytest_addoption(parser):
     parser.addoption("--require-oneflow", action="store_true", help="fail the OneFlow tests instead of skipping them")
 
 
+_collected_functions = set()
+
+
+def pytest_itemcollected(item):
+    """Applies the `slow` marker. This hook sees the tests in source order, before they are shuffled or deselected."""
+    if item.get_closest_marker("gpu"):  # It is skipped on a CPU, so it must not count as a test's first case.
+        return
+    function = item.path, item.originalname
+    if is_slow(item.path.relative_to(Path(__file__).parent), item.name, function not in _collected_functions):
+        item.add_marker(pytest.mark.slow)
+    _collected_functions.add(function)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not has_gpu():
         pytest.skip("needs an NVIDIA GPU")
@@ -34,7 +48,7 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(autouse=True)
 def clean_engines(monkeypatch):
-    """Each test has engines of its own, which have recorded nothing and hold no memory."""
+    """Gives each test fresh engines, which have recorded nothing and hold no memory."""
     from onediff_comfy.deploy import backends, cache, full_graph
     from onediff_comfy.engines.cuda import choice
     from onediff_comfy.host import accelerator
@@ -54,7 +68,7 @@ def clean_engines(monkeypatch):
 
 @pytest.fixture(scope="session")
 def comfyui(comfyui):
-    """Two thirds of a tiny checkpoint's load is its tokenizer, which is always the same."""
+    """Caches the CLIP tokenizer, which never changes and takes two thirds of a tiny checkpoint's load time."""
     from transformers import CLIPTokenizer
 
     @functools.cache
@@ -76,6 +90,6 @@ def pytest_collection_finish():
 
 
 def _freeze():
-    """The imported libraries would otherwise make each of ComfyUI's collections take a second."""
+    """Exempts all existing objects from garbage collection, or each of ComfyUI's collections would take a second."""
     gc.collect()
     gc.freeze()
