@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from onediff_comfy.host.switch.rewrite import with_added
+from onediff_comfy.host.switch.rewrite import with_marker
 from onediff_comfy.runner.bench import queues
 from onediff_comfy.runner.bench.queues import Files, Queue
 from onediff_comfy.runner.result import Prompt
@@ -242,4 +242,4 @@ def for_row(nodes: Prompt, row: str) -> Prompt:
             )
             source, widgets = each["inputs"][socket], {"backend": "inductor"} if row == "compiled" else {}
             nodes[key] = node(kind, **{socket: source}, **widgets) if kind else node("Unchanged", value=source)
-    return with_added(nodes) if row == "switch" else nodes
+    return with_marker(nodes) if row == "switch" else nodes

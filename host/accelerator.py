@@ -295,7 +295,7 @@ class Accelerator:
         except Fallback as fallback:
             if fallback.reason is not STREAMS or not isinstance(context.source, DynamicWeights):
                 raise
-            if memory.give_way(self.engine):
+            if memory.release_under_pressure(self.engine):
                 context.source.allow_more_pages()
             else:
                 self._allowance = memory.NOTHING

@@ -22,7 +22,7 @@ from .status.node_clock import NodeClock
 from .switch import cache_keys
 from .switch.calls import Switch
 from .switch.patching import patched_attribute
-from .switch.rewrite import is_added, without_added
+from .switch.rewrite import is_marker, without_marker
 
 log = logging.getLogger("onediff_comfy")
 
@@ -60,8 +60,8 @@ class _PromptRun:
 
     def __init__(self, prompt: Prompt, prompt_id: str) -> None:
         self._id, self._clock, self._started = prompt_id, NodeClock(), time.perf_counter()
-        self._marker_id = next((key for key, node in prompt.items() if is_added(node)), None)
-        self.unmarked_prompt = prompt if self._marker_id is None else without_added(prompt)
+        self._marker_id = next((key for key, node in prompt.items() if is_marker(node)), None)
+        self.unmarked_prompt = prompt if self._marker_id is None else without_marker(prompt)
         self._switch, state = None, cache_keys.OFF
         if self._marker_id is not None:
             inputs = prompt[self._marker_id].get("inputs", {})

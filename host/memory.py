@@ -15,7 +15,7 @@ from .weights.dynamic import held_in_place, is_dynamic
 
 _GRAPH_RESERVE = 768 << 20
 """The part of the budget that weight copies may not use, because CUDA graphs gain more from it."""
-_LEAST_FOR_GRAPHS = 256 << 20
+_MIN_GRAPH_BUDGET = 256 << 20
 _REBUILD_THRESHOLD = 512 << 20
 """An engine that was denied memory is reset once a model's budget has grown by this much."""
 _ACTIVATIONS_PER_PIXEL = 12 << 10
@@ -128,7 +128,7 @@ def allow(engine: Engine, model: str, root: nn.Module, device: torch.device, act
         fits |= available >= 0 and root in (module, *module.children())
     nbytes = max(0, available)
     allowance = Allowance(
-        nbytes, max(0, available - _GRAPH_RESERVE), available >= _LEAST_FOR_GRAPHS, available < 0 and not fits
+        nbytes, max(0, available - _GRAPH_RESERVE), available >= _MIN_GRAPH_BUDGET, available < 0 and not fits
     )
     key = engine.name, model
     if engine.was_denied_memory and nbytes > _smallest_budget.get(key, nbytes) + _REBUILD_THRESHOLD:
@@ -138,12 +138,12 @@ def allow(engine: Engine, model: str, root: nn.Module, device: torch.device, act
     return allowance
 
 
-def give_way(engine: Engine) -> bool:
+def release_under_pressure(engine: Engine) -> bool:
     """Releases the engine's memory for the rest of the run.
 
     Returns False, and keeps it, if it is too little to help.
     """
-    if engine.held_memory() < _LEAST_FOR_GRAPHS:
+    if engine.held_memory() < _MIN_GRAPH_BUDGET:
         return False
     engine.release_memory()
     return True
@@ -168,7 +168,7 @@ def capturing(device: torch.device, nbytes: int) -> Iterator[None]:
     for _, buffer, in_this_run in reversed(models):
         if nbytes and not in_this_run:
             free = torch.cuda.mem_get_info(device)[0] - unavailable(device)
-            if (missing := nbytes + _LEAST_FOR_GRAPHS - free) > 0:
+            if (missing := nbytes + _MIN_GRAPH_BUDGET - free) > 0:
                 buffer.free_memory(int(missing))
         buffer.set_watermark_limit(buffer.max_size)
     try:

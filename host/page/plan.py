@@ -8,7 +8,7 @@ from typing import Any
 
 from ..status import stages
 from ..status.wording import Line
-from ..switch.rewrite import is_added
+from ..switch.rewrite import is_marker
 from ..switch.setting import FLAG
 from .prompts import MODELS, Outputs, Prompt, ancestry, is_link, links, title, type_of, with_inputs, without_nodes
 
@@ -79,7 +79,7 @@ def _topological_order(prompt: Prompt) -> list[str]:
 
 def _timed_nodes(prompt: Prompt, outputs: Outputs, ours: Collection[str]) -> set[str]:
     """Returns the nodes that produce a latent, image or mask from an accelerated model, however it reaches them."""
-    is_switched = any(map(is_added, prompt.values()))
+    is_switched = any(map(is_marker, prompt.values()))
     with_model, timed = set(), set()
     for key in _topological_order(prompt):
         node = prompt[key]
@@ -125,5 +125,5 @@ def _request(variant: Prompt, timed: set[str], results: dict[str, Any], timed_ou
         "prompt_id": str(uuid.uuid4()),
         "prompt": nodes,
         "partial_execution_targets": [*timed_outputs, *results],
-        "extra_data": {FLAG: any(map(is_added, variant.values()))},
+        "extra_data": {FLAG: any(map(is_marker, variant.values()))},
     }

@@ -11,7 +11,7 @@ from aiohttp import web
 from ..status import tracking
 from ..status.wording import Line
 from ..switch import setting
-from ..switch.rewrite import left_to_nodes, with_added, without_added
+from ..switch.rewrite import left_to_nodes, with_marker, without_marker
 from . import plan
 from .board import Board, WorkflowKey
 from .measuring import Measurement
@@ -85,9 +85,9 @@ class Routes:
             queued = {"prompt_id": body["prompt_id"], "graph": workflow.get("id")}
             self._server.send_sync(QUEUED, queued, body["client_id"])
         # A prompt that is requeued from the history has the marker.
-        prompt = body["prompt"] = without_added(body["prompt"])
+        prompt = body["prompt"] = without_marker(body["prompt"])
         if setting.is_on(self._server.user_manager, extra):
-            body["prompt"] = with_added(prompt, left_to_nodes(prompt, workflow, self._ours))
+            body["prompt"] = with_marker(prompt, left_to_nodes(prompt, workflow, self._ours))
         return body
 
     def _name(self, workflow: Any) -> WorkflowKey:
@@ -113,9 +113,9 @@ class Routes:
         left = left_to_nodes(prompt, body["workflow"], self._ours)
         if not wired:  # With none of our nodes wired in, measure what the switch would do.
             off = "its OneDiff nodes are bypassed or muted" if left else None if is_on else "the switch is off"
-            prompt = with_added(prompt)
+            prompt = with_marker(prompt)
         elif is_on:
-            prompt = with_added(prompt, left)
+            prompt = with_marker(prompt, left)
         outputs = outputs_of({node["class_type"] for node in prompt.values()})
         output_nodes = {kind for kind in outputs if getattr(nodes.NODE_CLASS_MAPPINGS[kind], "OUTPUT_NODE", False)}
         requests, notes = plan.plan(prompt, outputs, outputs.keys() & self._ours, output_nodes)

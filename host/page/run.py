@@ -8,7 +8,7 @@ from typing import Any
 from ..status import tracking, wording
 from ..status.tracking import Entry
 from ..status.wording import Line
-from ..switch.rewrite import is_added
+from ..switch.rewrite import is_marker
 from .prompts import Prompt, ancestry, signatures, title
 
 
@@ -17,7 +17,7 @@ class FinishedRun:
 
     def __init__(self, prompt_id: str, prompt: Prompt, events: Sequence[Any], stages: list[dict[str, Any]]) -> None:
         self.id, self.prompt, self.stages, messages = prompt_id, prompt, stages, dict(events)
-        self.marker_id = next((key for key, node in prompt.items() if is_added(node)), None)
+        self.marker_id = next((key for key, node in prompt.items() if is_marker(node)), None)
         """The id of the switch's marker node, or None if the switch was off."""
         self.started: float = messages["execution_start"]["timestamp"] / 1000
         self.node_seconds: dict[str, float] = defaultdict(float)

@@ -13,19 +13,19 @@ _ID = "onediff-switch"
 _MUTED, _BYPASSED = 2, 4
 
 
-def with_added(prompt: Prompt, left: Mapping[str, str] | None = None) -> Prompt:
+def with_marker(prompt: Prompt, left: Mapping[str, str] | None = None) -> Prompt:
     """Returns `prompt` with a marker node. `left` is the result of `left_to_nodes`."""
-    prompt, key = without_added(prompt), _ID
+    prompt, key = without_marker(prompt), _ID
     while key in prompt:
         key += "-"
     return prompt | {key: {"class_type": NODE, "inputs": {"engine": "auto", "left": dict(left or {})}}}
 
 
-def without_added(prompt: Prompt) -> Prompt:
-    return {key: node for key, node in prompt.items() if not is_added(node)}
+def without_marker(prompt: Prompt) -> Prompt:
+    return {key: node for key, node in prompt.items() if not is_marker(node)}
 
 
-def is_added(node: Mapping[str, Any]) -> bool:
+def is_marker(node: Mapping[str, Any]) -> bool:
     return node.get("class_type") == NODE
 
 

@@ -4,7 +4,7 @@ import argparse
 import logging
 from typing import Any
 
-from ...host.switch.rewrite import is_added, left_to_nodes, with_added
+from ...host.switch.rewrite import is_marker, left_to_nodes, with_marker
 from ..compare import Comparison, compare
 from ..errors import RunnerError, UnknownNode
 from ..headless import Headless, read
@@ -62,7 +62,7 @@ def _accelerated(comfyui: Headless, prompt: Prompt, document: dict[str, Any]) ->
     left = left_to_nodes(prompt, document, comfyui.our_nodes)
     for socket, node in left.items():
         log.info("--accelerate leaves each %s to %s", socket, node)
-    return with_added(prompt, left)
+    return with_marker(prompt, left)
 
 
 def _edit(comfyui: Headless, prompt: Prompt, options: argparse.Namespace) -> str | None:
@@ -73,7 +73,7 @@ def _edit(comfyui: Headless, prompt: Prompt, options: argparse.Namespace) -> str
         hint = "" if options.accelerate else "; --accelerate speeds it up"
         log.warning("The workflow has none of this pack's nodes, so it runs at stock speed%s", hint)
     for node_id, node in ours.items():
-        if options.engine and is_added(node):
+        if options.engine and is_marker(node):
             node["inputs"]["engine"] = options.engine
         elif options.engine and "engine" in info[node["class_type"]]["input"].get("optional", {}):
             Override(node_id, "engine", options.engine).apply(prompt, info)

@@ -191,7 +191,7 @@ def test_a_run_whose_unet_does_not_fit_pins_no_model(rig, engine_in_use, monkeyp
 
 
 def test_our_memory_gives_way_before_weights_stream(rig, monkeypatch):
-    monkeypatch.setattr(memory, "_LEAST_FOR_GRAPHS", 1)
+    monkeypatch.setattr(memory, "_MIN_GRAPH_BUDGET", 1)
     rig.follows(picture(FAST, lora("conv"), lambda model: evicting(model, True)), baseline=PLAIN)
 
 

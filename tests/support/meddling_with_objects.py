@@ -4,7 +4,7 @@ import copy
 from types import MethodType
 from unittest import mock
 
-from onediff_comfy.host.switch.rewrite import is_added, with_added
+from onediff_comfy.host.switch.rewrite import is_marker, with_marker
 
 from .rig import CALLS
 from .workflows import CUSTOM_NODES, custom_node, node
@@ -13,8 +13,8 @@ FIRST, SECOND = "tiny_sdxl.safetensors", "tiny_sdxl_b.safetensors"
 
 
 def switched(rig, prompt, left=None):
-    marked = with_added(prompt, left)
-    for added in filter(is_added, marked.values()):
+    marked = with_marker(prompt, left)
+    for added in filter(is_marker, marked.values()):
         added["inputs"]["engine"] = rig.engine
     return marked
 
