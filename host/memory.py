@@ -79,8 +79,7 @@ def _entry(name: str, device: torch.device) -> tuple[Any, Any]:
             return ENGINES[name].held_memory()
 
         def model_size(self) -> int:
-            # Report a partial load: ComfyUI evicts those first, and graphs are cheaper to rebuild than weights to
-            # reload.
+            # ComfyUI evicts partly loaded models first, and graphs are cheaper to rebuild than weights to reload.
             return self.loaded_size() + 1
 
         def partially_load(self, *args: Any, **kwargs: Any) -> int:
@@ -141,7 +140,7 @@ def allow(engine: Engine, model: str, root: nn.Module, device: torch.device, act
 def release_under_pressure(engine: Engine) -> bool:
     """Releases the engine's memory for the rest of the run.
 
-    Returns False, and keeps it, if it is too little to help.
+    Returns False and releases nothing if the engine holds too little to help.
     """
     if engine.held_memory() < _MIN_GRAPH_BUDGET:
         return False

@@ -142,8 +142,7 @@ class Headless:
         try:
             result: Result = self._server.loop.run_until_complete(self._executor.run(prompt, on_node, ui_format))
         except RunnerError as error:
-            # The frames hold models in a reference cycle. ComfyUI loses track of a model that is collected with its
-            # parent.
+            # The frames hold models in a cycle, and ComfyUI loses track of a model that is collected with its parent.
             for raised in filter(None, (error, error.__cause__)):
                 traceback.clear_frames(raised.__traceback__)
             raise

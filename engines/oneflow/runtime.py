@@ -31,10 +31,7 @@ _EXIT_WAIT_SECONDS = 30
 
 
 def load() -> Any:
-    """Returns the `oneflow` module.
-
-    A failed import is not retried, because a half-loaded OneFlow aborts the process.
-    """
+    """Returns the `oneflow` module. A failed import is not retried: a half-loaded OneFlow aborts the process."""
     with lock:
         imported = _import()
     if isinstance(imported, Exception):
