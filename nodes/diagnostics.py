@@ -1,4 +1,4 @@
-"""Nodes that let a user check for themselves that nothing changed."""
+"""Nodes with which a user can check that images and weights are unchanged."""
 
 import math
 from functools import partial
@@ -13,7 +13,7 @@ from .schema import CATEGORY, NODE_ID, choice, socket, text
 from .similarity import ssim
 
 _RED = (1.0, 0.0, 0.0)
-"""The colour that is shown when nothing could be compared, because black would mean equal."""
+"""The preview colour when the images cannot be compared. Black would mean that they are equal."""
 
 
 class ShowImageDiff:
@@ -41,7 +41,7 @@ class ShowImageDiff:
 
     @classmethod
     def VALIDATE_INPUTS(cls, raise_if_diff: Any = None) -> bool:
-        """onediff 0.12 had two tolerances where the threshold is, so its files have a number in this list."""
+        """Accepts any `raise_if_diff`: onediff 0.12 had two tolerance widgets, so its files have a number there."""
         return True
 
     def show(
@@ -122,12 +122,12 @@ def _compare(first_model: Any, second_model: Any) -> str:
         key: value[0][0].shape for key, value in second.items()
     }:
         return "The models have different architectures."
-    gaps = {key: float((_weight(key, first[key]) - _weight(key, second[key])).abs().max()) for key in first}
-    different = {key: gap for key, gap in gaps.items() if gap != 0}
+    differences = {key: float((_weight(key, first[key]) - _weight(key, second[key])).abs().max()) for key in first}
+    different = {key: difference for key, difference in differences.items() if difference != 0}
     if not different:
-        return f"All {len(gaps)} weights are equal."
+        return f"All {len(differences)} weights are equal."
     worst = max(different, key=different.__getitem__)
-    return f"{len(different)} of {len(gaps)} weights differ, by up to {gaps[worst]:.3g} in {worst}."
+    return f"{len(different)} of {len(differences)} weights differ, by up to {differences[worst]:.3g} in {worst}."
 
 
 def _weight(key: str, key_patches: list[Any]) -> torch.Tensor:

@@ -1,4 +1,4 @@
-"""ComfyUI's validator and executor, with their verdicts turned into exceptions."""
+"""Runs ComfyUI's validator and executor, and raises their failures as exceptions."""
 
 import copy
 import inspect
@@ -14,14 +14,14 @@ import folder_paths
 
 from ..host.status.tracking import take_reports, texts
 from . import diagnosis
-from .boot import held_log
+from .boot import captured_warnings
 from .errors import Interrupted
 from .observer import Observer
 from .result import Outputs, Prompt, Result
 
 
 class Executor(execution.PromptExecutor):
-    """Long-lived, like a server's: a node whose inputs have not changed since the last run is not run again."""
+    """A long-lived executor, like a server's. It skips nodes whose inputs have not changed since the last run."""
 
     def __init__(self, server: Any) -> None:
         super().__init__(server, execution.CacheType.CLASSIC, {"lru": 0, "ram": 0, "ram_inactive": 0})
@@ -34,7 +34,7 @@ class Executor(execution.PromptExecutor):
 
     async def run(self, prompt: Prompt, on_node: Callable[[str], None], workflow: dict[str, Any] | None) -> Result:
         prompt_id = self.server.last_prompt_id = str(uuid.uuid4())
-        with held_log():
+        with captured_warnings():
             _, error, output_nodes, node_errors = await execution.validate_prompt(prompt_id, prompt, None)
         if error or node_errors:
             raise diagnosis.invalid(prompt, error, node_errors)

@@ -7,7 +7,7 @@ import { addStatus, drawStatuses } from "./node_status.js";
 import { addPanel, drawPanel } from "./panel.js";
 import { addBadge, drawBadges } from "./subgraph_badge.js";
 import { SETTING, drawSwitch, settingElement } from "./switch.js";
-import { warnOfTheSwitch } from "./toast.js";
+import { showSwitchWarnings } from "./toast.js";
 
 const MAIN_NODES = ["ModelSpeedup", "ControlnetSpeedup", "VaeSpeedup", "UpscaleModelSpeedup"];
 const SEARCH_WORDS = "OneDiff, faster, accelerate: ";
@@ -35,7 +35,7 @@ app.registerExtension({
   setup() {
     document.head.append(element("link", { rel: "stylesheet", href: new URL("style.css", import.meta.url) }));
     addPanel();
-    [drawNodes, drawPanel, drawSwitch, warnOfTheSwitch].forEach(onChange);
+    [drawNodes, drawPanel, drawSwitch, showSwitchWarnings].forEach(onChange);
     api.addEventListener("graphChanged", drawNodes);
     app.canvasEl.addEventListener("litegraph:set-graph", drawNodes);
     follow();
@@ -57,7 +57,7 @@ app.registerExtension({
     if (!/^OneDiff(\/|$)/.test(definition?.category) || !definition.input.hidden?.node_id) return;
     if (node.title.startsWith(SEARCH_WORDS)) node.title = node.title.slice(SEARCH_WORDS.length);
     for (const widget of node.widgets?.filter(({ options }) => options.hidden) ?? []) {
-      // The canvas of front end 1.32 ignores the option, and keeps a row free for a hidden widget.
+      // The canvas of front end 1.32 ignores the `hidden` option, and reserves a row for a hidden widget.
       Object.assign(widget, { hidden: true, computeSize: () => [0, -ROW_GAP] });
     }
     addStatus(node);

@@ -1,4 +1,4 @@
-"""Runs an fx graph on OneFlow tensors, one converter a node, and checks each result's shape and type."""
+"""Lowers an fx graph to OneFlow with one converter per node, and checks each result's shape and dtype."""
 
 import re
 from collections.abc import Sequence
@@ -11,11 +11,11 @@ from ...graph.fallback import Fallback
 from ...graph.interpret import Interpreter, Step
 from ...register_comfy.ops import Converter, converter_for
 from .edge import flow_dtype
-from .mixing import NoTorchTensors, WrongFramework, describe, kind, leaves, refuse_torch_tensors
+from .mixing import NoTorchTensors, WrongFramework, describe, leaves, refuse_torch_tensors, type_name
 
 
 class Lowering:
-    """The same code serves OneFlow's eager mode and the tracing of a graph."""
+    """Interprets an fx graph on OneFlow tensors, both in eager mode and while a `flow.nn.Graph` is traced."""
 
     def __init__(self, graph: fx.Graph) -> None:
         self._interpreter = Interpreter(graph, _converter)
@@ -27,8 +27,8 @@ class Lowering:
         return self._interpreter(inputs, lambda step, args, kwargs: _convert(flow, step, args, kwargs))
 
 
-def gist(error: BaseException) -> str:
-    """OneFlow's messages run to pages."""
+def error_summary(error: BaseException) -> str:
+    """Returns a one-line summary of a OneFlow error, whose message can be pages long."""
     text = re.sub(r"\x1b\[[\d;]*m", "", str(error)).strip()
     if "Cannot find the kernel" in text:
         return "it has no kernel for this device and type"
@@ -61,11 +61,13 @@ def _convert(flow: Any, step: Step, args: Any, kwargs: Any) -> Any:
     except WrongFramework:
         raise
     except Exception as error:
-        raise Fallback(f"OneFlow cannot run {describe(node)}: {gist(error)}") from error
+        raise Fallback(f"OneFlow cannot run {describe(node)}: {error_summary(error)}") from error
 
     for leaf in [result] if wanted else leaves(result):
         if not isinstance(leaf, flow.Tensor):
-            raise WrongFramework(f"the converter for {describe(node)} returned a {kind(leaf)}, not a OneFlow tensor")
+            raise WrongFramework(
+                f"the converter for {describe(node)} returned a {type_name(leaf)}, not a OneFlow tensor"
+            )
     if wanted and (found := (tuple(result.shape), result.dtype)) != wanted:
         raise Fallback(f"the converter for {describe(node)} gave {found} where torch gives {wanted}")
     return result

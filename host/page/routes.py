@@ -1,4 +1,4 @@
-"""What the pack adds to ComfyUI's server: the switch's prompt handler and the page's routes."""
+"""Registers the switch's prompt handler and the page's routes on ComfyUI's server."""
 
 import asyncio
 import logging
@@ -11,21 +11,21 @@ from aiohttp import web
 from ..status import tracking
 from ..status.wording import Line
 from ..switch import setting
-from ..switch.rewrite import left_to_nodes, with_added, without_added
+from ..switch.rewrite import left_to_nodes, with_marker, without_marker
 from . import plan
-from .board import Board, Name
+from .board import Board, WorkflowKey
 from .measuring import Measurement
 from .prompts import outputs_of
 
 log = logging.getLogger("onediff_comfy")
 
 QUEUED = "onediff_comfy.queued"
-_TICK_SECONDS = 0.25
-"""ComfyUI tells a pack nothing when a prompt ends, so we look."""
+_POLL_SECONDS = 0.25
+"""The interval for polling the history, because ComfyUI does not notify packs when a prompt ends."""
 
 
 def install(ours: Collection[str]) -> None:
-    """`ours` are the pack's node types."""
+    """Registers the routes if there is a server. `ours` holds the pack's node types."""
     if server := tracking.prompt_server():
         Routes(server, ours).install()
 
@@ -37,12 +37,12 @@ class Routes:
     def install(self) -> None:
         self._server.routes.get("/onediff_comfy/status")(self._status)
         for name, action in {"claim": self._claim, "rename": self._rename, "plan": self._plan}.items():
-            self._server.routes.post(f"/onediff_comfy/{name}")(_posted(action))
+            self._server.routes.post(f"/onediff_comfy/{name}")(_json_handler(action))
         self._server.app.middlewares.append(self._around_request)
         self._server.app.cleanup_ctx.append(self._while_serving)
 
     async def _while_serving(self, app: web.Application) -> AsyncIterator[None]:
-        """Our handler comes after those of all other packs, so they see the prompt as the user made it."""
+        """Starts polling, and adds our prompt handler last, so that other packs' handlers see the unmarked prompt."""
         self._server.add_on_prompt_handler(self._on_prompt)
         ticking = asyncio.create_task(self._tick())
         yield
@@ -50,21 +50,21 @@ class Routes:
 
     async def _tick(self) -> None:
         while True:
-            await asyncio.sleep(_TICK_SECONDS)
-            self._settle()
+            await asyncio.sleep(_POLL_SECONDS)
+            self._poll()
 
-    def _settle(self) -> None:
+    def _poll(self) -> None:
         try:
-            if self._board.settle():
+            if self._board.poll():
                 self._server.send_sync(tracking.CHANGED, {})
-        except Exception:  # ComfyUI's own routes must answer all the same.
+        except Exception:  # A failure here must not break ComfyUI's own routes.
             log.exception("onediff-comfy could not read a run. Please report this")
 
     @web.middleware
     async def _around_request(self, request: web.Request, handler: Any) -> Any:
         path = request.path.removeprefix("/api")
-        if request.method == "POST" and path == "/history":  # It may be about to be cleared.
-            self._settle()
+        if request.method == "POST" and path == "/history":  # This request may clear the history.
+            self._poll()
         token = setting.request.set(request)
         try:
             return await handler(request)
@@ -80,16 +80,17 @@ class Routes:
         workflow = (extra.get("extra_pnginfo") or {}).get("workflow")
         if not isinstance(workflow, dict):
             workflow = {}
-        elif body.get("client_id"):  # A page answers with a claim, which names the tab that the prompt belongs to.
+        elif body.get("client_id"):  # The page replies with a claim that names the prompt's tab.
             body["prompt_id"] = body.get("prompt_id") or str(uuid.uuid4())
             queued = {"prompt_id": body["prompt_id"], "graph": workflow.get("id")}
             self._server.send_sync(QUEUED, queued, body["client_id"])
-        prompt = body["prompt"] = without_added(body["prompt"])  # One that comes from the history has the mark.
+        # A prompt that is requeued from the history has the marker.
+        prompt = body["prompt"] = without_marker(body["prompt"])
         if setting.is_on(self._server.user_manager, extra):
-            body["prompt"] = with_added(prompt, left_to_nodes(prompt, workflow, self._ours))
+            body["prompt"] = with_marker(prompt, left_to_nodes(prompt, workflow, self._ours))
         return body
 
-    def _name(self, workflow: Any) -> Name:
+    def _name(self, workflow: Any) -> WorkflowKey:
         return setting.user(self._server.user_manager), str(workflow)
 
     async def _status(self, request: web.Request) -> web.Response:
@@ -110,21 +111,23 @@ class Routes:
         await plan.validate(prompt)
         is_on, wired = setting.is_on(self._server.user_manager, {}), left_to_nodes(prompt, {}, self._ours)
         left = left_to_nodes(prompt, body["workflow"], self._ours)
-        if not wired:  # Then the measurement shows what the switch would do.
+        if not wired:  # With none of our nodes wired in, measure what the switch would do.
             off = "its OneDiff nodes are bypassed or muted" if left else None if is_on else "the switch is off"
-            prompt = with_added(prompt)
+            prompt = with_marker(prompt)
         elif is_on:
-            prompt = with_added(prompt, left)
+            prompt = with_marker(prompt, left)
         outputs = outputs_of({node["class_type"] for node in prompt.values()})
-        ends = {kind for kind in outputs if getattr(nodes.NODE_CLASS_MAPPINGS[kind], "OUTPUT_NODE", False)}
-        requests, notes = plan.plan(prompt, outputs, outputs.keys() & self._ours, ends)
+        output_nodes = {kind for kind in outputs if getattr(nodes.NODE_CLASS_MAPPINGS[kind], "OUTPUT_NODE", False)}
+        requests, notes = plan.plan(prompt, outputs, outputs.keys() & self._ours, output_nodes)
         if off:
             notes.insert(0, Line(f"As it stands, this workflow does not run at this speed, because {off}.", "warning"))
         self._board.measure(name, Measurement([request["prompt_id"] for request in requests], notes))
         return requests
 
 
-def _posted(action: Callable[[dict[str, Any]], Awaitable[Any]]) -> Callable[[web.Request], Awaitable[web.Response]]:
+def _json_handler(
+    action: Callable[[dict[str, Any]], Awaitable[Any]],
+) -> Callable[[web.Request], Awaitable[web.Response]]:
     async def handle(request: web.Request) -> web.Response:
         try:
             return web.json_response(await action(await request.json()))

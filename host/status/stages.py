@@ -1,4 +1,4 @@
-"""Sorts a prompt's nodes into stages by their sockets, and adds up a run's wall time by stage."""
+"""Classifies a prompt's nodes into stages by their socket types, and sums a run's wall time by stage."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -11,14 +11,14 @@ SAMPLING, ENCODING, DECODING, UPSCALING = RUN_A_MODEL = ("sampling", "encoding",
 
 _MEDIA = {"IMAGE", "AUDIO", "VIDEO"}
 _SLOW_SECONDS, _SLOW_SHARE = 1.0, 0.1
-"""A node is slow if it takes at least this long, and this share of its run."""
+"""A node is slow if it takes at least this many seconds and this fraction of its run."""
 
 
 class Execution(NamedTuple):
-    """What one node did in a run."""
+    """One execution of a node: its stage, wall time and reports."""
 
     node: str
-    """Its id in the prompt. For a node that a loop or another expansion added, that of the node that stands for it."""
+    """The node's id in the prompt. A node added by a loop or another expansion has the id of its display node."""
     stage: str
     seconds: float
     reports: Sequence[Report]
@@ -29,23 +29,23 @@ def stage_of(prompt: Mapping[str, Any], node_id: str, outputs: Outputs | None = 
     if outputs is None:
         sources = [prompt[source] for source, _ in links(node) if source in prompt]
         outputs = outputs_of({each.get("class_type") for each in (node, *sources)})
-    takes = {type_of(link, prompt, outputs) or "" for link in links(node)}
-    gives = {kind for kind in outputs.get(node["class_type"], ()) if isinstance(kind, str)}
-    gives_picture = bool(gives & {"LATENT", *_MEDIA})
-    if gives_picture and (takes & {"MODEL", "GUIDER"} or "sampler" in node["class_type"].lower()):
+    input_types = {type_of(link, prompt, outputs) or "" for link in links(node)}
+    output_types = {kind for kind in outputs.get(node["class_type"], ()) if isinstance(kind, str)}
+    outputs_media = bool(output_types & {"LATENT", *_MEDIA})
+    if outputs_media and (input_types & {"MODEL", "GUIDER"} or "sampler" in node["class_type"].lower()):
         return SAMPLING
-    if "UPSCALE_MODEL" in takes and "IMAGE" in gives:
+    if "UPSCALE_MODEL" in input_types and "IMAGE" in output_types:
         return UPSCALING
-    gives_model, names_file = bool(gives.intersection(MODELS)), any(model_files(node))
+    outputs_model, names_file = bool(output_types.intersection(MODELS)), any(model_files(node))
     # A node that names a model file and returns only a picture, as RIFE does, also runs that model.
-    if (gives_model and (names_file or not takes)) or (names_file and not gives_picture):
+    if (outputs_model and (names_file or not input_types)) or (names_file and not outputs_media):
         return LOADING
-    if any(kind.endswith("VAE") for kind in takes):
-        if "LATENT" in takes and gives & _MEDIA:
+    if any(kind.endswith("VAE") for kind in input_types):
+        if "LATENT" in input_types and output_types & _MEDIA:
             return DECODING
-        if "LATENT" in gives and takes & _MEDIA:
+        if "LATENT" in output_types and input_types & _MEDIA:
             return ENCODING
-    return TEXT_ENCODING if "CLIP" in takes and "CONDITIONING" in gives else OTHER
+    return TEXT_ENCODING if "CLIP" in input_types and "CONDITIONING" in output_types else OTHER
 
 
 def is_slow(seconds: float, run_seconds: float) -> bool:
@@ -53,10 +53,10 @@ def is_slow(seconds: float, run_seconds: float) -> bool:
 
 
 def add_up(executions: Sequence[Execution], run_seconds: float) -> list[dict[str, Any]]:
-    """The value of `onediff.stages` in ComfyUI's history. Its seconds add up to `run_seconds`.
+    """Returns the `onediff.stages` value for ComfyUI's history, whose seconds sum to `run_seconds`.
 
-    Each sampler has an entry of its own, and so has any other node that is slow or ran a model through us. The last
-    entry is the rest, which includes ComfyUI's own time between nodes.
+    Each sampler has its own entry, and so has any other node that is slow or ran an accelerated model. The last entry
+    is the remainder, which includes ComfyUI's own time between nodes.
     """
     by_node: dict[tuple[str, str], list[Execution]] = {}
     for each in executions:

@@ -8,25 +8,27 @@ from ...host.status import tracking
 from ..schema import CATEGORY, IGNORED, NODE_ID, Input
 
 Inputs = Mapping[str, Input]
-Run = Callable[..., tuple[Any, ...]]
+Implementation = Callable[..., tuple[Any, ...]]
 
 
 @dataclass(frozen=True)
-class Legacy:
+class LegacyNode:
     title: str
     description: str
     required: Inputs | Callable[[], Inputs]
-    """A function where a list of files has to be read afresh."""
+    """The required inputs, or a function that returns them if they include a file list that must be reread."""
     returns: tuple[str, ...] = ()
-    """A node that returns nothing is an output node."""
-    run: Run | None = None
-    """Takes `node_id` and the inputs that are not ignored. Without it, the node hands on its inputs of the types
-    that it returns, and shows its description."""
+    """The output types. A node with none is an output node."""
+    run: Implementation | None = None
+    """The node's implementation, called with `node_id` and the inputs that are not ignored.
+
+    If it is None, the node passes through its inputs of the returned types, and shows its description.
+    """
     optional: Inputs | None = None
 
 
 class _Node:
-    ROW: Legacy
+    ROW: LegacyNode
     CATEGORY = f"{CATEGORY}/compatibility"
     DEPRECATED = True
     FUNCTION = "execute"
@@ -38,7 +40,7 @@ class _Node:
 
     @classmethod
     def VALIDATE_INPUTS(cls, graph: Any = None, static_mode: Any = None, backend: Any = None, mode: Any = None) -> bool:
-        """ComfyUI does not check the inputs named here against their lists, so any old value passes."""
+        """Accepts any saved value for these inputs: ComfyUI skips its list check for the inputs named here."""
         return True
 
     def execute(self, node_id: str | None = None, **inputs: Any) -> tuple[Any, ...]:
@@ -54,7 +56,7 @@ class _Node:
         return tuple(by_type.get(kind) for kind in self.ROW.returns)
 
 
-def node_class(name: str, row: Legacy) -> type:
+def node_class(name: str, row: LegacyNode) -> type:
     members = {"TITLE": f"{row.title} - OneDiff", "DESCRIPTION": row.description, "RETURN_TYPES": row.returns}
     outputs = {"OUTPUT_NODE": not row.returns, "OUTPUT_TOOLTIPS": (row.description,) * len(row.returns)}
     return type(name, (_Node,), {"ROW": row, **members, **outputs})

@@ -1,21 +1,21 @@
-"""Changes of type, and copies. Strides mean nothing inside a OneFlow graph, and nothing there writes in place."""
+"""Dtype casts and copies. Copies are no-ops, because a OneFlow graph has neither strides nor in-place writes."""
 
 from typing import Any
 
 import torch
 
 from ..ops import register_op
-from .common import Flow, Tensor, spellings
+from .common import Flow, Tensor, torch_callables
 
 
-@register_op(*spellings("contiguous", "clone", "detach"))
-def same(flow: Flow, input: Tensor, memory_format: Any = None) -> Tensor:
+@register_op(*torch_callables("contiguous", "clone", "detach"))
+def identity(flow: Flow, input: Tensor, memory_format: Any = None) -> Tensor:
     return input
 
 
 @register_op(torch.Tensor.to, torch.Tensor.type, torch.Tensor.type_as)
 def to(flow: Flow, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    """A recording stays on one device, so only the type matters."""
+    """Applies only the dtype, because a recording stays on one device."""
     for argument in (*args, *kwargs.values()):
         if isinstance(argument, flow.Tensor):
             return input.to(argument.dtype)

@@ -7,7 +7,7 @@ from typing import Any
 import torch.nn.functional as F
 
 from ..ops import register_op
-from .common import Flow, Tensor, integers, per_channel, spellings
+from .common import Flow, Tensor, integers, per_channel, torch_callables
 
 
 @register_op(F.group_norm)
@@ -37,10 +37,10 @@ def layer_norm(
 
 
 def _standardize(flow: Flow, input: Tensor, rows: int, eps: float) -> Tensor:
-    """Gives each of `rows` equal parts mean 0 and variance 1.
+    """Splits `input` into `rows` equal rows, and normalises each to mean 0 and variance 1.
 
-    The batch norm kernel applies the statistics, because broadcasting along an inner axis is very slow on the CPU.
-    It is not left to find them: its single float32 pass loses the variance of long rows with a large mean.
+    The batch norm kernel applies the statistics, because broadcasting along an inner axis is very slow on the CPU. It
+    does not compute them, because its single float32 pass loses the variance of long rows with a large mean.
     """
     table = input.to(flow.float64 if input.dtype == flow.float64 else flow.float32).reshape(1, rows, -1)
     mean, variance = table.mean(dim=[0, 2]), table.var(dim=[0, 2], unbiased=False)
@@ -53,7 +53,7 @@ def _affine(input: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     return scaled if bias is None else scaled + bias
 
 
-@register_op(F.softmax, *spellings("softmax"))
+@register_op(F.softmax, *torch_callables("softmax"))
 def softmax(flow: Flow, input: Tensor, dim: int, dtype: Any = None, _stacklevel: int = 3) -> Tensor:
     if dim is None:
         raise NotImplementedError("softmax without a dimension")
@@ -61,7 +61,7 @@ def softmax(flow: Flow, input: Tensor, dim: int, dtype: Any = None, _stacklevel:
 
 
 def _register_reduction(name: str) -> None:
-    @register_op(*spellings(name))
+    @register_op(*torch_callables(name))
     def reduce(flow: Flow, input: Tensor, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
         axes = [] if dim is None else [axis % input.ndim for axis in integers([dim])]
         return getattr(flow, name)(input.to(dtype or input.dtype), axes or list(range(input.ndim)), keepdim)

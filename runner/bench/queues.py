@@ -1,4 +1,4 @@
-"""The queues of a working day, as ComfyUI prompts."""
+"""The benchmark's workloads, which imitate a user's working day, and their ComfyUI prompts."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -17,11 +17,11 @@ class Queue:
     long_prompt: bool = False
     lora: float = 0.0
     hires: bool = False
-    """A second pass of 12 steps at 1.5 times the size."""
+    """Adds a second pass of 12 steps at 1.5 times the size."""
     crops: tuple[Size, ...] = ()
-    """As in a detailer, each is encoded, sampled for 10 steps and decoded."""
+    """The sizes of a detailer's crops. Each crop is encoded, sampled for 10 steps and decoded."""
     patch: tuple[str, dict[str, Any]] | None = None
-    """The type of a model node, and its widgets."""
+    """The type and widget values of a node that patches the model."""
     sag_and_controlnet: bool = False
     batch: int = 1
     sampler: tuple[str, str] = ("dpmpp_2m", "karras")
@@ -39,7 +39,7 @@ _LORA = Queue("Another LoRA strength", lora=0.6)
 _SQUARE = Queue("", (1024, 1024), 12)
 
 
-def _and_again(queue: Queue, title: str) -> list[Queue]:
+def _cold_and_warm(queue: Queue, title: str) -> list[Queue]:
     return [replace(queue, title=title), replace(queue, title=f"{title}, again")]
 
 
@@ -49,12 +49,12 @@ DAY = [
     Queue("A prompt of 154 tokens", long_prompt=True),
     Queue("A LoRA", lora=1.0),
     _LORA,
-    *_and_again(replace(_LORA, hires=True), "Hires fix"),
+    *_cold_and_warm(replace(_LORA, hires=True), "Hires fix"),
     replace(_LORA, title="A detailer", crops=((768, 1024), (1024, 888), (696, 1024))),
     replace(_LORA, title="A detailer, other crops", crops=((1024, 744), (936, 1024), (1024, 808))),
-    *_and_again(replace(_SQUARE, steps=4, cfg=1.0), "4 steps at cfg 1"),
-    *_and_again(replace(_SQUARE, patch=("ImagePrompt", {})), "A patch like IPAdapter's"),
-    *_and_again(replace(_SQUARE, sag_and_controlnet=True), "SAG + ControlNet"),
+    *_cold_and_warm(replace(_SQUARE, steps=4, cfg=1.0), "4 steps at cfg 1"),
+    *_cold_and_warm(replace(_SQUARE, patch=("ImagePrompt", {})), "A patch like IPAdapter's"),
+    *_cold_and_warm(replace(_SQUARE, sag_and_controlnet=True), "SAG + ControlNet"),
 ]
 
 WARM = Queue("New seed", steps=10)
@@ -64,11 +64,14 @@ SHORT_DAY = [
     replace(WARM, title="New size", size=(896, 1128)),
     replace(WARM, title="A LoRA", lora=0.25),
 ]
-"""For `onediff-comfy bench`. Each does the work of `WARM`, so whatever it takes beyond that is a wait."""
+"""The workloads of `onediff-comfy bench`. Each does the same work as `WARM`, so any extra time is overhead."""
 
 
 def prompt(queue: Queue, files: Files, seed: int, *, ours: bool, shrink: int = 1) -> Prompt:
-    """The node `base` is the first sampler. `shrink` divides the sizes and the steps, for tiny stand-ins."""
+    """Returns the prompt for `queue`, whose first sampler is `base`.
+
+    `shrink` divides sizes and steps for tiny models.
+    """
     nodes: Prompt = {}
 
     def add(name: str, kind: str, /, **inputs: Any) -> list[Any]:

@@ -1,4 +1,4 @@
-"""Parses the command line, and turns a command's outcome into text and an exit status."""
+"""Parses the command line, runs the command, prints its output and returns the exit status."""
 
 import argparse
 import io
@@ -24,18 +24,18 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")  # A file's name need not fit the terminal's encoding.
     try:
         with unwind_on_sigterm(), redirect_stdout(sys.stderr):  # Nodes print; stdout is kept for the report.
-            outcome = options.command(options)
+            output = options.command(options)
     except (Interrupted, KeyboardInterrupt) as stop:
-        _complain(Interrupted(str(stop) or "interrupted"), options.json)
+        _print_error(Interrupted(str(stop) or "interrupted"), options.json)
         return TERMINATED if isinstance(stop, Terminated) else INTERRUPTED
     except (RunnerError, OSError) as error:
-        _complain(error, options.json)
+        _print_error(error, options.json)
         return FAILED
-    print(json.dumps(outcome.data, indent=2) if options.json else "\n".join(outcome.lines))
-    return 0 if outcome.ok else FAILED
+    print(json.dumps(output.data, indent=2) if options.json else "\n".join(output.lines))
+    return 0 if output.ok else FAILED
 
 
-def _complain(error: Exception, as_json: bool) -> None:
+def _print_error(error: Exception, as_json: bool) -> None:
     print(f"error: {error}", file=sys.stderr)
     if as_json:
         print(json.dumps({"error": str(error), "node": error.node_id if isinstance(error, NodeError) else None}))
@@ -50,7 +50,7 @@ def _set_up_log(verbose: bool) -> None:
 
 
 def _reported_later(record: logging.LogRecord) -> bool:
-    """ComfyUI's traceback of a failing node, or the status line of one of ours."""
+    """Returns True for a record that the command prints later: a node's traceback, or one of our status lines."""
     is_traceback = record.name == "root" and record.levelno >= logging.ERROR
     return is_traceback or (record.name == "onediff_comfy" and record.module == "tracking")
 

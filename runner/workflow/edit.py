@@ -1,4 +1,4 @@
-"""Writes changed values back into the UI format, so that the workflow in a picture is the one that made it."""
+"""Writes changed values back into the UI format, so that an image embeds the workflow that produced it."""
 
 import copy
 from collections.abc import Mapping
@@ -7,10 +7,10 @@ from typing import Any
 from .canvas import Canvas
 from .errors import WorkflowError
 from .prompt import to_prompt
-from .wires import Constant, Wires
+from .wires import WidgetValue, Wires
 
 Values = dict[tuple[str, str], Any]
-"""By node id and input name."""
+"""Widget values by node id and input name."""
 
 
 def values_of(prompt: Mapping[str, Any]) -> Values:
@@ -19,7 +19,7 @@ def values_of(prompt: Mapping[str, Any]) -> Values:
 
 
 def with_values(document: dict[str, Any], changes: Values, object_info: Mapping[str, Any]) -> dict[str, Any] | None:
-    """A copy of `document` with these values, or None if it cannot hold them without changing others."""
+    """Returns a copy of `document` with `changes` applied, or None if that would change other values too."""
     if not changes:
         return document
     edited = copy.deepcopy(document)
@@ -40,8 +40,8 @@ def _write(document: dict[str, Any], changes: Values, object_info: Mapping[str, 
         if (node := nodes.get(node_id)) is None:
             continue
         source = wires.source(node, node.sockets[name]) if name in node.sockets else None
-        for holder, key in [Constant(node, name), *([source] if isinstance(source, Constant) else [])]:
-            if key in holder.widgets.places:
-                holder.saved["widgets_values"][holder.widgets.places[key]] = value
-                if isinstance(named := holder.saved.get("widgets_values_named"), dict):
+        for owner, key in [WidgetValue(node, name), *([source] if isinstance(source, WidgetValue) else [])]:
+            if key in owner.widgets.positions:
+                owner.saved["widgets_values"][owner.widgets.positions[key]] = value
+                if isinstance(named := owner.saved.get("widgets_values_named"), dict):
                     named[key] = value

@@ -1,11 +1,11 @@
-"""What a command has to say, once for people and once for scripts."""
+"""A command's output, both as lines of text and as JSON data."""
 
 from dataclasses import dataclass, field
 from typing import Any
 
 
 @dataclass
-class Outcome:
+class CommandOutput:
     lines: list[str] = field(default_factory=list)
     data: dict[str, Any] = field(default_factory=dict)
     ok: bool = True
