@@ -74,7 +74,7 @@ def test_an_upscaler(rig, compiled, monkeypatch):
     assert [(run.reports[0].model, run.reports[0].in_graphs, run.recordings) for run in runs] == [
         ("Upscaler", 3, count) for count in (2, 0, 0)
     ]
-    assert compiled["add_bias"] and not compiled["leaky_relu"]
+    assert compiled["add_bias"] and compiled["leaky_relu"] == compiled["upsample_convolve"] == 2
 
 
 def test_an_edit_with_a_reference_records_nothing_at_a_new_size(rig):

@@ -18,7 +18,10 @@ COMMON = ["ESRGAN", "Compact", "SPAN", "RealPLKSR", "SwinIR", "HAT", "DAT"]
 
 
 @pytest.fixture(autouse=True)
-def large_tiles(monkeypatch):
+def large_tiles_in_tf32(request, monkeypatch):
+    if "rig" in request.fixturenames:
+        request.getfixturevalue("rig")  # It switches TF32 off.
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
     monkeypatch.setattr(pace, "is_small", lambda x: False)
 
 
@@ -45,7 +48,7 @@ def upscaler(name, change=""):
     if change == "hook":
         last.register_forward_hook(lambda layer, args, result: result.flip(1))
     if change == "weights":
-        descriptor.model.block_2.c2_r.sk.weight.data.mul_(-4)
+        descriptor.model.block_1.c3_r.sk.weight.data.mul_(-4)
     return descriptor
 
 
@@ -83,7 +86,7 @@ def test_a_hook_on_a_late_layer_takes_effect(rig, name):
 
 def test_span_reads_its_unmerged_weights_and_keeps_its_class(rig):
     reports = follows(rig, upscaled("SPAN"), upscaled("SPAN", "weights"))
-    assert all("block_2" in report.replayed for report in reports)
+    assert all("block_1" in report.replayed for report in reports)
     module = sys.modules["spandrel.architectures.SPAN.__arch.span"]
     assert module.Conv3XC.forward.__module__ == module.__name__
 

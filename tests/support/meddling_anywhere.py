@@ -119,11 +119,11 @@ def interruptions():
 
     class Finalized:
         def __del__(self):
-            INTERRUPTIONS.append(float(torch.ones(2).sum()))
+            INTERRUPTIONS.append(float(torch.ones(2, device="cpu").sum()))
 
     def handler(number, frame):
         frame = frame.f_back
-        weakref.finalize(Finalized(), torch.zeros, 1)
+        weakref.finalize(Finalized(), torch.zeros, 1, device="cpu")
 
     earlier = signal.signal(signal.SIGPROF, handler)
     signal.setitimer(signal.ITIMER_PROF, 0.002, 0.002)
