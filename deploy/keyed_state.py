@@ -16,6 +16,13 @@ def keyed_state_call(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str,
     return None
 
 
+class _CopyingTable(dict[Any, Any]):
+    """An entry is often a view of a few frames, which would keep the whole activation alive."""
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        super().__setitem__(key, value.clone() if isinstance(value, Tensor) else value)
+
+
 class KeyedStateCall(Call):
     """The entries of the block's own layers are inputs and outputs of its recording, by their paths."""
 
@@ -27,13 +34,12 @@ class KeyedStateCall(Call):
         return {path: table[layer] for path, layer in self._layers.items() if layer in table}
 
     def run(self, on_break: OnBreak, recorder: Recorder | None) -> Any:
-        table = {self._layers[path]: value for path, value in self.kwargs[self._name].items()}
+        table = _CopyingTable({self._layers[path]: value for path, value in self.kwargs[self._name].items()})
         result = self.module(*self.args, **self.kwargs | {self._name: table})
         entries = self._by_path(table)
         if recorder and len(entries) != len(table):
             recorder.fall_back(EDITS_ITS_ARGUMENTS)
-        # An entry is often a view of a few frames, which would keep the whole activation alive.
-        return result, {path: each.clone() if isinstance(each, Tensor) else each for path, each in entries.items()}
+        return result, entries
 
     def resume(self, on_break: OnBreak) -> Any:
         return self.module(*self.args, **self.kwargs | {self._name: self._table})
