@@ -2,13 +2,18 @@
 
 from torch import fx
 
-from . import heads, images, modulation, tidy, tokens, videos
+from . import causal, heads, images, modulation, tidy, tokens, videos
 
 _PASSES = (
     tidy.free_layouts,
     tidy.drop_neutral_operands,
     tidy.drop_copies,
     tidy.narrow_norms,
+    causal.release_sizes,
+    causal.activate_before_reshaping,
+    causal.fold_zero_padding,
+    causal.fold_still_frames,
+    causal.repeat_frames_in_channels_last,
     images.fold_upsampling,
     images.split_convolutions,
     videos.split_video_convolutions,
