@@ -49,6 +49,7 @@ _KL = _both("ldm.modules.diffusionmodules.model", ch=32, num_res_blocks=1)
 _REFINER = _both("ldm.hunyuan_video.vae_refiner", block_out_channels=[32, 32, 64, 64, 64], num_res_blocks=1)
 _WAN = "decoder.middle.0.residual.0.gamma"
 _WAN_22 = _marks(_WAN, "decoder.upsamples.0.upsamples.0.residual.2.weight")
+_SEEDVR2 = _marks("decoder.up_blocks.2.upsamplers.0.upscale_conv.weight")
 _LTX = _marks("decoder.up_blocks.0.res_blocks.0.conv1.conv.weight")
 
 VAES: dict[str, Vae] = {
@@ -116,9 +117,10 @@ VAES: dict[str, Vae] = {
         {"ldm.cogvideo.vae.AutoencoderKLCogVideoX": {"block_out_channels": (32, 32, 64, 64), "layers_per_block": 1}},
     ),
     "seedvr2_vae": Vae(
-        _marks("decoder.up_blocks.2.upsamplers.0.upscale_conv.weight"), _videos(16),
+        _SEEDVR2, _videos(16),
         {f"ldm.seedvr.vae.{half}3D": {"block_out_channels": (32, 32, 64, 64), "layers_per_block": 1}
          for half in ("Encoder", "Decoder")},
+        full=Vae(_SEEDVR2, ((1, 16, 1, 128, 128), (1, 16, 3, 60, 104))),
     ),
     "minimax_h3_vae": Vae(
         _marks("decoder.transformer_blocks.0.scale1", "encoder.down.5.block.0.conv1.weight"),
