@@ -28,6 +28,15 @@ _DEPTHS = ("depth_single_blocks", "n_layers", "num_layers", "num_blocks")
 _side = SimpleNamespace()
 
 
+def add_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--gguf", help="the folder of the ComfyUI-GGUF pack, for the suite `gguf`")
+    parser.add_argument("--flags", default="", help="ComfyUI's own flags, as --flags='--highvram'")
+    parser.add_argument("--slice", type=int, default=0, help="keep to this many multiprocessors, as on an RTX card")
+    parser.add_argument("--depth", type=float, default=1, help="the share of a transformer's blocks to keep")
+    parser.add_argument("--steps", type=int, help="the number of sampler steps, in place of each work's own")
+    parser.add_argument("--size", choices=("full", "tiny"), default="full", help="tiny only tries the script out")
+
+
 def start(row: str, flags: list[str], works: list[str], options: argparse.Namespace, scratch: Path) -> dict[str, Any]:
     for family, sizes in TRANSFORMERS.items() if options.depth < 1 else ():
         config = sizes[options.size].config
@@ -44,7 +53,7 @@ def start(row: str, flags: list[str], works: list[str], options: argparse.Namesp
     from onediff_comfy.runner.standins.zoo import building, upscalers
 
     # The autotuner's timings go beside this side's compiled kernels, while the test models stay in the shared cache.
-    choice.cache_folder = lambda: Path(os.environ["CUDA_CACHE_PATH"]).parent
+    choice.cache_folder = lambda: Path(os.environ.get("CUDA_CACHE_PATH", scratch / "kernels")).parent
     comfyui.add_nodes(extra_nodes.nodes(row, works))
     files = [_prompt(name).get("loader", {}).get("inputs", {}).get("unet_name", "") for name in works]
     if files := [name for name in files if name.endswith(".gguf")]:

@@ -19,7 +19,7 @@ from .dispatch import Function
 from .eager import SharedPlans
 from .kernels import KERNELS
 from .live import LiveExecutable, needs_rehearsal
-from .passes import activations, fp8, fuse, images, residuals, tidy, two_level, writes
+from .passes import finish, fp8, fuse, images, tidy, two_level
 from .plan import arithmetic, full_graph_plan, piece_plan
 from .runner import CudaExecutable, CudaRunner, by_hand
 from .streamed import TunedLinears
@@ -101,9 +101,7 @@ class CudaEngine(Engine):
         linears = TunedLinears(self._prefers_ours, self.kernel_for(fused.two_level_linear))
         for node in calls(graph, "call_layer"):
             node.target = linears.call_layer
-        residuals.sum_in_epilogues(graph)
-        writes.chain_writes(graph)
-        activations.activate_in_place(graph)
+        finish(graph)
         if not self._capturing:
             remarks.append(
                 Note(

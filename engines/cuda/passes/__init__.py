@@ -4,11 +4,16 @@ from functools import partial
 
 from torch import fx
 
-from . import chains, heads, images, modulation, tidy, tokens, videos, windows
+from . import activations, causal, chains, heads, images, modulation, residuals, tidy, tokens, videos, windows, writes
 from .two_level import Wins
 
-_CLEANUPS = (tidy.free_layouts, tidy.drop_neutral_operands, tidy.drop_copies, tidy.narrow_norms)
-_FUSIONS = (
+CLEANUPS = (tidy.free_layouts, tidy.drop_neutral_operands, tidy.drop_copies, tidy.narrow_norms)
+FUSIONS = (
+    causal.release_sizes,
+    causal.activate_before_reshaping,
+    causal.fold_zero_padding,
+    causal.fold_still_frames,
+    causal.repeat_frames_in_channels_last,
     images.fold_upsampling,
     images.split_convolutions,
     videos.split_video_convolutions,
@@ -39,8 +44,15 @@ _FUSIONS = (
     tokens.fuse_attention,
     windows.fuse_window_attention,
 )
+FINISHING = (residuals.sum_in_epilogues, writes.chain_writes, activations.activate_in_place)
+"""Passes that introduce in-place writes, and so run after all others."""
 
 
 def fuse(graph: fx.Graph, wins: Wins) -> None:
-    for apply in (*_CLEANUPS, partial(chains.take_chains, wins=wins), *_FUSIONS):
+    for apply in (*CLEANUPS, partial(chains.take_chains, wins=wins), *FUSIONS):
+        apply(graph)
+
+
+def finish(graph: fx.Graph) -> None:
+    for apply in FINISHING:
         apply(graph)

@@ -1,0 +1,132 @@
+"""Times a work with each optimisation switched off in turn, and prints how much slower it gets.
+
+A pass is timed only if it changes one of the work's graphs. The baseline is timed before and after the others.
+"""
+
+import argparse
+import functools
+import runpy
+import statistics
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+runpy.run_path(str(Path(__file__).parents[1] / "__main__.py"))["import_clone"]()
+
+import worker  # noqa: E402
+from suites import WORKS  # noqa: E402
+
+Switch = Callable[[], AbstractContextManager[Any]]
+
+
+def _passes() -> dict[str, Callable[..., None]]:
+    from onediff_comfy.engines.cuda import passes
+
+    every = (*passes.CLEANUPS, *passes.FUSIONS, *passes.FINISHING)
+    return {f"{each.__module__.rpartition('.')[2]}.{each.__name__}": each for each in every}
+
+
+@contextmanager
+def _wrapping_passes(wrap: Callable[[Any], Any]) -> Iterator[None]:
+    from onediff_comfy.engines.cuda import passes
+
+    with ExitStack() as stack:
+        for group in ("CLEANUPS", "FUSIONS", "FINISHING"):
+            stack.enter_context(patch.object(passes, group, tuple(map(wrap, getattr(passes, group)))))
+        yield
+
+
+def _without_pass(skipped: Callable[..., None]) -> AbstractContextManager[Any]:
+    return _wrapping_passes(lambda each: (lambda graph: None) if each is skipped else each)
+
+
+def _kernels() -> dict[str, Switch]:
+    """Returns the special kernels that the work has used, and for each a context that switches it off."""
+    from onediff_comfy.engines.cuda import choice, tunables
+    from onediff_comfy.engines.cuda.autotune import TORCH
+
+    def without(tunable: Any, candidate: str) -> AbstractContextManager[Any]:
+        def timings(device: Any, shape: Any, under_fast: bool, timed: Any = choice._timings) -> Any:
+            times = timed(device, shape, under_fast)
+            return {name: ms for name, ms in times.items() if (shape.tunable, name) != (tunable, candidate)}
+
+        return patch.object(choice, "_timings", timings)
+
+    from onediff_comfy.deploy.backends import ENGINES
+
+    won = {(shape.tunable, name) for (shape, _), name in ENGINES["cuda"]._choices._winners.items() if name != TORCH}
+    return {
+        f"{tunable.operation.__name__}: {name}": functools.partial(without, tunable, name)
+        for tunable, name in won
+        if tunable is not tunables.CHAIN
+    }
+
+
+def build(name: str) -> None:
+    """Records the work from scratch, and runs it until it is captured."""
+    from onediff_comfy.deploy import backends, cache
+    from onediff_comfy.host import accelerator
+
+    cache.entries.clear()
+    accelerator._deployments.clear()
+    backends.ENGINES["cuda"].release_memory()
+    worker._run(name, steps=3)
+
+
+def time_ms(name: str) -> dict[str, float]:
+    run = worker._run(name)
+    times = {"step": statistics.median(run["steps"] or [run["nodes_s"]["base"]])}
+    times |= {"decode": run["nodes_s"]["decode picture"]} if "decode picture" in run["nodes_s"] else {}
+    return {part: 1000 * seconds for part, seconds in times.items()}
+
+
+def switches(name: str) -> dict[str, Switch]:
+    """Builds the work, and returns the optimisations that took effect in it."""
+    effective = set()
+
+    def watched(apply: Callable[..., None]) -> Callable[..., None]:
+        def call(graph: Any) -> None:
+            before = str(graph)
+            apply(graph)
+            effective.update([apply] if str(graph) != before else [])
+
+        return call
+
+    with _wrapping_passes(watched):
+        build(name)
+    found = {label: functools.partial(_without_pass, each) for label, each in _passes().items() if each in effective}
+    return found | _kernels()
+
+
+def ablate(name: str, only: list[str]) -> None:
+    cases = {label: off for label, off in switches(name).items() if not only or label in only}
+    times = {"before": time_ms(name)}
+    for label, off in (cases | {"after": nullcontext}).items():
+        with off():
+            build(name)
+            times[label] = time_ms(name)
+    baseline = {part: min(times[each][part] for each in ("before", "after")) for part in times["before"]}
+    for label, parts in times.items():
+        cells = [f"{part} {ms:.2f} ms ({ms / baseline[part] - 1:+.1%})" for part, ms in parts.items()]
+        print(f"| {name} | {label} | {' | '.join(cells)} |", flush=True)
+    worker.tidy(name)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("works", nargs="+", choices=WORKS)
+    parser.add_argument("--only", nargs="+", default=[], help="the optimisations to switch off")
+    worker.add_options(parser)
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+        worker.start("ours", [], options.works, options, Path(scratch))
+        with patch("onediff_comfy.deploy.full_graph._CALLS_IN_A_LONG_RUN", 0):
+            for name in options.works:
+                ablate(name, options.only)
+
+
+if __name__ == "__main__":
+    main()
