@@ -3,6 +3,7 @@
 import inspect
 import itertools
 from collections.abc import Callable
+from types import MethodType
 from typing import Any
 
 import comfy.sd
@@ -107,3 +108,31 @@ def seeded_video(frames: int, height: int, width: int) -> Any:
 @as_node
 def seeded_picture(side: int) -> Any:
     return torch.rand(1, side, side, 3, generator=torch.Generator().manual_seed(0))
+
+
+@as_node
+def guided_and_chunked(model: Any) -> Any:
+    """Replaces two forwards in each of Wan's blocks, as low-VRAM workflows do.
+
+    The cross-attention gets NAG, and the feed-forward runs on half the tokens at a time.
+    """
+
+    def guided(self: Any, x: torch.Tensor, context: torch.Tensor, **kwargs: Any) -> torch.Tensor:
+        q, options = self.norm_q(self.q(x)), kwargs["transformer_options"]
+        wanted, unwanted = (
+            optimized_attention(q, self.norm_k(self.k(text)), self.v(text), self.num_heads, transformer_options=options)
+            for text in (context, context.flip(2))
+        )
+        pushed = torch.lerp(unwanted, wanted, 11.0)
+        growth = pushed.norm(1, -1, keepdim=True) / wanted.norm(1, -1, keepdim=True)
+        return self.o(torch.lerp(wanted, pushed * (2.5 / growth).clamp(max=1), 0.25))
+
+    def chunked(self: Any, x: torch.Tensor) -> torch.Tensor:
+        return torch.cat([torch.nn.Sequential.forward(self, part) for part in x.chunk(2, 1)], 1)
+
+    model = model.clone()
+    for number, block in enumerate(model.get_model_object("diffusion_model").blocks):
+        for part, forward in (("cross_attn", guided), ("ffn", chunked)):
+            path = f"diffusion_model.blocks.{number}.{part}.forward"
+            model.add_object_patch(path, MethodType(forward, getattr(block, part)))
+    return model

@@ -113,9 +113,16 @@ def _wan_vae(frames: int, height: int, width: int, size: str, seed: int) -> Prom
     return _sped_up(nodes, "VaeSpeedup", "vae")
 
 
-def _from_the_zoo(name: str, size: str, seed: int) -> Prompt:
+def _patched_wan(size: str, seed: int) -> Prompt:
+    """33 frames of 832x480."""
+    nodes = _sped_up(zoo.sampling("WAN21_T2V", size, 1, steps=3, seed=seed), "ModelSpeedup", "model")
+    nodes["patch"], nodes["base"]["inputs"]["model"] = node("GuidedAndChunked", model=["ours", 0]), ["patch", 0]
+    return nodes
+
+
+def _from_the_zoo(name: str, size: str, seed: int, shape: int = 0) -> Prompt:
     if name in zoo.VAES:
-        return _sped_up(zoo.decoding(name, size, 0), "VaeSpeedup", "vae")
+        return _sped_up(zoo.decoding(name, size, shape), "VaeSpeedup", "vae")
     return _sped_up(zoo.sampling(name, size, 0, steps=4, seed=seed), "ModelSpeedup", "model")
 
 
@@ -183,6 +190,7 @@ SUITES: dict[str, dict[str, Work]] = {
         "flux_kv": Work(
             "Flux 2 with KV Cache", partial(_patched_flux, "flux2", node("FluxKVCache"), True), is_alone=True
         ),
+        "wan_nag": Work("Wan with NAG and a chunked feed-forward", _patched_wan, is_alone=True),
     },
     "gguf": {
         "flux_q4k": _gguf("flux", "Q4_K"),
@@ -207,6 +215,10 @@ SUITES: dict[str, dict[str, Work]] = {
     "vaes": {
         "wan_picture": Work("Wan VAE, 1024x1024", partial(_wan_vae, 1, 128, 128), is_alone=True),
         "wan_video": Work("Wan VAE, 17 frames of 832x480", partial(_wan_vae, 5, 60, 104), is_alone=True),
+        "seedvr2_picture": Work("SeedVR2's VAE, 1024x1024", partial(_from_the_zoo, "seedvr2_vae"), is_alone=True),
+        "seedvr2_video": Work(
+            "SeedVR2's VAE, 9 frames of 832x480", partial(_from_the_zoo, "seedvr2_vae", shape=1), is_alone=True
+        ),
     },
     "found": {
         name: Work(name, partial(_from_the_zoo, name), is_alone=True)
