@@ -109,11 +109,11 @@ def seeded_video(frames: int, height: int, width: int) -> Any:
 
 @as_node
 def upscale_one_tile(upscale_model: Any, image: torch.Tensor) -> Any:
-    """Calls the network as Upscale Image does. A quick one is called four times, and each call counts as a step."""
+    """Calls the network as Upscale Image does. Each call but the first counts as a step."""
     comfy.model_management.load_models_gpu([upscale_model.patcher], force_full_load=True)
     tile = image.movedim(-1, -3).to(upscale_model.patcher.load_device)
     step_ends.append(Instant(tile.device))
-    for _ in range(4 if sum(each.numel() for each in upscale_model.model.parameters()) < 1e7 else 1):
+    for _ in range(4 if sum(each.numel() for each in upscale_model.model.parameters()) < 1e7 else 2):
         result = upscale_model(tile)
         step_ends.append(Instant(tile.device))
     return result[..., :256, :256].cpu()

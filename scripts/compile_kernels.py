@@ -22,7 +22,7 @@ _TYPE_VARIABLES = ("T", "U", "S")
 
 
 def digest() -> str:
-    """Of all that decides the archive's contents."""
+    """Hashes everything that determines the archive's contents."""
     (triton,) = (
         line for line in (ROOT / "requirements-lock.txt").read_text().splitlines() if line.startswith("triton=")
     )
@@ -48,11 +48,13 @@ def compiled(name: str, variant: dict[str, Any], target: int) -> tuple[str, int,
 
     from onediff_comfy.engines.cuda.archive import variant_name
 
-    source = sources()[name]
-    types = {parameter: kind.format(**variant) for parameter, kind in source.types.items()}
+    source, vector = sources()[name], 4 if variant.get("T") == "fp32" else 8
+    types = {parameter: kind.format(**variant, VECTOR=vector) for parameter, kind in source.types.items()}
     settings = {key: value for key, value in variant.items() if key not in _TYPE_VARIABLES}
     constants = {key: value for key, value in settings.items() if key.isupper()}
-    multiples = {at: 16 if kind[0] == "*" else 8 for at, kind in enumerate(types.values()) if {"*", "/"} & set(kind)}
+    multiples = {
+        at: int(kind.partition("/")[2] or 16) for at, kind in enumerate(types.values()) if {"*", "/"} & set(kind)
+    }
     signature = {key: kind.partition("/")[0] for key, kind in types.items()} | dict.fromkeys(constants, "constexpr")
     hints = {(at,): [["tt.divisibility", multiple]] for at, multiple in multiples.items()}
     options = {key: value for key, value in settings.items() if key.islower()} | {"ptx_version": PTX_VERSIONS[target]}

@@ -325,9 +325,9 @@ def attention(q: Tensor, k: Tensor, v: Tensor, scale: float | None, mask: Tensor
     return attend(q, k, v, mask, scale)
 
 
-def window_attention(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, mask: Tensor | None) -> Tensor:
-    """Unscaled attention with a `bias` on the scores. `mask` is added to the scores of each image's windows."""
-    scores = q @ k.mT + bias
+def window_attention(q: Tensor, k: Tensor, v: Tensor, scale: float, bias: Tensor, mask: Tensor | None) -> Tensor:
+    """Attention with a `bias` on the scores. `mask` is added to the scores of each image's windows."""
+    scores = (q if scale == 1 else q * scale) @ k.mT + bias
     if mask is not None:
         scores = (scores.unflatten(0, (-1, mask.shape[1])) + mask).flatten(0, 1)
     return scores.softmax(-1) @ v

@@ -64,9 +64,7 @@ class CudaExecutable(Executable):
     ) -> None:
         """Each call adds `remarks`, and any of its own, to the engine's `notes`."""
         self.plan, self.notes, self.remarks = plan, notes, remarks
-        self.attends = bool(
-            calls(graph, "attention", "wide_attention", "window_attention", "scaled_dot_product_attention")
-        )
+        self.attends = bool(calls(graph, "attention", "wide_attention", "scaled_dot_product_attention"))
         self.has_images = plan.is_full_graph or bool(calls(graph, *_TAKE_IMAGES))
         self.fuses, self.saves_launches = any(map(_is_a_fusion, graph.nodes)), plan.pays
         self.constants = lift(graph)

@@ -4,7 +4,6 @@ import sys
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -41,8 +40,9 @@ def _is_as_built(layer: Any) -> bool:
 def _forward(layer: Any, x: Tensor) -> Tensor:
     """Merges a 1x1, a 3x3 and a 1x1 convolution and the 1x1 shortcut around them into one 3x3 convolution."""
     (expand, spatial, reduce), merged = layer.conv, layer.eval_conv
-    outer = torch.einsum("om,mnhw->onhw", reduce.weight.flatten(1), spatial.weight)
-    weight = torch.einsum("onhw,ni->oihw", outer, expand.weight.flatten(1)) + F.pad(layer.sk.weight, (1, 1, 1, 1))
-    bias = outer.sum((2, 3)) @ expand.bias + reduce.weight.flatten(1) @ spatial.bias + reduce.bias + layer.sk.bias
+    first, last = expand.weight.flatten(1), reduce.weight.flatten(1)
+    outer = (last @ spatial.weight.flatten(1)).unflatten(1, (-1, 9))
+    weight = (first.t() @ outer).unflatten(2, (3, 3)) + F.pad(layer.sk.weight, (1, 1, 1, 1))
+    bias = F.linear(expand.bias, outer.sum(2), F.linear(spatial.bias, last, reduce.bias)) + layer.sk.bias
     x = F.conv2d(x, weight, bias, merged.stride, merged.padding, merged.dilation, merged.groups)
     return F.leaky_relu(x, 0.05) if layer.has_relu else x

@@ -20,6 +20,8 @@ from . import discover, span
 from .family import FOREIGN_KIND
 from .hooked import Hook, hooked
 
+_TRAINING_ONLY = {"drop_prob"}
+"""Attributes that differ between blocks, but have no effect in eval mode, which spandrel enforces on each call."""
 _TILE = 512 * 512
 _ACTIVATIONS_PER_VALUE = 1536
 """Bytes for each value of a tile and each step of the scale, which is what ComfyUI keeps free."""
@@ -38,7 +40,7 @@ def hook(descriptor: Any, settings: Settings) -> Hook:
     if not isinstance(root := getattr(descriptor, "_model", None), nn.Module):
         raise Fallback("it is not one of ComfyUI's own upscale models", summary=FOREIGN_KIND)
     family = discover.family_of(root, "Upscaler", may_be_a_block=True)
-    family = replace(family, prepared=partial(_prepared, family.is_block))
+    family = replace(family, prepared=partial(_prepared, family.is_block), labels=family.labels | _TRAINING_ONLY)
     accelerator = Accelerator(family, settings, manager.get_torch_device(), descriptor.dtype)
     run = partial(_run, accelerator, is_dynamic(getattr(descriptor, "patcher", None)), descriptor.scale)
     return Hook(["__call__"], run)

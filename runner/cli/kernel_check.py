@@ -118,8 +118,8 @@ def cases(device: torch.device) -> Iterator[Case]:
         if launch.has_fast_dot(dtype):
             yield from _gemms_and_attention(partial(draw, dtype))
             yield from _two_level(partial(draw, dtype))
-        if dtype == torch.float32 and generation >= 80 and launch.allows_tf32():
-            yield _dense_block(partial(draw, dtype))
+        if dtype == torch.float32 and generation >= 80:
+            yield from _in_upscalers(partial(draw, dtype))
         if dtype in launch.HALF and generation >= 89:
             yield from _in_fp8(partial(draw, dtype))
 
@@ -176,10 +176,12 @@ def _two_level(draw: Any) -> Iterator[Case]:
         yield fused.two_level_convolve, image, weight, 1, 1, bias, None, None
 
 
-def _dense_block(draw: Any) -> Case:
+def _in_upscalers(draw: Any) -> Iterator[Case]:
+    yield fused.window_attention, *draw(3, 4, 2, 72, 30), 0.2, draw(1, 2, 72, 72), draw(1, 2, 1, 72, 72)
     first = fused.ConvLayer(False, draw(32, 32, 3, 3) / 17, draw(32), slope=0.2, joins=True)
     last = fused.ConvLayer(False, draw(32, 64, 3, 3) / 24, draw(32), residuals=[(0.2, 0)], is_output=True)
-    return fused.convolve_chain, draw(2, 32, 9, 15), [first, last]
+    if launch.allows_tf32():
+        yield fused.convolve_chain, draw(2, 32, 9, 15), [first, last]
 
 
 def _in_fp8(draw: Any) -> Iterator[Case]:

@@ -17,7 +17,6 @@ PLANE = 32
 
 _ROWS = 128
 _to_half, _prepare, _convolve = Kernel("planes_to_half"), Kernel("prepare_layer"), Kernel("dense_convolve")
-_TILES = {False: dict(LINES=1, num_stages=3), True: dict(LINES=3, num_stages=2)}
 
 
 class _Planes(NamedTuple):
@@ -94,10 +93,11 @@ def _launch(
         weight, bias, slopes, source.scales, source.peaks, first_peaks, second_peaks, halves, columns, target.scales,
         outputs, channels, int(layer.bias is not None), *slope, *gains, BLOCK=128,
     )  # fmt: skip
+    # With 168 registers, three programs share an SM.
     _convolve(
         (cdiv(sizes[0], _ROWS - 2) * across, 1, 1),
         source.values, halves, columns, first, second, columns if out is None else out, *target,
         source.values.stride(0), sizes[0] * PLANE, *sizes, planes, cdiv(outputs, 4), int(layer.upsamples),
         ACTIVATIONS.index(layer.activation), *gains, int(out is not None), int(target.values.numel() > 0),
-        IN_HALF=in_half, **_TILES[in_half],
+        IN_HALF=in_half, maxnreg=255 if in_half else 168,
     )  # fmt: skip

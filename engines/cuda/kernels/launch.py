@@ -70,11 +70,14 @@ def accumulates_in_half(dtype: torch.dtype) -> bool:
     return dtype == torch.float16 and getattr(torch.backends.cuda.matmul, "allow_fp16_accumulation", False)
 
 
+_Loaded = tuple[driver.Function, list[tuple[int, int]]]
+"""A variant's function, and the position and element size of each integer that must span a multiple of 16 bytes."""
+
+
 class Kernel:
     def __init__(self, name: str) -> None:
         self.name = name
-        self._loaded: dict[tuple[Any, ...], tuple[driver.Function, list[int]]] = {}
-        """Each variant's function, and the positions of its integers that must be multiples of 8."""
+        self._loaded: dict[tuple[Any, ...], _Loaded] = {}
 
     def __call__(self, grid: tuple[int, int, int], *args: Any, **settings: Any) -> None:
         """`settings` and the tensors' types choose the variant. Raises `Unfit` for empty or unaligned arguments."""
@@ -90,15 +93,16 @@ class Kernel:
         if key not in self._loaded:
             self._loaded[key] = self._load(archive.variant_name(self.name, dtypes, settings))
         function, multiples = self._loaded[key]
-        for position in multiples:
-            bits |= 2 * args[position]
+        for position, element_size in multiples:
+            bits |= element_size * args[position]
         require(bits % 16 == 0 and 0 not in grid)
         function(grid, values, torch._C._cuda_getCurrentRawStream(device))
 
-    def _load(self, variant: str) -> tuple[driver.Function, list[int]]:
+    def _load(self, variant: str) -> _Loaded:
         if (build := archive.build_for(variant, card().generation)) is None:
             raise LookupError(f"the pack has no build of {variant} for this card")
-        return driver.Function(self.name, build), [at for at, kind in enumerate(build["parameters"]) if "/8" in kind]
+        multiples = [(at, 16 // int(kind[-1])) for at, kind in enumerate(build["parameters"]) if "/" in kind]
+        return driver.Function(self.name, build), multiples
 
 
 def require(condition: bool) -> None:

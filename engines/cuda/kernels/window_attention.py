@@ -1,21 +1,31 @@
-"""Window attention through torch's memory-efficient kernel, which never stores the scores."""
+"""Launches fp32 window attention, which reads Q, K and V where they lie and never stores the scores."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from .launch import require
+from . import launch
+from .launch import Kernel, cdiv, require
 
-_ALIGNMENT = 8
+WIDEST_HEAD, _QUERIES = 32, 64
+_window_attention = Kernel("window_attention")
 
 
-def window_attention(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, mask: Tensor | None) -> Tensor:
-    width, windows = v.shape[3], len(q) if mask is None else mask.shape[1]
-    require(q.is_cuda and q.shape[:2] == k.shape[:2] == v.shape[:2] and len(q) % windows == 0)
-    q, k, v = (F.pad(x, (0, -x.shape[3] % _ALIGNMENT)) if x.shape[3] % _ALIGNMENT else x for x in (q, k, v))
-    bias = bias.contiguous() if mask is None else (bias.contiguous() + mask[0]).contiguous()
-    # The kernel's grid has room for fewer than 2**16 windows.
-    require(windows < 2**16)
-    images = zip(*(x.split(windows) for x in (q, k, v)), strict=True)
-    results = [F.scaled_dot_product_attention(*image, bias, scale=1.0) for image in images]
-    return (results[0] if len(results) == 1 else torch.cat(results))[..., :width]
+def window_attention(q: Tensor, k: Tensor, v: Tensor, scale: float, bias: Tensor, mask: Tensor | None) -> Tensor:
+    (windows, heads, queries, width), keys, masks = q.shape, k.shape[2], 0 if mask is None else mask.shape[1]
+    require(q.dtype == torch.float32 and launch.has_fast_dot(torch.float16) and width <= WIDEST_HEAD)
+    require(k.shape == v.shape == (windows, heads, keys, width) and bias.shape[-3:] == (heads, queries, keys))
+    require(bias.numel() == heads * queries * keys)
+    require(mask is None or (mask.shape == (1, masks, 1, queries, keys) and windows % masks == 0))
+    out, bias = q.new_empty((windows, queries, heads, width)), bias.contiguous()
+    _window_attention(
+        (windows * heads * cdiv(queries, _QUERIES), 1, 1),
+        *_with_strides(q), *_with_strides(k), *_with_strides(v), bias, bias if mask is None else mask.contiguous(), out,
+        masks, heads, queries, keys, width, scale, PADDED=WIDEST_HEAD, num_stages=1,
+    )  # fmt: skip
+    return out.transpose(1, 2)
+
+
+def _with_strides(x: Tensor) -> tuple[Tensor | int, ...]:
+    is_usable = x.stride(3) == 1 and x.data_ptr() % 16 == 0
+    x = x if is_usable else x.clone(memory_format=torch.contiguous_format)
+    return x, *x.stride()[:3]

@@ -8,7 +8,8 @@ from torch import fx
 from ....graph.edit import arguments, calls, insert, is_private, replace
 from ....graph.spec import spec
 from .. import fused
-from .patterns import same_type, terms
+from ..kernels.window_attention import WIDEST_HEAD
+from .patterns import terms
 
 _MATMULS = "matmul", "__matmul__"
 
@@ -21,12 +22,23 @@ def fuse_window_attention(graph: fx.Graph) -> None:
         scores, axis = arguments(weights, "input", dim=None)
         scores, mask = _without_mask(scores)
         for product, bias in terms(scores) if axis in (-1, 3) and is_private(scores, "add") else ():
-            if is_private(product, *_MATMULS) and spec(product).shape == shape == (shape[0], *spec(bias).shape[-3:]):
-                q, keys = arguments(product, "input", "other")
-                is_shared = spec(bias).shape[:-3] in ((), (1,))
-                if is_shared and same_type(node, q, keys, v) and all(len(spec(x).shape) == 4 for x in (q, keys, v)):
-                    replace(node, fused.window_attention, q, insert(node, torch.transpose, keys, 2, 3), v, bias, mask)
+            if is_private(product, *_MATMULS) and spec(product).shape == shape and _is_shared(bias, shape):
+                _fuse(node, *arguments(product, "input", "other"), v, bias, mask)
                 break
+
+
+def _is_shared(bias: fx.Node, scores: tuple[int, ...]) -> bool:
+    return spec(bias).shape in (scores[1:], (1, *scores[1:]))
+
+
+def _fuse(node: fx.Node, q: fx.Node, transposed_k: fx.Node, v: fx.Node, bias: fx.Node, mask: fx.Node | None) -> None:
+    is_4d = all(len(spec(x).shape) == 4 for x in (q, transposed_k, v))
+    if is_4d and spec(node).dtype == torch.float32 and spec(q).shape[3] <= WIDEST_HEAD and spec(v).shape[2] % 8 == 0:
+        is_scaled = is_private(q, "mul") and type(q.args[-1]) is float and not q.kwargs
+        q, scale = (q.all_input_nodes[0], q.args[-1]) if is_scaled else (q, 1.0)
+        replace(
+            node, fused.window_attention, q, insert(node, torch.transpose, transposed_k, 2, 3), v, scale, bias, mask
+        )
 
 
 def _without_mask(scores: fx.Node) -> tuple[Any, fx.Node | None]:

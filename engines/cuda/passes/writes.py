@@ -13,14 +13,18 @@ from .patterns import same_shape, same_type
 _VIEWS = ("__getitem__", "getitem", "narrow", "chunk", "split")
 _IN_PLACE = {name: getattr(Tensor, name + "_") for name in ("add", "sub", "mul", "div", "addcmul")}
 _MAKE_A_NEW_TENSOR = """add sub mul div addcmul neg __radd__ __rsub__ __rmul__ size linear layer_norm rms_norm add_bias
-    merge_axes two_level_linear attention scaled_dot_product_attention""".split()
+    convolve convolve_chain merge_axes two_level_linear attention scaled_dot_product_attention""".split()
 
 
 def chain_writes(graph: fx.Graph) -> None:
     for write in calls(graph, "with_part"):
         whole, values = arguments(write, "whole", "values")
-        is_ours = is_call(whole, "with_part", "put_part", *_MAKE_A_NEW_TENSOR) and values is not whole
-        if is_ours and last_reads(whole, write) == {whole}:
+        maker = whole.args[0] if is_call(whole, "getitem") else whole
+        if (
+            is_call(maker, "with_part", "put_part", *_MAKE_A_NEW_TENSOR)
+            and values is not whole
+            and last_reads(whole, write) == {whole}
+        ):
             write.target = put_part
     for write in calls(graph, "put_part"):
         whole, values, *place = write.args

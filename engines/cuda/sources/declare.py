@@ -17,6 +17,8 @@ Halves = tl.constexpr("*fp16")
 Int, Float = tl.constexpr("i32"), tl.constexpr("fp32")
 Width, Stride = tl.constexpr("i32/8"), tl.constexpr("i64/8")
 """Multiples of 8, which let a kernel load 16 bytes at a time."""
+Channels = tl.constexpr("i32/{VECTOR}")
+"""A multiple of 16 bytes of `T`, which is 4 values in fp32."""
 
 HALF, FP8 = ("fp16", "bf16"), "fp8e4nv"
 FLOATS = (*HALF, "fp32")

@@ -2,7 +2,7 @@
 
 A feature map is stored as planes of 32 channels, so concatenating maps is appending planes. Each channel has a
 power-of-two scale and a measured peak. A layer's weights absorb the scales of its input, and the peaks bound its output
-before it is computed. Inputs are thus below 256 and weights below 2, and a run of up to 96 terms cannot overflow fp16.
+before it is computed. Inputs are thus below 256 and weights below 2, and a run of 32 terms cannot overflow fp16.
 """
 
 import triton
@@ -122,12 +122,21 @@ def _sum_of_taps(left, middle, right, position, width):
     return middle + sides.reshape(4, 8, PLANE, 2, 2).permute(3, 0, 4, 1, 2).reshape(ROWS, PLANE)
 
 
-@kernel(variants(IN_HALF=False, LINES=1, num_stages=3), variants(IN_HALF=True, LINES=3, num_stages=2), targets=(80,))
+@triton.jit
+def _accumulated(total, terms, weight, IN_HALF: tl.constexpr):
+    if IN_HALF:
+        total += tl.dot(terms, tl.load(weight), out_dtype=tl.float16).to(tl.float32)
+    else:
+        total = tl.dot(terms, tl.load(weight), total)
+    return total
+
+
+@kernel(variants(IN_HALF=False, maxnreg=168), variants(IN_HALF=True, maxnreg=255), targets=(80,))
 def dense_convolve(
     x: Halves, weight: Halves, columns: Floats, first: Floats, second: Floats, out: Floats, halves: Halves,
     scales: Floats, peaks: Floats, x_plane: Stride, out_plane: Stride, pixels: Int, height: Int, width: Int,
     planes: Int, quads: Int, doubles: Int, activation: Int, residuals: Int, first_gain: Float, second_gain: Float,
-    stores_floats: Int, stores_halves: Int, LINES: tl.constexpr, IN_HALF: tl.constexpr,
+    stores_floats: Int, stores_halves: Int, IN_HALF: tl.constexpr,
 ):  # fmt: skip
     """Computes one plane for `ROWS - 2` pixels. fp32 tensors have `4 * quads` channels, and `doubles` upsamples `x`.
 
@@ -143,25 +152,14 @@ def dense_convolve(
     weight += tile * planes * 9 * PLANE * PLANE + lane[None, :] * PLANE + lane[:, None]
     left = tl.zeros((ROWS, PLANE), tl.float32)
     middle, right = left, left
-    for step in range(0, 3 * planes, LINES):
-        if IN_HALF:
-            a = tl.zeros((ROWS, PLANE), tl.float16)
-            b, c = a, a
-        else:
-            a, b, c = left, middle, right
-        for part in tl.static_range(LINES):
-            down = (step + part) % 3 - 1
-            source = ((line + down) >> doubles) * (width >> doubles) + (position >> doubles)
-            inside = (y + down >= 0) & (y + down < height)
-            terms = tl.load(x + step // 3 * x_plane + source[:, None] * PLANE, inside[:, None], 0.0)
-            taps = weight + (step + part) * 3 * PLANE * PLANE
-            a = tl.dot(terms, tl.load(taps), a, out_dtype=a.dtype)
-            b = tl.dot(terms, tl.load(taps + PLANE * PLANE), b, out_dtype=a.dtype)
-            c = tl.dot(terms, tl.load(taps + 2 * PLANE * PLANE), c, out_dtype=a.dtype)
-        if IN_HALF:
-            left, middle, right = left + a.to(tl.float32), middle + b.to(tl.float32), right + c.to(tl.float32)
-        else:
-            left, middle, right = a, b, c
+    for step in range(3 * planes):
+        down, taps = step % 3 - 1, weight + step * 3 * PLANE * PLANE
+        source = ((line + down) >> doubles) * (width >> doubles) + (position >> doubles)
+        inside = (y + down >= 0) & (y + down < height)
+        terms = tl.load(x + step // 3 * x_plane + source[:, None] * PLANE, inside[:, None], 0.0)
+        left = _accumulated(left, terms, taps, IN_HALF)
+        middle = _accumulated(middle, terms, taps + PLANE * PLANE, IN_HALF)
+        right = _accumulated(right, terms, taps + 2 * PLANE * PLANE, IN_HALF)
     column, columns = tile * PLANE + lane, columns + tile * 4 * PLANE + lane[None, :]
     scale, bias, slope, factor = tl.load(columns), tl.load(columns + 32), tl.load(columns + 64), tl.load(columns + 96)
     total = _activated(_sum_of_taps(left, middle, right, position, width) * scale + bias, activation, slope)

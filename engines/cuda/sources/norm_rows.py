@@ -6,7 +6,7 @@ A row is held as `WIDTH` channels and a quarter as many again, which Stable Diff
 import triton
 import triton.language as tl
 
-from .declare import FLOATS, FP8, HALF, Float, Int, Other, Tensor, Width, kernel, variants
+from .declare import FLOATS, FP8, HALF, Channels, Float, Int, Other, Tensor, kernel, variants
 
 Scale = tl.constexpr("*{S}")
 
@@ -37,7 +37,7 @@ def _store(out, normal, gamma, beta, fp8_scale, column, width):
 )
 def norm_rows(
     x: Tensor, residual: Tensor, gamma: Tensor, beta: Tensor, total: Tensor, out: Other, fp8_scale: Scale,
-    width: Width, residual_row: Width, has_residual: Int, has_total: Int, eps: Float, WIDTH: tl.constexpr,
+    width: Channels, residual_row: Channels, has_residual: Int, has_total: Int, eps: Float, WIDTH: tl.constexpr,
 ):  # fmt: skip
     row, left, right = tl.program_id(0).to(tl.int64), tl.arange(0, WIDTH), WIDTH + tl.arange(0, WIDTH // 4)
     x, residual, total, out = x + row * width, residual + row * residual_row, total + row * width, out + row * width

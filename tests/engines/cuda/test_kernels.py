@@ -139,3 +139,10 @@ def test_every_build_that_this_card_can_run_agrees_with_torch(generation, monkey
         imitate(monkeypatch, generation)
     calls, faults = kernel_check.check_kernels(torch.device("cuda"))
     assert calls > 80 and not faults
+
+
+def test_fp32_rows_need_only_fill_16_bytes():
+    args = *torch.randn(2, 3, 180, device=DEVICE), *torch.randn(2, 180, device=DEVICE), 1e-5
+    assert_matches(KERNELS[fused.norm_rows](*args), fused.norm_rows, args, torch.float32)
+    with pytest.raises(fused.Unfit):
+        KERNELS[fused.norm_rows](*(each.half() for each in args[:4]), 1e-5)

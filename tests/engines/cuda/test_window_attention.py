@@ -1,5 +1,6 @@
 import pytest
 import torch
+from torch.utils._pytree import tree_map_only
 
 from onediff_comfy.engines.cuda import fused
 from onediff_comfy.engines.cuda.kernels import KERNELS
@@ -8,6 +9,7 @@ from onediff_comfy.graph.edit import calls
 from onediff_comfy.graph.interpret import Interpreter
 from onediff_comfy.graph.trace import trace
 from support.blocks import distance
+from support.launches import make_kernels_runnable
 
 
 def operands(width, keys, device="cpu"):
@@ -18,7 +20,7 @@ def operands(width, keys, device="cpu"):
 
 
 def written_out(q, k, v, bias, mask, masked, axis):
-    scores = q @ k.transpose(-2, -1) + bias
+    scores = q * 0.25 @ k.transpose(-2, -1) + bias
     if masked:
         scores = (scores.view(2, 3, 2, 16, 16) + mask).view(-1, 2, 16, 16)
     return scores.softmax(axis) @ v
@@ -33,9 +35,10 @@ def test_attention_that_is_written_out_is_fused(masked, axis, count):
     assert distance(Interpreter(graph)([*activations, *weights])[0], written_out(*inputs, masked, axis)) < 1e-6
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("width, keys, masked", [(30, 16, True), (16, 36, False), (10, 49, True)])
-def test_the_kernel_keeps_the_precision_of_fp32(width, keys, masked):
-    *args, mask = operands(width, keys, "cuda")
-    wanted = fused.window_attention(*(each.double() for each in args), mask.double() if masked else None)
-    assert distance(KERNELS[fused.window_attention](*args, mask if masked else None).double(), wanted) < 5e-6
+@pytest.mark.parametrize("width, keys, masked", [(30, 16, True), (16, 40, False), (7, 72, True)])
+def test_the_kernel_keeps_the_precision_of_fp32(width, keys, masked, monkeypatch):
+    make_kernels_runnable(monkeypatch)
+    q, k, v, bias, mask = operands(width, keys, "cuda" if torch.cuda.is_available() else "cpu")
+    args = q.transpose(1, 2).contiguous().transpose(1, 2), k, v.mT.contiguous().mT, 0.3, bias, mask if masked else None
+    wanted = fused.window_attention(*tree_map_only(torch.Tensor, torch.Tensor.double, args))
+    assert distance(KERNELS[fused.window_attention](*args).double(), wanted) < 5e-6
