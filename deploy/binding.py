@@ -12,8 +12,10 @@ from ..engines.derived import DerivedWeights
 from ..graph.fallback import OUR_FAULT, VRAM_IS_SHORT, Fallback, Reason, first_line, is_out_of_memory
 from ..graph.recorder import Recorder
 from ..register_comfy.pure_ops import is_pure
+from ..register_comfy.sources import has_a_pure_forward
 from .context import Context
 from .guards.guard import Guard, check_circumstances
+from .guards.trust import added_code
 from .guards.weights import Weights
 from .live import LiveLayers
 from .recording import Recording, Replay
@@ -54,7 +56,8 @@ class Binding:
             self._has_guard = self._has_guard and live.structure is self.live.structure
             self.live, self.derived.pin_layers, self._has_weights, modules = live, live.pinned, False, live.others
             # Hooks often keep tensors on the block, so a guard would hold them and be rebuilt on every call.
-            if not self._has_guard and (reason := context.policy.trust.check_hooks(modules.values())):
+            hooked = (each for each in modules.values() if len(added_code(each)) > has_a_pure_forward(each))
+            if not self._has_guard and (reason := context.policy.trust.check_hooks(hooked)):
                 raise Fallback(reason)
             self.weights = Weights(modules, context.source, context.version, device, context.policy.weight_dicts)
             if not self._has_guard:

@@ -46,14 +46,21 @@ _MOST_RECORDINGS = 128
 
 
 class DeployableBlock:
-    def __init__(self, module: nn.Module, context: Context, name: str = "module", *, inner: bool = False) -> None:
-        """An `inner` block is called by untrusted code, which gets stock's layout."""
+    def __init__(
+        self, module: nn.Module, context: Context, name: str = "module", *, inner: bool = False, optional: bool = False
+    ) -> None:
+        """An `inner` block is called by untrusted code, which gets stock's layout.
+
+        An `optional` one lies inside a graph break, which is reported already, so it may gain nothing without a word.
+        """
+        self._is_optional = optional
         self.module, self.context, self.name = module, context, name
         self.binding = Binding(module, context, is_inner=inner)
         self._channels_last = context.policy.channels_last and not inner
         self._is_in_a_chain = not inner
         """Whether it is worth replaying for its neighbours' sake: they share a layout, and often one graph."""
         self._layers = inner_blocks(context, with_parts=True)
+        self._in_breaks = Layers(context, partial(DeployableBlock, inner=True, optional=True), with_parts=True)
 
     @property
     def report(self) -> Report:
@@ -294,11 +301,12 @@ class DeployableBlock:
         self._report_fallback(reason)
 
     def _report_fallback(self, reason: Reason) -> Reason:
-        self.report.fall_back(reason := self.binding.attributed(reason), self.name)
+        if not (self._is_optional and reason is NO_GAIN):
+            self.report.fall_back(reason := self.binding.attributed(reason), self.name)
         return reason
 
     def _parts_under(self, module: nn.Module, path: str) -> contextlib.AbstractContextManager[None]:
-        return self._layers.replaying_under(module, f"{self.name}.{path}.")
+        return self._in_breaks.replaying_under(module, f"{self.name}.{path}.")
 
 
 def inner_blocks(context: Context, *, with_parts: bool) -> Layers:

@@ -76,7 +76,7 @@ class Recorder(TorchFunctionMode):
         """What the call must be given in place of `sizes`."""
         for position, (name, tensor) in enumerate(weights):
             if id(tensor) not in self._values:
-                self._track(tensor, Storage(False)).weight = (position, name)
+                self._track(tensor, Storage(False, is_external=True)).weight = (position, name)
             else:
                 self.fall_back(Reason(f"the weight {name} is also reached under another name"))
 
@@ -137,7 +137,7 @@ class Recorder(TorchFunctionMode):
             if self._is_lending:
                 self._require_new(tensors, tensors_in(arguments))
                 for value in values:
-                    value.storage.is_owned = value.storage.is_from_a_layer = True
+                    value.storage.is_owned, value.storage.is_external = True, False
             specs, numbers = tuple(value.spec for value in values), tuple(value.number for value in values)
             self._sections[-1].graph_break = Break(site, handed, returned, specs, numbers)
             self._sections.append(Section())
@@ -385,7 +385,7 @@ class Recorder(TorchFunctionMode):
         return made if len(made) > 1 else made[0]
 
     def _track_outside(self, tensor: torch.Tensor) -> Value:
-        value = self._track(tensor, Storage(False))
+        value = self._track(tensor, Storage(False, is_external=True))
         if self._any_size:
             self._shapes[value.number] = self._symbolic(value.number, value.spec.shape, free_shape(value.spec.shape))
         return value

@@ -26,8 +26,8 @@ class Storage:
     """What the last write left, in a view or in the whole."""
     outdated: "list[Value]" = field(default_factory=list)
     """The views that were overwritten without a new value for the whole."""
-    is_from_a_layer: bool = False
-    """Whether a graph break made it and keeps no reference to it."""
+    is_external: bool = False
+    """Whether it came from the block's caller or from a patch, who may still hold it."""
     size_decides_sharing: bool = False
     """Whether it went through an operation that copies at some sizes and gives a view at others."""
 
@@ -75,10 +75,12 @@ def divide(sections: list[Section], result: Hashable, *, any_size: bool) -> Prog
     handed_on = {number for section in sections for number in section.handed_on if number not in section.lent}
     ops = [op for section in sections for op in section.ops if isinstance(op, Op)]
     values = {value.number: value for op in ops for value in (*op.reads, *_results(op))}
+    seen_later = {values[number] for number in handed_on & values.keys()}
     for section in reversed(sections):
         if section.graph_break:
             steps.append(replace(section.graph_break, expired=frozenset(section.handed_on) - needed))
         needed.update(section.handed_on)
+        seen_later.update(values[number] for number in section.lent if number in values)
         made = {value.number: value for op in section.ops if isinstance(op, Op) for value in _results(op)}
         conditions = [op for op in section.ops if isinstance(op, Formula)]
         early = [condition for condition in conditions if not _reads(condition, made)]
@@ -86,9 +88,10 @@ def divide(sections: list[Section], result: Hashable, *, any_size: bool) -> Prog
             borrowed = [
                 value for value in outputs if value.number not in handed_on and _may_stay_a_view(value, section)
             ]
-            _require_separate(section, outputs, handed_on, needed, values)
+            _require_separate(section, outputs, handed_on, seen_later)
             piece = _PieceBuilder(made).build(section.ops, outputs, borrowed)
             steps.append(replace(piece, expired=frozenset(piece.inputs) - needed))
+            seen_later.update(values[number] for number in piece.inputs)
             needed.update(piece.inputs, (dim.number for size in piece.sizes for dim in dims(size)))
             specs.update((value.number, value.spec) for value in outputs if value not in borrowed)
         elif len(early) < len(conditions):
@@ -102,18 +105,15 @@ def _results(op: Op) -> list[Value]:
     return op.result if isinstance(op.result, list) else [op.result]
 
 
-def _require_separate(
-    section: Section, outputs: list[Value], handed_on: set[int], needed: set[int], values: dict[int, Value]
-) -> None:
+def _require_separate(section: Section, outputs: list[Value], handed_on: set[int], seen_later: set[Value]) -> None:
     """A replay hands out a copy in place of a view, so nothing that outlives the piece may share that view's memory."""
     ops = [op for op in section.ops if isinstance(op, Op)]
     made = {value for op in ops for value in _results(op)}
     reads = {value for op in ops for value in op.reads} - made
-    lasting = [values[number] for number in (needed | handed_on) & values.keys()]
     others = [
         *outputs,
-        *(value for value in reads if not value.storage.is_from_a_layer),
-        *(value for value in lasting if value.storage.is_from_a_layer),
+        *(value for value in reads if value.storage.is_external),
+        *(value for value in seen_later if not value.storage.is_external),
     ]
     if any(overlap(v, other) for v in outputs if v.number in handed_on for other in others if other is not v):
         raise Fallback("the block hands out views that share memory, which a replay would separate")

@@ -5,7 +5,9 @@ import hashlib
 import inspect
 import textwrap
 import weakref
-from types import CodeType
+from types import CodeType, FunctionType, MethodType
+
+from torch import nn
 
 _pure_codes: set[CodeType] = set()
 _pure_classes: weakref.WeakSet[type] = weakref.WeakSet()
@@ -18,6 +20,9 @@ _PURE_SOURCES = {
     # KJNodes hands attention to SageAttention or FlashAttention.
     "attention_override_sage": {"5697b437c9fd95d3"},
     "attention_override_flash": {"057aec520c276e12"},
+    # KJNodes' Low VRAM Attention for MiniMax H3 replaces the forwards of each block and of its attention.
+    "minimax_attn_lowmem_forward": {"d2b3c5afe7520d6a"},
+    "minimax_block_lowmem_forward": {"e7981025bfeeb6e9"},
 }
 
 
@@ -33,10 +38,12 @@ def fingerprint(code: CodeType) -> str:
 
 def vouch_for(code: CodeType) -> None:
     """Comprehensions and lambdas inside it count too."""
-    _pure_codes.add(code)
-    for inner in code.co_consts:
-        if isinstance(inner, CodeType) and inner.co_name.startswith("<"):
-            vouch_for(inner)
+    _pure_codes.update([code, *_expressions_in(code)])
+
+
+def _expressions_in(code: CodeType) -> list[CodeType]:
+    inner = [each for each in code.co_consts if isinstance(each, CodeType) and each.co_name.startswith("<")]
+    return inner + [deeper for each in inner for deeper in _expressions_in(each)]
 
 
 def vouch_for_class(kind: type) -> None:
@@ -47,4 +54,16 @@ def vouch_for_class(kind: type) -> None:
 def is_vouched_for(code: CodeType | type) -> bool:
     if isinstance(code, type):
         return code in _pure_classes
-    return code in _pure_codes or (code.co_name in _PURE_SOURCES and fingerprint(code) in _PURE_SOURCES[code.co_name])
+    if code in _pure_codes:
+        return True
+    if is_known := code.co_name in _PURE_SOURCES and fingerprint(code) in _PURE_SOURCES[code.co_name]:
+        _pure_codes.update(_expressions_in(code))
+    return is_known
+
+
+def has_a_pure_forward(module: nn.Module) -> bool:
+    """Whether the instance's own forward is a method of it that is vouched for, and that closes over nothing."""
+    method = vars(module).get("forward")
+    if type(method) is not MethodType or method.__self__ is not module or type(method.__func__) is not FunctionType:
+        return False
+    return not method.__func__.__closure__ and is_vouched_for(method.__func__.__code__)

@@ -39,7 +39,8 @@ class Describer:
         self.classes: dict[type, None] = {}
 
     def module(self, module: nn.Module) -> Hashable:
-        return self.kind(type(module)), self.attributes(module)
+        forward = getattr(module.forward, "__func__", None)  # The instance may have one of its own.
+        return self.kind(type(module)), self._value(forward, 0), self.attributes(module)
 
     def attributes(self, module: nn.Module) -> Hashable:
         state = vars(module)

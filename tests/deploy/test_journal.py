@@ -10,6 +10,7 @@ from torch import nn
 
 from onediff_comfy.deploy import journal
 from onediff_comfy.deploy.guards.trust import Trust
+from onediff_comfy.engines.cuda.runner import CudaRunner
 from support import foreign_layers
 from support.blocks import CLOSE, deployed, distance, draw, ready
 from support.engines import CudaEngineOnCpu
@@ -117,3 +118,61 @@ def test_a_hook_may_return_one_constant_again():
     for layer in (block.first, block.second):
         layer.register_forward_hook(partial(foreign_layers.replace_the_result, constant))
     assert follow_stock(block, CudaEngineOnCpu()).replays == 6
+
+
+def replaying_without_results(engine):
+    """A block that has replayed once, so that its next call frees its layers' results."""
+    block = ready(Block(writes_into_a_result, returns))
+    ours, x = deployed(block, engine, any_size=True, calls_layers=True, trust=Trust(Path(__file__))), draw(2, 5, 8)
+    with torch.inference_mode():
+        ours(x)
+    foreign_layers.Linear.calls = 0
+    return block, ours, x
+
+
+@pytest.mark.parametrize("error", [RuntimeError("a fault"), torch.cuda.OutOfMemoryError("out of memory")])
+def test_torch_finishes_a_replay_that_cannot_start_again(error, monkeypatch):
+    block, ours, x = replaying_without_results(CudaEngineOnCpu())
+    run = CudaRunner._run
+
+    def failing_late(*args):
+        if foreign_layers.Linear.calls == 2:
+            raise error
+        return run(*args)
+
+    monkeypatch.setattr(CudaRunner, "_run", failing_late)
+    with torch.inference_mode():
+        found = ours(x)
+        assert foreign_layers.Linear.calls == 3 and distance(found, block(x)) < CLOSE
+    assert ours.report.replays == 1 and "the engine" in ours.report.line()
+
+
+def test_a_layer_that_changes_the_shape_of_its_result_still_gives_stocks():
+    block, ours, x = replaying_without_results(CudaEngineOnCpu())
+    block.third.keeps_one_token = True
+    with torch.inference_mode():
+        assert distance(ours(x), block(x)) < CLOSE
+    assert ours.report.recordings == 2
+
+
+def views_a_result_for_a_hook(self, x):
+    return self.second(self.first(x).view(2, -1, 8))
+
+
+def reads_the_viewed_result_again(self, x):
+    y = self.first(x)
+    return self.second(y.view(2, -1, 8)) + y
+
+
+def reads_another_view_of_it(self, x):
+    y = x.cos()
+    other = y.transpose(0, 1)
+    return self.first(x) + self.second(y.view(2, -1, 8)) + other.transpose(0, 1)
+
+
+@pytest.mark.parametrize("body", [views_a_result_for_a_hook, reads_the_viewed_result_again, reads_another_view_of_it])
+def test_a_hook_is_given_a_copy_of_a_view_only_if_nothing_else_reads_that_memory(body):
+    block = ready(Block(body, returns))
+    block.second.register_forward_pre_hook(foreign_layers.halve_the_input)
+    report = follow_stock(block, CudaEngineOnCpu())
+    assert report.replays == (6 if body is views_a_result_for_a_hook else 0), report.line()

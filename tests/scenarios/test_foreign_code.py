@@ -118,6 +118,12 @@ def circular_padding(unet, amount):
         yield
 
 
+GRAPH_BREAKS = {
+    inner_forward: {"middle_block.1": ["transformer_blocks.0"]},
+    output_hook: {"middle_block.0": ["out_layers"]},
+}
+"""These change one module inside a block, which is all that they cost on the `cuda` engine."""
+
 # With the blocks that must leave their graphs. None stands for several.
 CHANGES = {
     inner_forward: {"middle_block.1"},
@@ -152,6 +158,9 @@ def test_changed_code_takes_effect_and_is_forgotten_when_it_goes(rig, change):
     for run in runs:
         if CHANGES[change] is None:
             assert run.unet.fallbacks
+        elif change in GRAPH_BREAKS and rig.engine == "cuda":
+            run.assert_all_in_graphs(rig.engine)
+            assert run.unet.called == GRAPH_BREAKS[change] and run.unet.opaque_packs == {"test_foreign_code.py"}
         else:
             fallen = set().union(*run.unet.fallbacks.values())
             assert fallen >= CHANGES[change] and run.unet.in_graphs == run.unet.blocks - len(CHANGES[change])
@@ -205,7 +214,9 @@ def test_a_known_wrapper_costs_nothing_and_any_other_version_only_itself(rig, mo
     rig.stock(PLAIN)
     monkeypatch.setattr(BasicTransformerBlock, "forward", listening(BasicTransformerBlock.forward))
     (unknown,) = rig.follows(PLAIN, in_graphs=False)
-    assert unknown.unet.in_graphs == unknown.unet.blocks - 7 and len(unknown.unet.replayed) > unknown.unet.blocks
+    assert (
+        len(unknown.unet.called) == 7 and not unknown.unet.reasons and len(unknown.unet.replayed) > unknown.unet.blocks
+    )
 
     monkeypatch.setitem(sources._PURE_SOURCES, "forward", {sources.fingerprint(BasicTransformerBlock.forward.__code__)})
     monkeypatch.setattr(BasicTransformerBlock, "forward", listening(listening(BasicTransformerBlock.forward)))
@@ -248,7 +259,7 @@ def test_an_object_patch_on_a_forward(rig, order):
     chain = (FAST, lambda model: object_patched(model, 2.0))
     workflow = picture(*(chain[::-1] if order == "before" else chain))
     _, run, after = rig.follows(PLAIN, workflow, PLAIN, in_graphs=False)
-    assert run.unet.fallbacks
+    assert run.unet.opaque == {"BasicTransformerBlock"} if rig.engine == "cuda" else run.unet.fallbacks
     after.assert_all_in_graphs(rig.engine)
     assert rig.ours(without_the_old_forward(PLAIN, PLAIN.inputs["model"])).value == "forward"
 

@@ -68,15 +68,18 @@ def test_a_replay_frees_what_it_has_passed_to_a_layer(rig, workflow):
     assert most_bytes(rig.ours, workflow)["inputs"] <= 1.1 * most_bytes(rig.stock, workflow, fresh=True)["inputs"]
 
 
-@pytest.mark.parametrize("is_recorded", [False, True], ids=["recording", "replaying"])
 @pytest.mark.parametrize("share", [0, 0.5])
-def test_without_room_for_the_results_a_block_runs_as_stock_until_there_is_some(rig, workflow, is_recorded, share):
+def test_without_room_for_the_results_a_new_block_runs_as_stock_until_there_is_some(rig, workflow, share):
     stock = most_bytes(rig.stock, workflow, fresh=True)["results"]
-    if is_recorded:
-        rig.follows(workflow)
     with room_for(share * stock):
         (short,) = rig.follows(workflow, in_graphs=False)
         assert "VRAM is too short to keep" in short.unet.line() and short.unet.work_in_graphs < 1
         assert most_bytes(rig.ours, workflow)["results"] <= (1 + share) * stock
+    assert most_bytes(rig.follows, workflow)["results"] > stock
+
+
+def test_a_block_that_has_replayed_at_this_size_keeps_no_results_and_needs_no_room(rig, workflow):
+    stock = most_bytes(rig.stock, workflow, fresh=True)["results"]
     rig.follows(workflow)
-    assert most_bytes(rig.ours, workflow)["results"] > stock
+    with room_for(0):
+        assert most_bytes(rig.follows, workflow)["results"] <= stock

@@ -4,11 +4,11 @@ from torch import nn
 
 
 class Linear(nn.Linear):
-    calls = 0
+    calls, keeps_one_token = 0, False
 
     def forward(self, x):
         Linear.calls += 1
-        return super().forward(x)
+        return super().forward(x[:, :1] if self.keeps_one_token else x)
 
 
 class IntoOneBuffer:
