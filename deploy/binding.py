@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ..engines.derived import DerivedWeights
-from ..graph.fallback import OUR_FAULT, VRAM_IS_SHORT, Fallback, Reason, first_line, is_out_of_memory
+from ..graph.fallback import OUR_FAULT, VRAM_IS_SHORT, Fallback, Reason, Untrusted, first_line, is_out_of_memory
 from ..graph.recorder import Recorder
 from ..register_comfy.pure_ops import is_pure
 from ..register_comfy.sources import has_a_pure_forward
@@ -128,6 +128,10 @@ class Binding:
         return self.replays[recording]
 
     def attributed(self, reason: Reason) -> Reason:
+        """If a pack has replaced the block or a part of it, the reason for a fallback names that pack."""
+        trust = self._context.policy.trust
+        if not (reason.summary or isinstance(reason, Untrusted)):
+            reason = trust.check_classes(type(self.module).__mro__) or trust.check_hooks([self.module]) or reason
         return self.live.attributed(reason) if hasattr(self, "live") else reason
 
     def reason_for(self, fault: Exception) -> Reason:
