@@ -39,7 +39,7 @@ from .recording import Recording
 from .report import Report
 
 NO_GAIN = Reason("nothing in the block can be fused, and a graph would save no launches")
-TRANSIENT = (OUT_OF_MEMORY, NOT_FINITE)
+TRANSIENT = (OUT_OF_MEMORY, NOT_FINITE, BIND_AGAIN)
 """Reasons after which the next call tries again."""
 _MOST_RECORDINGS = 128
 """For one structure in one run."""
@@ -51,7 +51,7 @@ class DeployableBlock:
     ) -> None:
         """An `inner` block is called by untrusted code, which gets stock's layout.
 
-        An `optional` one lies inside a graph break, which is reported already, so it may gain nothing without a word.
+        An `optional` one lies inside a graph break, which is reported already, so a lack of gain is not reported again.
         """
         self._is_optional = optional
         self.module, self.context, self.name = module, context, name
@@ -120,7 +120,8 @@ class DeployableBlock:
             try:
                 outcome = self._outcome_from(attempt, entry, any_size)
             except Stopped as trip:
-                entry.fail(trip.reason, trip.bindings, self.context.version)
+                if trip.reason not in TRANSIENT:
+                    entry.fail(trip.reason, trip.bindings, self.context.version)
                 raise Fallback(trip.reason) from None
             except Diverged:
                 continue

@@ -97,6 +97,10 @@ class Call:
     def on_last_answer(self) -> None:
         """`on_break` has given the last of those results."""
 
+    def patches_are_unchanged(self) -> bool:
+        """Whether the opaque code so far has left the block's patches as the key describes them."""
+        return True
+
     def symbol_for(self, value: Any) -> Any:
         """What a recording keeps in place of an argument of a graph break, or None if that needs no symbol."""
         if isinstance(value, nn.Module):

@@ -34,6 +34,7 @@ _NO_ROOM = Reason(
     "VRAM is too short to keep the results of the Python code in the block", "free some VRAM", summary=VRAM_IS_SHORT
 )
 _ONE_BUFFER = Reason("a patch returns its results in the same memory again and again", summary=A_PATCH)
+_CHANGES_THE_PATCHES = Untrusted("a patch adds or removes patches while its block runs", summary=A_PATCH)
 _ALWAYS_KEPT = 128 << 20
 """Bytes that fit in ComfyUI's reserve."""
 
@@ -51,8 +52,9 @@ class Journal:
         self._answers = Answers()
         self._weights = WeightTables([])
         self._due: Watch | None = None
-        self.block_was_edited = self.has_gaps = False
-        """With gaps, results were freed, and another attempt would have to call their layers again."""
+        self.block_was_edited = False
+        self.has_gaps = False
+        """Whether results were freed, so that another attempt would have to call their layers again."""
 
     @property
     def has_answers(self) -> bool:
@@ -115,6 +117,8 @@ class Journal:
         # The block's own code may write to a layer's result. A replay never does.
         if replay is None and not answers.set_aside_the_last():
             raise Stopped(_ONE_BUFFER, Bindings())
+        if not (is_layer or self._call.patches_are_unchanged()):
+            raise Stopped(_CHANGES_THE_PATCHES, Bindings())
         if (held := answers.nbytes) > _ALWAYS_KEPT and held > self._context.engine.spare_memory():
             raise Stopped(_NO_ROOM, Bindings())
         return result

@@ -8,12 +8,12 @@ from ..graph.recorder import Recorder
 from .call import EDITS_ITS_ARGUMENTS, Call, OnBreak
 
 
-def keyed_state_call(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "KeyedStateCall | None":
-    """None unless a keyword argument is such a dict. An empty one may become one."""
+def keyed_state_or_plain_call(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+    """Looks for a dict keyed by layers among the keyword arguments. An empty dict may become one."""
     for name, value in kwargs.items():
         if type(value) is dict and all(isinstance(key, nn.Module) for key in value):
             return KeyedStateCall(module, args, kwargs, name)
-    return None
+    return Call(module, args, kwargs)
 
 
 class _CopyingTable(dict[Any, Any]):

@@ -115,7 +115,7 @@ class LiveLayers:
             trusted = [code for code in codes if code and not self._context.policy.trust.owner_of_code(code)]
             known = {each for code in trusted for each in code.co_names} - self._context.policy.loader_state
             state = vars(part)
-            yield from ((state, k, v, name) for k, v in state.items() if k in known and type(v) in PLAIN)
+            yield from ((state, k, v, name) for k, v in state.items() if k in known and _is_constant(v))
 
     def are_current(self) -> bool:
         """The guard covers the layers that are read. A live one may become readable with each load."""
@@ -173,6 +173,10 @@ class LiveLayers:
         code = [*added_code(layer), *policy.functions_of(layer), *policy.loader_code(layer)]
         in_class = policy.trust.check_classes(type(layer).__mro__)
         return next(filter(None, map(policy.trust.owner, code)), None) or getattr(in_class, "pack", None)
+
+
+def _is_constant(value: Any) -> bool:
+    return type(value) in PLAIN or (type(value) is tuple and all(map(_is_constant, value)))
 
 
 def plain_parts(tensor: Any) -> list[Tensor]:

@@ -15,7 +15,7 @@ from ..deploy.block import TRANSIENT
 from ..deploy.call import Call
 from ..deploy.compiled import is_under_compile
 from ..deploy.context import Context, Policy
-from ..deploy.keyed_state import keyed_state_call
+from ..deploy.keyed_state import keyed_state_or_plain_call
 from ..deploy.proxy import Deployment
 from ..deploy.report import Report
 from ..deploy.turns import turn
@@ -360,5 +360,5 @@ def _unapplied_boosters(family: Family, settings: Settings, engine: Engine) -> l
 def _block_call(
     family: Family, engine: Engine, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Call:
-    special = block_call(module, args, kwargs, engine) or keyed_state_call(module, args, kwargs)
-    return special or family.call(module, args, kwargs)
+    plain = keyed_state_or_plain_call if family.call is Call else family.call
+    return block_call(module, args, kwargs, engine) or plain(module, args, kwargs)

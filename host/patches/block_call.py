@@ -28,7 +28,7 @@ from . import attention
 from .attention import OVERRIDE
 from .functions import FUNCTIONS, Passed, PassedFunctions, lower
 from .options import CallWithOptions, Effects, WatchedOptions
-from .slots import SLOTS, Site, inputs_of, name_of, patches_for, slots_with, trust
+from .slots import BETWEEN_BLOCKS, SLOTS, Site, inputs_of, name_of, patches_for, slots_with, trust
 
 _ATTENTION, _PASSED, _OPTIONS = "attention", "passed function", "transformer_options"
 _HANDED_BACK = Constant(_OPTIONS)
@@ -89,6 +89,7 @@ class BlockCall(CallWithOptions):
         self._copies: dict[int, dict[str, Any]] = {}
         self._opaque: dict[Hashable, Any] = {}
         self.override = self.options.get(OVERRIDE)
+        self._slots = self._slots_now()
         self.picks_attention = self.override is not None and attention.only_picks(self.override)
         override = self.override if self.picks_attention else self.override is not None
         self.key = (self.key, tuple([(site, patch.key) for site, patch in self.patches.items()]), override)
@@ -109,6 +110,15 @@ class BlockCall(CallWithOptions):
     def on_last_answer(self) -> None:
         if isinstance(self._run, _Resumed):
             self._run.remove_stubs()
+
+    def patches_are_unchanged(self) -> bool:
+        return self._slots_now() == self._slots
+
+    def _slots_now(self) -> list[Any]:
+        """A table of replacements is large, so only its length counts."""
+        lists, tables = (self.options.get(kind, {}) for kind in SLOTS)
+        patches = [(slot, *each) for slot, each in lists.items() if slot not in BETWEEN_BLOCKS and type(each) is list]
+        return [self.options.get(OVERRIDE), patches, sum(map(len, tables.values()))]
 
     def symbol_for(self, value: Any) -> Any:
         return (self._run and self._run.symbol_for(value)) or super().symbol_for(value)

@@ -91,6 +91,16 @@ def chunked(self, x):
     return x
 
 
+def overriding_what_follows(self, x, freqs, transformer_options):
+    """From the second step on, it leaves an override behind for the rest of its block."""
+    CALLS.append("attention")
+    transformer_options.pop("optimized_attention_override", None)
+    made = type(self).forward(self, x, freqs, transformer_options)
+    if transformer_options["sigmas"][0] < transformer_options["sample_sigmas"][0]:
+        transformer_options["optimized_attention_override"] = lambda function, *a, **k: 3 * function(*a, **k)
+    return made
+
+
 def halved(self, x, *args, **kwargs):
     return sum([0.25 * type(self).forward(self, x, *args, **kwargs) for _ in range(2)])
 
@@ -137,6 +147,12 @@ def test_another_packs_layers_beside_an_override_that_writes_to_its_values(rig, 
     draws = partial(wan if family == "wan" else partial(drawn_by, family, IN_FP32), model=with_own_layers(name))
     (run,) = rig.follows(draws(FAST, overridden), baseline=draws())
     assert {"override", "Linear"} <= run.unet.opaque
+
+
+def test_a_replaced_module_may_change_the_patches_in_mid_block(rig):
+    workflow = wan(FAST, partial(_replacing, part="self_attn", forward="overriding_what_follows"))
+    (run,) = rig.follows(workflow, baseline=wan(), in_graphs=False)
+    assert "adds or removes patches" in run.unet.line() and run.unet.replays
 
 
 def test_all_of_them_together(rig):
