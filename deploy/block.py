@@ -39,21 +39,28 @@ from .recording import Recording
 from .report import Report
 
 NO_GAIN = Reason("nothing in the block can be fused, and a graph would save no launches")
-TRANSIENT = (OUT_OF_MEMORY, NOT_FINITE)
+TRANSIENT = (OUT_OF_MEMORY, NOT_FINITE, BIND_AGAIN)
 """Reasons after which the next call tries again."""
 _MOST_RECORDINGS = 128
 """For one structure in one run."""
 
 
 class DeployableBlock:
-    def __init__(self, module: nn.Module, context: Context, name: str = "module", *, inner: bool = False) -> None:
-        """An `inner` block is called by untrusted code, which gets stock's layout."""
+    def __init__(
+        self, module: nn.Module, context: Context, name: str = "module", *, inner: bool = False, optional: bool = False
+    ) -> None:
+        """An `inner` block is called by untrusted code, which gets stock's layout.
+
+        An `optional` one lies inside a graph break, which is reported already, so a lack of gain is not reported again.
+        """
+        self._is_optional = optional
         self.module, self.context, self.name = module, context, name
         self.binding = Binding(module, context, is_inner=inner)
         self._channels_last = context.policy.channels_last and not inner
         self._is_in_a_chain = not inner
         """Whether it is worth replaying for its neighbours' sake: they share a layout, and often one graph."""
         self._layers = inner_blocks(context, with_parts=True)
+        self._in_breaks = Layers(context, partial(DeployableBlock, inner=True, optional=True), with_parts=True)
 
     @property
     def report(self) -> Report:
@@ -113,7 +120,8 @@ class DeployableBlock:
             try:
                 outcome = self._outcome_from(attempt, entry, any_size)
             except Stopped as trip:
-                entry.fail(trip.reason, trip.bindings, self.context.version)
+                if trip.reason not in TRANSIENT:
+                    entry.fail(trip.reason, trip.bindings, self.context.version)
                 raise Fallback(trip.reason) from None
             except Diverged:
                 continue
@@ -294,11 +302,12 @@ class DeployableBlock:
         self._report_fallback(reason)
 
     def _report_fallback(self, reason: Reason) -> Reason:
-        self.report.fall_back(reason := self.binding.attributed(reason), self.name)
+        if not (self._is_optional and reason is NO_GAIN):
+            self.report.fall_back(reason := self.binding.attributed(reason), self.name)
         return reason
 
     def _parts_under(self, module: nn.Module, path: str) -> contextlib.AbstractContextManager[None]:
-        return self._layers.replaying_under(module, f"{self.name}.{path}.")
+        return self._in_breaks.replaying_under(module, f"{self.name}.{path}.")
 
 
 def inner_blocks(context: Context, *, with_parts: bool) -> Layers:
