@@ -278,7 +278,7 @@ def linear_on_rows(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def linears(x: Tensor, *weights: Tensor) -> Sequence[Tensor]:
-    """Projections of one input, such as Q, K and V, which the two-level and fp8 passes turn into one GEMM."""
+    """Projections of one input, such as Q, K and V, which can run as one GEMM."""
     return [F.linear(x, weight) for weight in weights]
 
 

@@ -81,6 +81,10 @@ def _grouped_sample(draw: Draw) -> tuple[Any, ...]:
     return draw(2, 77, 2048), constants.address_table(*weights), *weights
 
 
+def _projections_sample(draw: Draw, count: int, rows: int, columns: int, depth: int) -> tuple[Any, ...]:
+    return draw(rows, depth), *draw(count, columns, depth).unbind()
+
+
 def _wide_attention_sample(draw: Draw) -> tuple[Any, ...]:
     return draw(1, 1, 2048, 512), *draw(2, 1, 1, 16384, 512), None
 
@@ -95,6 +99,7 @@ VIDEO = Tunable("video convolution of {} channels", fused.two_level_convolve_fra
 CHAIN = Tunable("{} of {} channels", fused.convolve_chain, _chain_sample, _SUMS)
 ATTENTION = Tunable("attention with heads of {} over {} keys{}", fused.attention, _attention_sample, _ATTENTIONS)
 GROUPED = Tunable("cross-attention projections", fused.grouped_linear, _grouped_sample, {"one launch": {}})
+PROJECTIONS = Tunable("{} projections {}x{}x{}", fused.linears, _projections_sample, {"stacked": {}})
 VAE_ATTENTION = Tunable("VAE attention", fused.wide_attention, _wide_attention_sample, {"two GEMMs": {}})
 
 
@@ -130,6 +135,12 @@ def _linear_class(x: Tensor, weight: Tensor, *_: Any) -> ShapeClass:
     return gemm(x.dtype, math.prod(x.shape[:-1]), *weight.shape)
 
 
+def _projections_class(x: Tensor, *weights: Tensor) -> ShapeClass:
+    """The gain comes from cuBLAS's choice of tiles, so the sizes are kept nearly exact."""
+    rows = min(2 * LARGE, launch.power_of_two(max(128, math.prod(x.shape[:-1]))))
+    return ShapeClass(PROJECTIONS, x.dtype, (len(weights), rows, *weights[0].shape))
+
+
 def _attention_class(q: Tensor, k: Tensor, v: Tensor, scale: float | None, mask: Tensor | None = None) -> ShapeClass:
     return attention(q.dtype, q.shape[3], k.shape[2], mask is not None)
 
@@ -150,6 +161,7 @@ CLASSES: dict[Function, Callable[..., ShapeClass]] = {
     fused.convolve_chain: lambda x, layers: chain([layer.weight.shape for layer in layers]),
     fused.attention: _attention_class,
     fused.grouped_linear: lambda x, *_: ShapeClass(GROUPED, x.dtype),
+    fused.linears: _projections_class,
     fused.wide_attention: lambda q, *_: ShapeClass(VAE_ATTENTION, q.dtype),
 }
 """Maps each tuned operation to the function that classifies its arguments."""

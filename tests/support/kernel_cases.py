@@ -95,6 +95,7 @@ def cases(dtype, device):
         "geglu": (fused.geglu, (draw(2, 3, 2400, scale=3),)),
         "product and geglu": (fused.linear_geglu, (draw(3, 50, 80), draw(512, 80, scale=0.2), draw(512))),
         "product and geglu in whole tiles": (fused.linear_geglu, (draw(300, 80), draw(512, 80, scale=0.2), draw(512))),
+        "stacked projections": (fused.linears, (draw(2, 9, 32), draw(48, 32, scale=0.2), draw(16, 32, scale=0.2))),
         "grouped products": grouped(2, 77, 128, width=80, count=3),
         "attention": attend(2, 2, 70, 77, 64),
         "attention with odd heads": attend(1, 3, 9, 154, 40),

@@ -23,6 +23,7 @@ from .norm_groups import norm_groups
 from .norm_rows import norm_biased_rows, norm_rows
 from .quantize import quantize
 from .rotate import rotate
+from .stacked_linears import stacked_linears
 from .two_level import (
     two_level_convolve,
     two_level_convolve_frames,
@@ -47,6 +48,7 @@ KERNELS: dict[Callable[..., Any], Callable[..., Any]] = {
     fused.linear_fp8: linear_fp8,
     fused.linear_geglu: linear_geglu,
     fused.linear_geglu_fp8: linear_geglu_fp8,
+    fused.linears: stacked_linears,
     fused.mirror_frames: mirror_frames,
     fused.modulate: modulate,
     fused.modulate_slices: modulate_slices,

@@ -113,7 +113,10 @@ print(sys.modules["triton"], block.report.recordings, block.report.notes, *sorte
 """
     environment, tests = os.environ | {"PYTHONPATH": without(tmp_path, "triton")}, Path(__file__).parents[2]
     done = subprocess.run([sys.executable, "-c", code], cwd=tests, env=environment, capture_output=True, text=True)
-    assert done.stdout == "None 1 set() add_bias group_affine group_apply group_moments\n", done.stderr
+    kernels = (
+        "add_bias dense_convolve group_affine group_apply group_moments planes_to_half planes_to_half prepare_layer"
+    )
+    assert done.stdout == f"None 1 set() {kernels}\n", done.stderr
 
 
 def test_a_failed_kernel_falls_back_for_that_operation_alone(engine, monkeypatch):
