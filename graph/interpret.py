@@ -44,7 +44,8 @@ class Interpreter:
         self.steps = [Step(node, resolve(node), slots) for node in calls]
         self.outputs: list[fx.Node] = list(nodes[-1].args[0])
         self._output_slots = [slots[node] for node in self.outputs]
-        last_use = {slots[used]: step for step in self.steps for used in step.node.all_input_nodes}
+        last_use = {step.slot: step for step in self.steps}  # A result that nothing reads goes at once.
+        last_use |= {slots[used]: step for step in self.steps for used in step.node.all_input_nodes}
         for slot, step in last_use.items():
             if slot not in self._output_slots:
                 step.expired.append(slot)
