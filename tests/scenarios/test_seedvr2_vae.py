@@ -31,7 +31,7 @@ def available(rig, monkeypatch):
     monkeypatch.setattr("comfy.ldm.seedvr.vae._NORM_LIMIT", float("inf"))
 
 
-@pytest.mark.parametrize("gib", [0.5, 0.0003], ids=["whole", "in strips"])
+@pytest.mark.parametrize("gib", [0.5, 0.0006, 0.00012], ids=["whole", "in strips", "in tiles"])
 @pytest.mark.parametrize("frames", [1, 4], ids=["picture", "video"])
 def test_decoding(rig, compiled, frames, gib):
     vae = node.VaeSpeedup(vae=seedvr2_vae(gib))
@@ -40,7 +40,8 @@ def test_decoding(rig, compiled, frames, gib):
     )
     assert first.vae.work_in_graphs > 0.9 and not second.recordings
     assert compiled["norm_groups"] and not (compiled["pad"] or compiled["tile"])
-    assert bool(compiled["sum"]) == (frames == 1)
+    assert bool(compiled["sum"]) == (frames == 1) and not compiled["chunk"]
+    assert bool(compiled["split"]) == (frames > 1 and gib < 0.0006)  # A video's many strips stay apart.
 
 
 @pytest.mark.parametrize("frames", [1, 4], ids=["picture", "video"])

@@ -2,13 +2,15 @@
 
 from torch import fx
 
-from . import causal, heads, images, modulation, tidy, tokens, videos
+from . import causal, heads, images, modulation, strips, tidy, tokens, videos
 
 _PASSES = (
     tidy.free_layouts,
     tidy.drop_neutral_operands,
     tidy.drop_copies,
     tidy.narrow_norms,
+    strips.join_norm_chunks,
+    strips.join_convolution_strips,
     causal.release_sizes,
     causal.activate_before_reshaping,
     causal.fold_zero_padding,

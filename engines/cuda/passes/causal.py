@@ -23,11 +23,11 @@ def release_sizes(graph: fx.Graph) -> None:
         source, axis = cast(tuple[fx.Node, int], node.args)
         if is_call(source, "group_norm"):
             node.replace_input_with(source, source.all_input_nodes[0])
-        elif sides := _zero_padding(source):
+        elif sides := zero_padding(source):
             _resize(node, operator.add, sum([(0, 0), (0, 0), *sides][axis]))
     take_sizes_early(graph)
     for node in calls(graph, "size"):
-        if count := _repeats(node.args[0]):
+        if count := frame_repeats(node.args[0]):
             _resize(node, operator.mul, count if node.args[1] == 2 else 1)
 
 
@@ -52,18 +52,17 @@ def fold_zero_padding(graph: fx.Graph) -> None:
     """The convolution pads instead. Where two sides differ, it takes the wider padding and its result is cropped."""
     for node in calls(graph, "conv3d"):
         padded, weight, bias, stride, padding, dilation, groups = convolution(node)
-        if not (is_private(padded, "pad") and (sides := _zero_padding(padded))):
+        if not (is_private(padded, "pad") and (sides := zero_padding(padded))):
             continue
         if (padding, stride) != ((0, 0, 0), (1, 1, 1)):
             continue
         x = padded.all_input_nodes[0]
-        wide = replace(node, F.conv3d, x, weight, bias, stride, tuple(map(max, sides)), dilation, groups)
-        if any(before != after for before, after in sides):
+        wide = insert(node, F.conv3d, x, weight, bias, stride, tuple(map(max, sides)), dilation, groups, like=node)
+        if all(before == after for before, after in sides):
+            substitute(node, wide)
+        else:
             crop = [slice(max(pair) - pair[0], pair[1] - max(pair) or None) for pair in sides]
-            with graph.inserting_after(wide):
-                cropped = graph.call_function(Tensor.__getitem__, (wide, (..., *crop)))
-            cropped.meta["spec"] = spec(wide)
-            wide.replace_all_uses_with(cropped, delete_user_cb=lambda user, own=cropped: user is not own)
+            replace(node, Tensor.__getitem__, wide, (..., *crop))
 
 
 def fold_still_frames(graph: fx.Graph) -> None:
@@ -75,7 +74,7 @@ def fold_still_frames(graph: fx.Graph) -> None:
         (head, *rest), axis = arguments(frames, "tensors", dim=0)
         if axis != 2 or padding[0] or len(rest) != 1 or spec(x := rest[0]).shape[2] != 1:
             continue
-        if _repeats(head) == spec(weight).shape[2] - 1 and _is_first_frame(head.args[0], x):
+        if frame_repeats(head) == spec(weight).shape[2] - 1 and _is_first_frame(head.args[0], x):
             insert(node, compute_size, expect, insert(node, Tensor.size, x, 2), 1)
             summed = insert(node, Tensor.sum, weight, 2, True)
             summed.meta["spec"] = spec(weight)._replace(shape=(*spec(weight).shape[:2], 1, *spec(weight).shape[3:]))
@@ -85,11 +84,11 @@ def fold_still_frames(graph: fx.Graph) -> None:
 def repeat_frames_in_channels_last(graph: fx.Graph) -> None:
     """`tile` gives the channels first, and so would every `cat` after it."""
     for node in calls(graph, "tile"):
-        if count := _repeats(node):
+        if count := frame_repeats(node):
             replace(node, torch.cat, [node.args[0]] * count, 2)
 
 
-def _zero_padding(node: Any) -> list[tuple[int, int]] | None:
+def zero_padding(node: Any) -> list[tuple[int, int]] | None:
     """The zeros that a `pad` adds on the two sides of a video's frames, rows and columns, or None."""
     if not is_call(node, "pad") or len(spec(node).shape) != 5:
         return None
@@ -99,7 +98,7 @@ def _zero_padding(node: Any) -> list[tuple[int, int]] | None:
     return [(widths[4], widths[5]), (widths[2], widths[3]), (widths[0], widths[1])]
 
 
-def _repeats(node: Any) -> int | None:
+def frame_repeats(node: Any) -> int | None:
     """How often a `tile` repeats a video's frames, or None for any other node."""
     if not is_call(node, "tile") or len(node.args) != 2 or len(spec(node).shape) != 5:
         return None
