@@ -69,7 +69,7 @@ class Interceptor:
         around: AbstractContextManager[None] = nullcontext()
         if layer._modules:
             around = self._parts_under(layer, site.path)
-        elif gguf.is_packed(layer) and not gguf.refusal(layer):
+        elif not gguf.refusal(layer) and gguf.is_packed(layer):
             around = gguf.producing(layer, self._context.engine.kernel_for(gguf.produce_weight))
         with around:
             return (site.function or layer._call_impl)(*args, **kwargs)
