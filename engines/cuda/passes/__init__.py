@@ -4,11 +4,27 @@ from functools import partial
 
 from torch import fx
 
-from . import activations, causal, chains, heads, images, modulation, residuals, tidy, tokens, videos, windows, writes
+from . import (
+    activations,
+    causal,
+    chains,
+    heads,
+    images,
+    modulation,
+    residuals,
+    strips,
+    tidy,
+    tokens,
+    videos,
+    windows,
+    writes,
+)
 from .two_level import Wins
 
 CLEANUPS = (tidy.free_layouts, tidy.drop_neutral_operands, tidy.drop_copies, tidy.narrow_norms)
 FUSIONS = (
+    strips.join_norm_chunks,
+    strips.join_convolution_strips,
     causal.release_sizes,
     causal.activate_before_reshaping,
     causal.fold_zero_padding,
