@@ -106,7 +106,7 @@ class Binding:
 
     def recorder(self, inputs: list[Tensor], sizes: Sequence[torch.Size] | None, *, may_restart: bool) -> Recorder:
         weights, untrusted = [*self.weights.in_use(), *self.live.called.items()], self._context.policy.trust
-        return Recorder(inputs, weights, is_pure, untrusted.owner_of_code, sizes, may_restart=may_restart)
+        return Recorder(inputs, weights, is_pure, untrusted.owner_of_frame, sizes, may_restart=may_restart)
 
     def check_state(self, recorder: Recorder) -> None:
         """After a recorded call. The verdict is permanent, because a later call may write equal values unnoticed."""

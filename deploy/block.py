@@ -22,7 +22,7 @@ from ..graph.interpret import Interpreter
 from ..graph.program import Piece
 from ..graph.recorder import Recorder
 from ..graph.sizes import Diverged
-from ..graph.stops import Stopped, WritesToInput
+from ..graph.stops import PatchFailed, Stopped, WritesToInput
 from . import cache
 from .attempt import Attempt, Outcome
 from .binding import OUT_OF_MEMORY, Binding
@@ -32,7 +32,7 @@ from .context import Context
 from .guards.check import NOT_FINITE, check, check_on_noise, is_finite
 from .guards.tripwire import allowing, without_untrusted_code
 from .intercept import BIND_AGAIN
-from .journal import EDITS_THE_BLOCK, PatchFailed
+from .journal import EDITS_THE_BLOCK
 from .layers import Layers
 from .layout import stock_arguments
 from .recording import Recording

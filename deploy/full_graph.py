@@ -18,6 +18,7 @@ from torch import Tensor, nn
 
 from ..engines.base import TOO_LARGE
 from ..graph.addresses import Storages
+from ..graph.bindings import Bindings
 from ..graph.ephemerons import EphemeronTable
 from ..graph.fallback import Fallback, Reason
 from ..graph.lru import LRU
@@ -25,6 +26,7 @@ from ..graph.recorder import Recorder
 from ..graph.tree import flatten
 from .binding import Binding
 from .block import DeployableBlock
+from .cache import CacheEntry
 from .call import Call
 from .context import Context
 from .guards.check import check
@@ -39,16 +41,16 @@ log = logging.getLogger("onediff_comfy")
 MAX_FULL_GRAPHS = 24
 _CALLS_IN_A_LONG_RUN = 128
 """A run that makes this many calls at one size earns its full graph back by itself."""
-_LONGEST_PAUSE = 128
 _CHANGED = Reason("the model has changed")
 
 
 @dataclass
-class _Graph:
-    """That of one key and size."""
+class _Graph(CacheEntry):
+    """The full graph for one call signature and input shape. Like a block's, a failure lapses with the run.
 
-    recording: Recording | None = None
-    is_too_large: bool = False
+    It has at most one recording, and is closed for good if its tensors are too large.
+    """
+
     blocks: list[Binding] = field(default_factory=list)
     report: Report = field(default_factory=lambda: Report("", ""))
     """What the blocks reported in the recorded call, which each replay reports again."""
@@ -66,7 +68,7 @@ class FullGraphs:
         self._checked_sizes: LRU[set[Hashable]] = LRU(MAX_FULL_GRAPHS, set)
         self._early_calls: LRU[list[Hashable]] = LRU(4 * MAX_FULL_GRAPHS, list)
         """For each key and size, the version of each call that ran before its full graph was due."""
-        self._resets, self._failures, self._pause = context.resets, 0, 0
+        self._resets = context.resets
         self._version: Hashable = None
         self._storages: Storages | None = None
 
@@ -75,16 +77,15 @@ class FullGraphs:
         self._drop_what_is_stale()
         is_new_run, self._version = self._version != self._context.version, self._context.version
         if is_new_run:
-            self._failures, self._pause, self._binding.keeps_state = 0, 0, False
+            self._binding.keeps_state = False
         self._context.policy.poll()
-        self._pause = max(0, self._pause - 1)
-        if self._is_due(call) and not self._pause:
-            graph = self._graphs[call.key, call.shapes]
+        graph = self._graphs[call.key, call.shapes] if self._is_due(call) else None
+        if graph and not (graph.is_closed or graph.reason(self._version)):
             try:
                 outcome = None if is_new_run else self._launch(call, graph)
                 return call.finish(self._replay_or_record(call, graph, build_proxy) if outcome is None else outcome)
             except Fallback as fallback:
-                self._take_a_pause(fallback.reason)
+                self._fail(call, fallback.reason)
         call.module = build_proxy()
         return call.finish(call.run(_no_breaks, None))
 
@@ -101,7 +102,7 @@ class FullGraphs:
         It gives None if there is no capture or a check fails. A replay has no side effects, so it can be dropped.
         A capture reads only the memory that it was made on, so it is safe as long as none of that has been freed.
         """
-        context, binding, recording = self._context, self._binding, graph.recording
+        context, binding, recording = self._context, self._binding, next(iter(graph.recordings), None)
         replay = recording and binding.replays.get(recording)
         if not (recording and replay and self._storages and self._storages.are_alive and graph.load is not None):
             return None
@@ -121,7 +122,7 @@ class FullGraphs:
         return self._counted(call, graph, outcome) if copies.finish_check(context.version) and holds else None
 
     def _replay_or_record(self, call: Call, graph: _Graph, build_proxy: Callable[..., nn.Module]) -> Any:
-        was_in_use = graph.recording and graph.load == self._binding.load
+        was_in_use = graph.recordings and graph.load == self._binding.load
         if (attributes := self._describe(call.module)) != self._attributes:
             self._binding.forget()
             self._binding, self._attributes = Binding(_detached(call.module), self._context, is_model=True), attributes
@@ -134,20 +135,18 @@ class FullGraphs:
             graph = self._graphs[call.key, call.shapes]
         if not (self._storages and self._storages.are_alive):
             self._storages = Storages(weights)
-        if graph.is_too_large:
-            raise Fallback(TOO_LARGE)
-        recording = graph.recording
+        recording = next(iter(graph.recordings), None)
         if not (recording and call.meets(recording.assumptions) and recording.bindings.are_current()):
             return self._record(call, graph, weights, build_proxy)
         try:
             return self._counted(call, graph, self._replay(call, graph, recording, weights))
         except Exception as fault:
-            graph.recording = None
+            graph.recordings = []
             raise Fallback(self._binding.reason_for(fault)) from None
 
     def _record(self, call: Call, graph: _Graph, weights: list[Any], build_proxy: Callable[..., nn.Module]) -> Any:
         """The blocks' own outcome stands. Only the first size of a key pays for a check of its graph."""
-        recorder, graph.recording = self._binding.recorder(call.tensors, None, may_restart=False), None
+        recorder, graph.recordings = self._binding.recorder(call.tensors, None, may_restart=False), []
         outcome = self._watch(call, graph, recorder, build_proxy)
         if self._drop_what_is_stale():
             self._graphs[call.key, call.shapes] = graph
@@ -162,10 +161,9 @@ class FullGraphs:
                 check(replayed, outcome, call.tensors, lossy=self._context.engine.lossy)
                 self._checked_sizes[call.key].add(call.shapes)
                 self._context.report.notes.update(self._context.engine.take_notes())
-            graph.recording = recording
-        except Exception as fault:  # Any other cause than the size may be temporary.
-            graph.is_too_large = (reason := self._binding.reason_for(fault)) is TOO_LARGE
-            self._take_a_pause(reason)
+            graph.recordings = [recording]
+        except Exception as fault:
+            self._fail(call, self._binding.reason_for(fault))
         return outcome
 
     def _watch(self, call: Call, graph: _Graph, recorder: Recorder, build_proxy: Callable[..., nn.Module]) -> Any:
@@ -209,7 +207,7 @@ class FullGraphs:
         return replay([*call.tensors, *call.sizes], weights, _no_breaks, recorded_layout=False)
 
     def _counted(self, call: Call, graph: _Graph, outcome: Any) -> Any:
-        report, self._failures = self._context.report, 0
+        report = self._context.report
         call.describe(outcome, report)
         report.add(graph.report)
         report.notes.update(self._context.engine.take_notes())
@@ -226,9 +224,11 @@ class FullGraphs:
     def _describe(self, root: nn.Module) -> Hashable:
         return Describer(self._context.policy.loader_state).attributes(root)
 
-    def _take_a_pause(self, reason: Reason) -> None:
+    def _fail(self, call: Call, reason: Reason) -> None:
         log.debug("The %s runs block by block because %s", self._context.report.model, reason)
-        self._pause, self._failures = min(4**self._failures, _LONGEST_PAUSE), self._failures + 1
+        graph = self._graphs[call.key, call.shapes]
+        graph.is_closed = reason is TOO_LARGE
+        graph.fail(reason, Bindings(), self._version)
 
 
 _full_graphs: EphemeronTable[FullGraphs] = EphemeronTable()

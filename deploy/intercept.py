@@ -3,29 +3,24 @@
 The interceptions are installed only while the block's own code runs. Patches, layers and guards see the originals.
 """
 
-import sys
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from enum import Enum
 from functools import partial
-from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
-from ..graph.fallback import Reason, Untrusted
+from ..graph.fallback import Reason
 from ..graph.recorder import Recorder
 from ..graph.sizes import Size
 from ..graph.swap import intercepting
 from ..graph.tape import call_layer
 from ..graph.tree import PLAIN, Constant, Leaf, flatten
 from ..register_comfy import gguf, kitchen
-from ..register_comfy.sources import is_vouched_for
 from .call import Call, OnBreak
 from .context import Context
-from .guards.trust import Trust
 from .layers import redirected
 from .layout import stock_arguments
 from .live import LiveLayers, Way
@@ -158,8 +153,7 @@ class _Pass:
             else:
                 passed = tuple(map(_as_leaf, args)), {name: _as_leaf(each) for name, each in kwargs.items()}
                 form, inputs = flatten((*passed, Constant(function)) if function else passed, int)
-                callers = _Callers(recorder, self._policy.trust)
-                return recorder.call_as_one_operation(call_layer, layer, Constant(form), *inputs, mode=callers)[0]
+                return recorder.call_as_one_operation(call_layer, layer, Constant(form), *inputs, is_layer=True)[0]
             return function(layer, *args, **kwargs) if function else layer._call_impl(*args, **kwargs)
 
     def _record_weight(self, layer: nn.Module, request: Constant) -> list[Tensor]:
@@ -180,26 +174,3 @@ def _is_immutable(value: Any) -> bool:
 
 def _as_leaf(value: Any) -> Any:
     return Leaf(value) if isinstance(value, nn.Module) else value
-
-
-class _Callers(TorchFunctionMode):
-    """Looks at the code that a layer runs, such as ComfyUI's casting functions, which a capture would skip."""
-
-    def __init__(self, recorder: Recorder, trust: Trust) -> None:
-        super().__init__()
-        self._recorder, self._trust = recorder, trust
-
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        frame: FrameType | None = sys._getframe(1)
-        owner, frames = None, []
-        while frame and frame.f_code is not call_layer.__code__:
-            frames.append(frame)
-            space = frame.f_globals
-            if str(space.get("__name__")).partition(".")[0] not in sys.stdlib_module_names:
-                self._recorder.bindings.add_code(frame.f_code, space)
-                if not (owner or is_vouched_for(frame.f_code)):
-                    owner = self._trust.untrusted(space.get("__file__") or frame.f_code.co_filename)
-            frame = frame.f_back
-        if owner and not self._recorder.interrupts.include(frames):
-            self._recorder.fall_back(Untrusted(f"code from {owner} runs inside the block", pack=owner))
-        return function(*args, **(kwargs or {}))

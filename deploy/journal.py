@@ -17,7 +17,7 @@ from torch import Tensor
 from ..graph.bindings import Bindings
 from ..graph.fallback import A_PATCH, VRAM_IS_SHORT, Fallback, Reason, Untrusted
 from ..graph.program import Break
-from ..graph.stops import Stopped
+from ..graph.stops import PatchFailed, Stopped
 from ..graph.tree import tensors_in
 from .answers import Answer, Answers, editable
 from .call import Call, OnBreak
@@ -37,13 +37,6 @@ _ONE_BUFFER = Reason("a patch returns its results in the same memory again and a
 _CHANGES_THE_PATCHES = Untrusted("a patch adds or removes patches while its block runs", summary=A_PATCH)
 _ALWAYS_KEPT = 128 << 20
 """Bytes that fit in ComfyUI's reserve."""
-
-
-class PatchFailed(BaseException):
-    """Carries a patch's own exception past the handlers that are meant for an engine's faults."""
-
-    def __init__(self, error: Exception) -> None:
-        self.error = error
 
 
 class Journal:

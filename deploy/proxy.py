@@ -6,6 +6,7 @@ cannot miss a layer that somebody has added or replaced.
 
 from collections import OrderedDict
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from enum import Enum, auto
 from functools import partial
 from typing import Any, TypeVar
@@ -59,10 +60,9 @@ class Deployment:
         self._blocks: dict[str, DeployableBlock] = {}
         self._layers = inner_blocks(context, with_parts=False)
 
-    def call_redirected(self, root: nn.Module, function: Callable[[], Any]) -> Any:
-        """Calls code that runs the model itself, and not a proxy. The blocks that it calls replay."""
-        with self._layers.replaying_under(root, ""):
-            return function()
+    def redirecting(self, root: nn.Module) -> AbstractContextManager[None]:
+        """Returns a context in which the blocks of `root` replay, for code that runs the model and not a proxy."""
+        return self._layers.replaying_under(root, "")
 
     def proxy(self, root: Module, wrap: Wrap = lambda path, block: block.forward, prefix: str = "") -> Module:
         """`wrap` may put something between a container and a block."""

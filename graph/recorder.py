@@ -11,7 +11,7 @@ import sys
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from types import CodeType, FrameType
+from types import FrameType
 from typing import Any
 
 import torch
@@ -20,9 +20,8 @@ from torch.overrides import TorchFunctionMode, _get_current_function_mode, handl
 
 from . import effects
 from .addresses import storage_address
-from .bindings import Bindings
-from .fallback import Fallback, Reason, Untrusted
-from .interrupts import Interrupts
+from .callers import Callers, OwnerOf, frames_below
+from .fallback import Fallback, Reason
 from .program import Break, Program
 from .sizes import Dim, Expression, Formula, Size, dims, free_shape
 from .spec import Spec
@@ -38,25 +37,24 @@ class Recorder(TorchFunctionMode):
         inputs: Sequence[torch.Tensor],
         weights: Sequence[tuple[str, Any]],
         is_pure: Callable[[Callable[..., Any]], bool],
-        untrusted: Callable[[CodeType], str | None],
+        owner_of: OwnerOf,
         sizes: Sequence[torch.Size] | None = None,
         *,
         may_restart: bool = False,
     ) -> None:
-        """`is_pure` accepts a torch callable. `untrusted` names the owner of code that is not trusted.
+        """`is_pure` accepts a torch callable.
 
         `weights` are tensors or live layers. With `sizes`, the call's `torch.Size` arguments, the program is
         recorded for any size. With `may_restart`, a write to an input raises `WritesToInput` instead of happening.
         """
         super().__init__()
-        self.bindings = Bindings()
-        self._trusted: set[int] = set()
-        self.interrupts = Interrupts()
+        self._callers = Callers(owner_of)
+        self.bindings = self._callers.bindings
         self._any_size = sizes is not None
         self._conditions: set[Formula] = set()
         self._shapes: dict[int, torch.Size] = {}
         """The symbolic shape of each tensor that comes from outside the pieces."""
-        self._is_pure, self._untrusted, self._may_restart = is_pure, untrusted, may_restart
+        self._is_pure, self._may_restart = is_pure, may_restart
         self._device = inputs[0].device
         self._numbers = itertools.count()
         self._values: dict[int, tuple[weakref.ref[torch.Tensor], Value]] = {}
@@ -158,15 +156,18 @@ class Recorder(TorchFunctionMode):
             self.fall_back(Reason("a layer returns something other than a new tensor"))
 
     def call_as_one_operation(
-        self, function: Callable[..., list[torch.Tensor]], *inputs: Any, mode: TorchFunctionMode | None = None
+        self, function: Callable[..., list[torch.Tensor]], *inputs: Any, is_layer: bool = False
     ) -> Any:
-        """Calls `function` unwatched, or under `mode`, and writes the call down. The caller vouches for it."""
+        """Calls `function` and records the call as one operation. The caller vouches for it.
+
+        A layer must return new tensors and run only trusted code, since a capture would skip that code.
+        """
         with self._noting_fallbacks():
             self._check_callers()
         with self.paused():
-            with mode or nullcontext():
+            with _CallerCheck(self) if is_layer else nullcontext():
                 outputs = function(*inputs)
-            self._require_new(outputs, inputs if mode else ())
+            self._require_new(outputs, inputs if is_layer else ())
             self.include(function, inputs, outputs)
         return outputs
 
@@ -201,9 +202,9 @@ class Recorder(TorchFunctionMode):
                 self.__enter__()
 
     @contextmanager
-    def converting(self, patch: str, codes: Sequence[CodeType]) -> Iterator[None]:
-        """Records a patch that the registry vouches for, and whatever it calls in the packs that `codes` are from."""
-        self._patch, self._patch_owners = patch, set(map(self._untrusted, codes))
+    def converting(self, patch: str, owners: set[str | None]) -> Iterator[None]:
+        """Records a patch that the registry vouches for, and whatever it calls in the packs `owners`."""
+        self._patch, self._patch_owners = patch, owners
         try:
             yield
         finally:
@@ -247,20 +248,10 @@ class Recorder(TorchFunctionMode):
 
     def _check_callers(self) -> bool:
         """Raises `Fallback` for untrusted code. Returns False inside a signal handler or a finalizer."""
-        frame: FrameType | None = sys._getframe(2)
-        owner, frames = None, []
-        while frame is not None and frame is not self._entry:
-            frames.append(frame)
-            if id(code := frame.f_code) not in self._trusted:
-                self.bindings.add_code(code, frame.f_globals)  # It keeps the code, and so its id.
-                if (found := self._untrusted(code)) is None:
-                    self._trusted.add(id(code))
-                elif found not in self._patch_owners:
-                    owner = owner or found
-            frame = frame.f_back
-        if owner and not self.interrupts.include(frames):
-            raise Fallback(Untrusted(f"code from {owner} runs inside the block", pack=owner))
-        return not owner
+        frames = frames_below(sys._getframe(2), lambda frame: frame is self._entry)
+        if (reason := self._callers.untrusted(frames, self._patch_owners)) and not self._callers.is_interrupt(frames):
+            raise Fallback(reason)
+        return not reason
 
     def _with_sizes(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> Any:
         """What a query of a tensor's metadata gives the recorded code."""
@@ -431,3 +422,16 @@ class Recorder(TorchFunctionMode):
             return size.expression
 
         return outline(tree, number, size)
+
+
+class _CallerCheck(TorchFunctionMode):
+    """Checks the callers of each torch operation without recording it."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__()
+        self._recorder = recorder
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with self._recorder._noting_fallbacks():
+            self._recorder._check_callers()
+        return function(*args, **(kwargs or {}))

@@ -1,4 +1,13 @@
-"""The ways in which a recorded call is stopped, so that it can start again."""
+"""The exceptions that carry control flow. Each has to unwind frames that are not ours, such as a block's `forward`.
+
+- `Stopped` and `WritesToInput`, defined here, end a recorded call so that it can start again.
+- `PatchFailed`, defined here, carries a patch's own exception out of a replay.
+- `Fallback` (`fallback.py`) tells the nearest caller that has stock code to run it, and to report why.
+- `Diverged` (`sizes.py`) ends a replay whose recording does not fit the call, so that the next one is tried.
+
+The first three derive from `BaseException`, so that no `except Exception` in ComfyUI or a pack swallows them.
+Within the CUDA engine, `Unfit` is how a kernel declines its arguments, and never leaves the call that launched it.
+"""
 
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -38,3 +47,10 @@ class WritesToInput(BaseException):
 
     def __init__(self, position: int) -> None:
         self.position = position
+
+
+class PatchFailed(BaseException):
+    """Carries a patch's own exception past the handlers that are meant for an engine's faults."""
+
+    def __init__(self, error: Exception) -> None:
+        self.error = error

@@ -15,7 +15,7 @@ def trace(
 ) -> tuple[fx.Graph, list[torch.Tensor], list[torch.Tensor]]:
     """The graph, with the activations and weights that its placeholders stand for."""
     weights = list(function.state_dict(keep_vars=True).items()) if isinstance(function, torch.nn.Module) else []
-    recorder = Recorder(tensors, weights, is_pure=lambda _: True, untrusted=lambda _: None)
+    recorder = Recorder(tensors, weights, is_pure=lambda _: True, owner_of=lambda _: None)
     with torch.no_grad():
         recorder.watch(lambda: function(*tensors))
     (piece,) = recorder.program().steps

@@ -1,17 +1,16 @@
-"""What one of our nodes keeps for one model, and the one place that decides between graphs and stock."""
+"""Runs the calls of one model for one of our nodes, and keeps its report. `admission.py` decides which calls."""
 
 import functools
 import logging
 import threading
-from collections.abc import Callable, Collection, Hashable, Mapping
-from contextlib import ExitStack
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch import nn
 
 from ..deploy.backends import choose
-from ..deploy.block import TRANSIENT
 from ..deploy.call import Call
 from ..deploy.compiled import is_under_compile
 from ..deploy.context import Context, Policy
@@ -21,18 +20,16 @@ from ..deploy.report import Report
 from ..deploy.turns import turn
 from ..engines.base import Engine
 from ..graph.ephemerons import EphemeronTable, by_module
-from ..graph.fallback import OUR_FAULT, TOO_SMALL, VRAM_IS_SHORT, Fallback, Note, Reason, first_line
-from ..register_comfy import gguf
-from . import allocations, memory, pace
+from ..graph.fallback import OUR_FAULT, Fallback, Note, Reason, first_line
+from . import allocations, memory
+from .admission import Admission, Request, check_inference
 from .models.family import Family
 from .needs import require
 from .patches import attention
 from .patches.block_call import block_call
 from .patches.slots import trust
 from .settings import Settings
-from .stack import in_one_chunk
 from .status import timing, tracking
-from .tokens import count_tokens
 from .weights import layers, loader
 from .weights.dynamic import LOADER_STATE, MERGES, STREAMS, DynamicLayers, DynamicWeights
 from .weights.labels import LoadedWeights
@@ -47,31 +44,10 @@ _SLIPS = (ImportError, AttributeError, KeyError, TypeError)
 
 NO_DEEP_CACHE = Note("DeepCache is not applied")
 _NO_FP8 = Note("Quantization is not applied: fp8 needs the cuda engine and an RTX 40 series card or newer")
-_NO_GRAPHS = Reason(
-    "a flag of ComfyUI switches CUDA graphs off, and at this size nothing is gained without them",
-    summary="ComfyUI was started with --disable-cuda-graphs or --disable-comfy-compiler, which leaves "
-    "nothing to gain at this size.",
-)
 _NO_BLOCKS = Reason(
     "none of its blocks was called as a module",
     "look for a node that compiles or replaces them",
     summary="This model was run in a way that bypasses OneDiff, perhaps by a node that compiles it.",
-)
-_TRAINING = Reason(
-    "it is being trained, or gradients are switched on",
-    summary="A node is training this model, which OneDiff leaves to ComfyUI.",
-)
-_NO_ROOM = Reason(
-    "VRAM is too short for graphs, and at this size nothing is gained without them",
-    "free some VRAM",
-    summary=VRAM_IS_SHORT,
-)
-_QUICK_LAYERS = Reason(
-    "its layers are another pack's, and at this size this GPU would only wait for our work between them",
-    summary=TOO_SMALL,
-)
-_QUICK_BLOCKS = Reason(
-    "it has a Python patch for every block, and at this size this GPU would only wait for the CPU", summary=TOO_SMALL
 )
 SMALL_TILE = Reason(
     "tiles that are too small to keep this GPU busy run as stock",
@@ -144,7 +120,7 @@ class Accelerator:
             ignores_training=family.ignores_training,
             check_modules=attention.check_own_choice,
             any_size=True,
-            is_repeated=family.name in ("UNet", "ControlNet"),
+            is_repeated=family.runs_every_step,
             loader_state=LOADER_STATE | family.labels,
             calls_layers=self.engine.live_layers,
             is_quantized=layers.is_quantized,
@@ -156,8 +132,7 @@ class Accelerator:
         self._report: Report | None = None
         self._run = current_run()
         self._news: Hashable = None
-        self._allowance = memory.NOTHING
-        self._stock_for_the_run: Reason | None = None
+        self._admission = Admission(family, self.engine, self.device, self._policy.trust)
         self._may_idle = may_idle
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Accelerator":
@@ -178,110 +153,76 @@ class Accelerator:
             tracking.track(self.settings.node_id, self._report)
         return self._report
 
-    @in_one_chunk
-    def call(
-        self,
-        root: nn.Module,
-        x: torch.Tensor,
-        stock: Callable[[], Any],
-        *,
-        version: Hashable,
-        dynamic: bool,
-        activations: Callable[[], float],
-        needs_graphs: bool = False,
-        conditioning: Mapping[str, Any] | None = None,
-        patched_slots: Collection[str] = (),
-        on_proxy: tuple[Any, Callable[[Deployment], Any]] | None = None,
-        untrusted: Reason | None = None,
-        name: str = "forward",
-    ) -> Any:
-        """Runs `stock`, which calls `root`'s method of that `name` on the input `x`, with its blocks redirected.
+    @contextmanager
+    def running(self, request: Request) -> Iterator[Deployment | None]:
+        """Surrounds one model call, and yields the deployment if the caller is to run the model on a proxy.
 
-        `on_proxy` is that method, and a function that runs it on a proxy instead, unless it turns out `untrusted`.
-        `dynamic` says that dynamic VRAM holds the weights. `activations` estimates the bytes that the call needs free.
-        With `needs_graphs`, a call that can have none and would keep the GPU waiting is a fallback.
-        So is one whose GPU would wait for the graph breaks of the opaque patches in `patched_slots`.
-        Both depend on the tokens of `x` and of the reference images in `conditioning`.
+        Otherwise it yields None and the caller runs the model's own code. Its blocks are then redirected to us, unless
+        the call is left to stock.
         """
-        if is_under_compile() or (running := (threading.get_ident(), id(root._modules))) in _running:
-            return stock()
+        key = threading.get_ident(), id(request.root._modules)
         with ExitStack() as stack:
-            try:
-                stack.enter_context(turn(x.device))
-                if _is_training():
-                    raise Fallback(_TRAINING)
-                tokens = count_tokens(root, x, conditioning or {}) if needs_graphs else 0
-                if not self.has_run or self._run is None:  # Outside ComfyUI's executor, every call is a run's first.
-                    self._allowance = memory.allow(self.engine, self.family.name, root, x.device, activations())
-                    refusals = {layer: reason for layer in root.modules() if (reason := gguf.refusal(layer))}
-                    self.report.notes.update(map(_gguf_note, refusals.values()))
-                    self._stock_for_the_run = (
-                        self._why_the_gpu_waits(root, tokens, patched_slots, refusals) if needs_graphs else None
-                    )
-                if self._stock_for_the_run:
-                    raise Fallback(self._stock_for_the_run)
-                if on_proxy and (reason := untrusted or self._check_code(root, on_proxy[0])):
-                    self.report.fall_back(reason)
-                    on_proxy = None
-                deployment = self._acquire(stack, root, x.new_empty(0, dtype=self.dtype), version, dynamic)
-                if needs_graphs and not deployment.context.source.saves_host_time:
-                    self._require_graphs(tokens)
-                stack.enter_context(allocations.unrecorded())
-                stack.enter_context(self.family.prepared(root))
-            except Fallback as fallback:
-                self.fall_back(fallback.reason)
-            except _SLIPS as error:
-                self.fall_back(_our_fault(error))
-            else:
-                _running.add(running)
-                stack.callback(_running.remove, running)
-                report = deployment.context.report
-                stack.callback(tracking.set_building, self.settings.node_id, False)
-                with timing.model_call(report), deployment.context.copies.one_call():
-                    result = on_proxy[1](deployment) if on_proxy else deployment.call_redirected(root, stock)
-                report.calls += 1
-                report.notes.update(deployment.context.source.notes)
-                if report.replays or report.reasons.keys() - {_NO_BLOCKS}:
-                    report.reasons.pop(_NO_BLOCKS, None)  # A patch's network may be idle in the first steps.
+            deployment = None if is_under_compile() or key in _running else self._admit(stack, request)
+            if deployment is None:
+                stack.close()
+                yield None
+                return
+            _running.add(key)
+            stack.callback(_running.remove, key)
+            stack.callback(tracking.set_building, self.settings.node_id, False)
+            with timing.model_call(deployment.context.report), deployment.context.copies.one_call():
+                if self._runs_on_proxy(request):
+                    yield deployment
                 else:
-                    report.fall_back(_NO_BLOCKS)
-                self._stock_for_the_run = self._why_nothing_replays(report)
-                if name not in report.work:  # The GPU is busy with the call in the meantime.
-                    report.work[name] = self.family.work(root, name)
-                self._log_news(report)
-                return result
-        return stock()
+                    with deployment.redirecting(request.root), self.family.measuring(request.root, request.method):
+                        yield None
+            self._finish(request, deployment.context)
 
-    def _why_nothing_replays(self, report: Report) -> Reason | None:
-        """Redirecting blocks that all fall back only costs time, and keeps ComfyUI's allocation planner off."""
-        is_idle = self._may_idle and _NO_BLOCKS in report.reasons
-        if report.replays or is_idle or self.settings.boosters.deep_cache or report.reasons.keys() & TRANSIENT:
-            return None
-        return next(iter(report.reasons))
-
-    def _why_the_gpu_waits(
-        self, root: nn.Module, tokens: float, patched_slots: Collection[str], unconverted: Collection[nn.Module]
-    ) -> Reason | None:
-        if patched_slots and pace.waits_for_a_patch(root, tokens, self.device, self.family.is_block, patched_slots):
-            return _QUICK_BLOCKS
-        if pace.waits_for_foreign_layers(root, tokens, self.device, self._policy.trust, unconverted):
-            return _QUICK_LAYERS
+    def _admit(self, stack: ExitStack, request: Request) -> Deployment | None:
+        """Acquires on `stack` all that the call needs, or reports why it is left to stock and returns None."""
+        try:
+            stack.enter_context(turn(request.x.device))
+            check_inference()
+            if not self.has_run or self._run is None:  # Outside ComfyUI's executor, every call is a run's first.
+                self._admission.start_run(request, self.report)
+            self._admission.check_run()
+            deployment = self._acquire(stack, request)
+            if not deployment.context.source.saves_host_time:
+                self._admission.check_graphs(request)
+            stack.enter_context(allocations.unrecorded())
+            stack.enter_context(self.family.prepared(request.root))
+            return deployment
+        except Fallback as fallback:
+            self.fall_back(fallback.reason)
+        except _SLIPS as error:
+            self.fall_back(_our_fault(error))
         return None
 
-    def _require_graphs(self, tokens: float) -> None:
-        if pace.has_few_tokens(tokens, self.device) and (self.engine.graphs_are_off or not self._allowance.graphs):
-            raise Fallback(_NO_GRAPHS if self._allowance.graphs else _NO_ROOM)
+    def _runs_on_proxy(self, request: Request) -> bool:
+        if request.proxy_method is None:
+            return False
+        if reason := self._admission.reason_against_proxy(request):
+            self.report.fall_back(reason)
+        return reason is None
 
-    def _check_code(self, root: nn.Module, method: Any) -> Reason | None:
-        subject, trust = f"the {self.family.name}'s forward", self._policy.trust
-        reasons = [trust.check_function(helper, subject) for helper in self.family.helpers()]
-        return next(filter(None, [trust.check_method(root, method, subject), *reasons]), None)
+    def _finish(self, request: Request, context: Context) -> None:
+        report = context.report
+        report.calls += 1
+        report.notes.update(context.source.notes)
+        if report.replays or report.reasons.keys() - {_NO_BLOCKS}:
+            report.reasons.pop(_NO_BLOCKS, None)  # A patch's network may be idle in the first steps.
+        else:
+            report.fall_back(_NO_BLOCKS)
+        if not (self.settings.boosters.deep_cache or (self._may_idle and _NO_BLOCKS in report.reasons)):
+            self._admission.stop_if_nothing_replays(report)
+        if request.method not in report.work:  # The GPU is busy with the call in the meantime.
+            report.work[request.method] = self.family.work(request.root, request.method)
+        self._log_news(report)
 
-    def _acquire(
-        self, stack: ExitStack, root: nn.Module, x: torch.Tensor, version: Hashable, paged: bool
-    ) -> Deployment:
-        """Weights that stream cost more than our graphs gain, so the engine's memory goes first."""
-        kind = (DynamicLayers if self._allowance.streams else DynamicWeights) if paged else LoadedWeights
+    def _acquire(self, stack: ExitStack, request: Request) -> Deployment:
+        """Pins the weights. If they would have to stream, the engine first gives up its memory, which gains less."""
+        root, version, streams = request.root, request.version, self._admission.allowance.streams
+        kind = (DynamicLayers if streams else DynamicWeights) if request.dynamic else LoadedWeights
         deployments, key = _deployments.setdefault(root, {}), (self.engine, kind)
         if key not in deployments:
             context = Context(self.engine, self._policy, self.report, source=kind())
@@ -293,15 +234,15 @@ class Accelerator:
                 context.gainless.clear()
         context.policy, context.report, context.version = self._policy, self.report, version
         try:
-            stack.enter_context(context.source.acquire(root, x, version))
+            stack.enter_context(context.source.acquire(root, request.x.new_empty(0, dtype=self.dtype), version))
         except Fallback as fallback:
             if fallback.reason is not STREAMS or not isinstance(context.source, DynamicWeights):
                 raise
             if memory.release_under_pressure(self.engine):
                 context.source.allow_more_pages()
             else:
-                self._allowance = memory.NOTHING
-            return self._acquire(stack, root, x, version, paged)
+                self._admission.allowance = memory.NOTHING
+            return self._acquire(stack, request)
         if kind is DynamicLayers:
             self.report.notes.add(Note(STREAMS.cause, STREAMS.summary, costs_speed=True))
         return deployments[key]
@@ -329,18 +270,6 @@ class Accelerator:
         if news != self._news:
             self._news = news
             tracking.log_report(self.settings.node_id, report)
-
-
-def _gguf_note(reason: Reason) -> str:
-    text = f"GGUF layers run as Python because {reason}"
-    return Note(text, reason.summary) if reason.summary else text
-
-
-def _is_training() -> bool:
-    """Nodes run without gradients. The flag also covers the no-grad forward passes of a checkpointed training step."""
-    import comfy.model_management as manager
-
-    return torch.is_grad_enabled() or getattr(manager, "in_training", False)
 
 
 def _engine(family: Family, settings: Settings, device: torch.device, dtype: torch.dtype) -> Engine:

@@ -16,12 +16,10 @@ from typing import Any
 
 import torch
 
-from ...graph.bindings import Bindings
-from ...graph.fallback import Untrusted
-from ...graph.interrupts import Interrupts
+from ...graph.callers import Callers, frames_below
 from ...graph.sizes import Size
 from ...graph.stops import CriticalSection, Stopped, must_wait
-from .trust import Trust
+from .trust import Trust, package_of
 
 _ASIDES = ("importlib", "logging", "warnings")
 """Whatever these call, such as a pack's log handler, has nothing to do with the block."""
@@ -46,7 +44,7 @@ def allowing(owners: Collection[str | None] | None = None) -> Iterator[None]:
 def without_untrusted_code(trust: Trust, section: CriticalSection, function: Callable[[], Any]) -> Any:
     """Calls `function`, or raises `Stopped`. Inside the critical `section`, untrusted code runs and the stop waits."""
     harmless: set[str] = set()
-    interrupts, trip, is_unwinding = Interrupts(), None, False
+    callers, trip, is_unwinding = Callers(trust.owner_of_frame), None, False
 
     def on_call(frame: FrameType) -> bool:
         """Returns whether the frame's code never needs to be looked at again."""
@@ -55,25 +53,21 @@ def without_untrusted_code(trust: Trust, section: CriticalSection, function: Cal
             section.on_call(frame)
         if (file := frame.f_code.co_filename) in harmless:
             return not is_reported
-        if _package(frame) in sys.stdlib_module_names or not trust.untrusted(file):
+        if package_of(frame) in sys.stdlib_module_names or not trust.untrusted(file):
             harmless.update([file] if file[0] != "<" else [])
             return False
         allowed = _allowed.get()
-        owner = None if allowed is None or is_unwinding else _owner(trust, frame)
-        if not owner or owner in (allowed or ()) or _is_aside(frame):
+        if allowed is None or is_unwinding or trust.owner_of_frame(frame) in (None, *allowed) or _is_aside(frame):
             return False
-        if interrupts.include([frame, *(callers := _above(frame))]):
+        frames = _frames_from(frame)
+        if callers.is_interrupt(frames) or not (reason := callers.untrusted(frames, allowed)):
             return False
-        trip = Stopped(
-            Untrusted(f"code from {owner} runs inside the block", pack=owner), trip.bindings if trip else Bindings()
-        )
-        for caller in callers:
-            trip.bindings.add_code(caller.f_code, caller.f_globals)
-        if is_unwinding := not section.is_active(callers):
+        trip = Stopped(reason, callers.bindings)
+        if is_unwinding := not section.is_active(frames[1:]):
             raise trip
         return False
 
-    token = must_wait.set(lambda: section.is_active(_above(sys._getframe())))
+    token = must_wait.set(lambda: section.is_active(_frames_from(sys._getframe(1))))
     try:
         with allowing(()), _monitoring(on_call) if hasattr(sys, "monitoring") else _tracing(on_call):
             result = function()
@@ -123,23 +117,8 @@ def _tool() -> int:
     return tool
 
 
-def _package(frame: FrameType) -> str:
-    name = str(frame.f_globals.get("__name__"))
-    return "collections" if name.startswith("namedtuple_") else name.partition(".")[0]
-
-
-def _owner(trust: Trust, frame: FrameType) -> str | None:
-    """Generated code, such as a dataclass's methods, belongs to the module that it was made for."""
-    code = frame.f_code
-    is_generated = code.co_filename[0] == "<" and frame.f_globals.get("__file__")
-    return trust.untrusted(frame.f_globals["__file__"]) if is_generated else trust.owner_of_code(code)
-
-
-def _above(frame: FrameType) -> list[FrameType]:
-    callers = []
-    while frame.f_back and (frame := frame.f_back).f_code is not without_untrusted_code.__code__:
-        callers.append(frame)
-    return callers
+def _frames_from(frame: FrameType | None) -> list[FrameType]:
+    return frames_below(frame, lambda each: each.f_code is without_untrusted_code.__code__)
 
 
 def _is_aside(frame: FrameType) -> bool:
@@ -147,7 +126,7 @@ def _is_aside(frame: FrameType) -> bool:
     is_library = "-packages" in frame.f_globals.get("__file__", frame.f_code.co_filename)
     if is_library and not any(map(_holds_a_stand_in, frame.f_locals.values())):
         return True
-    return any(_package(caller) in _ASIDES for caller in _above(frame))
+    return any(package_of(caller) in _ASIDES for caller in _frames_from(frame.f_back))
 
 
 def _holds_a_stand_in(value: Any, depth: int = 2) -> bool:

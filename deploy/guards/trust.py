@@ -5,7 +5,7 @@ import functools
 import sys
 from collections.abc import Iterable
 from pathlib import Path
-from types import CodeType, FunctionType, MethodType
+from types import CodeType, FrameType, FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -46,6 +46,18 @@ class Trust:
         """`untrusted`, unless the registry vouches for this code."""
         owner = self.untrusted(code.co_filename)
         return None if owner is None or is_vouched_for(code) else owner
+
+    def owner_of_frame(self, frame: FrameType) -> str | None:
+        """Names the owner of a running frame's code if that is untrusted. The standard library is trusted.
+
+        A generated special method, such as a dataclass's `__init__`, belongs to the module that it was made for.
+        """
+        code, module_file = frame.f_code, frame.f_globals.get("__file__")
+        if package_of(frame) in sys.stdlib_module_names:
+            return None
+        if code.co_filename.startswith("<") and code.co_name.startswith("__") and module_file:
+            return self.untrusted(module_file)
+        return self.owner_of_code(code)
 
     def owner(self, function: Any) -> str | None:
         """The same for a function, a method or a callable object."""
@@ -104,6 +116,11 @@ class Trust:
                     f"a {type(module).__name__} has a torch hook or a replaced forward{source}", pack=owner
                 )
         return None
+
+
+def package_of(frame: FrameType) -> str:
+    name = str(frame.f_globals.get("__name__"))
+    return "collections" if name.startswith("namedtuple_") else name.partition(".")[0]
 
 
 def added_code(module: nn.Module, attribute: str = "forward") -> list[Any]:

@@ -8,9 +8,9 @@ import torch
 from torch import fx
 from torch.overrides import TorchFunctionMode
 
+from ...graph.callers import Interrupts
 from ...graph.effects import name_of
 from ...graph.fallback import Fallback
-from ...graph.interrupts import Interrupts
 from ...register_comfy.ops import Converter
 
 

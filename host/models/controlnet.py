@@ -20,8 +20,10 @@ from ...graph.fallback import Fallback
 from ...graph.tree import tensors_in
 from .. import memory
 from ..accelerator import Accelerator, or_stock
+from ..admission import Pacing, Request
 from ..patches.slots import trust
 from ..settings import Settings
+from ..stack import in_one_chunk
 from ..weights.dynamic import is_dynamic
 from ..weights.version import weight_version
 from . import discover, sd_unet
@@ -58,7 +60,7 @@ def hook(control_net: Any, settings: Settings) -> Hook:
     record = family if family.recognises(root) else None
     dtype: Any = control_net.manual_cast_dtype or root.dtype
     accelerator = Accelerator(
-        record or discover.family_of(root, "ControlNet"), settings, control_net.load_device, dtype
+        record or discover.family_of(root, "ControlNet", runs_every_step=True), settings, control_net.load_device, dtype
     )
     return Hook(["__call__"], Forward(accelerator, record, is_dynamic(control_net.control_model_wrapped)))
 
@@ -84,6 +86,7 @@ class Forward:
     def __init__(self, accelerator: Accelerator, family: ControlFamily | None, dynamic: bool) -> None:
         self._accelerator, self._family, self._dynamic = accelerator, family, dynamic
 
+    @in_one_chunk
     def __call__(self, root: nn.Module, name: str, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         stock = partial(call, *args, **kwargs)
         family = self._family
@@ -92,17 +95,18 @@ class Forward:
         except Fallback as fallback:
             self._accelerator.fall_back(fallback.reason)
             return stock()
-        return self._accelerator.call(
+        request = Request(
             root,
             arguments["x"],
-            partial(self._accelerator.family.measured, root, "forward", stock),
-            on_proxy=(root.forward, partial(self._deployed, family, root, arguments)) if family else None,
-            version=weight_version(root),
-            dynamic=self._dynamic,
-            activations=partial(memory.sampling_activations, arguments["x"], self._dynamic),
-            needs_graphs=True,
+            weight_version(root),
+            self._dynamic,
+            partial(memory.sampling_activations, arguments["x"], self._dynamic),
+            pacing=Pacing(),
+            proxy_method=root.forward if family else None,
             untrusted=trust().check_hooks([root]) or trust().check_function(call, "the ControlNet"),
         )
+        with self._accelerator.running(request) as deployment:
+            return self._deployed(family, root, arguments, deployment) if family and deployment else stock()
 
     def _deployed(
         self, family: ControlFamily, root: nn.Module, arguments: dict[str, Any], deployment: Deployment

@@ -6,7 +6,7 @@ Diffusion's UNet runs on a proxy instead, from a DIFFUSION_MODEL wrapper that ma
 
 import weakref
 from collections.abc import Callable
-from contextlib import nullcontext, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -19,6 +19,7 @@ from ...deploy.proxy import Deployment
 from ...graph.fallback import Fallback, Reason
 from .. import memory
 from ..accelerator import NO_DEEP_CACHE, Accelerator, or_stock
+from ..admission import Pacing, Request
 from ..needs import require
 from ..patches.between_blocks import stock_layout_for_untrusted
 from ..patches.model_call import DenoiserCall
@@ -91,7 +92,11 @@ def hook(model: Any, settings: Settings) -> "Wrapper":
 
 
 def _family(root: nn.Module) -> Family:
-    return unet if (unet := sd_unet.unet()).recognises(root) else discover.family_of(root, "UNet", "Model")
+    return (
+        unet
+        if (unet := sd_unet.unet()).recognises(root)
+        else discover.family_of(root, "UNet", "Model", runs_every_step=True)
+    )
 
 
 def _activations(model: Any, x: Tensor, conditioning: dict[str, Any]) -> float:
@@ -126,7 +131,7 @@ class Wrapper:
         from comfy.patcher_extension import WrappersMP
 
         functions: dict[str, Any] = {
-            WrappersMP.DIFFUSION_MODEL: self if self._accelerator.family.arguments else None,
+            WrappersMP.DIFFUSION_MODEL: self if self._accelerator.family.runs_on_proxy else None,
             WrappersMP.APPLY_MODEL: self.apply_model,
             WrappersMP.SAMPLER_SAMPLE: self.sample,
             WrappersMP.PREDICT_NOISE: self._cache.step if self._cache else None,
@@ -188,6 +193,7 @@ class Wrapper:
         rest = executor.new_class_executor(innermost, executor.class_obj, executor.wrappers, executor.idx + 1)
         return rest.execute(*args, **kwargs)
 
+    @in_one_chunk
     def apply_model(self, executor: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
         model, run = executor.class_obj, partial(executor, x, *args, **kwargs)
         if self._conflict:
@@ -196,18 +202,17 @@ class Wrapper:
         networks = [(self._other(each.model, is_patch=True), each.model, each) for each in patchers]
         # DualModelGuider calls a second model with the wrappers of the first.
         self._is_second, root = self._model() not in (None, model), model.diffusion_model
-        if self._is_second or not self._accelerator.family.arguments:
+        if self._is_second or not self._accelerator.family.runs_on_proxy:
             own = self._other(root, is_patch=False) if self._is_second else self._accelerator
             networks.append((own, root, model.current_patcher))
-        for accelerator, network, patcher in networks:
-            if accelerator:
-                loaded: Any = {"version": weight_version(patcher and patcher.model), "dynamic": is_dynamic(patcher)}
-                slots = self._patched_slots if network is root else ()
-                pace: Any = {"needs_graphs": True, "conditioning": kwargs, "patched_slots": slots}
-                room = partial(_activations, model, x, kwargs)
-                run = partial(accelerator.family.measured, network, "forward", run)
-                run = partial(accelerator.call, network, x, run, **loaded, **pace, activations=room)
-        return run()
+        with ExitStack() as stack:
+            for accelerator, network, patcher in reversed(networks):
+                if accelerator:
+                    version, room = weight_version(patcher and patcher.model), partial(_activations, model, x, kwargs)
+                    pacing = Pacing(kwargs, self._patched_slots if network is root else ())
+                    request = Request(network, x, version, is_dynamic(patcher), room, pacing=pacing)
+                    stack.enter_context(accelerator.running(request))
+            return run()
 
     def _other(self, network: nn.Module, *, is_patch: bool) -> Accelerator | None:
         """Each further network has a line of its own in the status."""
@@ -216,7 +221,7 @@ class Wrapper:
             try:
                 settings = replace(own.settings, boosters=Boosters())
                 if is_patch:
-                    family = discover.family_of(network, "ControlNet")
+                    family = discover.family_of(network, "ControlNet", runs_every_step=True)
                 else:
                     family = replace(_family(network), title="Second model")
                 self._others[network] = Accelerator(family, settings, own.device, own.dtype, may_idle=is_patch)
@@ -227,6 +232,7 @@ class Wrapper:
             return None
         return other
 
+    @in_one_chunk
     def _forward(self, root: nn.Module, original: Any, *args: Any, **kwargs: Any) -> Tensor:
         try:
             arguments = self._accelerator.family.bind(args, kwargs)
@@ -234,20 +240,20 @@ class Wrapper:
             self._accelerator.fall_back(fallback.reason)
             return original(*args, **kwargs)
 
-        def on_proxy(deployment: Deployment) -> Tensor:
-            """Samplers draw noise like the result and the draws follow its strides, so it is made contiguous."""
-            return self._deployed(deployment, root, original.__func__, arguments).contiguous()
-
-        return self._accelerator.call(
+        request = Request(
             root,
             arguments["x"],
-            partial(original, *args, **kwargs),
-            on_proxy=(original, on_proxy),
-            version=weight_version(self._model()),
-            dynamic=self._dynamic,
-            activations=partial(memory.sampling_activations, arguments["x"], self._dynamic),
-            needs_graphs=not self.lossy,
+            weight_version(self._model()),
+            self._dynamic,
+            partial(memory.sampling_activations, arguments["x"], self._dynamic),
+            pacing=None if self.lossy else Pacing(),
+            proxy_method=original,
         )
+        with self._accelerator.running(request) as deployment:
+            if not deployment:
+                return original(*args, **kwargs)
+            # Samplers draw noise like the result, and the draws follow its strides.
+            return self._deployed(deployment, root, original.__func__, arguments).contiguous()
 
     def _deployed(self, deployment: Deployment, root: nn.Module, forward: Any, arguments: dict[str, Any]) -> Tensor:
         report, call = deployment.context.report, None

@@ -16,7 +16,14 @@ from .meter import Meter
 _LABEL = "layer_id"
 
 
-def family_of(network: nn.Module, name: str, title: str | None = None, *, may_be_a_block: bool = False) -> Family:
+def family_of(
+    network: nn.Module,
+    name: str,
+    title: str | None = None,
+    *,
+    runs_every_step: bool = False,
+    may_be_a_block: bool = False,
+) -> Family:
     """Describes `network`. One without blocks raises `Fallback`, unless it `may_be_a_block` itself."""
     if not (kinds := block_classes(network)) and not may_be_a_block:
         raise Fallback(f"{type(network).__name__} has no list of blocks")
@@ -29,7 +36,8 @@ def family_of(network: nn.Module, name: str, title: str | None = None, *, may_be
         recognises=lambda network: True,
         classify=lambda path, module: Kind.BLOCK if type(module) in kinds or path in paths else Kind.OTHER,
         work=meter.work,
-        measured=meter.measured,
+        measuring=meter.measuring,
+        runs_every_step=runs_every_step,
         title=title,
         is_part=has_code_and_layers,
         engines=("cuda",),

@@ -24,14 +24,18 @@ class Family:
     classify: Classify
     work: Callable[[Any, str], Work]
     """How the arithmetic of the named method is spread over the network's layers."""
-    measured: Callable[[nn.Module, str, Callable[[], Any]], Any] = lambda network, method, call: call()
-    """Runs a call of the named method, and takes from it whatever `work` needs."""
+    measuring: Callable[[nn.Module, str], AbstractContextManager[Any]] = lambda network, method: nullcontext()
+    """Surrounds a call of the named method, and collects from it whatever `work` needs."""
+    runs_every_step: bool = False
+    """Whether a sampler calls the model at every step, which makes CUDA graphs worth capturing."""
+    runs_on_proxy: bool = False
+    """Whether the model's own code may run on a proxy. Otherwise its blocks are redirected."""
     prepared: Callable[[nn.Module], AbstractContextManager[Any]] = nullcontext
     """Brings the network into a form that can be recorded, for one call."""
     title: str | None = None
     """What the status calls it, if not `name`."""
     arguments: tuple[str, ...] = ()
-    """The names of the forward's positional arguments, if that may run on a proxy."""
+    """The names of the forward's positional arguments, which `bind` needs."""
     takes_fp8: bool = False
     """Whether it has matrix multiplications that the fp8 booster can take."""
     helpers: Callable[[], list[Any]] = list

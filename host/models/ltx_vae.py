@@ -40,6 +40,7 @@ def vae() -> Family:
         engines=("cuda",),
         labels=frozenset([_STATE]),
         call=StatefulCall,
+        runs_on_proxy=True,
     )
 
 

@@ -8,7 +8,7 @@ Attention's own matmuls are left out.
 import math
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -35,14 +35,14 @@ class Meter:
     def work(self, network: nn.Module, method: str) -> Work:
         return self._work.get(method, (None, ()))[1]
 
-    def measured(self, network: nn.Module, method: str, call: Callable[[], Any]) -> Any:
-        """Calls `call`, which runs that method of the network. It adds nothing to a call with no redirected block."""
-        if method in self._work and self._work[method][0] == current_run():
-            return call()
-        blocks = {block: path for path, block in reversed(list(outermost(network, _is_block)))}
-        blocks = {network: ""} if _is_redirected(network) else blocks
+    @contextmanager
+    def measuring(self, network: nn.Module, method: str) -> Iterator[None]:
+        """Surrounds a call of that method of the network. Only the first call of a run is measured."""
+        is_measured = method in self._work and self._work[method][0] == current_run()
+        blocks = {} if is_measured else _blocks_of(network)
         if not any(map(_is_redirected, blocks)):
-            return call()
+            yield
+            return
         counts: Counter[str] = Counter()
         inside: list[nn.Module] = []
         with ExitStack() as stack:
@@ -52,9 +52,14 @@ class Meter:
             for path, layer in network.named_modules():
                 if _weights(layer) and not _is_redirected(layer):
                     stack.enter_context(redirected(layer, partial(_layer, counts, inside, path, layer)))
-            result = call()
+            yield
         self._work[method] = current_run(), tuple(counts.items())
-        return result
+
+
+def _blocks_of(network: nn.Module) -> dict[nn.Module, str]:
+    if _is_redirected(network):
+        return {network: ""}
+    return {block: path for path, block in reversed(list(outermost(network, _is_block)))}
 
 
 def _is_block(path: str, module: nn.Module) -> bool:

@@ -31,7 +31,13 @@ def vae() -> Family:
         levels_down = sum(isinstance(module, sd.Downsample) for module in network.modules())
         return by_layer(network, ["encoder"], resamplers, pixels=4**levels_down)
 
-    return Family("VAE", lambda network: isinstance(getattr(network, "decoder", None), sd.Decoder), classify, work)
+    return Family(
+        "VAE",
+        lambda network: isinstance(getattr(network, "decoder", None), sd.Decoder),
+        classify,
+        work,
+        runs_on_proxy=True,
+    )
 
 
 def is_fused_by_comfyui(network: nn.Module, device: torch.device, dtype: torch.dtype) -> bool:

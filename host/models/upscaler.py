@@ -13,7 +13,9 @@ from ...deploy.segments import IsBlock, segmented
 from ...graph.fallback import Fallback
 from .. import pace
 from ..accelerator import SMALL_TILE, Accelerator, or_stock
+from ..admission import Request
 from ..settings import Settings
+from ..stack import in_one_chunk
 from ..weights.dynamic import is_dynamic
 from ..weights.version import weight_version
 from . import discover, span
@@ -52,6 +54,7 @@ def _prepared(is_block: IsBlock, network: nn.Module) -> Iterator[None]:
         yield
 
 
+@in_one_chunk
 def _run(
     accelerator: Accelerator,
     dynamic: bool,
@@ -67,11 +70,6 @@ def _run(
     if pace.is_small(x):
         accelerator.fall_back(SMALL_TILE, x[:, 0].numel() / _TILE)
         return call(x, *args, **kwargs)
-    return accelerator.call(
-        root,
-        x,
-        partial(accelerator.family.measured, root, "forward", partial(call, x, *args, **kwargs)),
-        version=weight_version(root),
-        dynamic=dynamic,
-        activations=lambda: x.numel() * scale * _ACTIVATIONS_PER_VALUE,
-    )
+    request = Request(root, x, weight_version(root), dynamic, lambda: x.numel() * scale * _ACTIVATIONS_PER_VALUE)
+    with accelerator.running(request):
+        return call(x, *args, **kwargs)

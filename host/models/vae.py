@@ -10,10 +10,11 @@ from typing import Any
 from torch import Tensor
 
 from ...deploy.layout import stock_layout
-from ...deploy.proxy import Deployment
 from ...graph.fallback import Fallback
 from ..accelerator import Accelerator, or_stock
+from ..admission import Request
 from ..settings import Settings
+from ..stack import in_one_chunk
 from ..weights.dynamic import is_dynamic
 from ..weights.version import weight_version
 from . import discover, ltx_vae, sd_vae, wan_vae
@@ -43,13 +44,13 @@ def hook(vae: Any, settings: Settings) -> Hook:
     accelerator = Accelerator(record or discover.family_of(root, "VAE"), settings, vae.device, vae.vae_dtype)
     estimates = {"decode": vae.memory_used_decode, "encode": vae.memory_used_encode}
     estimates = {name: estimate for name, estimate in estimates.items() if hasattr(root, name)}
-    return Hook(tuple(estimates), partial(_run, accelerator, is_dynamic(vae.patcher), bool(record), estimates))
+    return Hook(tuple(estimates), partial(_run, accelerator, is_dynamic(vae.patcher), estimates))
 
 
+@in_one_chunk
 def _run(
     accelerator: Accelerator,
     dynamic: bool,
-    has_record: bool,
     estimates: dict[str, Any],
     root: Any,
     name: str,
@@ -59,16 +60,16 @@ def _run(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    def on_proxy(deployment: Deployment) -> Any:
-        return stock_layout(method.__func__(deployment.proxy(root), x, *args, **kwargs))
-
-    return accelerator.call(
+    request = Request(
         root,
         x.new_empty(0, device=kwargs.get("device")),  # Some encoders move the frames to that device in parts.
-        partial(accelerator.family.measured, root, name, partial(method, x, *args, **kwargs)),
-        on_proxy=(method, on_proxy) if has_record else None,
-        version=weight_version(root),
-        dynamic=dynamic,
-        activations=lambda: len(x) * estimates[name](x.shape, x.dtype),
-        name=name,
+        weight_version(root),
+        dynamic,
+        lambda: len(x) * estimates[name](x.shape, x.dtype),
+        method=name,
+        proxy_method=method if accelerator.family.runs_on_proxy else None,
     )
+    with accelerator.running(request) as deployment:
+        if not deployment:
+            return method(x, *args, **kwargs)
+        return stock_layout(method.__func__(deployment.proxy(root), x, *args, **kwargs))

@@ -41,7 +41,12 @@ def vae() -> Family:
         return by_layer(network, parts, {nn.Upsample: 4, nn.ZeroPad2d: 1 / 4})
 
     return Family(
-        "VAE", lambda network: isinstance(getattr(network, "decoder", None), coders), classify, work, call=call
+        "VAE",
+        lambda network: isinstance(getattr(network, "decoder", None), coders),
+        classify,
+        work,
+        call=call,
+        runs_on_proxy=True,
     )
 
 

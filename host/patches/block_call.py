@@ -227,8 +227,9 @@ class _Run:
             (function_of(patch.function).__code__, *patch.prepared.codes),
         )
         subjects = (patch.prepared, self._attend) if converter.prepare else (patch.function,)
-        converting = self._recorder.converting(converter.name, codes) if self._recorder else nullcontext()
-        with converting, allowing(set(map(trust().owner_of_code, codes))):
+        owners = set(map(trust().owner_of_code, codes))
+        converting = self._recorder.converting(converter.name, owners) if self._recorder else nullcontext()
+        with converting, allowing(owners):
             result = converter.convert(*subjects, *args)
         self._exports.append((site, converter.assigned_since(patch.function, before)))
         self._converted.append(converter.name)

@@ -23,7 +23,8 @@ def fuse_window_attention(graph: fx.Graph) -> None:
         scores, mask = _without_mask(scores)
         for product, bias in terms(scores) if axis in (-1, 3) and is_private(scores, "add") else ():
             if is_private(product, *_MATMULS) and spec(product).shape == shape and _is_shared(bias, shape):
-                _fuse(node, *arguments(product, "input", "other"), v, bias, mask)
+                q, transposed_k = arguments(product, "input", "other")
+                _fuse(node, q, transposed_k, v, bias, mask)
                 break
 
 

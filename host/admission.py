@@ -1,0 +1,134 @@
+"""Decides whether a model call is accelerated or left to stock. `accelerator.py` then runs it."""
+
+from collections.abc import Callable, Collection, Hashable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..deploy.block import TRANSIENT
+from ..deploy.guards.trust import Trust
+from ..deploy.report import Report
+from ..engines.base import Engine
+from ..graph.fallback import TOO_SMALL, VRAM_IS_SHORT, Fallback, Note, Reason
+from ..register_comfy import gguf
+from . import memory, pace
+from .models.family import Family
+from .tokens import count_tokens
+
+_TRAINING = Reason(
+    "it is being trained, or gradients are switched on",
+    summary="A node is training this model, which OneDiff leaves to ComfyUI.",
+)
+_NO_GRAPHS = Reason(
+    "a flag of ComfyUI switches CUDA graphs off, and at this size nothing is gained without them",
+    summary="ComfyUI was started with --disable-cuda-graphs or --disable-comfy-compiler, which leaves "
+    "nothing to gain at this size.",
+)
+_NO_ROOM = Reason(
+    "VRAM is too short for graphs, and at this size nothing is gained without them",
+    "free some VRAM",
+    summary=VRAM_IS_SHORT,
+)
+_QUICK_LAYERS = Reason(
+    "its layers are another pack's, and at this size this GPU would only wait for our work between them",
+    summary=TOO_SMALL,
+)
+_QUICK_BLOCKS = Reason(
+    "it has a Python patch for every block, and at this size this GPU would only wait for the CPU", summary=TOO_SMALL
+)
+
+
+@dataclass(frozen=True)
+class Pacing:
+    """What `pace.py` needs to tell whether the GPU would wait for the CPU during a denoising step."""
+
+    conditioning: Mapping[str, Any] = field(default_factory=dict)
+    """The call's keyword arguments, whose reference images add tokens."""
+    patched_slots: Collection[str] = ()
+    """The block slots that hold an opaque patch."""
+
+
+@dataclass(frozen=True)
+class Request:
+    """One call of the method `method` of the network `root`, on the input `x`."""
+
+    root: nn.Module
+    x: Tensor
+    version: Hashable
+    """Changes with each run and each load of the weights."""
+    dynamic: bool
+    """Whether dynamic VRAM holds the weights."""
+    activations: Callable[[], float]
+    """Estimates the bytes that the call needs free."""
+    method: str = "forward"
+    pacing: Pacing | None = None
+    """Without it, the call is accelerated however small it is."""
+    proxy_method: Any = None
+    """The bound method, if the caller can run it on a proxy."""
+    untrusted: Reason | None = None
+    """A reason against the proxy that the caller has found."""
+
+
+class Admission:
+    """One model's decisions for the current run. A method that refuses a call raises `Fallback`."""
+
+    def __init__(self, family: Family, engine: Engine, device: torch.device, trust: Trust) -> None:
+        self._family, self._engine, self._device, self._trust = family, engine, device, trust
+        self.allowance = memory.NOTHING
+        self._refusal: Reason | None = None
+        """Why the rest of the run is left to stock."""
+
+    def start_run(self, request: Request, report: Report) -> None:
+        """Sets the VRAM allowance, and leaves the run to stock if the GPU would only wait for our graph breaks."""
+        root, pacing = request.root, request.pacing
+        self.allowance = memory.allow(self._engine, self._family.name, root, request.x.device, request.activations())
+        unconverted = {layer: reason for layer in root.modules() if (reason := gguf.refusal(layer))}
+        report.notes.update(map(_gguf_note, unconverted.values()))
+        self._refusal = None
+        if pacing:
+            sizes, slots = (root, _tokens(request), self._device), pacing.patched_slots
+            if slots and pace.waits_for_a_patch(*sizes, self._family.is_block, slots):
+                self._refusal = _QUICK_BLOCKS
+            elif pace.waits_for_foreign_layers(*sizes, self._trust, unconverted):
+                self._refusal = _QUICK_LAYERS
+
+    def check_run(self) -> None:
+        if self._refusal:
+            raise Fallback(self._refusal)
+
+    def check_graphs(self, request: Request) -> None:
+        """Refuses a small call that can have no CUDA graphs, since eager launches would be slower than stock."""
+        has_graphs = self.allowance.graphs and not self._engine.graphs_are_off
+        if request.pacing and not has_graphs and pace.has_few_tokens(_tokens(request), self._device):
+            raise Fallback(_NO_GRAPHS if self.allowance.graphs else _NO_ROOM)
+
+    def reason_against_proxy(self, request: Request) -> Reason | None:
+        """Returns why the model's own code must not be given a proxy, if any of it is untrusted."""
+        subject, trust = f"the {self._family.name}'s forward", self._trust
+        helpers = [trust.check_function(helper, subject) for helper in self._family.helpers()]
+        own = trust.check_method(request.root, request.proxy_method, subject)
+        return next(filter(None, [request.untrusted, own, *helpers]), None)
+
+    def stop_if_nothing_replays(self, report: Report) -> None:
+        """Leaves the rest of the run to stock, since redirection costs time and disables the allocation planner."""
+        if not (report.replays or report.reasons.keys() & TRANSIENT):
+            self._refusal = next(iter(report.reasons))
+
+
+def check_inference() -> None:
+    """Refuses training. ComfyUI's flag also covers the no-grad forward passes of a checkpointed training step."""
+    import comfy.model_management as manager
+
+    if torch.is_grad_enabled() or getattr(manager, "in_training", False):
+        raise Fallback(_TRAINING)
+
+
+def _tokens(request: Request) -> float:
+    return count_tokens(request.root, request.x, request.pacing.conditioning if request.pacing else {})
+
+
+def _gguf_note(reason: Reason) -> str:
+    text = f"GGUF layers run as Python because {reason}"
+    return Note(text, reason.summary) if reason.summary else text
