@@ -22,7 +22,9 @@ def name_of(function: Any) -> str:
     return function.__self__.__name__ if name in ("__get__", "__set__") else name
 
 
-def changes_nothing(function: Any, kwargs: dict[str, Any]) -> bool:
+def changes_nothing(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    if function is torch.Tensor.type:
+        return len(args) == 1 and not kwargs
     if function in (F.dropout, F.dropout2d):
         return not kwargs["training"] or kwargs["p"] == 0
     return name_of(function) in _METADATA and getattr(function, "__name__", "") != "__set__"

@@ -222,13 +222,13 @@ class Recorder(TorchFunctionMode):
         result = function(*concrete(args), **concrete(kwargs)) if self._any_size else function(*args, **kwargs)
         if not (self._paused or self._reason):
             with self._noting_fallbacks():
-                if effects.changes_nothing(function, kwargs):
+                if effects.changes_nothing(function, args, kwargs):
                     return self._with_sizes(effects.name_of(function), args, kwargs, result)
                 self._write_down(function, args, kwargs, result)
         return result
 
     def _require_repeatable(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if effects.changes_nothing(function, kwargs):
+        if effects.changes_nothing(function, args, kwargs):
             return
         name, pure, targets = effects.name_of(function), function, args[:1]
         if assignment := effects.as_assignment(function, args, kwargs):
