@@ -1,7 +1,7 @@
-"""Tensors computed from one block's weights alone, kept between calls.
+"""A cache of tensors that are computed from one block's weights alone.
 
-Each new version rewrites them all. A write in mid-run shows in the `checksums`, which the owner has to compare before
-each use.
+A new weight version recomputes them all. A write to a weight in mid-run shows only in the `checksums`, which the owner
+must compare before each use.
 """
 
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
@@ -18,24 +18,24 @@ NamedWeights = Iterable[tuple[str, torch.Tensor]]
 class Recipe(NamedTuple):
     function: Callable[..., torch.Tensor]
     weights: tuple[str, ...]
-    """The names of its arguments."""
+    """The names of the weights that are passed to `function`."""
     reads_values: bool = True
 
 
 class Placement(NamedTuple):
-    """All that a call of a block's live layers depends on, apart from the values of their weights."""
+    """Everything that a block's called layers depend on, apart from the values of their weights."""
 
     kind: Hashable
-    """Equal for layers that launch the same kernels."""
+    """A key that is equal for layers that launch the same kernels."""
     place: Hashable
 
 
 class DerivedWeights:
     def __init__(self) -> None:
         self.version: Hashable = None
-        """The load of the weights that the kept tensors were made from. With None, nothing may be kept."""
+        """Identifies the weight load that the cached tensors were computed from. None disables caching."""
         self.pin_layers: Callable[[], AbstractContextManager[Placement | None]] = nullcontext
-        """Holds the weights of the block's live layers in place. It gives None if a layer would do more than read."""
+        """Pins the weights of the block's called layers. Yields None if a layer would do more than read its weights."""
         self._kept: dict[Recipe, torch.Tensor] = {}
         self._sources: dict[Recipe, Checksums] = {}
         self._joined: dict[Collection[str] | None, Checksums] = {}
@@ -52,7 +52,7 @@ class DerivedWeights:
         return sum(tensor.nbytes for tensor in self._kept.values())
 
     def checksums(self, names: frozenset[str] | None = None) -> Checksums:
-        """Checksums of the named source weights, or of all. The same object is returned until a copy is written."""
+        """Returns checksums of the named source weights, or of all. The result is cached until a copy is written."""
         if names not in self._joined:
             by_sources = {recipe.weights: each for recipe, each in self._sources.items()}
             parts = [each for sources, each in by_sources.items() if names is None or names.issuperset(sources)]
@@ -73,7 +73,7 @@ class DerivedWeights:
             self.version = version
 
     def rewrite(self, weights: NamedWeights) -> None:
-        """Recomputes each copy at its old address, which captures read."""
+        """Recomputes each copy in place, because captured graphs read its address."""
         named = dict(weights) if self._sources else {}
         for recipe in self._sources:
             sources = [named[name] for name in recipe.weights]

@@ -1,4 +1,4 @@
-"""Where the pack keeps what it can make again."""
+"""The location of the pack's disposable on-disk cache."""
 
 import os
 from pathlib import Path

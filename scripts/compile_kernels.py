@@ -14,7 +14,7 @@ ROOT = Path(__file__).resolve().parents[1]
 SOURCE_FILES = sorted((ROOT / "engines/cuda/sources").glob("*.py"))
 
 PTX_VERSIONS = {75: 70, 80: 70, 89: 81, 90: 80}
-"""The oldest that has each generation's instructions. 7.0 is CUDA 11.0's, whose driver torch 2.6 still accepts."""
+"""The oldest PTX version for each compute capability. 7.0 is CUDA 11.0's, whose driver torch 2.6 still accepts."""
 _OLDEST_WITH = {"bf16": 80, "fp8e4nv": 89}
 _TORCH_NAMES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32", "fp8e4nv": "float8_e4m3fn", "i64": "int64"}
 _TORCH_NAMES["u8"] = "uint8"

@@ -1,6 +1,6 @@
 """The compiled kernels that ship with the pack: JSON in an xz file, whose checksum shows any damage.
 
-It holds the `digest` of the sources, and under `kernels` each variant's builds by the generation that they are for.
+The JSON holds the `digest` of the sources and, under `kernels`, each variant's builds by compute capability.
 """
 
 import functools
@@ -15,12 +15,12 @@ from ...graph.fallback import Fallback, first_line
 
 FILE = Path(__file__).with_name("kernels.xz")
 HOPPER = 90
-"""Its builds use instructions that no other generation has."""
+"""Hopper's compute capability. Builds for it use instructions that no other architecture has."""
 _FEW_VARIANTS = 6
 
 
 class TensorMap(TypedDict):
-    """What the driver's encoder needs besides the tensor. The box is a tile's shape."""
+    """The static fields of a TMA descriptor, as `cuTensorMapEncodeTiled` takes them. `box` is the tile's shape."""
 
     element_type: int
     element_size: int
@@ -33,12 +33,12 @@ class Build(TypedDict):
     threads: int
     shared_memory: int
     parameters: list[str]
-    """Triton's types. `/8` marks an integer that must be a multiple of 8."""
+    """The Triton type of each parameter. `/8` marks an integer that must be a multiple of 8."""
     tensor_maps: list[TensorMap]
 
 
 def variant_name(kernel: str, dtypes: Iterable[object], settings: Mapping[str, Any]) -> str:
-    """`dtypes` are those of the tensor arguments."""
+    """Returns a variant's key in the archive. `dtypes` are the dtypes of the tensor arguments."""
     types = [str(dtype).removeprefix("torch.") for dtype in dtypes]
     return " ".join([kernel, *types, *(f"{name}={value}" for name, value in sorted(settings.items()))])
 
@@ -57,7 +57,10 @@ def contents() -> dict[str, Any]:
 
 
 def builds_for(generation: int) -> list[Build]:
-    """Kernels with few variants for their types are likely to be needed, so they come first, longest first."""
+    """Returns every build that this compute capability can run, in the order in which to compile them.
+
+    Kernels with few variants per dtype are the most likely to be needed, so they come first, longest PTX first.
+    """
     variants = ((name, build) for name in contents()["kernels"] if (build := build_for(name, generation)))
     builds = [(tuple(word for word in name.split() if "=" not in word), build) for name, build in variants]
     counts = Counter(kernel for kernel, _ in builds)
@@ -66,7 +69,7 @@ def builds_for(generation: int) -> list[Build]:
 
 
 def build_for(variant: str, generation: int) -> Build | None:
-    """The newest build that a card of this generation, such as 86, can run."""
+    """Returns the newest build of a variant that a GPU of this compute capability, such as 86, can run."""
     builds = {int(target): build for target, build in contents()["kernels"].get(variant, {}).items()}
     usable = [target for target in builds if target == generation or HOPPER != target < generation]
     return builds[max(usable)] if usable else None

@@ -1,4 +1,4 @@
-"""Times our kernels against the library's on a sample of one class of shape, conversions included."""
+"""Benchmarks our kernels against the library's on a sample of one shape class, dtype conversions included."""
 
 import logging
 from collections.abc import Callable
@@ -20,16 +20,16 @@ log = logging.getLogger("onediff_comfy")
 
 TORCH = "torch"
 Timings = dict[str, float]
-"""Milliseconds by candidate, the library's under `TORCH`."""
+"""Maps each candidate to its time in milliseconds. The library's time is under `TORCH`."""
 
 _ROUNDS, _TOLERANCE = 3, 1e-2
 _HEAD_START = 1_000_000
-"""The GPU waits this many clocks while the CPU launches a call, so that only the kernels are timed."""
+"""GPU clock cycles of delay before each timed call, which keep the CPU's launch overhead out of the timing."""
 
 
 @torch.inference_mode()
 def time_candidates(shape: ShapeClass, device: torch.device) -> Timings:
-    """Leaves out a candidate that cannot run on this card or disagrees with the library."""
+    """Times each candidate, except those that cannot run on this GPU or disagree with the library."""
     generator = torch.Generator(device).manual_seed(0)  # The global one belongs to the sampler.
 
     def draw(*sizes: int) -> Tensor:

@@ -13,19 +13,19 @@ from .plan import CUBLAS_SCRATCH
 from .workspace import Workspace, trim
 
 _CAPTURES_PER_WORKSPACE = 1000
-"""A pool fragments as sizes come and go, so it is started afresh now and then."""
+"""Captures after which a workspace is rebuilt, because its memory pool fragments as sizes come and go."""
 
 
-class Holder(Protocol):
+class CaptureOwner(Protocol):
     def release(self) -> None: ...
 
 
 class Budget:
     def __init__(self) -> None:
-        self.holders: weakref.WeakSet[Holder] = weakref.WeakSet()
+        self.capture_owners: weakref.WeakSet[CaptureOwner] = weakref.WeakSet()
         self.denied = False
         self.largest_unkept = 0
-        """The most bytes of weight copies that one piece makes on each call because it may not keep them."""
+        """The largest number of bytes of derived weights that one subgraph recomputes per call, for lack of a cache."""
         self._copies: weakref.WeakSet[DerivedWeights] = weakref.WeakSet()
         # A pool may not be used again once its last graph is gone, so the captures own their workspace.
         self._workspaces: weakref.WeakValueDictionary[torch.device, Workspace] = weakref.WeakValueDictionary()
@@ -45,21 +45,21 @@ class Budget:
 
     def release(self) -> None:
         self._limit = self._limit_for_copies = 0
-        self._start_afresh()
+        self._reset()
         self._was_released = True
         self._trim()
 
     def limit(self, nbytes: float, copies: float) -> None:
         self._limit, self._limit_for_copies = nbytes, min(nbytes, copies)
-        worn = any(workspace.captures >= _CAPTURES_PER_WORKSPACE for workspace in self._workspaces.values())
-        if self.held() > nbytes or self._was_released or worn:
-            self._start_afresh()
+        is_fragmented = any(workspace.captures >= _CAPTURES_PER_WORKSPACE for workspace in self._workspaces.values())
+        if self.held() > nbytes or self._was_released or is_fragmented:
+            self._reset()
         self._trim()
 
-    def _start_afresh(self) -> None:
+    def _reset(self) -> None:
         was_over = self.held() > self._limit
-        for holder in list(self.holders):
-            holder.release()
+        for owner in list(self.capture_owners):
+            owner.release()
         for derived in self._copies:
             derived.clear()
         self._workspaces.clear()
@@ -68,7 +68,7 @@ class Budget:
             torch.cuda.empty_cache()
 
     def _trim(self) -> None:
-        """Dropping a model also frees graphs, without a call to this class."""
+        """Trims the devices that have no workspace left. Dropping a model frees graphs without telling this class."""
         for device in self._devices.difference(self._workspaces):
             self._devices.remove(device)
             trim(device)
@@ -77,11 +77,11 @@ class Budget:
         self._copies.add(derived)
         return self._admit(nbytes, self._limit_for_copies)
 
-    def admit_capture(self, edges: Sequence[Spec], temporaries: int) -> tuple[Workspace, int] | None:
-        """The workspace, and the bytes by which it grows."""
-        device = edges[0].device
+    def admit_capture(self, specs: Sequence[Spec], temporaries: int) -> tuple[Workspace, int] | None:
+        """Reserves memory for a capture. Returns the workspace and its growth in bytes, or None if over the limit."""
+        device = specs[0].device
         workspace = self._workspaces.get(device) or Workspace(device)
-        growth = workspace.missing(edges) + max(0, temporaries - workspace.temporaries)
+        growth = workspace.missing(specs) + max(0, temporaries - workspace.temporaries)
         if not self._admit(growth, self._limit):
             return None
         workspace.captures += 1

@@ -1,7 +1,7 @@
-"""One CUDA graph, with the copies in and out that make it safe to share its memory with all the others.
+"""One CUDA graph. Its inputs and outputs are copied through static buffers, so all graphs can share their memory.
 
-A library may plan, search or allocate when it first meets a layout, and none of that is allowed in a capture. Under
-cudaMallocAsync such a call can even end the process. So the program first runs by hand on the capture's own buffers.
+A library may plan, search or allocate when it first sees a layout, and none of that is allowed in a capture. Under
+cudaMallocAsync such a call can even end the process. So the function first runs eagerly on the static buffers.
 """
 
 import gc
@@ -16,33 +16,33 @@ from ...graph.spec import Spec
 from . import driver
 from .workspace import Workspace
 
-Program = Callable[[Sequence[Tensor], Sequence[Tensor]], list[Tensor]]
-"""It takes the inputs, and buffers that it may use for its outputs."""
+Capturable = Callable[[Sequence[Tensor], Sequence[Tensor]], list[Tensor]]
+"""The function to capture. It takes the inputs and optional output buffers, and returns the outputs."""
 
 _abandoned: list[torch.cuda.CUDAGraph] = []
-"""The graphs whose capture could not be ended. torch's allocator of pinned memory still points to them."""
+"""Graphs whose capture could not be ended. They stay alive because torch's pinned-memory allocator points to them."""
 
 
 class Capture:
     def __init__(
         self, inputs: Sequence[Tensor], outputs: Sequence[Spec], workspace: Workspace, *, has_images: bool
     ) -> None:
-        """A buffer is channels last if its tensor is, or with `has_images` if it has four axes."""
+        """Takes the static buffers. Each is channels last if its tensor is, or if it is 4D and `has_images` is set."""
         self.workspace, self._graph = workspace, torch.cuda.CUDAGraph()
         buffers = workspace.buffers([*map(Spec.of, inputs), *outputs], has_images)
         self._inputs, self._outputs = buffers[: len(inputs)], buffers[len(inputs) :]
         self._by_type: dict[tuple[torch.dtype, int], list[int]] = {}
-        """Tensors that are alike are copied in one launch."""
+        """Input positions by dtype and rank. Each group is copied in one launch."""
         for position, tensor in enumerate(inputs):
             self._by_type.setdefault((tensor.dtype, tensor.ndim), []).append(position)
 
-    def by_hand(self, program: Program, inputs: Sequence[Tensor]) -> list[Tensor]:
-        """The same launches as a replay's. It must come before `record`."""
-        return self._through_buffers(inputs, lambda: self._run(program))
+    def run_eagerly(self, function: Capturable, inputs: Sequence[Tensor]) -> list[Tensor]:
+        """Launches the kernels eagerly on the static buffers, as a replay would. This must precede `record`."""
+        return self._through_buffers(inputs, lambda: self._run(function))
 
-    def record(self, program: Program) -> None:
+    def record(self, function: Capturable) -> None:
         with _capturing(self._graph, self.workspace):
-            self._run(program)
+            self._run(function)
 
     def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         return self._through_buffers(inputs, self._graph.replay)
@@ -53,15 +53,15 @@ class Capture:
         launch()
         return [buffer.clone() for buffer in self._outputs]
 
-    def _run(self, program: Program) -> None:
-        for buffer, result in zip(self._outputs, program(self._inputs, self._outputs), strict=True):
+    def _run(self, function: Capturable) -> None:
+        for buffer, result in zip(self._outputs, function(self._inputs, self._outputs), strict=True):
             if result is not buffer:
                 buffer.copy_(result)
 
 
 @contextmanager
 def _capturing(graph: torch.cuda.CUDAGraph, workspace: Workspace) -> Iterator[None]:
-    """Unlike `torch.cuda.graph`, this does not synchronise and empty the cache, which is too slow for each block."""
+    """Captures into `graph`, without the sync and `empty_cache` of `torch.cuda.graph`, which are too slow per block."""
     collecting = gc.isenabled()
     gc.disable()  # Collecting another graph in the middle of this one would invalidate it.
     # torch keeps cuBLAS a scratch buffer for each stream and may free it at any time. Dropping it before and after
@@ -86,27 +86,27 @@ def _capturing(graph: torch.cuda.CUDAGraph, workspace: Workspace) -> Iterator[No
 
 
 def _free_temporaries(error: BaseException | None) -> None:
-    """Its frames hold tensors of the capture, and freeing one after the capture would end the process."""
+    """Clears the traceback's frames. They hold captured tensors, and freeing one after capture aborts the process."""
     while error:
         traceback.clear_frames(error.__traceback__)
         error = error.__context__
 
 
 def _end(graph: torch.cuda.CUDAGraph, pool: tuple[int, int], workspace: Workspace) -> None:
-    """If the driver has invalidated the capture, torch's allocator and random generator stay inside it."""
+    """Ends the capture. If the driver invalidated it, also takes torch's allocator and RNG out of capture mode."""
     try:
         graph.capture_end()
     except RuntimeError:
         _abandoned.append(graph)
         workspace.pool = torch.cuda.graph_pool_handle()
         _stop_allocating(workspace.device.index, pool)
-        (sound := torch.cuda.CUDAGraph()).capture_begin(capture_error_mode="thread_local")
+        (fresh := torch.cuda.CUDAGraph()).capture_begin(capture_error_mode="thread_local")
         torch.zeros(1, device=workspace.device)
-        sound.capture_end()  # Ending one capture takes the generator out of both.
+        fresh.capture_end()  # Ending one capture takes the generator out of both.
         raise
 
 
 def _stop_allocating(device: int, pool: tuple[int, int]) -> None:
-    """Older versions of torch have the second name."""
+    """Stops routing allocations to `pool`. The function for that has another name in older versions of torch."""
     functions = vars(torch._C)
     (functions.get("_cuda_endAllocateToPool") or functions["_cuda_endAllocateCurrentStreamToPool"])(device, pool)

@@ -1,4 +1,4 @@
-"""Chooses between our kernels and the library's for each class of shape, when a model first needs it.
+"""Chooses between our kernels and the library's for each shape class, when a model first needs that class.
 
 The autotuner's timings are kept on disk, so that a seed gives the same bits after a restart.
 """
@@ -27,22 +27,22 @@ log = logging.getLogger("onediff_comfy")
 
 VARIABLE = "ONEDIFF_COMFY_KERNELS"
 MARGIN = 1.05
-"""Our kernel must be this many times as fast as the library's."""
+"""The minimum speed-up over the library for our kernel to be chosen."""
 
 
 class Choices:
-    """The winning kernel of each class of shape on one device."""
+    """The chosen kernel for each shape class on one device."""
 
     def __init__(self, device: torch.device, forced: str) -> None:
         self.device, self.forced = device, forced
         self._winners: dict[tuple[ShapeClass, bool], str] = {}
 
     def forget(self) -> None:
-        """Gives another chance to the classes for which VRAM was too short."""
+        """Clears the choices, so that classes which ran out of VRAM during autotuning are tuned again."""
         self._winners.clear()
 
     def winner(self, shape: ShapeClass) -> str:
-        """Returns a candidate's name or `TORCH`. It may run the autotuner, but never inside a capture."""
+        """Returns the chosen candidate's name, or `TORCH`. Autotunes on a miss, but never during a capture."""
         if shape.dtype == torch.float32 and not launch.allows_tf32():
             return TORCH
         if self.forced:
@@ -60,7 +60,7 @@ class Choices:
         return self._winners[key]
 
     def call(self, operation: Function, *args: Any, **kwargs: Any) -> Any:
-        """Runs a tuned operation on the kernel that won its class."""
+        """Runs a tuned operation on the kernel chosen for its shape class, or on the library's if that refuses."""
         if (name := self.winner(shape := CLASSES[operation](*args))) != TORCH:
             try:
                 return KERNELS[operation](*args, **kwargs, **shape.tunable.candidates[name])
@@ -70,7 +70,7 @@ class Choices:
 
 
 def setting() -> str:
-    """Returns the side that the user has forced, or an empty string."""
+    """Returns "ours" or "library" if the user has forced that choice, else an empty string."""
     if (forced := os.environ.get(VARIABLE, "").strip().lower()) not in ("ours", "library", ""):
         raise Fallback(
             f"{VARIABLE} is {forced!r}",
@@ -123,15 +123,15 @@ def _read(file: Path) -> dict[str, Timings]:
 
 
 _table = functools.cache(_read)
-"""The timings of this process, which start as the file's."""
+"""Returns this process's table of timings, which is loaded from the file once."""
 
 
 def _file(device: torch.device) -> Path:
-    return cache_folder() / "autotune" / hashlib.sha256(repr(_circumstances(device)).encode()).hexdigest()[:16]
+    return cache_folder() / "autotune" / hashlib.sha256(repr(_environment(device)).encode()).hexdigest()[:16]
 
 
-def _circumstances(device: torch.device) -> tuple[object, ...]:
-    """Returns all that can change a timing. torch's version stands for its libraries'."""
+def _environment(device: torch.device) -> tuple[object, ...]:
+    """Returns everything that can change a timing. torch's version stands in for cuBLAS's and cuDNN's."""
     driver.check(driver.library().cuDriverGetVersion(ctypes.byref(version := ctypes.c_int())))
     with torch.cuda.device(device):
         return (

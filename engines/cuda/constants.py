@@ -1,4 +1,4 @@
-"""Calls whose arguments are all weights. They are lifted out of the graph, so that their results can be kept."""
+"""Constant folding: calls whose arguments are all weights are lifted out of the graph, to cache their results."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -19,7 +19,7 @@ def channels_last(weight: Tensor) -> Tensor:
 
 
 def quarters(weight: Tensor) -> Tensor:
-    """The four 2x2 kernels, one after another, that a 3x3 kernel amounts to on a picture whose pixels are doubled.
+    """Returns the four stacked 2x2 kernels that are equivalent to a 3x3 kernel on a 2x nearest-upsampled image.
 
     Along one axis, the taps a, b, c become a, b + c for an even pixel and a + b, c for an odd one.
     """
@@ -29,7 +29,7 @@ def quarters(weight: Tensor) -> Tensor:
 
 
 def address_table(*weights: Tensor) -> Tensor:
-    """This copies from the host, so it must not run inside a capture."""
+    """Returns the weights' addresses as a device tensor. This copies from the CPU, so it must not be captured."""
     return torch.tensor([weight.data_ptr() for weight in weights], dtype=torch.int64, device=weights[0].device)
 
 
@@ -42,7 +42,10 @@ def weight_fp8(*weights: Tensor) -> Tensor:
 
 
 def norm_scale(gamma: Tensor, beta: Tensor) -> Tensor:
-    """No normalised value exceeds the root of the width, so this scale needs no calibration and never clips."""
+    """Returns a static fp8 scale for a LayerNorm's output.
+
+    No normalised value exceeds sqrt(hidden size), so the scale needs no calibration and never clips.
+    """
     return fp8_scale((gamma.float().abs() * len(gamma) ** 0.5 + beta.abs()).amax())
 
 
@@ -52,12 +55,14 @@ _NBYTES: dict[Any, Callable[[list[Spec]], int]] = {
     weight_fp8: lambda sources: sum(math.prod(source.shape) for source in sources),
     weight_scale: lambda sources: 4,
     norm_scale: lambda sources: 4,
-    address_table: lambda sources: 0,  # A constant of size 0 is always kept.
+    address_table: lambda sources: 0,  # A result of size 0 is always cached.
 }
 
 
 @dataclass(frozen=True)
-class Constant:
+class FoldedCall:
+    """A lifted call: its recipe, the positions of its arguments among the weights, and the size of its result."""
+
     recipe: Recipe
     positions: tuple[int, ...]
     nbytes: int
@@ -66,8 +71,8 @@ class Constant:
         return [weights[position] for position in self.positions]
 
 
-def lift(graph: fx.Graph) -> list[Constant]:
-    """Turns each such call into a placeholder after the weights."""
+def lift(graph: fx.Graph) -> list[FoldedCall]:
+    """Replaces each foldable call with a placeholder after the weights, and returns the calls in that order."""
     placeholders = [node for node in graph.nodes if node.op == "placeholder"]
     positions = {node: i for i, node in enumerate(node for node in placeholders if "weight" in node.meta)}
     first_call = next(node for node in graph.nodes if node.op != "placeholder")
@@ -78,7 +83,7 @@ def lift(graph: fx.Graph) -> list[Constant]:
         sources: Any = node.args
         recipe = Recipe(function, tuple(source.meta["weight"] for source in sources), function is not address_table)
         nbytes = _NBYTES[function]([spec(source) for source in sources])
-        constants.append(Constant(recipe, tuple(positions[source] for source in sources), nbytes))
+        constants.append(FoldedCall(recipe, tuple(positions[source] for source in sources), nbytes))
         with graph.inserting_before(first_call):
             node.replace_all_uses_with(graph.placeholder(node.name + "_kept"))
     for node in lifted:

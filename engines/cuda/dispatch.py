@@ -1,4 +1,4 @@
-"""Gives each fused call its kernel, and its plain torch form when that kernel does not fit or does not work."""
+"""Dispatches each fused call to its kernel, or to its torch reference if the kernel refuses or fails."""
 
 import logging
 from collections.abc import Callable, Mapping
@@ -16,26 +16,26 @@ Function = Callable[..., Any]
 
 
 def resolve(node: fx.Node, kernels: Mapping[Function, Function], notes: set[str]) -> Any:
-    plain: Any = node.target
-    if plain not in kernels:
-        return plain
+    reference: Any = node.target
+    if reference not in kernels:
+        return reference
     failure: str | None = None
 
     def call(*args: Any, **kwargs: Any) -> Any:
         nonlocal failure
         if failure is None:
             try:
-                return kernels[plain](*args, **kwargs)
+                return kernels[reference](*args, **kwargs)
             except Unfit:
-                return plain(*args, **kwargs)
+                return reference(*args, **kwargs)
             except Exception as error:  # A build that the driver refuses, or a shape that cuDNN rejects.
                 if is_out_of_memory(error) or (
                     torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
                 ):
                     raise  # The kernel is not at fault.
-                log.debug("The %s kernel failed", plain.__name__, exc_info=True)
-                failure = f"{plain.__name__} runs on torch because its kernel failed: {first_line(error)}"
+                log.debug("The %s kernel failed", reference.__name__, exc_info=True)
+                failure = f"{reference.__name__} runs on torch because its kernel failed: {first_line(error)}"
         notes.add(Note(failure, OUR_FAULT, costs_speed=True))
-        return plain(*args, **kwargs)
+        return reference(*args, **kwargs)
 
     return call

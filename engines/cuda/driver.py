@@ -1,4 +1,4 @@
-"""The CUDA driver's own interface, through which kernels are loaded and launched on every system."""
+"""ctypes bindings to the CUDA driver API, which load and launch our kernels on both Linux and Windows."""
 
 import ctypes
 import functools
@@ -15,12 +15,12 @@ from .fused import Unfit
 
 _FORMATS = {"i32": "i", "i64": "q", "fp32": "f"}
 _MAX_DYNAMIC_SHARED_MEMORY, _L2_PROMOTION_128, _PTX, _RELAXED_CAPTURE = 8, 2, 1, 2
-_MOST_THREADS = 4
+_MAX_THREADS = 4
 _SCRATCH = 2
-"""Triton ends each signature with two pointers to scratch memory, which these kernels do not use."""
+"""The number of scratch pointers that Triton appends to each signature. Our kernels do not use them."""
 
 _ahead: dict[tuple[int | None, str], Future[bytes]] = {}
-"""By context and PTX."""
+"""Background compilations, keyed by CUDA context and PTX."""
 
 
 @functools.cache
@@ -49,21 +49,24 @@ def relaxed_capture() -> Iterator[None]:
 
 
 def compile_ahead(builds: Iterable[Build]) -> None:
-    """Compiles them in this order on other threads, while ComfyUI encodes the prompt and uploads the weights."""
-    context, threads = _context(), min(_MOST_THREADS, (os.cpu_count() or 1) // 2 or 1)
+    """Compiles the builds in order on background threads, while ComfyUI encodes the prompt and uploads weights."""
+    context, threads = _context(), min(_MAX_THREADS, (os.cpu_count() or 1) // 2 or 1)
     pool = ThreadPoolExecutor(threads, "onediff_comfy", library().cuCtxSetCurrent, (context,))
     _ahead.update({(context.value, build["ptx"]): pool.submit(_compiled, build["ptx"]) for build in builds})
     pool.shutdown(wait=False)
 
 
 def _binary(ptx: str) -> bytes:
-    """A build that is needed before its turn jumps the queue."""
+    """Returns the cubin for `ptx`. If its background compilation has not started, compiles it on this thread."""
     future = _ahead.pop((_context().value, ptx), None)
     return future.result() if future and not future.cancel() else _compiled(ptx)
 
 
 def _compiled(ptx: str) -> bytes:
-    """The driver keeps the result on disk. Loading PTX as a module would stall every thread's launches meanwhile."""
+    """Compiles PTX with the driver's linker, which caches the cubin on disk.
+
+    Loading the PTX as a module instead would stall every thread's launches while it compiles.
+    """
     cuda, text, state = library(), ptx.encode(), ctypes.c_void_p()
     check(cuda.cuLinkCreate_v2(0, None, None, ctypes.byref(state)))
     try:
@@ -99,7 +102,7 @@ class Function:
         self._pointers = (ctypes.c_void_p * len(starts))(*[ctypes.addressof(self._buffer) + at for at in starts])
 
     def __call__(self, grid: Sequence[int], values: list[Any], stream: int) -> None:
-        """A tensor is its address, or for a tensor map its address, shape and strides."""
+        """Launches the kernel. In `values`, a tensor is an address, and a TMA tensor is (address, shape, strides)."""
         for position, tensor_map in reversed(self._tiled):
             address, shape, strides = values[position]
             values[position : position + 1] = (
@@ -130,7 +133,7 @@ def _hashable(tensor_map: TensorMap) -> tuple[int, int, int, tuple[int, ...]]:
 def _encoded(
     address: int, shape: Sequence[int], strides: Sequence[int], kind: int, size: int, swizzle: int, box: Sequence[int]
 ) -> bytes:
-    """The driver counts axes from the innermost, and writes to memory that is aligned to 64 bytes."""
+    """Encodes a TMA descriptor. The driver lists axes innermost first, and needs a 64-byte aligned buffer."""
     axes, memory = len(shape), ctypes.create_string_buffer(128 + 64)
     start, longs, words = -ctypes.addressof(memory) % 64, ctypes.c_uint64 * axes, ctypes.c_uint32 * axes
     status = library().cuTensorMapEncodeTiled(

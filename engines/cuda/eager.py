@@ -1,4 +1,4 @@
-"""Chooses the library kernels, for the engine and for the eager call of a check, so that the two share their plans.
+"""Selects the same library kernels for the engine and for the eager reference call, so that they share cuDNN plans.
 
 cuDNN makes a plan for each new shape and layout, which takes far longer than the call itself.
 """
@@ -15,7 +15,7 @@ _ORDER = [SDPBackend.FLASH_ATTENTION, SDPBackend.CUDNN_ATTENTION, SDPBackend.EFF
 
 
 def attention_backends(device: torch.device) -> AbstractContextManager[Any]:
-    """ComfyUI's order. Flash attention needs no plan for a new size, and a build without it is fastest with cuDNN."""
+    """Selects SDPA backends in ComfyUI's order. Flash needs no plan per size; without it, cuDNN is fastest."""
     return sdpa_kernel(_ORDER, set_priority=True) if device.type == "cuda" else nullcontext()
 
 

@@ -12,16 +12,16 @@ from torch import fx
 
 from ...graph.edit import calls, copied
 from ...graph.fallback import Note, Reason
-from ..base import Capturing, Engine, Executable, Operation, Runner
+from ..base import BoundGraph, Capturing, Engine, Executable, Operation
 from . import choice, foreign, fused
 from .budget import budget
 from .dispatch import Function
 from .eager import SharedPlans
+from .executable import CudaBoundGraph, CudaExecutable, eager_launches
 from .kernels import KERNELS
 from .live import LiveExecutable, needs_rehearsal
 from .passes import finish, fp8, fuse, images, tidy, two_level
-from .plan import arithmetic, full_graph_plan, piece_plan
-from .runner import CudaExecutable, CudaRunner, by_hand
+from .plan import full_graph_plan, linear_flops, subgraph_plan
 from .streamed import TunedLinears
 from .support import require_kernels
 from .tunables import CLASSES, ShapeClass
@@ -87,12 +87,12 @@ class CudaEngine(Engine):
         if selection not in self._quantized:
             engine = self._quantized[selection] = copy.copy(self)
             engine.lossy, engine._selection, engine._notes = True, selection, set()
-            engine.any_size = False  # Which products run in fp8 depends on the size.
+            engine.any_size = False  # Which GEMMs run in fp8 depends on the size.
         self._quantized[selection]._choices = self._choices
         return self._quantized[selection]
 
     def compile(self, graph: fx.Graph) -> Executable:
-        graph, operations, remarks = _for_any_strides(graph), arithmetic(graph), list[str]()
+        graph, flops, remarks = _for_any_strides(graph), linear_flops(graph), list[str]()
         fuse(graph, self._prefers_ours)
         if self._selection and fp8.quantize(graph, self._selection):
             remarks.append(Note("fp8 matrix multiplications (lossy)", "Quantization (lossy) is applied."))
@@ -112,7 +112,7 @@ class CudaEngine(Engine):
                 )
             )
         executable = LiveExecutable if self._capturing and needs_rehearsal(graph) else CudaExecutable
-        return executable(graph, piece_plan(graph, operations, self._capturing), self.kernels(), self._notes, remarks)
+        return executable(graph, subgraph_plan(graph, flops, self._capturing), self.kernels(), self._notes, remarks)
 
     def adopt(self, kind: Hashable, operation: Operation, inputs: Sequence[torch.Tensor]) -> Operation | None:
         return foreign.adopt(kind, operation, inputs) if self._capturing else operation
@@ -124,14 +124,14 @@ class CudaEngine(Engine):
         return SharedPlans()
 
     def uncaptured(self) -> AbstractContextManager[Any]:
-        return by_hand()
+        return eager_launches()
 
     def compile_full_graph(self, graph: fx.Graph) -> Executable:
         images.join_channels(graph := _for_any_strides(graph))
         return CudaExecutable(graph, full_graph_plan(graph, self._capturing), {}, self._notes)
 
-    def is_captured(self, runner: Runner) -> bool:
-        return isinstance(runner, CudaRunner) and runner.is_captured()
+    def is_captured(self, bound: BoundGraph) -> bool:
+        return isinstance(bound, CudaBoundGraph) and bound.is_captured()
 
     def take_notes(self) -> Sequence[str]:
         notes = list(self._notes)
@@ -157,7 +157,7 @@ class CudaEngine(Engine):
 
 
 def _for_any_strides(graph: fx.Graph) -> fx.Graph:
-    """A copy that cannot fail on a capture's buffers, whose strides may differ from the recorded ones."""
+    """Returns a copy of the graph that accepts any strides, since those of the static buffers may differ."""
     graph = copied(graph)
     tidy.free_layouts(graph)
     return graph

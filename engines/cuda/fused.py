@@ -1,7 +1,7 @@
-"""The operations that the passes put into a graph, in plain torch.
+"""The fused operations that the passes insert, as torch reference implementations.
 
 They define what each kernel computes, and they run wherever a kernel does not fit. All accept any strides, and
-any sizes that the operations which they replace accept: a pass sees one size, but its graph runs at every size.
+any sizes that the replaced operations accept: a pass sees one size, but its graph runs at every size.
 """
 
 from collections.abc import Sequence
@@ -18,11 +18,11 @@ FP8_MAX = 448.0
 
 
 class Unfit(Exception):
-    """A kernel does not take these arguments, so its plain form runs."""
+    """Raised by a kernel that does not support its arguments, so that the fallback runs. The message says why."""
 
 
 class Update(NamedTuple):
-    """What a layer adds to the residual stream: `x`, through an RMSNorm if there is a `gamma`, times the `gate`."""
+    """A gated residual update: `gate * x`, where `x` first goes through an RMSNorm if there is a `gamma`."""
 
     x: Any
     gate: Any
@@ -31,7 +31,7 @@ class Update(NamedTuple):
 
 
 class Modulation(NamedTuple):
-    """A LayerNorm if it is `centred` and else an RMSNorm, times `offset + scale`, plus `shift`."""
+    """An adaLN modulation: `norm(x) * (offset + scale) + shift`, with LayerNorm if `centred` and else RMSNorm."""
 
     centred: bool
     gamma: Any
@@ -42,7 +42,7 @@ class Modulation(NamedTuple):
 
 
 class Heads(NamedTuple):
-    """Some tokens' queries, keys or values, which go through an RMSNorm if there is a `gamma`."""
+    """The queries, keys or values of one token stream, which go through an RMSNorm if there is a `gamma`."""
 
     x: Any
     gamma: Any = None
@@ -60,14 +60,14 @@ class ConvLayer(NamedTuple):
     slope: Any = 1.0
     """The leaky ReLU's slope: a number, or a PReLU's weight."""
     residuals: Sequence[tuple[float, int]] = ()
-    """Each `(gain, n)` multiplies the result and adds that of layer `n`, counted from 1. The chain's input is 0."""
+    """Residual adds. Each `(gain, n)` computes `gain * y + result[n]`, where result 0 is the chain's input."""
     joins: bool = False
     """Whether the next layer reads this one's input and result concatenated, as in a dense block."""
     is_output: bool = False
 
 
 def convolve_chain(x: Tensor, layers: Sequence[ConvLayer]) -> list[Tensor]:
-    """Returns the results of the layers that are outputs."""
+    """Runs a chain of convolutions, and returns the results of the layers marked `is_output`."""
     last_reads = {index: number for number, layer in enumerate(layers, 1) for _, index in layer.residuals}
     kept, outputs = {0: x}, []
     for number, layer in enumerate(layers, 1):
@@ -92,12 +92,12 @@ def convolve(x: Tensor, weight: Tensor, *geometry: Any) -> Tensor:
 
 
 def convolve_frames(blank: int, parts: Sequence[Tensor], weight: Tensor, *geometry: Any) -> Tensor:
-    """The convolution of one video: `blank` frames of zeros, and then the parts."""
+    """Convolves a video that consists of `blank` zero frames followed by `parts`."""
     return convolve(F.pad(torch.cat(list(parts), 2), (0, 0, 0, 0, blank, 0)), weight, *geometry)
 
 
 def mirror_frames(parts: Sequence[Tensor]) -> Tensor:
-    """The parts of a video joined, with one pixel mirrored beyond each edge of the frames."""
+    """Concatenates `parts` in time, and reflection-pads each frame by one pixel."""
     return F.pad(torch.cat(list(parts), 2), (1, 1, 1, 1, 0, 0), "reflect")
 
 
@@ -107,19 +107,19 @@ def repeat_channels(x: Tensor, count: int, one_by_one: bool) -> Tensor:
 
 
 def join_channels(parts: Sequence[Tensor]) -> Tensor:
-    """torch's `cat` has a faster kernel for the last axis than for channels last."""
+    """Concatenates channels-last images as NHWC, because torch's `cat` has a faster kernel for the last axis."""
     return torch.cat([part.movedim(1, -1) for part in parts], -1).movedim(-1, 1)
 
 
 def merge_axes(x: Tensor, shape: Sequence[int]) -> Tensor:
-    """`reshape`, to a video in channels last."""
+    """Reshapes `x` into a channels-last video."""
     out = torch.empty(shape, dtype=x.dtype, device=x.device, memory_format=torch.channels_last_3d)
     out.view(x.shape).copy_(x)
     return out
 
 
 def pointwise(x: Tensor, weight: Tensor) -> Tensor:
-    """A 1x1 convolution as a matrix product."""
+    """Computes a 1x1 convolution as a GEMM."""
     return F.linear(x.permute(0, 2, 3, 1), weight.flatten(1)).permute(0, 3, 1, 2)
 
 
@@ -132,7 +132,7 @@ def add_bias(
     gain: float = 1.0,
     out: Tensor | None = None,
 ) -> Tensor:
-    """The biased `x` is multiplied by `gain`, and negative sums by `slope`.
+    """Computes `leaky_relu(gain * (x + bias) + residual + residual_bias, slope)`.
 
     `out` is a channels-last tensor that may be used for the result.
     """
@@ -150,13 +150,13 @@ def _per_channel(values: Tensor, x: Tensor) -> Tensor:
 
 
 def norm_channels(x: Tensor, bias: Tensor | None, gamma: Tensor, factor: float, eps: float, silu: bool) -> Tensor:
-    """Each pixel of `x` plus `bias`, brought to the length `factor`, times `gamma`."""
+    """L2-normalises `x + bias` over its channels, and multiplies by `factor * gamma`."""
     x = F.normalize(_biased(x, bias), dim=1, eps=eps) * factor * _per_channel(gamma, x)
     return F.silu(x) if silu else x
 
 
 def norm_pixels(x: Tensor, bias: Tensor | None, eps: float, silu: bool) -> Tensor:
-    """An RMSNorm with no weight, over the channels of `x` plus `bias`."""
+    """Applies a weightless RMSNorm over the channels of `x + bias`."""
     x = F.rms_norm(_biased(x, bias).movedim(1, -1), x.shape[1:2], None, eps).movedim(-1, 1)
     return F.silu(x) if silu else x
 
@@ -171,14 +171,14 @@ def norm_groups(
     eps: float,
     silu: bool,
 ) -> Tensor:
-    """GroupNorm of `x` plus a bias per channel and a shift per image and channel."""
+    """Applies GroupNorm to `x + bias + shift`. `bias` is per channel, and `shift` per image and channel."""
     x = _biased(x, bias)
     x = F.group_norm(x if shift is None else x + shift, groups, gamma, beta, eps)
     return F.silu(x) if silu else x
 
 
 def norm_rows(x: Tensor, residual: Tensor | None, gamma: Tensor, beta: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-    """The sum, and its LayerNorm."""
+    """Returns `x + residual` and its LayerNorm."""
     x = x if residual is None else x + residual
     return x, F.layer_norm(x, x.shape[-1:], gamma, beta, eps)
 
@@ -197,7 +197,7 @@ def norm_rows_fp8(
 def modulate(
     x: Tensor, update: Update | None, modulation: Modulation | None, out: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
-    """The updated residual stream and its modulated norm. `out` may be used for the first of them that is new."""
+    """Returns the updated residual stream and its modulated norm. `out` may hold the first of them that is new."""
     if update:
         x = x + update.gate * _rms_norm(update.x, update.gamma, update.eps)
     if not modulation:
@@ -206,7 +206,7 @@ def modulate(
 
 
 def modulate_slices(x: Tensor, slices: Sequence[tuple[slice, Update | None, Modulation | None]]) -> Tensor:
-    """Each slice of a matrix's rows gets its own update. Or the matrix is normed, and each gets its own modulation."""
+    """Applies a separate update to each slice of rows, or normalises `x` and modulates each slice separately."""
     x = _normed(x, norm) if (norm := slices[0][2]) else x.clone()
     for rows, update, modulation in slices:
         x[rows] = _scaled(x[rows], modulation) if modulation else modulate(x[rows], update, None)[0]
@@ -224,9 +224,9 @@ def _scaled(x: Tensor, modulation: Modulation) -> Tensor:
 
 
 def activate(before: Tensor | None, x: Tensor, kind: str, factor: Tensor | None, out: Tensor | None = None) -> Tensor:
-    """The SiLU or the tanh GELU of `x`, times `factor`, joined to the channels of `before`.
+    """Computes `cat([before, activation(x) * factor], -1)`, where the activation is SiLU or tanh GELU.
 
-    It goes into `out` if it has that shape. The last channels of `out` may be those of `x`.
+    The result is written to `out` if the shapes match. The last channels of `out` may alias `x`.
     """
     x = F.silu(x) if kind == "silu" else F.gelu(x, approximate="tanh")
     x = x if factor is None else x * factor
@@ -235,15 +235,15 @@ def activate(before: Tensor | None, x: Tensor, kind: str, factor: Tensor | None,
 
 
 def join_heads(parts: Sequence[Heads], axis: int, rotations: Tensor | None) -> Tensor:
-    """The parts joined along their tokens' `axis`. Each pair of channels is multiplied by its 2x2 rotation."""
+    """Normalises the parts, concatenates them along the token `axis`, and applies RoPE as 2x2 `rotations`."""
     x = torch.cat([_rms_norm(*part) for part in parts], axis)
     return x if rotations is None else _rotated(x, rotations)
 
 
 def rotate(x: Tensor, gamma: Tensor, eps: float, shape: Sequence[int], rotations: Tensor, in_halves: bool) -> Tensor:
-    """The RMSNorm of `x`, as heads of that `shape`, each with as many pairs of channels rotated as there are rotations.
+    """Applies RMSNorm, reshapes to heads of `shape`, and applies RoPE to as many channel pairs as `rotations` has.
 
-    A pair is two neighbours, or with `in_halves` a channel from each half of those that are rotated.
+    Pairs are interleaved, or with `in_halves` take one channel from each half of the rotated channels.
     """
     x, count = _rms_norm(x, gamma, eps).reshape(shape), 2 * rotations.shape[3]
     if not in_halves:
@@ -271,14 +271,14 @@ def linear_geglu(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
 
 
 def linear_on_rows(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """A linear layer. If there are gaps between the rows, torch gives cuBLAS the bias only for a matrix."""
+    """Applies a linear layer to `x` as a matrix. For strided rows, torch fuses the bias into cuBLAS only in 2D."""
     return (
         F.linear(x.flatten(0, -2), weight, bias).unflatten(0, x.shape[:-1]) if x.ndim > 2 else F.linear(x, weight, bias)
     )
 
 
 def linears(x: Tensor, *weights: Tensor) -> Sequence[Tensor]:
-    """Projections of one input, such as Q, K and V, which can run as one GEMM."""
+    """Computes several projections of one input, such as Q, K and V, which can run as one GEMM."""
     return [F.linear(x, weight) for weight in weights]
 
 
@@ -289,9 +289,12 @@ def grouped_linear(x: Tensor, addresses: Tensor, *weights: Tensor) -> Sequence[T
 def two_level_linear(
     x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, out: Tensor | None = None
 ) -> Tensor:
-    """The two-level kernels accumulate short runs in fp16, and the runs in fp32. `out` may be used for the result."""
-    product = linear_on_rows(x, weight, bias)
-    return product if residual is None else product + residual
+    """Computes `linear(x) + residual`. `out` may be used for the result.
+
+    The two-level kernels accumulate each K-tile in fp16, and the tiles in fp32.
+    """
+    gemm = linear_on_rows(x, weight, bias)
+    return gemm if residual is None else gemm + residual
 
 
 def two_level_linears(x: Tensor, *weights: Tensor) -> Sequence[Tensor]:
@@ -312,7 +315,7 @@ def two_level_convolve(
     residual_bias: Tensor | None,
     out: Tensor | None = None,
 ) -> Tensor:
-    """A residual comes only with a bias."""
+    """Computes a convolution followed by `add_bias`. A `residual` requires a `bias`."""
     result = convolve(x, weight, stride, padding)
     return result if bias is None else add_bias(result, bias, residual, residual_bias)
 
@@ -326,7 +329,7 @@ def attention(q: Tensor, k: Tensor, v: Tensor, scale: float | None, mask: Tensor
 
 
 def window_attention(q: Tensor, k: Tensor, v: Tensor, scale: float, bias: Tensor, mask: Tensor | None) -> Tensor:
-    """Attention with a `bias` on the scores. `mask` is added to the scores of each image's windows."""
+    """Computes attention with a `bias` on the scores. `mask` holds an additive mask for each window of an image."""
     scores = (q if scale == 1 else q * scale) @ k.mT + bias
     if mask is not None:
         scores = (scores.unflatten(0, (-1, mask.shape[1])) + mask).flatten(0, 1)
@@ -334,17 +337,17 @@ def window_attention(q: Tensor, k: Tensor, v: Tensor, scale: float, bias: Tensor
 
 
 def wide_attention(q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> Tensor:
-    """With heads too wide for flash attention, as in a VAE."""
+    """Computes attention whose head dimension is too large for flash attention, as in a VAE."""
     return attention(q, k, v, scale)
 
 
 def upsample_convolve(x: Tensor, size: Sequence[int] | None, weight: Tensor, quarters: Tensor, bias: Tensor) -> Tensor:
-    """Nearest neighbour, to `size` or else to twice the size, and a 3x3 convolution. `quarters` come from `weight`."""
+    """Upsamples (nearest) to `size`, or else 2x, and applies a 3x3 convolution. `quarters` derives from `weight`."""
     return F.conv2d(F.interpolate(x, size, None if size else 2.0, mode="nearest"), weight, bias, padding=1)
 
 
 def to_fp8(x: Tensor, scale: Tensor) -> Tensor:
-    """An fp8 tensor always travels with a scale, a float32 number by which it is to be multiplied."""
+    """Quantises `x` to fp8. Multiplying the result by the fp32 scalar `scale` dequantises it."""
     return (x.float() / scale).clamp(-FP8_MAX, FP8_MAX).to(FP8)
 
 
@@ -355,14 +358,14 @@ def fp8_scale(peak: Tensor) -> Tensor:
 def linear_fp8(
     x: Tensor, x_scale: Tensor, weight: Tensor, weight_scale: Tensor, bias: Tensor | None, dtype: torch.dtype
 ) -> Tensor:
-    product = F.linear(x.float(), weight.float()) * (x_scale * weight_scale)
-    return (product if bias is None else product + bias).to(dtype)
+    gemm = F.linear(x.float(), weight.float()) * (x_scale * weight_scale)
+    return (gemm if bias is None else gemm + bias).to(dtype)
 
 
 def linear_geglu_fp8(
     x: Tensor, x_scale: Tensor, weight: Tensor, weight_scale: Tensor, bias: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """The result, and numbers whose greatest is its largest magnitude."""
+    """Returns the GEGLU of an fp8 linear layer, and partial maxima whose maximum is the result's absmax."""
     result = geglu(linear_fp8(x, x_scale, weight, weight_scale, bias, bias.dtype))
     return result, result.abs().amax().float()[None]
 

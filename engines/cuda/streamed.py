@@ -1,4 +1,4 @@
-"""Gives the autotuned GEMM to a linear layer that is called because its weights stream.
+"""Routes a called linear layer, whose weights ComfyUI streams, to the autotuned GEMM.
 
 The layer's own code uploads, casts and patches its weight. Only its last call, `F.linear`, is replaced.
 """
@@ -27,7 +27,10 @@ class TunedLinears(TorchFunctionMode):
         self._wins, self._gemm = wins, gemm
 
     def call_layer(self, layer: nn.Module, form: Constant, *tensors: Tensor) -> list[Tensor]:
-        """Enters the mode, which slows every torch call, only where our kernel wins. A quantised layer has its own."""
+        """Calls a layer, under this mode only if our GEMM is faster, because the mode slows every torch call.
+
+        A quantised layer has its own GEMM, and never enters the mode.
+        """
         weight = layer._parameters.get("weight")
         is_plain = isinstance(layer, nn.Linear) and type(weight) in _PLAIN and tensors[0].dtype in HALF
         with self if is_plain and self._wins(CLASSES[fused.two_level_linear](tensors[0], weight)) else nullcontext():

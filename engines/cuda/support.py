@@ -1,4 +1,4 @@
-"""Whether the shipped kernels can run on a card. Without them the engine is slower than stock, so it stands aside."""
+"""Checks that the shipped kernels run on a GPU. Without them the engine is slower than stock, so it falls back."""
 
 import functools
 
@@ -15,7 +15,7 @@ OLDEST_GENERATION = 75
 
 @functools.cache
 def require_kernels(device: torch.device) -> None:
-    """Raises `Fallback` with the cause. It launches one kernel, since only the driver knows whether it can."""
+    """Raises `Fallback` if our kernels cannot run. Launches one, since only the driver knows whether it can."""
     with torch.cuda.device(device):
         if "ZLUDA" in torch.cuda.get_device_name():
             raise Fallback(

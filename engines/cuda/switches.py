@@ -1,4 +1,4 @@
-"""torch's global switches that choose a kernel or its precision. A capture freezes them, and nodes toggle them."""
+"""torch's global flags that select a kernel or its precision. A capture freezes them, but nodes may toggle them."""
 
 from collections.abc import Hashable
 

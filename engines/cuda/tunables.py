@@ -1,4 +1,4 @@
-"""The operations whose kernel the autotuner chooses, their classes of shape, and a sample of each class."""
+"""The autotuned operations, their shape classes, and a sample input for each class."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -19,7 +19,7 @@ Draw = Callable[..., Tensor]
 """Returns a random tensor of the given sizes."""
 
 LARGE = 4096
-"""The largest side that is timed. Beyond it, a kernel's rate hardly changes."""
+"""The largest dimension that is benchmarked. Beyond it, a kernel's throughput hardly changes."""
 _DENSE, _CHAINED = "dense block", "chained convolutions"
 
 
@@ -31,7 +31,7 @@ class Tunable:
     sample: Callable[..., tuple[Any, ...]]
     """Makes the operation's arguments from a `Draw` and the sizes of a class."""
     candidates: Mapping[str, Mapping[str, Any]]
-    """Keyword arguments for the operation's kernel, by name. The first is taken when our kernels are forced."""
+    """Each candidate's keyword arguments for the kernel, by name. Forcing our kernels selects the first."""
 
 
 class ShapeClass(NamedTuple):
@@ -43,19 +43,19 @@ class ShapeClass(NamedTuple):
         return f"{str(self.dtype).removeprefix('torch.')} {self.tunable.label.format(*self.sizes)}"
 
 
-def _gemm_sample(draw: Draw, rows: int, columns: int, depth: int) -> tuple[Any, ...]:
-    return draw(rows, depth), draw(columns, depth), draw(columns), None
+def _gemm_sample(draw: Draw, m: int, n: int, k: int) -> tuple[Any, ...]:
+    return draw(m, k), draw(n, k), draw(n), None
 
 
 def _convolution_sample(draw: Draw, channels: int) -> tuple[Any, ...]:
-    """The image gives each SM the same work, whatever the card and the channels."""
-    lines = max(1, launch.card().cores * 2**20 // channels**2 // 2)
+    """Returns a convolution's arguments, sized to give each SM the same work on any GPU and channel count."""
+    lines = max(1, launch.card().sms * 2**20 // channels**2 // 2)
     x, weight = draw(1, lines + 2, 64, channels), draw(channels, 3, 3, channels)
     return x.movedim(3, 1), weight.movedim(3, 1), 1, 1, None, None, None
 
 
 def _video_sample(draw: Draw, channels: int) -> tuple[Any, ...]:
-    x = draw(1, 4, max(2, launch.card().cores * 2**17 // channels**2), 64, channels).movedim(4, 1)
+    x = draw(1, 4, max(2, launch.card().sms * 2**17 // channels**2), 64, channels).movedim(4, 1)
     return 0, [x], draw(channels, channels, 3, 3, 3), (1, 1, 1), (0, 1, 1), (1, 1, 1), 1
 
 
@@ -65,14 +65,14 @@ def _chain_sample(draw: Draw, kind: str, channels: int) -> tuple[Any, ...]:
     layers = [
         fused.ConvLayer(False, draw(*each, 3, 3), draw(each[0]), slope=0.2, joins=kind == _DENSE) for each in widths
     ]
-    x = draw(1, max(2, launch.card().cores * 2**17 // channels**2), 64, channels).movedim(3, 1)
+    x = draw(1, max(2, launch.card().sms * 2**17 // channels**2), 64, channels).movedim(3, 1)
     return x, [*layers[:-1], layers[-1]._replace(joins=False, is_output=True)]
 
 
-def _attention_sample(draw: Draw, width: int, keys: int, masked: str) -> tuple[Any, ...]:
-    """The heads give each SM eight tiles of queries."""
-    heads = launch.cdiv(launch.card().cores, 4)
-    q, k, v = (draw(1, tokens, heads, width).transpose(1, 2) for tokens in (LARGE, keys, keys))
+def _attention_sample(draw: Draw, head_dim: int, keys: int, masked: str) -> tuple[Any, ...]:
+    """Returns attention's arguments, with enough heads to give each SM eight tiles of queries."""
+    heads = launch.cdiv(launch.card().sms, 4)
+    q, k, v = (draw(1, tokens, heads, head_dim).transpose(1, 2) for tokens in (LARGE, keys, keys))
     return q, k, v, None, draw(1, 1, 1, keys) if masked else None
 
 
@@ -81,8 +81,8 @@ def _grouped_sample(draw: Draw) -> tuple[Any, ...]:
     return draw(2, 77, 2048), constants.address_table(*weights), *weights
 
 
-def _projections_sample(draw: Draw, count: int, rows: int, columns: int, depth: int) -> tuple[Any, ...]:
-    return draw(rows, depth), *draw(count, columns, depth).unbind()
+def _projections_sample(draw: Draw, count: int, m: int, n: int, k: int) -> tuple[Any, ...]:
+    return draw(m, k), *draw(count, n, k).unbind()
 
 
 def _wide_attention_sample(draw: Draw) -> tuple[Any, ...]:
@@ -90,25 +90,29 @@ def _wide_attention_sample(draw: Draw) -> tuple[Any, ...]:
 
 
 _TILES = {"narrow tiles": {}, "wide tiles": {"wide": True}}
-_SUMS = {"fp16 sums": {}, "fp32 sums": {"in_half": False}}
-_ATTENTIONS = {"fp16 sums": {}, "fp32 sums": {"kernel": "fp32"}, "Hopper's kernel": {"kernel": "hopper"}}
+_ACCUMULATORS = {"fp16 accumulation": {}, "fp32 accumulation": {"in_half": False}}
+_ATTENTIONS = {
+    "fp16 accumulation": {},
+    "fp32 accumulation": {"kernel": "fp32"},
+    "Hopper's kernel": {"kernel": "hopper"},
+}
 
 GEMM = Tunable("GEMM {}x{}x{}", fused.two_level_linear, _gemm_sample, _TILES)
 CONVOLUTION = Tunable("convolution of {} channels", fused.two_level_convolve, _convolution_sample, _TILES)
 VIDEO = Tunable("video convolution of {} channels", fused.two_level_convolve_frames, _video_sample, _TILES)
-CHAIN = Tunable("{} of {} channels", fused.convolve_chain, _chain_sample, _SUMS)
+CHAIN = Tunable("{} of {} channels", fused.convolve_chain, _chain_sample, _ACCUMULATORS)
 ATTENTION = Tunable("attention with heads of {} over {} keys{}", fused.attention, _attention_sample, _ATTENTIONS)
 GROUPED = Tunable("cross-attention projections", fused.grouped_linear, _grouped_sample, {"one launch": {}})
 PROJECTIONS = Tunable("{} projections {}x{}x{}", fused.linears, _projections_sample, {"stacked": {}})
 VAE_ATTENTION = Tunable("VAE attention", fused.wide_attention, _wide_attention_sample, {"two GEMMs": {}})
 
 
-def gemm(dtype: torch.dtype, rows: int, columns: int, depth: int) -> ShapeClass:
-    return ShapeClass(GEMM, dtype, (_side(rows), _side(columns), _side(depth)))
+def gemm(dtype: torch.dtype, m: int, n: int, k: int) -> ShapeClass:
+    return ShapeClass(GEMM, dtype, (_bucket(m), _bucket(n), _bucket(k)))
 
 
 def convolution(dtype: torch.dtype, weight: Sequence[int]) -> ShapeClass:
-    """Classifies by the weight's shape. 96 stands for all channels that need the short run."""
+    """Classifies a convolution by its weight's shape. 96 stands for all channel counts that need `SHORT_RUN`."""
     channels = 96 if weight[1] % RUN else 128 if min(weight[:2]) < 192 else 256 if min(weight[:2]) < 384 else 512
     return ShapeClass(VIDEO if len(weight) == 5 else CONVOLUTION, dtype, (channels,))
 
@@ -120,14 +124,14 @@ def chain(weights: Sequence[Sequence[int]]) -> ShapeClass:
     return ShapeClass(CHAIN, torch.float32, (kind, min(512, launch.power_of_two(max(64, weights[0][1])))))
 
 
-def attention(dtype: torch.dtype, width: int, keys: int, is_masked: bool = False) -> ShapeClass:
-    """The library pads a head less than our kernels do, so its size is not rounded up."""
-    width = width if width < padded_head(width) * 7 // 8 else padded_head(width)
-    keys = 77 if keys <= FEW_KEYS else 512 if keys < 768 else _side(keys)
-    return ShapeClass(ATTENTION, dtype, (width, keys, ", masked" * is_masked))
+def attention(dtype: torch.dtype, head_dim: int, keys: int, is_masked: bool = False) -> ShapeClass:
+    """Classifies attention. A head dimension that our kernels pad heavily stays exact, as the library pads less."""
+    head_dim = head_dim if head_dim < padded_head(head_dim) * 7 // 8 else padded_head(head_dim)
+    keys = 77 if keys <= FEW_KEYS else 512 if keys < 768 else _bucket(keys)
+    return ShapeClass(ATTENTION, dtype, (head_dim, keys, ", masked" * is_masked))
 
 
-def _side(size: int) -> int:
+def _bucket(size: int) -> int:
     return 256 if size < 512 else 1024 if size < 2048 else LARGE
 
 
@@ -136,9 +140,9 @@ def _linear_class(x: Tensor, weight: Tensor, *_: Any) -> ShapeClass:
 
 
 def _projections_class(x: Tensor, *weights: Tensor) -> ShapeClass:
-    """The gain comes from cuBLAS's choice of tiles, so the sizes are kept nearly exact."""
-    rows = min(2 * LARGE, launch.power_of_two(max(128, math.prod(x.shape[:-1]))))
-    return ShapeClass(PROJECTIONS, x.dtype, (len(weights), rows, *weights[0].shape))
+    """Classifies stacked projections by nearly exact sizes, because the gain depends on cuBLAS's choice of tiles."""
+    m = min(2 * LARGE, launch.power_of_two(max(128, math.prod(x.shape[:-1]))))
+    return ShapeClass(PROJECTIONS, x.dtype, (len(weights), m, *weights[0].shape))
 
 
 def _attention_class(q: Tensor, k: Tensor, v: Tensor, scale: float | None, mask: Tensor | None = None) -> ShapeClass:
@@ -171,7 +175,7 @@ LIBRARY: dict[Function, Function] = {operation: operation for operation in CLASS
     fused.two_level_convolve: _cudnn,
     fused.two_level_convolve_frames: KERNELS[fused.convolve_frames],
 }
-"""Maps each tuned operation to what runs where our kernel loses or does not fit."""
+"""Maps each tuned operation to the implementation that runs when our kernel is slower or does not fit."""
 
 TYPICAL = [
     gemm(torch.float16, 2048, 1280, 1280),
@@ -186,4 +190,4 @@ TYPICAL = [
     ShapeClass(GROUPED, torch.float16),
     ShapeClass(VAE_ATTENTION, torch.bfloat16),
 ]
-"""Classes of SDXL, Flux, Wan and ESRGAN, which `doctor` and `bench` report."""
+"""Shape classes of SDXL, Flux, Wan and ESRGAN, which `doctor` and `bench` report."""

@@ -1,4 +1,4 @@
-"""Uploads offloaded weights and LoRA factors on a side stream, so that a copy overlaps the GEMM of the layer before."""
+"""Uploads offloaded weights and LoRA factors on a side stream, so that a copy overlaps the previous layer's GEMM."""
 
 import functools
 from collections import deque
@@ -7,18 +7,18 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-_MOST_AHEAD = 32 << 20
-"""The bytes of uploads that the GPU may still have to reach when another one starts."""
+_MAX_PENDING_BYTES = 32 << 20
+"""The maximum bytes of uploads that the GPU has not yet consumed when another upload starts."""
 
 _pending: deque[tuple[torch.cuda.Event, int]] = deque()
-"""For each recent upload, an event just before its first reader, and its size."""
+"""Recent uploads: an event recorded just before the first use of each, and its size in bytes."""
 
 
 def on_device(tensors: Sequence[Tensor], device: torch.device) -> Sequence[Tensor]:
-    """The tensors on `device`, ready for the current stream. Those that are there already are not copied."""
+    """Returns the tensors on `device`, ready for the current stream. Tensors that are already there are not copied."""
     if not (absent := [tensor for tensor in tensors if tensor.device != device]):
         return tensors
-    while _pending and (_pending[0][0].query() or sum(nbytes for _, nbytes in _pending) > _MOST_AHEAD):
+    while _pending and (_pending[0][0].query() or sum(nbytes for _, nbytes in _pending) > _MAX_PENDING_BYTES):
         _pending.popleft()[0].synchronize()
     current, side = torch.cuda.current_stream(device), _upload_stream(device)
     with torch.cuda.stream(side):

@@ -1,4 +1,4 @@
-"""The memory that all captures on a device share. They run one after another, and none leaves anything in it."""
+"""The memory that all CUDA graphs on a device share. They run one at a time, and none keeps state in it."""
 
 import functools
 from collections import Counter
@@ -20,7 +20,7 @@ class Workspace:
         self.pool = torch.cuda.graph_pool_handle()
         self.captures = 0
         self.temporaries = 0
-        """Estimated bytes that the hungriest capture allocates while it runs."""
+        """Estimated peak bytes of temporaries of the largest capture."""
         self._buffers: dict[tuple[int, int], Tensor] = {}
 
     @property
@@ -28,11 +28,11 @@ class Workspace:
         return self.temporaries + sum(buffer.nbytes for buffer in self._buffers.values())
 
     def missing(self, specs: Sequence[Spec]) -> int:
-        """The bytes that `buffers` would allocate."""
+        """Returns the bytes that `buffers` would allocate."""
         return sum(key[0] for key in _keys(specs) if key not in self._buffers)
 
     def buffers(self, specs: Sequence[Spec], has_images: bool) -> list[Tensor]:
-        """Separate tensors for one capture's inputs and outputs. Images are channels last; videos stay as they are."""
+        """Returns disjoint static buffers for one capture. Images are channels last; videos keep their layout."""
         tensors = []
         for spec, key in zip(specs, _keys(specs), strict=True):
             # An inference tensor could not be written by a later call from outside inference mode.
@@ -49,7 +49,7 @@ class Workspace:
 
 
 def _keys(specs: Sequence[Spec]) -> Iterator[tuple[int, int]]:
-    """Each tensor's size, rounded up to a power of two so that other picture sizes share it, and a count."""
+    """Yields each tensor's buffer key: its size, rounded up to a power of two for reuse across shapes, and an index."""
     taken: Counter[int] = Counter()
     for spec in specs:
         size = max(_SMALLEST_BUFFER, 1 << (spec.nbytes - 1).bit_length())
@@ -59,12 +59,12 @@ def _keys(specs: Sequence[Spec]) -> Iterator[tuple[int, int]]:
 
 @functools.cache
 def _capture_stream(device: torch.device) -> torch.cuda.Stream:
-    """torch deals the same few streams out in turn, and hardly anyone else asks for those of this priority."""
+    """Returns a high-priority stream. torch reuses a few streams round-robin, and few callers use this priority."""
     return torch.cuda.Stream(device, priority=-1)
 
 
 def trim(device: torch.device) -> None:
-    """Under cudaMallocAsync the driver keeps the memory of deleted graphs until it is asked for it."""
+    """Frees the memory of deleted graphs, which the driver keeps under cudaMallocAsync until asked."""
     torch.cuda.synchronize(device)
     if torch.cuda.get_allocator_backend() == "cudaMallocAsync":
         driver.library().cuDeviceGraphMemTrim(device.index)

@@ -1,1 +1,1 @@
-"""How each kind of model is hooked, and the record of each model family."""
+"""The hooks into each kind of model, and the description of each model family."""

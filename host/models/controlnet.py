@@ -1,4 +1,4 @@
-"""The hook into a ControlNet: a hooked network, which ComfyUI's copies of the ControlNet carry along.
+"""Accelerates a ControlNet by hooking its network. ComfyUI's copies of the ControlNet keep the hook.
 
 Strength, time range, chaining and merging stay with ComfyUI.
 """
@@ -66,7 +66,7 @@ def hook(control_net: Any, settings: Settings) -> Hook:
 
 
 def _hooked_control_lora(source: Any, entry: Hook) -> Any:
-    """A Control-LoRA builds its network anew before every run, and its copies are of its stock class."""
+    """Hooks a Control-LoRA, which rebuilds its network before every run and whose `copy` returns the stock class."""
     stock = type(source)
 
     def pre_run(self: Any, *args: Any, **kwargs: Any) -> None:
@@ -111,7 +111,7 @@ class Forward:
     def _deployed(
         self, family: ControlFamily, root: nn.Module, arguments: dict[str, Any], deployment: Deployment
     ) -> Any:
-        """The hint is embedded first, so that a full graph takes the kept embedding as one more input."""
+        """Runs the forward on a proxy. The hint is embedded first, so a full graph takes the cached result as input."""
         name, hint = family.hint_block, arguments["hint"]
         block = deployment.block(name, root.get_submodule(name))
         embed = partial(_hints.setdefault(deployment, Memo()), block) if family.ignores_step(block.module) else None

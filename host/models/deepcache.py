@@ -1,7 +1,7 @@
 """DeepCache: which steps run the whole UNet, and which call of a step may reuse which features.
 
 A step here is one request from the sampler, with all the UNet calls that guidance, areas or tiles make of it. With the
-default range nothing is read from the device, so the host can run ahead of it.
+default range nothing is read from the device, so the CPU can run ahead of it.
 """
 
 from collections import Counter
@@ -20,7 +20,7 @@ _SCHEDULE = 1000
 
 
 def deepest_fresh_block(settings: DeepCache, unet: Any) -> int:
-    """The last input block that runs on every step. The sum is onediff's, so that old workflows keep their meaning."""
+    """Returns the last input block that runs on every step. The formula is onediff's, to keep old workflows valid."""
     levels, blocks = unet.num_res_blocks, len(unet.input_blocks)
     if not 0 <= settings.layer_id < len(levels):
         raise ValueError(f"DeepCache's cache_layer_id is {settings.layer_id}; this UNet takes 0 to {len(levels) - 1}.")
@@ -46,7 +46,7 @@ class FeatureCache:
         self._features: dict[Hashable, Features] = {}
         self._steps = 0
         self._calls: Counter[Hashable] | None = None
-        """How often each kind of call was made in this step. None outside a step that is cached."""
+        """The number of calls of each kind in this step, or None outside a cached step."""
         self.applied = False
 
     def start(self, patcher: Any) -> None:
@@ -57,7 +57,7 @@ class FeatureCache:
             self._sigmas = (sigma_at(end / _SCHEDULE), sigma_at(start / _SCHEDULE))
 
     def step(self, executor: Any, x: Tensor, sigma: Tensor, *args: Any, **kwargs: Any) -> Any:
-        """A PREDICT_NOISE wrapper."""
+        """Wraps one sampler step, as a PREDICT_NOISE wrapper, and drops the features when a refresh is due."""
         cached = self._sigmas is None or self._sigmas[0] <= float(sigma.max()) <= self._sigmas[1]
         if not cached or self._steps % self._settings.interval == 0:
             self._features.clear()
@@ -70,7 +70,7 @@ class FeatureCache:
 
     @contextmanager
     def call(self, proxy: nn.Module, control: Any, options: dict[str, Any], report: Report) -> Iterator[None]:
-        """Around one call of `proxy`."""
+        """Applies DeepCache to one call of `proxy`."""
         patches = options.get("patches", {})
         # SUPIR starts counting the output blocks in such a patch, and picks its adapters by that count.
         if self._calls is None or patches.get("middle_block_after_patch"):
@@ -90,7 +90,7 @@ class FeatureCache:
 
 
 def _kind(control: Any, options: dict[str, Any]) -> Hashable:
-    """Tells a step's calls apart. Those that look the same, such as tiles, are told apart by their order."""
+    """Returns a key that distinguishes a step's calls. Calls with equal keys, such as tiles, are matched by order."""
     return (
         tuple(options.get("uuids", ())),
         tuple(options.get("cond_or_uncond", ())),

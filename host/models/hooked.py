@@ -1,7 +1,7 @@
-"""A second object for a network, whose entry points come to us. Later nodes may do to it what they do to the first.
+"""Creates a hooked alias of a network, whose entry points call us. Later nodes may treat it like the original.
 
-The two have one attribute dict, so an edit of either shows in both. The hook is in the class, so a copy stays hooked,
-and each call runs the object that it was made on, with whatever class and children that has by then.
+The two share one `__dict__`, so an edit of either shows in both. The hook is in the class, so a copy stays hooked,
+and each call runs the object that it was called on, with that object's current class and children.
 
 Because the dict is shared, a pack that saves or wraps a method can leave ours on the original network. So a method
 that was read from a hooked network goes through us only while its reader's node runs and the method is not replaced.
@@ -26,7 +26,7 @@ _originals = weakref.WeakKeyDictionary()
 
 
 class Hook(NamedTuple):
-    """A call of a method in `names` becomes `run(network, name, method, *args, **kwargs)`."""
+    """Redirects each call of a method in `names` to `run(network, name, method, *args, **kwargs)`."""
 
     names: Collection[str]
     run: Callable[..., Any]
@@ -39,7 +39,7 @@ def hooked(network: nn.Module, hook: Hook) -> nn.Module:
 
 
 def is_hooked(network: Any) -> bool:
-    """Also true of a copy of a hooked network."""
+    """Returns whether `network` is a hooked network or a copy of one."""
     return any(isinstance(member, _EntryPoint) for kind in type(network).__mro__ for member in vars(kind).values())
 
 
@@ -59,7 +59,7 @@ def _unhooked(network: nn.Module) -> nn.Module:
 
 
 def _deep_copier(network: nn.Module) -> Callable[[dict[int, Any]], nn.Module]:
-    """Copies the original too, so that methods which are bound to it see later edits of the hooked copy."""
+    """Returns a `__deepcopy__` that copies the original too, so methods bound to it see edits of the hooked copy."""
     if (original := _unhooked(network)) is network:
         raise AttributeError("__deepcopy__")
     return lambda memo: _alias(copy.deepcopy(original, memo), type(network))
@@ -72,13 +72,13 @@ def _executing() -> Any:
 
 
 def _stock_function(kind: type, name: str) -> Any:
-    """The class's function, without the hook of an earlier node of ours."""
+    """Returns the class's function, unwrapping any hook that an earlier node of ours installed."""
     function = getattr(kind, name)
     return getattr(function, "_hooked_function", function)
 
 
 class _Method:
-    """An entry point as read from a hooked network. It has the attributes of the stock method that it wraps."""
+    """A bound entry point of a hooked network. It exposes the attributes of the stock method that it wraps."""
 
     def __init__(self, run: Callable[..., Any], network: nn.Module, name: str, stock: Any) -> None:
         self.__wrapped__, self._call = stock, functools.partial(run, network, name, stock)
@@ -102,7 +102,7 @@ def _stock_method(method: Any) -> Any:
 
 
 class _EntryPoint:
-    """A data descriptor, so that it also intercepts a method that was replaced on the instance."""
+    """Intercepts one method. As a data descriptor, it also intercepts a method that was replaced on the instance."""
 
     def __init__(self, kind: type, name: str, run: Callable[..., Any]) -> None:
         def function(instance: nn.Module, /, *args: Any, **kwargs: Any) -> Any:

@@ -1,4 +1,4 @@
-"""The family record of LTX's VAE, whose layers keep the last frames that they saw, for each thread, in an attribute."""
+"""The model family of LTX's VAE, whose layers cache their last frames in a per-thread attribute."""
 
 import threading
 from typing import Any
@@ -45,7 +45,7 @@ def vae() -> Family:
 
 
 class StatefulCall(Call):
-    """This thread's state in the block and its layers is one more input, and one more output."""
+    """A block call that treats this thread's frame cache, in the block and its layers, as an extra input and output."""
 
     def __init__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._tables = [vars(part)[_STATE] for part in module.modules() if _STATE in vars(part)]

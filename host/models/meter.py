@@ -1,7 +1,7 @@
-"""Measures how the arithmetic of a network that was found by its structure is spread over its layers.
+"""Measures the per-layer FLOPs of a network whose blocks were discovered from its structure.
 
-It watches the first call of each run. A layer outside the redirected blocks is counted exactly, from its own tensors.
-A layer inside one is never called while the block replays, so it is counted from the tensors at the block's edges.
+The first call of each run is measured. A layer outside the redirected blocks is counted exactly, from its own tensors.
+A layer inside one is never called while the block replays, so it is counted from the block's inputs and outputs.
 Attention's own matmuls are left out.
 """
 
@@ -21,23 +21,23 @@ from ...deploy.report import Work
 from ..weights.version import current_run
 
 _WITHOUT_PIXELS = ("img_mod.", "modulation", "adaln", "txt", "add_", "context_", "cross_attn.k", "cross_attn.v")
-"""Layers in a block that see one vector for each image, or a prompt's few tokens."""
+"""Name fragments of layers that see only one vector per image, or a prompt's few tokens."""
 _RESAMPLERS = ("sample", "shuffle", "pool")
 _OUTSIDE = "outside "
-"""Keeps a layer that ran on its own from counting as a part of the block that it belongs to."""
+"""A name prefix that keeps a layer which was called directly from counting as part of its parent block."""
 
 
 class Meter:
     def __init__(self) -> None:
         self._work: dict[str, tuple[Hashable, Work]] = {}
-        """By method: the run in which it was measured, and the result."""
+        """Maps a method's name to the run in which it was measured, and the measurement."""
 
     def work(self, network: nn.Module, method: str) -> Work:
         return self._work.get(method, (None, ()))[1]
 
     @contextmanager
     def measuring(self, network: nn.Module, method: str) -> Iterator[None]:
-        """Surrounds a call of that method of the network. Only the first call of a run is measured."""
+        """Measures the enclosed call of `method`. Only the first call of a run is measured."""
         is_measured = method in self._work and self._work[method][0] == current_run()
         blocks = {} if is_measured else _blocks_of(network)
         if not any(map(_is_redirected, blocks)):
@@ -63,7 +63,7 @@ def _blocks_of(network: nn.Module) -> dict[nn.Module, str]:
 
 
 def _is_block(path: str, module: nn.Module) -> bool:
-    """The layers in a compiled module are never called either."""
+    """Returns whether to count a module as a whole. Like a redirected block, a compiled one never calls its layers."""
     return _is_redirected(module) or is_compiled(module)
 
 
@@ -92,7 +92,7 @@ def _block(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    """The block's guard compares its layers' attributes, so the meter's are taken off for the length of its call."""
+    """Calls a block and counts its work. The layers' meters are removed meanwhile, since the guard would see them."""
     modules = list(block.named_modules())[1:]
     layers = {name: layer for name, layer in modules if _weights(layer)}
     taken = [(vars(layer), vars(layer).pop(REDIRECT)) for layer in layers.values() if _is_metered(layer)]
@@ -127,7 +127,7 @@ def _resamples(module: nn.Module) -> bool:
 
 
 def _positions(values: list[Any], layers: list[nn.Module]) -> int:
-    """The most pixels or tokens in any of these tensors whose channels fit one of the layers."""
+    """Returns the largest pixel or token count among the tensors whose channels match one of the layers."""
     widths = {width for layer in layers for width in _widths(layer)}
     axes = (1, -1) if any("kernel_size" in vars(layer) for layer in layers) else (-1, 1)
     tensors = [tensor for tensor in _tensors(values) if tensor.ndim > 1 and tensor.numel()]
@@ -142,7 +142,7 @@ def _tensors(values: list[Any]) -> Iterator[Tensor]:
 
 
 def _widths(layer: nn.Module) -> tuple[int, int]:
-    """Input and output channels, or zeros. Declared ones come first, since a weight may be packed or parametrised."""
+    """Returns (in, out) channels, or zeros. Declared sizes take priority, as a weight may be packed or parametrised."""
     if layer._modules.keys() - {"parametrizations"} or isinstance(layer, nn.Embedding):
         return 0, 0
     state, weight = vars(layer), layer._parameters.get("weight")
@@ -154,7 +154,7 @@ def _widths(layer: nn.Module) -> tuple[int, int]:
 
 
 def _weights(layer: nn.Module) -> int:
-    """The multiplications of a linear layer or a convolution for one position, and 0 for any other module."""
+    """Returns the multiply-adds per position of a linear layer or a convolution, and 0 for any other module."""
     state, (inputs, outputs) = vars(layer), _widths(layer)
     kernel = state.get("kernel_size", ())
     return inputs and inputs * outputs * (math.prod(kernel) if isinstance(kernel, tuple) else 1) // state.get(

@@ -1,4 +1,4 @@
-"""The family records of Stable Diffusion's UNet and of its ControlNet, which is built from the same parts."""
+"""The model families of Stable Diffusion's UNet and of its ControlNet, which is built from the same parts."""
 
 from torch import nn
 

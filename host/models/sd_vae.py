@@ -1,4 +1,4 @@
-"""The family record of Stable Diffusion's VAE."""
+"""The model family of Stable Diffusion's VAE."""
 
 from typing import Any
 
@@ -23,7 +23,7 @@ def vae() -> Family:
         return Kind.CONTAINER if contains else Kind.OTHER
 
     def work(network: Any, method: str) -> Work:
-        """The unit is a latent pixel."""
+        """Estimates the work of each layer per latent pixel."""
         resamplers = {sd.Downsample: 1 / 4, sd.Upsample: 4}
         if method == "decode":
             levels = [f"up.{level}" for level in reversed(range(len(getattr(network.decoder, "up", ()))))]
@@ -41,7 +41,10 @@ def vae() -> Family:
 
 
 def is_fused_by_comfyui(network: nn.Module, device: torch.device, dtype: torch.dtype) -> bool:
-    """Newer ComfyUI runs Flux 2's VAE on kernels of its own, whose blocks overwrite their inputs to save memory."""
+    """Returns whether ComfyUI runs this VAE on its own fused kernels, as newer versions do for Flux 2.
+
+    Those blocks overwrite their inputs to save memory.
+    """
     from comfy.ldm.modules.diffusionmodules import model as sd
 
     return any(getattr(part, "fused_norm", False) for part in network.modules()) and sd.fused_norm_served(device, dtype)

@@ -1,4 +1,4 @@
-"""One UNet call that either keeps its deep features or jumps over the blocks that make them.
+"""One DeepCache call of the UNet, which either caches the deep features or skips the blocks that compute them.
 
 The UNet's own forward runs on a proxy, and two ordinary patches shorten its lists of blocks during the call. A skipped
 block therefore costs nothing, and neither do its concatenation, its control residual and its patches.
@@ -15,7 +15,7 @@ _DOWN, _UP = "input_block_patch_after_skip", "output_block_patch"
 
 @dataclass(frozen=True)
 class Features:
-    """What the deep blocks hand to the first output block above them."""
+    """The output of the deep blocks, which the first shallow output block takes."""
 
     hidden: Tensor
     transformer_index: int
@@ -23,7 +23,7 @@ class Features:
 
 class Shortcut:
     def __init__(self, proxy: Any, depth: int, control: Any, kept: dict[Hashable, Features], name: Hashable) -> None:
-        """Input blocks 0 to `depth` always run, and so do the output blocks that take their skips."""
+        """Prepares a call. Input blocks 0 to `depth` always run, as do the output blocks that take their skips."""
         self._depth, self._control, self._kept, self._name = depth, control, kept, name
         self._deep_outputs = len(proxy.output_blocks) - depth - 1
         self._features: Features | None = None
@@ -35,7 +35,7 @@ class Shortcut:
         return self._features is not None
 
     def among(self, patches: dict[str, Any]) -> dict[str, Any]:
-        """Adds our two patches, as the last on the way down and the first on the way up."""
+        """Returns `patches` with our two added: last among the input patches, and first among the output patches."""
         return patches | {_DOWN: [*patches.get(_DOWN, ()), self._down], _UP: [self._up, *patches.get(_UP, ())]}
 
     def _down(self, h: Tensor, options: dict[str, Any]) -> Tensor:
@@ -56,7 +56,7 @@ class Shortcut:
             del residuals[max(0, len(residuals) - count) :]  # The UNet takes them from the end.
 
     def _up(self, h: Tensor, skip: Tensor, options: dict[str, Any]) -> tuple[Tensor, Tensor]:
-        """The features are copied both ways, because patches such as FreeU edit them in place."""
+        """Stores or restores the deep features. Both clone, because patches such as FreeU edit them in place."""
         position = options["block"][1]
         if self._features:
             options["block"] = ("output", position + self._deep_outputs)

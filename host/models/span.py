@@ -1,4 +1,4 @@
-"""A stateless forward for SPAN's re-parameterised convolution, whose own stores its merged weights on every call."""
+"""A stateless forward for SPAN's re-parameterised convolution, whose own forward stores merged weights on each call."""
 
 import sys
 from contextlib import AbstractContextManager, nullcontext

@@ -1,4 +1,4 @@
-"""The hook into an upscale model: a copy of spandrel's descriptor, whose network is hooked."""
+"""Accelerates an upscale model by returning a copy of spandrel's descriptor with a hooked network."""
 
 import copy
 from collections.abc import Iterator
@@ -26,7 +26,7 @@ _TRAINING_ONLY = {"drop_prob"}
 """Attributes that differ between blocks, but have no effect in eval mode, which spandrel enforces on each call."""
 _TILE = 512 * 512
 _ACTIVATIONS_PER_VALUE = 1536
-"""Bytes for each value of a tile and each step of the scale, which is what ComfyUI keeps free."""
+"""The bytes that ComfyUI keeps free per element of a tile and per unit of the scale factor."""
 
 
 @or_stock("Upscaler")

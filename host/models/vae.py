@@ -1,4 +1,4 @@
-"""The hook into the VAE: a copy of it whose network is hooked, and encodes and decodes through a proxy.
+"""Accelerates a VAE by returning a copy with a hooked network, which encodes and decodes through a proxy.
 
 Batching, tiling and the retry after running out of memory stay with ComfyUI.
 """

@@ -1,4 +1,4 @@
-"""The family record of Wan's VAEs, which Qwen-Image and Anima use too. Their blocks edit a list of earlier frames."""
+"""The model family of Wan's VAEs, which Qwen-Image and Anima use too. Their blocks mutate a list of cached frames."""
 
 from typing import Any
 
@@ -51,7 +51,7 @@ def vae() -> Family:
 
 
 class CachingCall(Call):
-    """A block that is passed the last frames of all layers, and a cursor. Its own `slots` become inputs and outputs."""
+    """A block call that takes all layers' frame cache and a cursor. The block's `slots` become inputs and outputs."""
 
     def __init__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], slots: int) -> None:
         x, self._frames, self._cursor = args

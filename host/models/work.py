@@ -1,4 +1,4 @@
-"""Estimates how a model's arithmetic is spread over its layers: a layer's weights times the pixels that it sees."""
+"""Estimates a model's FLOPs per layer, as the layer's weight count times the pixels that it processes."""
 
 import functools
 from collections.abc import Collection, Iterable, Mapping
@@ -16,7 +16,7 @@ def by_layer(
     pixels: float = 1,
     without_pixels: Collection[str] = (),
 ) -> Work:
-    """`path` names the parts of `root` that the picture passes through, in their order, starting at `pixels`.
+    """Returns the work of each layer. `path` names the submodules in execution order, and the input has `pixels`.
 
     A resampler multiplies the pixels for its own layers and for all later ones. Layers whose name contains one of
     `without_pixels` work on an embedding and cost next to nothing.
@@ -39,5 +39,5 @@ def by_layer(
 
 @functools.lru_cache(maxsize=16)
 def _shared(work: Work) -> Work:
-    """Many reports are kept, so those of one model share one table."""
+    """Interns `work`, so that the many stored reports of one model share one table."""
     return work

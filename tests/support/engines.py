@@ -11,7 +11,7 @@ from onediff_comfy.engines.cuda.tunables import CHAIN
 def timings(device, shape, under_fast):
     """Replaces the autotuner, which a CPU cannot run and tests that share a GPU would spoil.
 
-    Our attention, projections and chains win. The two-level kernels and lone fp32 convolutions lose.
+    Our attention, projections and chains are faster. The two-level kernels and lone fp32 convolutions are slower.
     """
     if shape.tunable.operation.__name__.startswith("two_level") or "convolution" in shape.sizes:
         return {"torch": 1.0}
@@ -19,7 +19,7 @@ def timings(device, shape, under_fast):
 
 
 class CudaEngineOnCpu(CudaEngine):
-    """The real passes, weight copies and memory budget, with each kernel's plain torch form and no capture.
+    """The CUDA engine with its real passes, weight copies and budget, but torch references and no captures.
 
     A full graph is launched before it is checked, as a captured one is.
     """
@@ -31,13 +31,13 @@ class CudaEngineOnCpu(CudaEngine):
         self._choices = choice.Choices(device, choice.setting())
 
     def _prefers_ours(self, shape):
-        """Outside pytest, as in the coverage run, fp32 convolutions are taken as on a card where our kernel wins."""
+        """Also prefers our fp32 convolution chains outside pytest, as in the coverage run."""
         return (shape.tunable is CHAIN and choice._timings is not timings) or super()._prefers_ours(shape)
 
     def kernels(self):
         return {}
 
-    def is_captured(self, runner):
+    def is_captured(self, bound):
         return True
 
     def has_fp8(self):

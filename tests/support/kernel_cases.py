@@ -6,7 +6,7 @@ from onediff_comfy.engines.cuda import constants, fused
 
 
 def cases(dtype, device):
-    """Name to (plain function, arguments)."""
+    """Maps each case's name to (reference operation, arguments)."""
     generator = torch.Generator().manual_seed(0)
 
     def draw(*shape, scale=1.0):
@@ -93,10 +93,10 @@ def cases(dtype, device):
         "rows and a vector": (fused.norm_rows, (draw(2, 3, 328), draw(328), draw(328), draw(328), 1e-5)),
         "biased rows": (fused.norm_biased_rows, (draw(2, 3, 1280), draw(1280) + 3, draw(1280), draw(1280), 1e-5)),
         "geglu": (fused.geglu, (draw(2, 3, 2400, scale=3),)),
-        "product and geglu": (fused.linear_geglu, (draw(3, 50, 80), draw(512, 80, scale=0.2), draw(512))),
-        "product and geglu in whole tiles": (fused.linear_geglu, (draw(300, 80), draw(512, 80, scale=0.2), draw(512))),
+        "GEMM and geglu": (fused.linear_geglu, (draw(3, 50, 80), draw(512, 80, scale=0.2), draw(512))),
+        "GEMM and geglu in whole tiles": (fused.linear_geglu, (draw(300, 80), draw(512, 80, scale=0.2), draw(512))),
         "stacked projections": (fused.linears, (draw(2, 9, 32), draw(48, 32, scale=0.2), draw(16, 32, scale=0.2))),
-        "grouped products": grouped(2, 77, 128, width=80, count=3),
+        "grouped GEMM": grouped(2, 77, 128, width=80, count=3),
         "attention": attend(2, 2, 70, 77, 64),
         "attention with odd heads": attend(1, 3, 9, 154, 40),
         "attention on one token": attend(2, 1, 5, 1, 16),
@@ -137,13 +137,13 @@ def cases(dtype, device):
 
 
 def two_level_cases(device, dtype=torch.float16):
-    """For a card of three multiprocessors. Rows and columns end inside a tile."""
+    """Returns the two-level kernels' cases, sized for a GPU of three SMs. M and N end inside a tile."""
     generator = torch.Generator().manual_seed(0)
 
     def draw(*shape, scale=1.0):
         return (torch.randn(shape, generator=generator) * scale).to(device, dtype)
 
-    def product(rows, width, *epilogue):
+    def gemm(rows, width, *epilogue):
         return fused.two_level_linear, (draw(*rows, 192), draw(width, 192, scale=0.1), *epilogue)
 
     def convolved(shape, outputs, size, stride, padding, *epilogue):
@@ -163,13 +163,13 @@ def two_level_cases(device, dtype=torch.float16):
         "frames of a video one by one": video(0, [5], 64, 1, stride=2),
     }
     return (only_bf16 if dtype == torch.bfloat16 else {}) | {
-        "product on rows with gaps": (
+        "GEMM on rows with gaps": (
             fused.two_level_linear,
             (draw(2, 150, 200)[..., 8:136], draw(48, 128), None, None),
         ),
-        "product": product((2, 70), 144, None, None),
-        "product in whole tiles": product((300,), 112, draw(112), None),
-        "product in two bands": product((1100,), 144, draw(144), draw(144, 1100).T),
+        "GEMM": gemm((2, 70), 144, None, None),
+        "GEMM in whole tiles": gemm((300,), 112, draw(112), None),
+        "GEMM in two bands": gemm((1100,), 144, draw(144), draw(144, 1100).T),
         "Q, K and V": (fused.two_level_linears, (draw(2, 70, 64), *(draw(144, 64, scale=0.1) for _ in range(3)))),
         "K and V": (fused.two_level_linears, (draw(130, 128), *(draw(16, 128, scale=0.1) for _ in range(2)))),
         "GEGLU": (fused.two_level_geglu, (draw(300, 128), draw(144, 128, scale=0.1), draw(144))),
@@ -184,7 +184,7 @@ def two_level_cases(device, dtype=torch.float16):
 
 
 def chain_cases(device):
-    """Name to the arguments of `convolve_chain`. Pixels and channels end inside a tile."""
+    """Maps each case's name to arguments for `convolve_chain`. Pixels and channels end inside a tile."""
     generator = torch.Generator().manual_seed(0)
 
     def draw(*shape):
@@ -214,13 +214,13 @@ def chain_cases(device):
 
 
 def fp8_cases(dtype, device):
-    x, weight, bias = cases(dtype, device)["product and geglu"][1]
+    x, weight, bias = cases(dtype, device)["GEMM and geglu"][1]
     gamma, beta = 1 + weight[0], weight[1]
     scale = constants.norm_scale(gamma, beta)
     operands = fused.to_fp8(x, scale), scale, constants.weight_fp8(weight), constants.weight_scale(weight), bias
     return {
         "rows": (fused.norm_rows_fp8, (x, x.flip(0), gamma, beta, 1e-5, scale)),
-        "product": (fused.linear_fp8, (*operands, dtype)),
-        "product and geglu": (fused.linear_geglu_fp8, operands),
+        "GEMM": (fused.linear_fp8, (*operands, dtype)),
+        "GEMM and geglu": (fused.linear_geglu_fp8, operands),
         "quantize": (fused.quantize, (x, x.abs().amax((1, 2)).float())),
     }

@@ -1,4 +1,4 @@
-"""Stands in for the CUDA driver. Each launch still has to find its build in the archive, and to be aligned."""
+"""A fake CUDA driver. Each launch must still find its build in the archive and have aligned arguments."""
 
 import contextlib
 import importlib
@@ -14,7 +14,7 @@ from onediff_comfy.engines.cuda.kernels import launch
 
 
 def imitate(monkeypatch, generation):
-    """The kernels forget the builds that they have loaded, until the test ends."""
+    """Pretends to have a GPU of this compute capability with three SMs, and unloads all builds for the test."""
     for module in [module for name, module in sys.modules.items() if name.startswith(kernels.__name__)]:
         for kernel in filter(lambda value: isinstance(value, launch.Kernel), vars(module).values()):
             monkeypatch.setattr(kernel, "_loaded", {})
@@ -22,7 +22,7 @@ def imitate(monkeypatch, generation):
 
 
 def without_a_driver(monkeypatch, on_launch=lambda *args: None):
-    """After `imitate`. Gives the set to which each launch adds its variant's name."""
+    """Replaces the driver, and returns the set of launched variants. Call `imitate` first."""
     launched, real, build_for = set(), launch.Kernel.__call__, archive.build_for
 
     def call(kernel, grid, *args, **settings):
@@ -38,12 +38,12 @@ def without_a_driver(monkeypatch, on_launch=lambda *args: None):
 
 
 def _multiply(a, b, out_dtype=None):
-    """torch has `out_dtype` only on a GPU."""
+    """Emulates `torch.mm` with `out_dtype`, which torch supports only on a GPU."""
     return a.to(out_dtype).mm(b.to(out_dtype))
 
 
 def make_kernels_runnable(monkeypatch):
-    """Without a GPU, their sources run in Triton's interpreter, as on a Hopper."""
+    """Runs the kernels' sources in Triton's interpreter, as on a Hopper, if there is no GPU."""
     if not torch.cuda.is_available():
         pytest.importorskip("triton")
         imitate(monkeypatch, archive.HOPPER)
@@ -66,7 +66,7 @@ def _interpret(name, grid, args, settings):
 
 @contextlib.contextmanager
 def _kept_inside(args):
-    """A stray read is harmless in the interpreter, but on a GPU it can end the process."""
+    """Asserts that loads and stores stay in bounds. The interpreter tolerates a stray one, but a GPU may not."""
     from triton.runtime.interpreter import InterpreterBuilder
 
     storages = [getattr(arg, "base", arg).untyped_storage() for arg in args if not isinstance(arg, (int, float))]

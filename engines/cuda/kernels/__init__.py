@@ -1,4 +1,4 @@
-"""What launches each fused operation, one a file. The kernels themselves are compiled from `../sources`."""
+"""The launchers of the fused operations, one per file. The kernels themselves are compiled from `../sources`."""
 
 from collections.abc import Callable
 from typing import Any

@@ -1,4 +1,4 @@
-"""An activation, its gating factor and the concatenation after it, in one pass."""
+"""Fuses an activation, its gate multiply and the following concatenation."""
 
 from torch import Tensor
 

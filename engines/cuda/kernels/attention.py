@@ -1,4 +1,4 @@
-"""Launches flash attention, with any number of query heads for each key head and an optional mask over the keys."""
+"""Launches flash attention, with grouped-query attention and an optional key mask."""
 
 import math
 from typing import Any, Literal
@@ -10,14 +10,14 @@ from . import launch
 from .launch import Kernel, cdiv, has_fast_dot, power_of_two, require
 from .long_attention import long_attention
 
-WIDEST_HEAD = 256
+MAX_HEAD_DIM = 256
 FEW_KEYS = 256
-"""Up to this many keys, converting them costs more than fp16 accumulation saves."""
+"""The key count up to which converting K and V costs more than fp16 accumulation saves."""
 
 _TILES = {64: (128, 64, (1, 4), 3), 128: (128, 32, (2, 2), 3), 256: (64, 32, (4, 4), 2)}
-"""By padded head size: a tile's queries and keys, its slices of channels without and with a mask, and the stages."""
+"""Maps a padded head dimension to (queries per tile, keys per tile, `PARTS` unmasked and masked, stages)."""
 _LARGEST_SCORE = {torch.float16: 64.0, torch.bfloat16: 256.0}
-"""In units of log2. A tile with a larger score is computed again, since fp16 resolves such scores too coarsely."""
+"""The largest score, in log2 units, that fp16 resolves well enough. A tile with a larger one is recomputed."""
 _TOKENS = 256
 _prepare_keys, _in_fp16, _in_fp32 = Kernel("prepare_keys"), Kernel("attention_fp16"), Kernel("attention_fp32")
 
@@ -31,33 +31,33 @@ def attention(
     *,
     kernel: Literal["fp16", "fp32", "hopper"] = "fp16",
 ) -> Tensor:
-    (batch, heads, queries, width), (_, key_heads, keys, _) = q.shape, k.shape
-    require(k.shape == v.shape == (batch, key_heads, keys, width) and k.numel() > 0 and heads % key_heads == 0)
+    (batch, heads, queries, head_dim), (_, key_heads, keys, _) = q.shape, k.shape
+    require(k.shape == v.shape == (batch, key_heads, keys, head_dim) and k.numel() > 0 and heads % key_heads == 0)
     if kernel == "hopper":
         require(mask is None)
         return long_attention(q, k, v, scale)
-    require(has_fast_dot(q.dtype) and width <= WIDEST_HEAD and batch * heads < 2**16)
-    out, padded = q.new_empty((batch, queries, heads, width)), padded_head(width)
-    factor = (width**-0.5 if scale is None else scale) * math.log2(math.e)
+    require(has_fast_dot(q.dtype) and head_dim <= MAX_HEAD_DIM and batch * heads < 2**16)
+    out, padded = q.new_empty((batch, queries, heads, head_dim)), padded_head(head_dim)
+    factor = (head_dim**-0.5 if scale is None else scale) * math.log2(math.e)
     query, sources = _with_strides(q), (*_with_strides(k), *_with_strides(v), *_key_mask(mask, k))
     is_retry = kernel == "fp16" and keys > FEW_KEYS
     is_done = _accumulate_in_fp16(query, sources, out, factor) if is_retry else out.view(torch.uint8)
     _in_fp32(
         (cdiv(queries, 64), heads, batch),
-        *query, *sources, out, is_done, int(is_retry), heads, heads // key_heads, queries, keys, width, factor,
+        *query, *sources, out, is_done, int(is_retry), heads, heads // key_heads, queries, keys, head_dim, factor,
         PADDED=padded, QUERIES=64, KEYS=32, num_warps=4, num_stages=2,
     )  # fmt: skip
     return out.transpose(1, 2)
 
 
-def padded_head(width: int) -> int:
-    return max(64, power_of_two(width))
+def padded_head(head_dim: int) -> int:
+    return max(64, power_of_two(head_dim))
 
 
 def _accumulate_in_fp16(query: tuple[Any, ...], sources: tuple[Any, ...], out: Tensor, factor: float) -> Tensor:
-    """Fills `out`, a few heads at a time to bound the scratch memory, and returns which of its rows can be trusted."""
-    (batch, queries, heads, width), (_, key_heads, keys, _) = out.shape, sources[0].shape
-    padded, is_masked = padded_head(width), bool(sources[-1])
+    """Fills `out`, a few heads at a time to bound the scratch memory. Returns a flag for each row that is valid."""
+    (batch, queries, heads, head_dim), (_, key_heads, keys, _) = out.shape, sources[0].shape
+    padded, is_masked = padded_head(head_dim), bool(sources[-1])
     rows, columns, parts, stages = _TILES[padded]
     group, padded_keys, total = heads // key_heads, columns * cdiv(keys, columns), batch * key_heads
     per_head = padded_keys * (2 * padded + 1)
@@ -69,11 +69,11 @@ def _accumulate_in_fp16(query: tuple[Any, ...], sources: tuple[Any, ...], out: T
         count = min(step, total - first)
         _prepare_keys(
             (cdiv(padded_keys, _TOKENS), count, 1),
-            *sources, halves, scales, first, key_heads, keys, padded_keys, width, PADDED=padded, TOKENS=_TOKENS,
+            *sources, halves, scales, first, key_heads, keys, padded_keys, head_dim, PADDED=padded, TOKENS=_TOKENS,
         )  # fmt: skip
         _in_fp16(
             (cdiv(queries, rows), count * group, 1),
-            *query, halves, scales, out, is_done, first * group, heads, group, queries, keys, padded_keys, width,
+            *query, halves, scales, out, is_done, first * group, heads, group, queries, keys, padded_keys, head_dim,
             factor, _LARGEST_SCORE[out.dtype], PADDED=padded, QUERIES=rows, KEYS=columns, PARTS=parts[is_masked],
             MASKED=is_masked, num_warps=4, num_stages=stages,
         )  # fmt: skip
@@ -86,7 +86,7 @@ def _with_strides(x: Tensor) -> tuple[Any, ...]:
 
 
 def _key_mask(mask: Tensor | None, k: Tensor) -> tuple[Tensor, int, int]:
-    """Returns the additive mask, its stride between images, and whether there is one."""
+    """Returns the additive mask, its batch stride, and a flag for whether there is a mask."""
     if mask is None:
         return k, 0, 0
     require(mask.shape in ((1, 1, 1, k.shape[2]), (len(k), 1, 1, k.shape[2])) and mask.dtype in (torch.bool, k.dtype))

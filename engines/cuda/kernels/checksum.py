@@ -1,4 +1,4 @@
-"""Hashes spans of device memory in one launch, which verifies the sources of every weight copy."""
+"""Hashes spans of device memory in one launch, to detect writes to the sources of weight copies."""
 
 import torch
 from torch import Tensor

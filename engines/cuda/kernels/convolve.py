@@ -1,4 +1,4 @@
-"""cuDNN's convolution in channels last, which spares it a transpose on each side."""
+"""Runs cuDNN's convolution in channels last, which avoids a transpose of the input and of the output."""
 
 from typing import Any
 
@@ -15,7 +15,7 @@ def convolve(x: Tensor, weight: Tensor, *geometry: Any) -> Tensor:
 
 
 def _convolve_video(x: Tensor, weight: Tensor, stride: Any, padding: Any, dilation: Any, groups: int) -> Tensor:
-    """A kernel that is one frame deep treats the frames as a batch of images, which cuDNN serves best."""
+    """Convolves a video. With a temporal kernel size of 1, the frames run as a 2D batch, where cuDNN is fastest."""
     if weight.shape[2] > 1 or stride[0] > 1 or padding[0]:
         return F.conv3d(x, pixels(weight), None, stride, padding, dilation, groups)
     frames = convolve(x.transpose(1, 2).flatten(0, 1), weight[:, :, 0], stride[1:], padding[1:], dilation[1:], groups)

@@ -13,14 +13,14 @@ from .launch import Kernel, cdiv, pixels, require
 
 ACTIVATIONS = ("leaky_relu", "silu", "mish", "gelu")
 PLANE = 32
-"""The channels in one plane of a feature map. Only whole planes can be concatenated."""
+"""The channels in one plane of a feature map. Only full planes can be concatenated."""
 
 _ROWS = 128
 _to_half, _prepare, _convolve = Kernel("planes_to_half"), Kernel("prepare_layer"), Kernel("dense_convolve")
 
 
 class _Planes(NamedTuple):
-    """A feature map in fp16, with the scale and the peak of each channel."""
+    """A feature map in fp16, with the scale and the absmax of each channel."""
 
     values: Tensor
     scales: Tensor
@@ -31,14 +31,14 @@ class _Planes(NamedTuple):
 
 
 def convolve_chain(x: Tensor, layers: Sequence[ConvLayer], *, in_half: bool = True) -> list[Tensor]:
-    """With `in_half`, short runs accumulate in fp16, except in a layer that makes the picture itself."""
+    """Runs the chain. `in_half` enables fp16 accumulation per K-tile, except in layers as narrow as the final image."""
     batch, channels, height, width = x.shape
     require(launch.allows_tf32() and launch.has_fast_dot(torch.float16))
     require(0 < batch * height * width << 2 * sum(each.upsamples for each in layers) < 2**26)
     x, outputs = pixels(x), []
     source = _allocate(x, batch * height * width, channels, layers)
     count, planes = batch * height * width, cdiv(channels, PLANE)
-    grid = (min(cdiv(count, _ROWS), cdiv(8 * launch.card().cores, planes)) * planes, 1, 1)
+    grid = (min(cdiv(count, _ROWS), cdiv(8 * launch.card().sms, planes)) * planes, 1, 1)
     for stores in (False, True):
         _to_half(grid, x, *source, count * PLANE, count, channels, STORES=stores)
     last_reads = {index: number for number, layer in enumerate(layers, 1) for _, index in layer.residuals}
@@ -66,7 +66,7 @@ def convolve_chain(x: Tensor, layers: Sequence[ConvLayer], *, in_half: bool = Tr
 
 
 def _allocate(x: Tensor, count: int, channels: int, readers: Sequence[ConvLayer]) -> _Planes:
-    """Leaves room for the outputs that the next layers will concatenate to these channels."""
+    """Allocates a feature map, with room for the outputs that the next layers will concatenate to it."""
     planes = cdiv(channels + sum(len(each.weight) for each in takewhile(lambda each: each.joins, readers)), PLANE)
     return _Planes(x.new_empty((planes, count, PLANE), dtype=torch.float16), *x.new_zeros((2, planes * PLANE)).unbind())
 

@@ -1,4 +1,4 @@
-"""One half of each row times the exact GELU of the other."""
+"""GEGLU: the first half of each row times the exact GELU of the second."""
 
 from torch import Tensor
 

@@ -33,7 +33,7 @@ def produce_weight(layer: nn.Module, request: Constant) -> list[Tensor]:
 
 
 def dequantize(data: Tensor, kind: str, dtype: torch.dtype) -> Tensor:
-    """The values of the blocks in `data`, as a vector."""
+    """Returns the dequantised values of the GGUF blocks in `data`, as a vector."""
     values, nbytes = gguf.BLOCK_SIZES[kind]
     data = data.contiguous().view(torch.uint8)
     out = data.new_empty(data.numel() // nbytes * values, dtype=dtype)
@@ -46,7 +46,7 @@ def dequantize(data: Tensor, kind: str, dtype: torch.dtype) -> Tensor:
 
 
 def _add_loras(weight: Tensor, loras: list[gguf.Lora]) -> None:
-    """Several LoRAs are joined along their rank, so that the weight is read and written once."""
+    """Adds LoRAs to `weight` in place. They are concatenated along their rank, so that one pass suffices."""
     up, down, scale, offset = loras[0]
     if len(loras) > 1:
         up = torch.cat([lora.up.float() * lora.scale for lora in loras], 1)

@@ -1,4 +1,4 @@
-"""Many products of one short input in one launch, reading each weight where it lies.
+"""A grouped GEMM: multiplies one short input by many weights in one launch, without copying the weights.
 
 A transformer's cross-attention keys and values then cost little more than reading their weights once, so they are
 computed on every call and there is no cache of them to go stale.
@@ -10,22 +10,22 @@ from torch import Tensor
 
 from .launch import Kernel, accumulates_in_half, cdiv, has_fast_dot, require
 
-_ROWS, _COLUMNS, _DEPTH = 64, 128, 64
-_FEW_ROWS = 1024
+_BLOCK_M, _BLOCK_N, _BLOCK_K = 64, 128, 64
+_MAX_M = 1024
 _grouped_linear = Kernel("grouped_linear")
 
 
 def grouped_linear(x: Tensor, addresses: Tensor, *weights: Tensor) -> Sequence[Tensor]:
-    width, depth = weights[0].shape
+    n, k = weights[0].shape
     require(has_fast_dot(x.dtype) and not accumulates_in_half(x.dtype))
-    require(depth % _DEPTH == 0 and width * depth < 2**31)
+    require(k % _BLOCK_K == 0 and n * k < 2**31)
     require(all(weight.is_contiguous() and weight.data_ptr() % 16 == 0 for weight in weights))
-    rows = x.numel() // depth
-    require(x.shape[-1] == depth and rows <= _FEW_ROWS)
-    out = x.new_empty((len(weights), *x.shape[:-1], width))
+    m = x.numel() // k
+    require(x.shape[-1] == k and m <= _MAX_M)
+    out = x.new_empty((len(weights), *x.shape[:-1], n))
     _grouped_linear(
-        (cdiv(rows, _ROWS), cdiv(width, _COLUMNS), len(weights)),
-        x.contiguous(), addresses, out, rows, width, depth,
-        ROWS=_ROWS, COLUMNS=_COLUMNS, DEPTH=_DEPTH, num_warps=4, num_stages=3,
+        (cdiv(m, _BLOCK_M), cdiv(n, _BLOCK_N), len(weights)),
+        x.contiguous(), addresses, out, m, n, k,
+        BLOCK_M=_BLOCK_M, BLOCK_N=_BLOCK_N, BLOCK_K=_BLOCK_K, num_warps=4, num_stages=3,
     )  # fmt: skip
     return out.unbind()

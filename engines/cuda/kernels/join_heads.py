@@ -1,6 +1,6 @@
-"""The RMSNorm of each head, the joining of text and image tokens and the rotary embedding, in one pass.
+"""Fuses the per-head RMSNorm, the concatenation of text and image tokens, and RoPE.
 
-The result holds each token's heads side by side, so that attention's result needs no transposing.
+The result is laid out as (batch, tokens, heads, head_dim), so that attention's output needs no transpose.
 """
 
 from collections.abc import Sequence
@@ -10,28 +10,32 @@ from torch import Tensor
 from ..fused import Heads
 from .launch import Kernel, cdiv, power_of_two, require
 
-_HEADS, _WIDEST = 8, 256
+_HEADS, _MAX_HEAD_DIM = 8, 256
 _join_heads = Kernel("join_heads")
 
 
 def join_heads(parts: Sequence[Heads], axis: int, rotations: Tensor | None) -> Tensor:
     views = [part.x.transpose(1, axis) for part in parts]
-    (images, _, heads, width), tokens = views[0].shape, sum(view.shape[1] for view in views)
-    require(all((len(view), *view.shape[2:]) == (images, heads, width) and view.numel() for view in views))
-    require(images < 2**16 and width <= _WIDEST and all(p.gamma is None or p.gamma.shape == (width,) for p in parts))
-    out = views[0].new_empty((images, tokens, heads, width))
+    (images, _, heads, head_dim), tokens = views[0].shape, sum(view.shape[1] for view in views)
+    require(all((len(view), *view.shape[2:]) == (images, heads, head_dim) and view.numel() for view in views))
+    require(
+        images < 2**16
+        and head_dim <= _MAX_HEAD_DIM
+        and all(p.gamma is None or p.gamma.shape == (head_dim,) for p in parts)
+    )
+    out = views[0].new_empty((images, tokens, heads, head_dim))
     table, table_image, first = out, 0, 0
     if rotations is not None:
         table = (rotations if rotations.dtype == out.dtype else rotations.float()).transpose(1, axis).contiguous()
-        require(len(table) in (1, images) and table.shape[1:] == (tokens, 1, width / 2, 2, 2))
-        table_image = 2 * tokens * width if len(table) > 1 else 0
+        require(len(table) in (1, images) and table.shape[1:] == (tokens, 1, head_dim / 2, 2, 2))
+        table_image = 2 * tokens * head_dim if len(table) > 1 else 0
     for view, (_, gamma, eps) in zip(views, parts, strict=True):
         x = view if view.stride(3) == 1 else view.contiguous()
         _join_heads(
             (x.shape[1], cdiv(heads, _HEADS), images),
             x, *x.stride()[:3], x if gamma is None else gamma.contiguous(), int(gamma is not None), float(eps),
-            table, table_image, out, first, tokens, heads, width,
-            ROTATES=rotations is not None, PADDED=max(32, power_of_two(width)), HEADS=_HEADS,
+            table, table_image, out, first, tokens, heads, head_dim,
+            ROTATES=rotations is not None, PADDED=max(32, power_of_two(head_dim)), HEADS=_HEADS,
         )  # fmt: skip
         first += x.shape[1]
     return out.transpose(1, axis)

@@ -1,4 +1,4 @@
-"""Launches a shipped kernel, and tells what the card can run."""
+"""Launches the shipped kernels, and queries the GPU's capabilities."""
 
 import os
 from collections.abc import Sequence
@@ -14,18 +14,18 @@ from ..fused import Unfit
 
 HALF = (torch.float16, torch.bfloat16)
 SCRATCH = 128 << 20
-"""The bytes of activations that a kernel converts to fp16 at a time."""
+"""The maximum bytes of activations that a kernel converts to fp16 at a time."""
 _HALF_TILE_COST = 0.55
 
 
 class Card(NamedTuple):
     generation: int
-    """Its compute capability, such as 86."""
-    cores: int
+    """The compute capability, such as 86."""
+    sms: int
 
 
 class Tiles(NamedTuple):
-    """A tensor that a Hopper's copy engine moves in tiles."""
+    """A tensor that a kernel accesses through a TMA descriptor, on Hopper."""
 
     base: Tensor
     shape: Sequence[int]
@@ -42,31 +42,34 @@ def _card(index: int) -> Card:
     return Card(10 * properties.major + properties.minor, properties.multi_processor_count)
 
 
-def hopper_cores() -> int:
-    """The number of multiprocessors if the card is a Hopper, else 0."""
-    generation, cores = card()
-    return cores if generation == archive.HOPPER else 0
+def hopper_sms() -> int:
+    """Returns the number of SMs if the GPU is a Hopper, else 0."""
+    generation, sms = card()
+    return sms if generation == archive.HOPPER else 0
 
 
 def prefers_half_tiles(half: int, whole: int) -> bool:
-    """Takes the number of each. Half tiles do less for their loads, but leave fewer multiprocessors idle at the end."""
-    cores = card().cores
-    return _HALF_TILE_COST * cdiv(half, cores) < cdiv(whole, cores)
+    """Returns whether `half` half-width tiles would finish sooner than `whole` full-width tiles.
+
+    Half-width tiles have a lower arithmetic intensity, but leave fewer SMs idle in the last wave.
+    """
+    sms = card().sms
+    return _HALF_TILE_COST * cdiv(half, sms) < cdiv(whole, sms)
 
 
 def has_fast_dot(dtype: torch.dtype) -> bool:
-    """Before Ampere, Triton's products leave the tensor cores idle, so the libraries' are used."""
+    """Returns whether `tl.dot` uses tensor cores for this dtype. Before Ampere it does not, so library GEMMs run."""
     return dtype in HALF and card().generation >= 80
 
 
 def allows_tf32() -> bool:
-    """Whether the settings let cuDNN round the operands of an fp32 convolution to 11 bits."""
+    """Returns whether the settings let cuDNN run fp32 convolutions in TF32, which has 11 significant bits."""
     cudnn = torch.backends.cudnn
     return cudnn.enabled and cudnn.allow_tf32 and os.environ.get("NVIDIA_TF32_OVERRIDE") != "0"
 
 
 def accumulates_in_half(dtype: torch.dtype) -> bool:
-    """ComfyUI's `--fast` lets cuBLAS sum in fp16, which on an RTX card is twice as fast as our kernels' fp32."""
+    """Returns whether cuBLAS may use fp16 accumulation (ComfyUI's `--fast`), twice as fast as fp32 on RTX cards."""
     return dtype == torch.float16 and getattr(torch.backends.cuda.matmul, "allow_fp16_accumulation", False)
 
 
@@ -80,7 +83,7 @@ class Kernel:
         self._loaded: dict[tuple[Any, ...], _Loaded] = {}
 
     def __call__(self, grid: tuple[int, int, int], *args: Any, **settings: Any) -> None:
-        """`settings` and the tensors' types choose the variant. Raises `Unfit` for empty or unaligned arguments."""
+        """Launches the variant for `settings` and the dtypes. Raises `Unfit` for empty or unaligned arguments."""
         values, dtypes, bits = list(args), [], 0
         for position, arg in enumerate(args):
             if (kind := type(arg)) is not int and kind is not float:
@@ -119,12 +122,12 @@ def power_of_two(n: int) -> int:
 
 
 def pixels(x: Tensor) -> Tensor:
-    """`x` in channels last, which the image kernels index as rows of channels."""
+    """Returns `x` in channels last, which the image kernels index as rows of channels."""
     return x.contiguous(memory_format=CHANNELS_LAST[x.ndim])
 
 
 def rows_of(x: Tensor) -> tuple[Tensor, int, int]:
-    """`x` as images of tokens whose channels lie side by side, with the strides of an image and of a token."""
+    """Returns `x` as (batch, tokens, channels) with contiguous channels, and its batch and token strides."""
     x = x if x.ndim == 3 else x.flatten(1, -2)
     x = x if x.stride(2) == 1 else x.contiguous()
     return x, x.stride(0), x.stride(1)

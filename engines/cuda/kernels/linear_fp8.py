@@ -1,4 +1,4 @@
-"""cuBLAS's fp8 product, with one scale a tensor, which it applies for free."""
+"""cuBLAS's fp8 GEMM with per-tensor scales, which it applies at no cost."""
 
 import torch
 from torch import Tensor
@@ -11,5 +11,5 @@ def linear_fp8(
 ) -> Tensor:
     require(x.is_cuda)
     rows = x.reshape(-1, x.shape[-1])
-    product = torch._scaled_mm(rows, weight.T, x_scale, weight_scale, bias, out_dtype=dtype, use_fast_accum=True)
-    return product.view(*x.shape[:-1], -1)
+    gemm = torch._scaled_mm(rows, weight.T, x_scale, weight_scale, bias, out_dtype=dtype, use_fast_accum=True)
+    return gemm.view(*x.shape[:-1], -1)

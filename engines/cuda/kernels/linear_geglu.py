@@ -1,6 +1,6 @@
-"""The feed-forward's first product with GEGLU in its epilogue, so the doubled width never reaches memory.
+"""The feed-forward's first GEMM with a GEGLU epilogue, so that the 2N-column intermediate never reaches memory.
 
-Only Hopper's tensor copy engine keeps our product level with cuBLAS. Other cards use cuBLAS and `geglu`.
+Our GEMM matches cuBLAS only with Hopper's TMA. Other GPUs use cuBLAS followed by `geglu`.
 """
 
 import math
@@ -15,7 +15,7 @@ from .geglu import geglu
 from .launch import HALF, Kernel, Tiles, cdiv
 from .linear_fp8 import linear_fp8
 
-_ROWS, _COLUMNS, _DEPTH_BYTES, _BAND = 128, 128, 128, 16
+_BLOCK_M, _BLOCK_N, _BLOCK_K_BYTES, _BAND = 128, 128, 128, 16
 _linear_geglu = Kernel("linear_geglu")
 
 
@@ -38,25 +38,25 @@ def linear_geglu_fp8(
 def _fits(x: Tensor, weight: Tensor, bias: Tensor) -> bool:
     aligned = all(number % 16 == 0 for number in (weight.shape[1], x.data_ptr(), weight.data_ptr()))
     aligned &= x.shape[-1] == weight.shape[1]
-    return aligned and len(weight) % (2 * _COLUMNS) == 0 and bias.dtype in HALF and launch.hopper_cores() > 0
+    return aligned and len(weight) % (2 * _BLOCK_N) == 0 and bias.dtype in HALF and launch.hopper_sms() > 0
 
 
 def _launch(x: Tensor, weight: Tensor, bias: Tensor, x_scale: Tensor, weight_scale: Tensor) -> tuple[Tensor, Tensor]:
-    width, depth = weight.shape[0] // 2, weight.shape[1]
-    rows, step, scaled = x.numel() // depth, _DEPTH_BYTES // x.element_size(), x.dtype == FP8
-    cores, tiles = launch.hopper_cores(), cdiv(rows, _ROWS) * (width // _COLUMNS)
+    n, k = weight.shape[0] // 2, weight.shape[1]
+    m, block_k, scaled = x.numel() // k, _BLOCK_K_BYTES // x.element_size(), x.dtype == FP8
+    sms, tiles = launch.hopper_sms(), cdiv(m, _BLOCK_M) * (n // _BLOCK_N)
     halved = not scaled and launch.prefers_half_tiles(2 * tiles, tiles)
-    columns, stages = (_COLUMNS // 2, 5) if halved else (_COLUMNS, 3 if scaled else 4)
-    programs = min(cores, tiles * _COLUMNS // columns)
-    out = bias.new_empty((*x.shape[:-1], width))
+    block_n, stages = (_BLOCK_N // 2, 5) if halved else (_BLOCK_N, 3 if scaled else 4)
+    programs = min(sms, tiles * _BLOCK_N // block_n)
+    out = bias.new_empty((*x.shape[:-1], n))
     peaks = bias.new_empty(programs, dtype=torch.float32) if scaled else bias
     _linear_geglu(
         (programs, 1, 1),
-        Tiles(x, (rows, depth), (depth, 1)),
-        Tiles(weight, (2, width, depth), (width * depth, depth, 1)),
+        Tiles(x, (m, k), (k, 1)),
+        Tiles(weight, (2, n, k), (n * k, k, 1)),
         bias.contiguous(),
-        Tiles(out, (rows, width), (width, 1)),
-        x_scale, weight_scale, peaks, rows, width, depth,
-        ROWS=_ROWS, COLUMNS=columns, DEPTH=step, BAND=_BAND, SCALED=scaled, num_warps=8, num_stages=stages,
+        Tiles(out, (m, n), (n, 1)),
+        x_scale, weight_scale, peaks, m, n, k,
+        BLOCK_M=_BLOCK_M, BLOCK_N=block_n, BLOCK_K=block_k, BAND=_BAND, SCALED=scaled, num_warps=8, num_stages=stages,
     )  # fmt: skip
     return out, peaks

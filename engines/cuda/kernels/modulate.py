@@ -1,4 +1,4 @@
-"""A gated residual sum and the modulated norm after it, in one pass over each token."""
+"""Fuses a gated residual add and the following modulated norm (adaLN)."""
 
 import math
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ from torch import Tensor
 from ..fused import Modulation, Update
 from .launch import Kernel, power_of_two, require, rows_of
 
-_WIDEST = 8192
+_MAX_CHANNELS = 8192
 _modulate = Kernel("modulate")
 
 
@@ -16,7 +16,7 @@ def modulate(
     x: Tensor, update: Update | None, modulation: Modulation | None, out: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
     images, tokens, width = len(x), math.prod(x.shape[1:-1]), x.shape[-1]
-    require(width <= _WIDEST and images < 2**16 and x.numel() > 0 and (not update or update.x.shape == x.shape))
+    require(width <= _MAX_CHANNELS and images < 2**16 and x.numel() > 0 and (not update or update.x.shape == x.shape))
 
     def per_image(vector: Tensor | None) -> tuple[Tensor, int]:
         if vector is None:
@@ -45,7 +45,7 @@ def modulate(
 
 
 def modulate_slices(x: Tensor, slices: Sequence[tuple[slice, Update | None, Modulation | None]]) -> Tensor:
-    """It takes slices that cover each row once."""
+    """Launches `modulate` once per slice. The slices must cover each row exactly once."""
     spans = sorted(rows.indices(len(x)) for rows, *_ in slices)
     require(all(start <= stop and step == 1 for start, stop, step in spans))
     require([start for start, *_ in spans] + [len(x)] == [0] + [stop for _, stop, _ in spans])

@@ -1,11 +1,11 @@
-"""A norm over each pixel's channels, in channels last, with the bias before it and the SiLU after it."""
+"""Fuses a bias add, a norm over each pixel's channels and a SiLU, in channels last."""
 
 import torch
 from torch import Tensor
 
 from .launch import Kernel, cdiv, pixels, power_of_two, require
 
-_TILE, _WIDEST = 4096, 2048
+_TILE, _MAX_CHANNELS = 4096, 2048
 _norm_channels = Kernel("norm_channels")
 
 
@@ -20,9 +20,9 @@ def norm_pixels(x: Tensor, bias: Tensor | None, eps: float, silu: bool) -> Tenso
 def _norm(
     x: Tensor, bias: Tensor | None, gamma: Tensor | None, silu: bool, factor: float, added: float, least: float
 ) -> Tensor:
-    """A pixel's length is the root of its squares and `added`, and no less than `least`."""
+    """Launches the norm, which divides each pixel by `max(sqrt(sum(x**2) + added), least)`."""
     channels = x.shape[1]
-    require(channels <= _WIDEST and all(each is None or each.numel() == channels for each in (bias, gamma)))
+    require(channels <= _MAX_CHANNELS and all(each is None or each.numel() == channels for each in (bias, gamma)))
     x, rows, columns = pixels(x), x.numel() // channels, max(32, power_of_two(channels))
     out = torch.empty_like(x)
     _norm_channels(

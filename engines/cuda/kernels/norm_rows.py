@@ -1,4 +1,4 @@
-"""A residual sum and its LayerNorm in one pass."""
+"""Fuses a residual add and LayerNorm."""
 
 import torch
 from torch import Tensor
@@ -6,7 +6,7 @@ from torch import Tensor
 from ..fused import FP8
 from .launch import Kernel, cdiv, power_of_two, require
 
-_WIDEST = 8192
+_MAX_CHANNELS = 8192
 _norm_rows = Kernel("norm_rows")
 
 
@@ -26,9 +26,9 @@ def norm_biased_rows(x: Tensor, bias: Tensor, gamma: Tensor, beta: Tensor, eps: 
 def _launch(
     x: Tensor, residual: Tensor | None, gamma: Tensor, beta: Tensor, eps: float, total: Tensor, fp8_scale: Tensor | None
 ) -> Tensor:
-    """The sum is not stored if `total` is `x`."""
+    """Returns the LayerNorm of `x + residual`, and stores that sum in `total` unless `total` is `x`."""
     width, added = x.shape[-1], x if residual is None else residual.contiguous()
-    require(len(gamma) == width <= _WIDEST and added.shape in (x.shape, gamma.shape))
+    require(len(gamma) == width <= _MAX_CHANNELS and added.shape in (x.shape, gamma.shape))
     out = torch.empty_like(x, dtype=x.dtype if fp8_scale is None else FP8)
     padded = max(256, power_of_two(cdiv(4 * width, 5)))
     _norm_rows(

@@ -1,6 +1,6 @@
 """Converts bf16 operands to fp16 in scratch memory, with power-of-two scales.
 
-Activations are scaled to below 128 and weights to below 2, so that a run of 64 terms cannot overflow fp16.
+Activations are scaled to below 128 and weights to below 2, so that a K-tile of 64 terms cannot overflow fp16.
 """
 
 from collections.abc import Sequence
@@ -33,15 +33,15 @@ def weights_to_half(weights: Sequence[Tensor]) -> tuple[Sequence[Tensor], Tensor
 
 
 def peaks_of(parts: Sequence[Tensor]) -> Tensor:
-    """Returns numbers whose maximum is the largest finite magnitude in these dense tensors."""
-    peaks = parts[0].new_empty((len(parts), 8 * launch.card().cores), dtype=torch.float32)
+    """Returns partial maxima whose maximum is the largest finite magnitude in these dense tensors."""
+    peaks = parts[0].new_empty((len(parts), 8 * launch.card().sms), dtype=torch.float32)
     for part, peak in zip(parts, peaks.unbind(), strict=True):
         _peaks_of((len(peak), 1, 1), part, peak, part.numel(), BLOCK=4096)
     return peaks
 
 
 def images_to_half(blank: int, parts: Sequence[Tensor], peaks: Tensor) -> tuple[Tensor, Tensor]:
-    """Returns `blank` images of zeros followed by the parts' images in fp16, and their one scale."""
+    """Returns `blank` zero images followed by the parts' images in fp16, and their shared scale."""
     counts, size = [blank, *map(len, parts)], parts[0][0].numel()
     out, scale = peaks.new_empty((sum(counts), *parts[0].shape[1:]), dtype=torch.float16), peaks.new_empty(1)
     zeros, *places = out.split(counts)

@@ -1,8 +1,8 @@
 """Launches GEMMs and convolutions at a GeForce's full tensor rate, with the bias and the residual in their epilogue.
 
 bf16 operands are converted to fp16 a band of rows at a time, which bounds the scratch memory.
-A call with too few tiles to fill the card is left to the library, which can split a sum between SMs.
-Tiles have 64 columns, so that several share an SM. With `wide` they may have 128, which loads a third less.
+A call with too few tiles to fill the GPU is left to the library, which can use split-K.
+BLOCK_N is 64, so that several programs share an SM. With `wide` it may be 128, which loads a third less.
 """
 
 import math
@@ -17,9 +17,9 @@ from .launch import Kernel, cdiv, pixels, require
 from .to_half import images_to_half, input_to_half, peaks_of, weights_to_half
 
 RUN, SHORT_RUN = 64, 32
-"""The terms that are accumulated in fp16. Input channels must be a multiple of it; bf16 convolutions have both."""
+"""K-tile sizes: the terms accumulated in fp16. K must be a multiple of one. Only bf16 convolutions have both."""
 
-_ROWS, _FEWEST_LINES = 128, 8
+_BLOCK_M, _MIN_LINES = 128, 8
 _linear, _convolve = Kernel("two_level_linear"), Kernel("two_level_convolve")
 
 
@@ -35,20 +35,20 @@ def two_level_linear(
     shape = (*x.shape[:-1], len(weight))
     require(residual is None or residual.shape == shape)
     out = out if out is not None and out.is_contiguous() else x.new_empty(shape)
-    return _multiply(x, [weight], bias, residual, out, geglu=False, wide=wide)
+    return _gemm(x, [weight], bias, residual, out, geglu=False, wide=wide)
 
 
 def two_level_linears(x: Tensor, *weights: Tensor, wide: bool = False) -> Sequence[Tensor]:
     out = x.new_empty((len(weights), *x.shape[:-1], len(weights[0])))
-    return _multiply(x, weights, None, None, out, geglu=False, wide=wide).unbind()
+    return _gemm(x, weights, None, None, out, geglu=False, wide=wide).unbind()
 
 
 def two_level_geglu(x: Tensor, weight: Tensor, bias: Tensor, *, wide: bool = False) -> Tensor:
     require(len(weight) % 2 == 0)
-    return _multiply(x, [weight], bias, None, x.new_empty((*x.shape[:-1], len(weight) // 2)), geglu=True, wide=wide)
+    return _gemm(x, [weight], bias, None, x.new_empty((*x.shape[:-1], len(weight) // 2)), geglu=True, wide=wide)
 
 
-def _multiply(
+def _gemm(
     x: Tensor,
     weights: Sequence[Tensor],
     bias: Tensor | None,
@@ -58,31 +58,35 @@ def _multiply(
     geglu: bool,
     wide: bool,
 ) -> Tensor:
-    (columns, depth), rows, width = weights[0].shape, math.prod(x.shape[:-1]), out.shape[-1]
-    require(x.shape[-1] == depth and depth % RUN == 0 and max(rows, columns * depth) < 2**30)
-    require(len(weights) <= 3 and all(weight.shape == (columns, depth) for weight in weights))
-    require(bias is None or bias.shape == (columns,))
-    tile, parts = _tile_width(rows, columns, wide, len(weights)), len(weights)
-    x, weights = x.reshape(rows, depth), [weight.contiguous() for weight in weights]
+    (n, k), m, out_features = weights[0].shape, math.prod(x.shape[:-1]), out.shape[-1]
+    require(x.shape[-1] == k and k % RUN == 0 and max(m, n * k) < 2**30)
+    require(len(weights) <= 3 and all(weight.shape == (n, k) for weight in weights))
+    require(bias is None or bias.shape == (n,))
+    block_n, parts = _block_n(m, n, wide, len(weights)), len(weights)
+    x, weights = x.reshape(m, k), [weight.contiguous() for weight in weights]
     x = x if x.stride(1) == 1 else x.contiguous()
     flags = int(bias is not None), int(residual is not None)
     bias, residual = (out if each is None else each.contiguous() for each in (bias, residual))
 
     def multiply(x: Tensor, x_scales: Tensor, residual: Tensor, result: Tensor) -> None:
         _linear(
-            (cdiv(len(x), _ROWS) * cdiv(columns, tile) * parts, 1, 1),
+            (cdiv(len(x), _BLOCK_M) * cdiv(n, block_n) * parts, 1, 1),
             x, x_scales, *weights, *[x] * (3 - parts), scales, bias, residual, result,
-            x.stride(0), rows * width, len(x), width, depth, parts, *flags,
-            COLUMNS=tile, GEGLU=geglu, num_warps=tile // 16, num_stages=3,
+            x.stride(0), m * out_features, len(x), out_features, k, parts, *flags,
+            BLOCK_N=block_n, GEGLU=geglu, num_warps=block_n // 16, num_stages=3,
         )  # fmt: skip
 
     if x.dtype == torch.float16:
         multiply(x, scales := out.view(torch.float32), residual, out)
         return out
     weights, scales = weights_to_half(weights)
-    step = _ROWS * cdiv(rows, _ROWS * cdiv(x.nbytes, launch.SCRATCH))
-    for first in range(0, rows, step):
-        multiply(*input_to_half(x[first : first + step]), residual.view(-1, width)[first:], out.view(-1, width)[first:])
+    step = _BLOCK_M * cdiv(m, _BLOCK_M * cdiv(x.nbytes, launch.SCRATCH))
+    for first in range(0, m, step):
+        multiply(
+            *input_to_half(x[first : first + step]),
+            residual.view(-1, out_features)[first:],
+            out.view(-1, out_features)[first:],
+        )
     return out
 
 
@@ -98,7 +102,7 @@ def two_level_convolve(
     *,
     wide: bool = False,
 ) -> Tensor:
-    """`out` is in channels last."""
+    """Launches a 2D convolution with its epilogue. `out`, if given, must be channels last."""
     images, weight = pixels(x).movedim(1, -1), weight.movedim(1, -1)[:, None]
     residual, target = (each if each is None else each.movedim(1, -1) for each in (residual, out))
     result = _convolve_images(0, [images], weight, stride, padding, bias, residual, residual_bias, target, wide)
@@ -127,7 +131,7 @@ def _convolve_images(
     out: Tensor | None,
     wide: bool,
 ) -> Tensor:
-    """All tensors have their channels on the last axis. The weight's second axis spans consecutive images."""
+    """Convolves NHWC images. The weight's second axis spans consecutive images, which makes a 3D convolution."""
     (height, width, channels), (outputs, frames, size) = parts[0].shape[1:], weight.shape[:3]
     out_height, out_width = ((side + 2 * padding - size) // stride + 1 for side in (height, width))
     count, is_converted = blank + sum(map(len, parts)), weight.dtype == torch.bfloat16
@@ -138,7 +142,7 @@ def _convolve_images(
     require(max(math.prod(shape[:3]), weight.numel(), frames * height * width * channels) < 2**30)
     require(residual is None or residual.shape == shape)
     require(all(each is None or each.shape == (outputs,) for each in (bias, residual_bias)))
-    tile, out = _tile_width(math.prod(shape[:3]), outputs, wide), weight.new_empty(shape) if out is None else out
+    block_n, out = _block_n(math.prod(shape[:3]), outputs, wide), weight.new_empty(shape) if out is None else out
     flags = [int(each is not None) for each in (bias, residual, residual_bias)]
     bias, residual, residual_bias = (out if x is None else x.contiguous() for x in (bias, residual, residual_bias))
     weight, one_run = weight.contiguous(), launch.accumulates_in_half(out.dtype)
@@ -146,17 +150,17 @@ def _convolve_images(
     def convolve(x: Tensor, scale: Tensor, residual: Tensor, result: Tensor, above: int) -> None:
         rows = math.prod(result.shape[:3])
         _convolve(
-            (cdiv(rows, _ROWS) * cdiv(outputs, tile), 1, 1),
+            (cdiv(rows, _BLOCK_M) * cdiv(outputs, block_n), 1, 1),
             x, scale, weight, scales, bias, residual, residual_bias, result, rows, outputs, channels, x.shape[1],
             width, result.shape[1], out_height, out_width, frames, size, stride, above, padding, *flags,
-            COLUMNS=tile, RUN=run, ONE_RUN=one_run, num_warps=tile // 16, num_stages=3,
+            BLOCK_N=block_n, RUN=run, ONE_RUN=one_run, num_warps=block_n // 16, num_stages=3,
         )  # fmt: skip
 
     if not is_converted:
         convolve(parts[0], scales := out.view(torch.float32), residual, out, padding)
         return out
     ((weight,), scales), peaks = weights_to_half([weight.flatten(1)]), peaks_of(parts)
-    step = max(_FEWEST_LINES, cdiv(out_height, cdiv(2 * count * height * width * channels, launch.SCRATCH)))
+    step = max(_MIN_LINES, cdiv(out_height, cdiv(2 * count * height * width * channels, launch.SCRATCH)))
     for first in range(0, out_height, step):
         top, band = first * stride - padding, slice(first, first + step)
         sources = [part[:, max(0, top) : top + (step - 1) * stride + size] for part in parts]
@@ -164,7 +168,7 @@ def _convolve_images(
     return out
 
 
-def _tile_width(rows: int, columns: int, wide: bool, parts: int = 1) -> int:
-    half, whole = (cdiv(rows, _ROWS) * cdiv(columns, width) * parts for width in (64, 128))
-    require(rows >= _ROWS and half >= launch.card().cores and columns % 16 == 0 and launch.has_fast_dot(torch.float16))
+def _block_n(rows: int, columns: int, wide: bool, parts: int = 1) -> int:
+    half, whole = (cdiv(rows, _BLOCK_M) * cdiv(columns, width) * parts for width in (64, 128))
+    require(rows >= _BLOCK_M and half >= launch.card().sms and columns % 16 == 0 and launch.has_fast_dot(torch.float16))
     return 128 if wide and not launch.prefers_half_tiles(half, whole) else 64

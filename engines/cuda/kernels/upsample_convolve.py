@@ -1,7 +1,7 @@
-"""Nearest-neighbour doubling followed by a 3x3 convolution, in four ninths of the arithmetic.
+"""Fuses 2x nearest-neighbour upsampling into the following 3x3 convolution, at four ninths of the FLOPs.
 
-Each of the four pixels that one pixel becomes sees only 2x2 different pixels. So one 2x2 convolution of the small
-picture, with four times the channels, gives four parts, and the kernel interleaves those and adds the bias:
+Each 3x3 window of the upsampled image covers only 2x2 source pixels. So one 2x2 convolution of the source image, with
+four times the output channels, gives the four sub-pixel phases. The kernel interleaves those and adds the bias:
 
     out[y, x] = parts[y % 2, x % 2][(y + 1) // 2, (x + 1) // 2] + bias
 """

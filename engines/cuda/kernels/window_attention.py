@@ -1,4 +1,4 @@
-"""Launches fp32 window attention, which reads Q, K and V where they lie and never stores the scores."""
+"""Launches fp32 window attention, which reads strided Q, K and V and never materialises the scores."""
 
 import torch
 from torch import Tensor
@@ -6,21 +6,21 @@ from torch import Tensor
 from . import launch
 from .launch import Kernel, cdiv, require
 
-WIDEST_HEAD, _QUERIES = 32, 64
+MAX_HEAD_DIM, _QUERIES = 32, 64
 _window_attention = Kernel("window_attention")
 
 
 def window_attention(q: Tensor, k: Tensor, v: Tensor, scale: float, bias: Tensor, mask: Tensor | None) -> Tensor:
-    (windows, heads, queries, width), keys, masks = q.shape, k.shape[2], 0 if mask is None else mask.shape[1]
-    require(q.dtype == torch.float32 and launch.has_fast_dot(torch.float16) and width <= WIDEST_HEAD)
-    require(k.shape == v.shape == (windows, heads, keys, width) and bias.shape[-3:] == (heads, queries, keys))
+    (windows, heads, queries, head_dim), keys, masks = q.shape, k.shape[2], 0 if mask is None else mask.shape[1]
+    require(q.dtype == torch.float32 and launch.has_fast_dot(torch.float16) and head_dim <= MAX_HEAD_DIM)
+    require(k.shape == v.shape == (windows, heads, keys, head_dim) and bias.shape[-3:] == (heads, queries, keys))
     require(bias.numel() == heads * queries * keys)
     require(mask is None or (mask.shape == (1, masks, 1, queries, keys) and windows % masks == 0))
-    out, bias = q.new_empty((windows, queries, heads, width)), bias.contiguous()
+    out, bias = q.new_empty((windows, queries, heads, head_dim)), bias.contiguous()
     _window_attention(
         (windows * heads * cdiv(queries, _QUERIES), 1, 1),
         *_with_strides(q), *_with_strides(k), *_with_strides(v), bias, bias if mask is None else mask.contiguous(), out,
-        masks, heads, queries, keys, width, scale, PADDED=WIDEST_HEAD, num_stages=1,
+        masks, heads, queries, keys, head_dim, scale, PADDED=MAX_HEAD_DIM, num_stages=1,
     )  # fmt: skip
     return out.transpose(1, 2)
 

@@ -1,4 +1,4 @@
-"""Fusions. Each looks only at the recorded graph, so it serves any model that has the pattern."""
+"""The fusion passes. Each looks only at the recorded graph, so it applies to any model that has the pattern."""
 
 from functools import partial
 

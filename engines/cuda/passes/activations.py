@@ -1,4 +1,4 @@
-"""Writes an activation over the layer's result that it reads. Together they would set the block's peak of memory."""
+"""Runs an activation in place on a linear layer's output. Holding both would set the block's peak memory."""
 
 from typing import Any
 
@@ -30,7 +30,7 @@ def activate_in_place(graph: fx.Graph) -> None:
 
 
 def _channels(part: Any) -> tuple[fx.Node, range]:
-    """The tensor from whose last axis it was split, and which of its channels it is."""
+    """Returns the tensor that `part` was split from along the last axis, and the range of its channels there."""
     shape, parts = spec(part).shape, part.args[0] if is_call(part, "getitem") else None
     if is_call(parts, "chunk", "split") and len(parts.all_input_nodes) == 1:
         source, _, axis = arguments(parts, "input", size=None, dim=0)

@@ -19,15 +19,15 @@ from .images import convolution, doubled
 from .patterns import on_all_axes, same_shape, same_type, terms
 from .two_level import Wins
 
-_FEWEST_CHANNELS = 16
-"""A narrower input, such as the picture itself, is left to cuDNN."""
+_MIN_CHANNELS = 16
+"""The minimum input channels for our kernel. A narrower input, such as an RGB image, is left to cuDNN."""
 
 
 @dataclass
 class _Link:
     layer: fused.ConvLayer
     nodes: list[fx.Node]
-    """The calls that the layer replaces. The last one gives its result."""
+    """The nodes that the layer replaces. The last one produces its result."""
 
 
 def take_chains(graph: fx.Graph, wins: Wins) -> None:
@@ -52,7 +52,7 @@ def _fits(node: Any) -> bool:
     x, weight, bias, *geometry = convolution(node)
     is_fp32 = spec(node).dtype == torch.float32 and same_type(node, x, weight, bias or weight)
     is_plain = spec(weight).shape[2:] == (3, 3) and all(on_all_axes(each) == 1 for each in geometry)
-    return is_fp32 and is_plain and len(spec(x).shape) == 4 and spec(weight).shape[1] >= _FEWEST_CHANNELS
+    return is_fp32 and is_plain and len(spec(x).shape) == 4 and spec(weight).shape[1] >= _MIN_CHANNELS
 
 
 def _longest_chain(first: fx.Node) -> tuple[fx.Node, list[_Link]]:

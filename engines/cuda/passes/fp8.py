@@ -1,7 +1,7 @@
-"""Lossy: runs large products in fp8, where the kernel before them can write fp8 at no cost.
+"""Lossy: runs large GEMMs in fp8, where the preceding kernel can write fp8 at no cost.
 
-Those are the products after a LayerNorm, whose output has a known bound, and the one after GEGLU, whose kernel notes
-its peak. It runs after the exact fusions.
+Those are the GEMMs after a LayerNorm, whose output has a known bound, and the one after GEGLU, whose kernel records
+its absmax. This pass runs after the exact fusions.
 """
 
 import math
@@ -20,13 +20,13 @@ from .. import constants, fused
 @dataclass(frozen=True)
 class Selection:
     percentage: int
-    """The share of a block's eligible products, the densest first."""
+    """The percentage of a block's eligible GEMMs to convert, in order of decreasing arithmetic intensity."""
     density: int
-    """The fewest floating-point operations for each value read or written."""
+    """The minimum arithmetic intensity, in FLOPs per element read or written."""
 
 
 def quantize(graph: fx.Graph, selection: Selection) -> int:
-    """Gives the number of products that now run in fp8."""
+    """Converts the selected GEMMs to fp8, and returns how many were converted."""
     densities = {node: _density(node) for node in calls(graph, "linear", "linears", "linear_geglu")}
     eligible = sorted((n for n, d in densities.items() if d and d >= selection.density), key=lambda n: -densities[n])
     chosen = set(eligible[: math.ceil(len(eligible) * selection.percentage / 100)])
@@ -34,7 +34,7 @@ def quantize(graph: fx.Graph, selection: Selection) -> int:
 
 
 def _operands(node: fx.Node) -> tuple[Any, list[Any], Any]:
-    """The input, the weights and the bias."""
+    """Returns a GEMM node's input, weights and bias."""
     if is_call(node, "linears"):
         return node.args[0], list(node.args[1:]), None
     x, weight, bias = arguments(node, "input", "weight", bias=None)
@@ -42,15 +42,15 @@ def _operands(node: fx.Node) -> tuple[Any, list[Any], Any]:
 
 
 def _density(node: fx.Node) -> float:
-    """Zero for a product that cannot run in fp8."""
+    """Returns a GEMM's arithmetic intensity, or 0 if it cannot run in fp8."""
     x, weights, _ = _operands(node)
     if not ((_norm_before(x) or is_private(x, "linear_geglu")) and all(map(is_weight, weights))):
         return 0
-    *leading, depth = spec(x).shape
-    rows, width = math.prod(leading), sum(spec(weight).shape[0] for weight in weights)
-    if depth % 16 or width % 16 or (spec(x).dtype == torch.float32 and spec(x).device.type == "cuda"):
+    *leading, k = spec(x).shape
+    m, n = math.prod(leading), sum(spec(weight).shape[0] for weight in weights)
+    if k % 16 or n % 16 or (spec(x).dtype == torch.float32 and spec(x).device.type == "cuda"):
         return 0
-    return 2 * rows * width * depth / (rows * depth + width * depth + rows * width)
+    return 2 * m * n * k / (m * k + n * k + m * n)
 
 
 def _norm_before(x: fx.Node) -> Any:
@@ -74,8 +74,8 @@ def _convert(node: fx.Node) -> bool:
     if is_call(node, "linear_geglu"):
         replace(node, operator.getitem, insert(node, fused.linear_geglu_fp8, x, scale, *weight, bias), 0)
     elif is_call(node, "linears"):
-        product = insert(node, fused.linear_fp8, x, scale, *weight, None, dtype)
-        substitute(node, insert(node, torch.split, product, [spec(each).shape[0] for each in weights], -1))
+        gemm = insert(node, fused.linear_fp8, x, scale, *weight, None, dtype)
+        substitute(node, insert(node, torch.split, gemm, [spec(each).shape[0] for each in weights], -1))
     else:
         replace(node, fused.linear_fp8, x, scale, *weight, bias, dtype)
     return True

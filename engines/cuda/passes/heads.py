@@ -1,4 +1,4 @@
-"""Fuses the norms of queries and keys, the joining of text and image tokens, and the rotary embedding."""
+"""Fuses QK-norm, the concatenation of text and image tokens, and RoPE."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -11,12 +11,12 @@ from ....graph.effects import name_of
 from ....graph.spec import is_tensor, spec
 from .. import fused
 from ..fused import Heads
-from ..kernels.rotate import WIDEST
+from ..kernels.rotate import MAX_HEAD_DIM
 from .patterns import rms_norm_of, same_type
 
 
 def fuse_rotations(graph: fx.Graph) -> None:
-    """comfy-kitchen's rotation stays unless a norm comes before it."""
+    """Fuses RoPE with the per-head norms before it. Without such a norm, comfy-kitchen's RoPE kernel stays."""
     for node, x, rotations in [*_rotated_by_kitchen(graph, "apply_rope"), *_rotated_by_torch(graph)]:
         shape, table = spec(x).shape, spec(rotations).shape
         if len(shape) != 4 or table[3:] != (shape[3] // 2, 2, 2) or not same_type(node, x):
@@ -28,7 +28,7 @@ def fuse_rotations(graph: fx.Graph) -> None:
 
 
 def fuse_other_rotations(graph: fx.Graph) -> None:
-    """comfy-kitchen's rotation after a norm over all the heads, and its own norm with a rotation of halves."""
+    """Fuses comfy-kitchen's RoPE after a norm over all heads, and replaces its fused norm and split-half RoPE."""
     for node, heads, rotations in _rotated_by_kitchen(graph, "apply_rope", "apply_rope_split_half"):
         source: Any = heads.args[0] if is_private(heads, "reshape") and not heads.kwargs else None
         norm = rms_norm_of(source) if is_private(source, "rms_norm") else None
@@ -47,14 +47,17 @@ def fuse_other_rotations(graph: fx.Graph) -> None:
 
 
 def _can_rotate(x: fx.Node, rotations: fx.Node, count: Any) -> bool:
-    """The kernel must take it, since its plain form is slower than comfy-kitchen. A `count` of 0 is all channels."""
+    """Returns whether the `rotate` kernel supports these shapes. A `count` of 0 means all channels.
+
+    The torch reference is slower than comfy-kitchen, so nothing is fused that the kernel would refuse.
+    """
     shape, table = spec(x).shape, spec(rotations).shape
-    fits = len(shape) == 4 and len(table) == 6 and shape[3] <= WIDEST and shape[3] % 8 == table[3] % 8 == 0
+    fits = len(shape) == 4 and len(table) == 6 and shape[3] <= MAX_HEAD_DIM and shape[3] % 8 == table[3] % 8 == 0
     return fits and table[1] == shape[1] and table[2] in (1, shape[2]) and 2 * table[3] == (count or shape[3])
 
 
 def join_values(graph: fx.Graph) -> None:
-    """Values that meet joined queries get their layout, from a kernel that copies faster than torch's `cat`."""
+    """Concatenates V with `join_heads` too, which gives it the layout of Q and is faster than torch's `cat`."""
     for queries in calls(graph, "join_heads"):
         axis: Any = queries.args[1]
         for values in [other for user in queries.users for other in user.all_input_nodes]:
@@ -63,7 +66,7 @@ def join_values(graph: fx.Graph) -> None:
 
 
 def fuse_head_norms(graph: fx.Graph) -> None:
-    """torch's RMSNorm gives each head a block of threads, most of which it leaves idle."""
+    """Replaces per-head RMSNorms, for which torch launches one mostly idle thread block per head."""
     for node in calls(graph, "rms_norm"):
         if len(spec(node).shape) == 4 and (norm := rms_norm_of(node)):
             axis = 1 if spec(norm[0]).stride[1] > spec(norm[0]).stride[2] else 2
@@ -78,7 +81,7 @@ def _parts(x: fx.Node, axis: int) -> list[Heads]:
 
 
 def _rotated_by_kitchen(graph: fx.Graph, *names: str) -> Iterator[tuple[fx.Node, Any, Any]]:
-    """Each operation has a form for queries and keys, and one for a single tensor."""
+    """Yields (result, input, rotations) for comfy-kitchen's RoPE calls, in their Q-and-K and single-tensor forms."""
     for node in calls(graph, *names, *(name + "1" for name in names)):
         if getattr(node.target, "_qualified_op_name", "").startswith("comfy_kitchen::") and not node.kwargs:
             *inputs, rotations = node.args
@@ -90,7 +93,10 @@ def _rotated_by_kitchen(graph: fx.Graph, *names: str) -> Iterator[tuple[fx.Node,
 
 
 def _rotated_by_torch(graph: fx.Graph) -> Iterator[tuple[fx.Node, Any, Any]]:
-    """The pattern is `addcmul(r[..., 0] * p[..., 0], r[..., 1], p[..., 1])`, where `p` holds the channels in pairs."""
+    """Yields (result, input, rotations) for RoPE that is written in torch.
+
+    The pattern is `addcmul(r[..., 0] * p[..., 0], r[..., 1], p[..., 1])`, where `p` holds the channels in pairs.
+    """
     for node in calls(graph, "addcmul"):
         if node.kwargs or not is_private(first := node.args[0], "mul") or len(node.users) != 1:
             continue
@@ -110,5 +116,5 @@ def _rotated_by_torch(graph: fx.Graph) -> Iterator[tuple[fx.Node, Any, Any]]:
 
 
 def _column(node: Any, index: int) -> Any:
-    """The tensor of which `node` is `[..., index]`."""
+    """Returns `x` if `node` is `x[..., index]`, else None."""
     return node.args[0] if is_call(node, "__getitem__") and node.args[1] == (..., index) else None

@@ -1,4 +1,4 @@
-"""Convolutions in channels last, with their bias folded into whatever comes next."""
+"""Runs convolutions in channels last, and fuses each one's bias into the following operation."""
 
 from typing import Any
 
@@ -62,7 +62,7 @@ def fuse_group_norms(graph: fx.Graph) -> None:
 
 
 def fuse_rectifiers(graph: fx.Graph) -> None:
-    """It comes after the passes that take a bias apart again."""
+    """Fuses a ReLU or leaky ReLU into `add_bias`. This must follow the passes that take `add_bias` apart."""
     for node in calls(graph, "relu", "leaky_relu"):
         x, slope = arguments(node, "input", negative_slope=0.01) if is_call(node, "leaky_relu") else (node.args[0], 0.0)
         if is_private(x, "add_bias") and len(x.args) == 4 and type(slope) is float:
@@ -70,7 +70,7 @@ def fuse_rectifiers(graph: fx.Graph) -> None:
 
 
 def fuse_scaled_residuals(graph: fx.Graph) -> None:
-    """An upscaler's blocks add only a fraction of their result."""
+    """Fuses `gain * (x + bias) + residual`, the scaled residual add in an upscaler's blocks."""
     for node in calls(graph, "add"):
         for scaled, residual in terms(node):
             if not is_private(scaled, "mul") or type(gain := scaled.args[-1]) is not float or scaled is residual:
@@ -98,7 +98,7 @@ def doubled(node: fx.Node) -> fx.Node | None:
 
 
 def with_silu(node: fx.Node) -> fx.Node:
-    """The SiLU that is its only user, or else `node` itself."""
+    """Returns the SiLU that is the only user of `node`, or else `node` itself."""
     user = next(iter(node.users), None)
     return user if len(node.users) == 1 and is_call(user, "silu") else node
 

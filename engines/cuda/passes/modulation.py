@@ -34,7 +34,7 @@ def fuse_modulated_norms(graph: fx.Graph) -> None:
 
 
 def fuse_kitchens_norms(graph: fx.Graph) -> None:
-    """comfy-kitchen's are modulated norms like any other, and the sum before them can then join in."""
+    """Rewrites comfy-kitchen's adaLN calls as `modulate`, so that the preceding residual add can be fused too."""
     for node in calls(graph, "adaln", "rms_adaln"):
         x, scale, shift, eps = arguments(node, "x", "scale", "shift", "eps")
         if same_type(node, x, scale, shift) and _is_per_image(scale, node) and _is_per_image(shift, node):
@@ -52,7 +52,7 @@ def _modulate(node: fx.Node, normal: fx.Node, scale: Any, shift: Any) -> bool:
 
 
 def merge_sums_into_norms(graph: fx.Graph) -> None:
-    """The sum is then made where its norm is, so nothing else may need it earlier."""
+    """Merges a gated residual add into the following norm. That delays the add, so no earlier node may use it."""
     for norm in calls(graph, "modulate"):
         total, update, modulation = norm.args
         if update or not is_call(total, "getitem") or not is_private(summed := total.args[0], "modulate"):
@@ -65,7 +65,7 @@ def merge_sums_into_norms(graph: fx.Graph) -> None:
 
 
 def fuse_slices(graph: fx.Graph) -> None:
-    """A chain of gated sums or of modulations, each written into its own slice of a matrix's rows."""
+    """Fuses a chain of gated adds or of modulations, each of which writes its own slice of a matrix's rows."""
     for write in calls(graph, "with_part"):
         whole, values, take, _, rows = arguments(write, "whole", "values", "take", "part", index=None)
         is_matrix = take is Tensor.__getitem__ and type(rows) is slice and len(spec(write).shape) == 2
@@ -79,7 +79,7 @@ def fuse_slices(graph: fx.Graph) -> None:
 
 
 def _with_slice(whole: Any, rows: slice, term: fx.Node, vector: fx.Node, part: fx.Node) -> tuple[Any, Any] | None:
-    """The arguments that also write `term + vector * part` into these rows. They extend the chain in `whole`."""
+    """Returns `modulate_slices` arguments that extend the chain in `whole` by `rows = term + vector * part`."""
     views = [user for user in whole.users if is_private(user, "__getitem__") and user.args[1] == rows]
     is_spent = len(views) == 1 and len(whole.users) == 2
     chain: Any = whole.args if is_spent and is_call(whole, "modulate_slices") else (whole, [])
@@ -117,7 +117,7 @@ def _kind(node: fx.Node) -> str | None:
 
 
 def _multiply_adds(node: fx.Node) -> list[tuple[Any, Any, Any]]:
-    """Each reading of `node` as a + b * c."""
+    """Returns every (a, b, c) for which `node` is a + b * c."""
     if is_call(node, "addcmul"):
         operands: Any = node.args
         plain = not node.kwargs and len(operands) == 3 and same_type(node, *operands)
@@ -132,13 +132,13 @@ def _without_one(scale: fx.Node) -> tuple[float, fx.Node]:
 
 
 def _is_per_image(vector: fx.Node, tokens: fx.Node) -> bool:
-    """Whether `vector` has one value for each channel of each image."""
+    """Returns whether `vector` has one value per image and channel, which is broadcast over `tokens`."""
     shape, full = spec(vector).shape, spec(tokens).shape
     return len(shape) == len(full) > 2 and shape[-1] == full[-1] and set(shape[1:-1]) == {1}
 
 
 def _norm(node: fx.Node) -> list[Any] | None:
-    """The input, and the first fields of a `Modulation`."""
+    """Returns [input, centred, gamma, eps] if `node` is a norm that `Modulation` can express, else None."""
     if normed := rms_norm_of(node):
         return [normed[0], False, *normed[1:]]
     if is_call(node, "layer_norm"):

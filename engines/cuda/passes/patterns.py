@@ -1,4 +1,4 @@
-"""Tests that several passes share."""
+"""Pattern-matching helpers that several passes share."""
 
 from functools import cache
 from typing import Any
@@ -14,13 +14,13 @@ _FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 
 
 def same_type(node: fx.Node, *others: Any) -> bool:
-    """Whether all are tensors of one floating type. A kernel does no promotion."""
+    """Returns whether all nodes are tensors of one floating dtype. Our kernels do no type promotion."""
     dtype = spec(node).dtype
     return dtype in _FLOATS and all(is_tensor(other) and spec(other).dtype == dtype for other in others)
 
 
 def terms(node: fx.Node) -> list[tuple[fx.Node, fx.Node]]:
-    """Both orders of the operands of a plain sum or product, or nothing if it has options or mixes types."""
+    """Returns both operand orders of a plain add or mul, or nothing if it has options or mixes dtypes."""
     operands: Any = node.args
     if node.kwargs or len(operands) != 2 or not same_type(node, *operands):
         return []
@@ -32,13 +32,13 @@ def same_shape(node: fx.Node, *others: fx.Node) -> bool:
 
 
 def on_all_axes(setting: Any) -> Any:
-    """The value of a setting such as a stride, or None if it differs between the axes."""
+    """Returns the common value of a per-axis setting such as a stride, or None if the axes differ."""
     values = set(setting) if isinstance(setting, (tuple, list)) else {setting}
     return values.pop() if len(values) == 1 else None
 
 
 def rms_norm_of(node: fx.Node) -> tuple[fx.Node, fx.Node, float] | None:
-    """The input, the weight and the epsilon, if `node` is an RMSNorm with a weight over the last axis."""
+    """Returns (input, weight, eps) if `node` is an RMSNorm with a weight over the last axis, else None."""
     if not is_call(node, "rms_norm"):
         return None
     x, shape, gamma, eps = arguments(node, "input", "normalized_shape", weight=None, eps=None)
@@ -49,6 +49,6 @@ def rms_norm_of(node: fx.Node) -> tuple[fx.Node, fx.Node, float] | None:
 
 @cache
 def _default_eps(dtype: torch.dtype) -> float:
-    """Older versions of torch take that of `dtype`, and newer ones that of float32."""
+    """Returns `rms_norm`'s default eps, which is that of `dtype` in older torch and that of fp32 in newer."""
     small = torch.tensor([2**-12], dtype=dtype)
     return float(torch.finfo(torch.float32 if F.rms_norm(small, (1,)) > 0.5 else dtype).eps)

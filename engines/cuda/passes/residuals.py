@@ -1,7 +1,7 @@
-"""Lets cuBLAS add a layer's result to the residual stream in place, which halves what the next norm reads and writes.
+"""Accumulates a linear layer into the residual stream with `addmm_`, which halves the next norm's memory traffic.
 
-torch cannot have it add a bias as well. So the stream lacks the biases so far, and each norm adds their sum as it
-reads. The last norm of a chain stores the whole stream again. This runs after the passes that take these layers.
+`addmm_` cannot add a bias as well. So the stream omits the biases, and each norm adds their running sum as it reads.
+The last norm of a chain stores the complete stream again. This runs after the passes that claim linear layers.
 """
 
 import operator
@@ -27,7 +27,7 @@ class _Link(NamedTuple):
 
 def sum_in_epilogues(graph: fx.Graph) -> None:
     by_end: dict[Any, list[_Link]] = {}
-    """The chains, by their last norms."""
+    """The chains found so far, keyed by their last norm."""
     for norm in calls(graph, "norm_rows"):
         for stream, layer in permutations(arguments(norm, "input", "residual")):
             if stream is None or stream is layer or not _is_plain_layer(layer, stream):
@@ -46,7 +46,7 @@ def sum_in_epilogues(graph: fx.Graph) -> None:
 
 
 def add_linear(stream: Tensor, x: Tensor, weight: Tensor) -> Tensor:
-    """It writes into `stream`, unless another size than the recorded one makes the sum broadcast."""
+    """Adds `x @ weight.T` to `stream` in place, or out of place if the add broadcasts at this size."""
     if stream.shape[:-1] != x.shape[:-1] or not stream.is_contiguous():
         return stream + x @ weight.T
     stream.view(-1, len(weight)).addmm_(x.reshape(-1, x.shape[-1]), weight.T)
@@ -65,7 +65,7 @@ def _is_plain_layer(layer: Any, stream: fx.Node) -> bool:
 
 
 def _is_free_at(norm: fx.Node, stream: fx.Node) -> bool:
-    """Whether `stream` is a layer's new result, and nothing but earlier norms has read it."""
+    """Returns whether `stream` may be overwritten: it is a linear layer's output that only earlier norms read."""
     others = [user for user in stream.users if user is not norm]
     if not (is_call(stream, "linear") and all(is_call(user, "norm_rows") and user < norm for user in others)):
         return False

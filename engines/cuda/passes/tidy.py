@@ -13,9 +13,9 @@ _KEEP_THE_SHAPE = ("with_part", "rms_norm", "layer_norm", "add_bias")
 
 
 def free_layouts(graph: fx.Graph) -> None:
-    """No node writes in place, so strides cannot change a value, and each operation may pick its own.
+    """Drops layout constraints. No node writes in place, so strides cannot change a value.
 
-    Tokens that come in are still made contiguous, or each kernel that reads them would do it again.
+    Token inputs are still made contiguous once, because otherwise each kernel that reads them would do it.
     """
     for node in calls(graph, "contiguous"):
         if (source := node.all_input_nodes[0]).op != "placeholder" or len(spec(node).shape) != 3:
@@ -26,7 +26,7 @@ def free_layouts(graph: fx.Graph) -> None:
 
 
 def take_sizes_early(graph: fx.Graph) -> None:
-    """A tensor that is also asked for its size has two users, so no fusion could absorb it."""
+    """Moves `size` calls to earlier tensors. Such a call is a second user, which would block a fusion."""
     for node in calls(graph, "size"):
         while is_call(source := node.args[0], *_KEEP_THE_SHAPE) and source.args and len(source.users) > 1:
             node.args = (source.args[0], *node.args[1:])
@@ -48,7 +48,7 @@ def drop_neutral_operands(graph: fx.Graph) -> None:
 
 
 def drop_copies(graph: fx.Graph) -> None:
-    """The copy of an intermediate stays, because it may let a larger tensor go."""
+    """Removes no-op copies. The clone of an intermediate stays, because it may let a larger tensor be freed."""
     for node in calls(graph, "clone", "repeat"):
         source = node.all_input_nodes[0]
         clones_an_input = is_call(node, "clone") and source.op == "placeholder"
@@ -58,7 +58,7 @@ def drop_copies(graph: fx.Graph) -> None:
 
 
 def narrow_norms(graph: fx.Graph) -> None:
-    """An RMSNorm between casts to float32 and back needs neither, because every kernel for it sums in float32."""
+    """Removes the casts to fp32 and back around an RMSNorm, because all its kernels accumulate in fp32."""
     for node in calls(graph, "to", "type_as"):
         if not (is_private(norm := node.args[0], "rms_norm") and (parts := rms_norm_of(norm))):
             continue

@@ -10,11 +10,11 @@ from torch import fx
 from ....graph.edit import arguments, calls, insert, is_call, is_private, is_weight, replace, replace_all
 from ....graph.spec import spec
 from .. import constants, fused
-from ..kernels.attention import WIDEST_HEAD
+from ..kernels.attention import MAX_HEAD_DIM
 from .patterns import same_shape, same_type, terms
 
 _LARGEST_MERGED = 3 << 20
-"""Values in one weight. A larger product fills the GPU by itself."""
+"""The largest weight, in elements, that is merged with others. A larger GEMM fills the GPU by itself."""
 
 
 def fuse_layer_norms(graph: fx.Graph) -> None:
@@ -34,16 +34,16 @@ def fuse_geglu(graph: fx.Graph) -> None:
         for value, activation in terms(node):
             if (x := _halved(value, activation)) is None:
                 continue
-            product = arguments(x, "input", "weight", bias=None) if is_private(x, "linear") else None
-            if product and same_type(node, *product):
-                replace(node, fused.linear_geglu, *product)
+            gemm = arguments(x, "input", "weight", bias=None) if is_private(x, "linear") else None
+            if gemm and same_type(node, *gemm):
+                replace(node, fused.linear_geglu, *gemm)
             else:
                 replace(node, fused.geglu, x)
             break
 
 
 def _halved(value: fx.Node, activation: fx.Node) -> Any:
-    """The tensor whose first half is `value` and whose second half goes through the exact GELU to `activation`."""
+    """Returns `x` if `value` is the first half of `x` and `activation` is the exact GELU of its second half."""
     if not (is_private(value, "getitem") and is_private(activation, "gelu")):
         return None
     gate, approximate = arguments(activation, "input", approximate="none")
@@ -80,7 +80,7 @@ def fuse_attention(graph: fx.Graph) -> None:
         )
         if causal or not same_type(node, q, k, v) or any(len(spec(tensor).shape) != 4 for tensor in (q, k, v)):
             continue
-        if spec(q).shape[3] > WIDEST_HEAD:
+        if spec(q).shape[3] > MAX_HEAD_DIM:
             if mask is None:
                 replace(node, fused.wide_attention, q, k, v, scale)
         elif mask is None or spec(mask).shape[1:-1] == (1, 1):

@@ -1,6 +1,6 @@
-"""Gives layers to the two-level kernels, with the sums that follow them. It runs after the other fusions.
+"""Assigns layers, with their residual adds, to the two-level kernels. This pass runs after the other fusions.
 
-A graph runs at every size, so a layer is taken if our kernel wins on a large input. Each call then asks again.
+A graph runs at every size, so a layer is assigned if our kernel is faster on a large input. Each call chooses again.
 """
 
 from collections.abc import Callable
@@ -41,9 +41,9 @@ def take_gemms(graph: fx.Graph, wins: Wins) -> None:
     for node in calls(graph, "norm_rows"):
         x, residual = arguments(node, "input", "residual")
         if residual and (call := _with_residual([(x, residual), (residual, x)])):
-            product = x if call[-1] is residual else residual
-            node.args = (insert(node, *call, like=product), None, *node.args[2:])
-            graph.erase_node(product)
+            gemm = x if call[-1] is residual else residual
+            node.args = (insert(node, *call, like=gemm), None, *node.args[2:])
+            graph.erase_node(gemm)
 
 
 def take_convolutions(graph: fx.Graph, wins: Wins) -> None:
@@ -87,9 +87,9 @@ def _fits(weight: fx.Node, run: int) -> bool:
 
 
 def _with_residual(orders: list[tuple[fx.Node, fx.Node]]) -> tuple[Any, ...] | None:
-    """The call for a sum of which one term is a product that nothing else reads."""
-    for product, residual in orders:
-        is_bare = is_private(product, "two_level_linear") and product.args[3] is None
-        if is_bare and product is not residual and same_shape(product, residual):
-            return fused.two_level_linear, *product.args[:3], residual
+    """Returns the fused call for an add in which one operand is a GEMM with no other user, else None."""
+    for gemm, residual in orders:
+        is_bare = is_private(gemm, "two_level_linear") and gemm.args[3] is None
+        if is_bare and gemm is not residual and same_shape(gemm, residual):
+            return fused.two_level_linear, *gemm.args[:3], residual
     return None

@@ -8,7 +8,7 @@ from torch import fx
 from ....graph.edit import arguments, calls, insert, is_private, replace
 from ....graph.spec import spec
 from .. import fused
-from ..kernels.window_attention import WIDEST_HEAD
+from ..kernels.window_attention import MAX_HEAD_DIM
 from .patterns import terms
 
 _MATMULS = "matmul", "__matmul__"
@@ -21,9 +21,9 @@ def fuse_window_attention(graph: fx.Graph) -> None:
             continue
         scores, axis = arguments(weights, "input", dim=None)
         scores, mask = _without_mask(scores)
-        for product, bias in terms(scores) if axis in (-1, 3) and is_private(scores, "add") else ():
-            if is_private(product, *_MATMULS) and spec(product).shape == shape and _is_shared(bias, shape):
-                q, transposed_k = arguments(product, "input", "other")
+        for gemm, bias in terms(scores) if axis in (-1, 3) and is_private(scores, "add") else ():
+            if is_private(gemm, *_MATMULS) and spec(gemm).shape == shape and _is_shared(bias, shape):
+                q, transposed_k = arguments(gemm, "input", "other")
                 _fuse(node, q, transposed_k, v, bias, mask)
                 break
 
@@ -34,7 +34,7 @@ def _is_shared(bias: fx.Node, scores: tuple[int, ...]) -> bool:
 
 def _fuse(node: fx.Node, q: fx.Node, transposed_k: fx.Node, v: fx.Node, bias: fx.Node, mask: fx.Node | None) -> None:
     is_4d = all(len(spec(x).shape) == 4 for x in (q, transposed_k, v))
-    if is_4d and spec(node).dtype == torch.float32 and spec(q).shape[3] <= WIDEST_HEAD and spec(v).shape[2] % 8 == 0:
+    if is_4d and spec(node).dtype == torch.float32 and spec(q).shape[3] <= MAX_HEAD_DIM and spec(v).shape[2] % 8 == 0:
         is_scaled = is_private(q, "mul") and type(q.args[-1]) is float and not q.kwargs
         q, scale = (q.all_input_nodes[0], q.args[-1]) if is_scaled else (q, 1.0)
         replace(

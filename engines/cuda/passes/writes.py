@@ -1,4 +1,4 @@
-"""Makes writes into slices in place again, where nothing else needs the tensor. It runs after every fusion."""
+"""Turns functional slice writes back into in-place ones where that is safe. This pass runs after every fusion."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -44,7 +44,7 @@ def update_part(
 
 
 def last_reads(whole: fx.Node, write: fx.Node) -> set[fx.Node] | None:
-    """The arguments of `write` that may be on the memory of `whole`, or None if a later call may read that memory."""
+    """Returns the arguments of `write` that may alias `whole`, or None if a later node may read that memory."""
     views, pending = {whole}, list(whole.users)
     while pending:
         if (reader := pending.pop()) > write:
@@ -56,7 +56,7 @@ def last_reads(whole: fx.Node, write: fx.Node) -> set[fx.Node] | None:
 
 
 def _is_own_place(view: Any, write: fx.Node) -> bool:
-    """Whether the write's values come from the very view that they go into, and nothing else reads the tensor."""
+    """Returns whether the write's values derive from the view that it overwrites, and nothing else reads the tensor."""
     given: Any = write.args
     whole, values, take, part, *args = given
     if not same_type(values, view) or not same_shape(values, view) or _readers(view) != [values]:
@@ -70,5 +70,5 @@ def _is_own_place(view: Any, write: fx.Node) -> bool:
 
 
 def _readers(node: Any) -> list[fx.Node]:
-    """The users that need its values."""
+    """Returns the users that read the values of `node`, directly or through views."""
     return [user for user in node.users if (_readers(user) if is_call(user, *_VIEWS) else not is_call(user, "size"))]

@@ -1,4 +1,4 @@
-"""An activation, its gating factor and the concatenation after it, in one pass."""
+"""Fuses an activation, its gate multiply and the following concatenation."""
 
 import triton
 import triton.language as tl
@@ -8,7 +8,7 @@ from .declare import FLOATS, Stride, Tensor, Width, kernel, variants
 
 @triton.jit
 def reciprocal(x):
-    """For x of 1 or more. A division spends twice as many instructions, on tiny and huge divisors."""
+    """Computes 1 / x for x >= 1. A division takes twice the instructions, to handle tiny and huge divisors."""
     root = tl.rsqrt(x)
     return root * root
 

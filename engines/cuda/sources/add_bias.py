@@ -1,4 +1,4 @@
-"""A convolution's bias, the block's residual and a leaky ReLU in one pass."""
+"""Fuses a convolution's bias, the residual add and a leaky ReLU."""
 
 import triton.language as tl
 

@@ -14,7 +14,7 @@ from .to_half import power_of_two_above
 
 _SAMPLE, _LOG2_E = tl.constexpr(32), tl.constexpr(1.4426950408889634)
 _LARGEST_KEY, _LARGEST_VALUE = tl.constexpr(16.0), tl.constexpr(64.0)
-"""What the largest sampled magnitude of a channel is scaled to."""
+"""The targets to which a channel's largest sampled magnitude is scaled."""
 
 
 @triton.jit
@@ -24,14 +24,14 @@ def _rows(x, token, stride, count, lane, width):
 
 @triton.jit
 def _key_bias(mask, has_mask, token, keys):
-    """The additive mask in units of log2, and minus infinity past the last key."""
+    """Returns the additive mask in log2 units, with minus infinity past the last key."""
     bias = tl.load(mask + token, (token < keys) & (has_mask != 0), 0.0).to(tl.float32)
     return tl.where((token < keys) & (bias != -float("inf")), tl.maximum(bias, -1e38) * _LOG2_E, -float("inf"))
 
 
 @triton.jit
 def _is_kept(mask, has_mask, token, keys):
-    """Padding and masked keys may hold anything, so they take no part in the scales and are stored as zeros."""
+    """Returns which keys count. Padded or masked keys may hold anything, so they set no scale and become zeros."""
     return (_key_bias(mask, has_mask, token, keys) > -65504.0)[:, None]
 
 
@@ -47,7 +47,7 @@ def prepare_keys(
     v_token: Stride, mask: Tensor, mask_batch: Int, has_mask: Int, halves: Halves, scales: Floats,
     first: Int, heads: Int, keys: Int, padded_keys: Width, width: Width, PADDED: tl.constexpr, TOKENS: tl.constexpr,
 ):  # fmt: skip
-    """Converts the heads from number `first` on. Each gets K, V and the keys' bias in `halves`, padded with zeros."""
+    """Converts the heads from index `first` on, storing each one's K, V and key bias in `halves`, zero-padded."""
     slot, lane = tl.program_id(1).to(tl.int64), tl.arange(0, PADDED)[None, :]
     image, head = (first + slot) // heads, (first + slot) % heads
     k, v = k + image * k_batch + head * k_head, v + image * v_batch + head * v_head
@@ -77,13 +77,13 @@ def prepare_keys(
 
 
 @triton.jit
-def _accumulate(total, fade, share, values):
-    return total * fade[:, None] + tl.dot(share, tl.load(values), out_dtype=tl.float16).to(tl.float32)
+def _accumulate(total, alpha, probs, values):
+    return total * alpha[:, None] + tl.dot(probs, tl.load(values), out_dtype=tl.float16).to(tl.float32)
 
 
 @triton.jit
 def _attend(query, halves, padded_keys, KEYS: tl.constexpr, PARTS: tl.constexpr, MASKED: tl.constexpr):
-    """Returns each row's largest score and sum of shares, and the unnormalised output in `PARTS` slices of channels.
+    """Returns the softmax's row maximum and row sum, and the unnormalised output in `PARTS` slices of channels.
 
     Slicing the second GEMM shortens the life of its fp16 accumulator, which keeps the kernel within 255 registers.
     """
@@ -91,21 +91,21 @@ def _attend(query, halves, padded_keys, KEYS: tl.constexpr, PARTS: tl.constexpr,
     PADDED: tl.constexpr = query.shape[1]
     SLICE: tl.constexpr = PADDED // PARTS
     rows, biases = tl.arange(0, KEYS)[:, None] * (2 * PADDED), halves + padded_keys.to(tl.int64) * (2 * PADDED)
-    peak, mass = tl.full((QUERIES,), -65504.0, tl.float32), tl.zeros((QUERIES,), tl.float32)
+    row_max, row_sum = tl.full((QUERIES,), -65504.0, tl.float32), tl.zeros((QUERIES,), tl.float32)
     totals = (tl.zeros((QUERIES, SLICE), tl.float32),) * PARTS
     for start in range(0, padded_keys, KEYS):
         bias = tl.load(biases + start + tl.arange(0, KEYS))[None, :].broadcast_to(QUERIES, KEYS) if MASKED else None
         key = tl.load(halves + (rows + tl.arange(0, PADDED)[None, :]))
         score = tl.dot(query, key.T, bias, out_dtype=tl.float16).to(tl.float32)
-        new_peak = tl.maximum(peak, tl.max(score, 1))
-        share, fade = tl.exp2(score - new_peak[:, None]), tl.exp2(peak - new_peak)
-        peak, mass, updated = new_peak, mass * fade + tl.sum(share, 1), ()
+        new_max = tl.maximum(row_max, tl.max(score, 1))
+        probs, alpha = tl.exp2(score - new_max[:, None]), tl.exp2(row_max - new_max)
+        row_max, row_sum, updated = new_max, row_sum * alpha + tl.sum(probs, 1), ()
         for part in tl.static_range(PARTS):
             values = halves + (PADDED + part * SLICE) + (rows + tl.arange(0, SLICE)[None, :])
-            updated += (_accumulate(totals[part], fade, share.to(tl.float16), values),)
+            updated += (_accumulate(totals[part], alpha, probs.to(tl.float16), values),)
         totals = updated
         halves += KEYS * 2 * PADDED
-    return peak, mass, totals
+    return row_max, row_sum, totals
 
 
 @kernel(
@@ -121,7 +121,7 @@ def attention_fp16(
     scale: Float, largest_score: Float,
     PADDED: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr, PARTS: tl.constexpr, MASKED: tl.constexpr,
 ):  # fmt: skip
-    """Serves the query heads from number `first` on, of which `group` share a key head.
+    """Computes attention for the query heads from index `first` on. Each `group` of them shares a KV head.
 
     It marks in `is_done` each query whose result is finite and whose largest score is within `largest_score`.
     """
@@ -130,21 +130,21 @@ def attention_fp16(
     row = tl.program_id(0) * QUERIES + tl.arange(0, QUERIES)
     query = _rows(q + image * q_batch + head * q_head, row, q_token, queries, lane, width)
     query = (query * (tl.load(scales + slot * 2 * PADDED + lane) * scale)).to(tl.float16)
-    peak, mass, totals = _attend(
+    row_max, row_sum, totals = _attend(
         query, halves + slot * padded_keys * (2 * PADDED + 1), padded_keys, KEYS, PARTS, MASKED
     )
     if not MASKED:
         # Each key of the padding scored 0. So do the sampled keys on average, so this cannot cancel the whole sum.
-        mass -= (padded_keys - keys) * tl.exp2(-peak)
+        row_sum -= (padded_keys - keys) * tl.exp2(-row_max)
 
     out += ((image * queries + row[:, None]) * heads + head) * width
-    checksum = mass
+    checksum = row_sum
     for part in tl.static_range(PARTS):
         checksum += tl.sum(totals[part], 1)
         column = (part * (PADDED // PARTS) + tl.arange(0, PADDED // PARTS))[None, :]
-        result = totals[part] * (1.0 / mass)[:, None] * tl.load(scales + (slot * 2 + 1) * PADDED + column)
+        result = totals[part] * (1.0 / row_sum)[:, None] * tl.load(scales + (slot * 2 + 1) * PADDED + column)
         tl.store(out + column, result, (row[:, None] < queries) & (column < width))
-    is_sound = (tl.abs(checksum) < float("inf")) & (tl.abs(peak) <= largest_score)
+    is_sound = (tl.abs(checksum) < float("inf")) & (tl.abs(row_max) <= largest_score)
     tl.store(is_done + number * queries + row, is_sound, row < queries)
 
 
@@ -155,7 +155,7 @@ def attention_fp32(
     has_mask: Int, out: Tensor, is_done: Bytes, is_retry: Int, heads: Int, group: Int, queries: Int, keys: Int,
     width: Width, scale: Float, PADDED: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
-    """Flash attention with fp32 accumulation. A retry skips the tiles that are done. A fully masked row gives zeros."""
+    """Computes attention with fp32 accumulation. A retry skips finished tiles. A fully masked row gives zeros."""
     image, head, lane = tl.program_id(2).to(tl.int64), tl.program_id(1).to(tl.int64), tl.arange(0, PADDED)[None, :]
     row = tl.program_id(0) * QUERIES + tl.arange(0, QUERIES)
     if is_retry:  # noqa: SIM102
@@ -163,17 +163,19 @@ def attention_fp32(
             return
     query = _rows(q + image * q_batch + head * q_head, row, q_token, queries, lane, width)
     k, v = k + image * k_batch + head // group * k_head, v + image * v_batch + head // group * v_head
-    peak, mass = tl.full((QUERIES,), -3e38, tl.float32), tl.zeros((QUERIES,), tl.float32)
+    row_max, row_sum = tl.full((QUERIES,), -3e38, tl.float32), tl.zeros((QUERIES,), tl.float32)
     total = tl.zeros((QUERIES, PADDED), tl.float32)
     for start in range(0, keys, KEYS):
         token = start + tl.arange(0, KEYS)
         score = tl.dot(query, _rows(k, token, k_token, keys, lane, width).T) * scale
         score += _key_bias(mask + image * mask_batch, has_mask, token, keys)[None, :]
-        new_peak = tl.maximum(peak, tl.max(score, 1))
-        share, fade = tl.exp2(score - new_peak[:, None]), tl.exp2(peak - new_peak)
-        total = tl.dot(share.to(query.dtype), _rows(v, token, v_token, keys, lane, width), total * fade[:, None])
-        peak, mass = new_peak, mass * fade + tl.sum(share, 1)
+        new_max = tl.maximum(row_max, tl.max(score, 1))
+        probs, alpha = tl.exp2(score - new_max[:, None]), tl.exp2(row_max - new_max)
+        total = tl.dot(probs.to(query.dtype), _rows(v, token, v_token, keys, lane, width), total * alpha[:, None])
+        row_max, row_sum = new_max, row_sum * alpha + tl.sum(probs, 1)
     out += ((image * queries + row[:, None]) * heads + head) * width
     tl.store(
-        out + lane, total * tl.where(mass == 0, 0.0, 1.0 / mass)[:, None], (row[:, None] < queries) & (lane < width)
+        out + lane,
+        total * tl.where(row_sum == 0, 0.0, 1.0 / row_sum)[:, None],
+        (row[:, None] < queries) & (lane < width),
     )

@@ -11,7 +11,7 @@ from .declare import Addresses, kernel, variants
 
 @triton.jit
 def _key(position):
-    """A pseudo-random odd number, from the finalizer of MurmurHash3."""
+    """Returns a pseudo-random odd number, using the finalizer of MurmurHash3."""
     x = position.to(tl.uint32)
     x = (x ^ (x >> 16)) * 0x85EBCA6B
     x = (x ^ (x >> 13)) * 0xC2B2AE35
@@ -20,7 +20,7 @@ def _key(position):
 
 @triton.jit
 def _hash(words, count, BLOCK: tl.constexpr):
-    """This program's share of `count` words. The programs of one span take its blocks in turn."""
+    """Hashes this program's part of `count` words. The programs of one span take its blocks round-robin."""
     lane = tl.arange(0, BLOCK)
     lane_key, total = _key(lane + 1), tl.zeros((BLOCK,), tl.uint64)
     for block in tl.range(tl.program_id(0), tl.cdiv(count, BLOCK).to(tl.int32), tl.num_programs(0), num_stages=3):

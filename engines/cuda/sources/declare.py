@@ -1,7 +1,7 @@
-"""How a source declares its parameters and its variants. Nothing else is ever compiled.
+"""Declares a kernel's parameter types and variants. Only declared variants are compiled.
 
-A parameter's annotation is its type, in which `{T}` and the like come from the variant. Every pointer is a multiple of
-16 bytes. Sizes that follow from the picture are plain integers, so one variant serves every size.
+A parameter's annotation is its type, in which `{T}` and the like come from the variant. Every pointer is aligned to
+16 bytes. Sizes that depend on the image are runtime integers, so one variant serves every size.
 """
 
 import itertools
@@ -16,15 +16,15 @@ Floats, Addresses, Bytes = tl.constexpr("*fp32"), tl.constexpr("*i64"), tl.const
 Halves = tl.constexpr("*fp16")
 Int, Float = tl.constexpr("i32"), tl.constexpr("fp32")
 Width, Stride = tl.constexpr("i32/8"), tl.constexpr("i64/8")
-"""Multiples of 8, which let a kernel load 16 bytes at a time."""
+"""Integers that must be multiples of 8, which lets a kernel use 16-byte loads."""
 Channels = tl.constexpr("i32/{VECTOR}")
-"""A multiple of 16 bytes of `T`, which is 4 values in fp32."""
+"""An element count that must span a multiple of 16 bytes of `T`, which is 4 values in fp32."""
 
 HALF, FP8 = ("fp16", "bf16"), "fp8e4nv"
 FLOATS = (*HALF, "fp32")
 
 Variant = dict[str, Any]
-"""Its types, and then the settings that a launch passes: the constexpr parameters and Triton's options."""
+"""A variant's dtypes, followed by the settings that a launch passes: constexpr parameters and Triton's options."""
 
 
 class Source(NamedTuple):
@@ -32,14 +32,14 @@ class Source(NamedTuple):
     types: dict[str, str]
     variants: list[Variant]
     targets: Sequence[int]
-    """The generations that it is compiled for. A card takes the newest that is not after its own."""
+    """The compute capabilities to compile for. A GPU loads the newest one that does not exceed its own."""
 
 
 SOURCES: dict[str, Source] = {}
 
 
 def variants(**choices: Any) -> list[Variant]:
-    """Every combination of the choices that are tuples."""
+    """Returns the Cartesian product of `choices`. A choice that is not a tuple has a single value."""
     columns = [choice if isinstance(choice, tuple) else (choice,) for choice in choices.values()]
     return [dict(zip(choices, row, strict=True)) for row in itertools.product(*columns)]
 

@@ -26,7 +26,7 @@ def planes_to_half(
     x: Floats, out: Halves, scales: Floats, peaks: Floats, plane: Stride, pixels: Int, channels: Int,
     STORES: tl.constexpr,
 ):  # fmt: skip
-    """Raises `peaks` to those of the channels-last `x`. A second launch, with `STORES`, converts it."""
+    """Updates `peaks` with the per-channel absmax of the channels-last `x`, or with `STORES` converts `x` to fp16."""
     planes, lane = tl.cdiv(channels, PLANE), tl.arange(0, PLANE)
     first, step = tl.program_id(0) // planes * ROWS, tl.num_programs(0) // planes * ROWS
     channel, peak = tl.program_id(0) % planes * PLANE + lane, tl.zeros((ROWS, PLANE), tl.float32)
@@ -86,7 +86,7 @@ def prepare_layer(
 
 @triton.jit
 def _activated(x, activation, slope):
-    """`activation` is an index into the launcher's `ACTIVATIONS`."""
+    """Applies the activation whose index in the launcher's `ACTIVATIONS` is `activation`."""
     if activation == 0:
         x = tl.where(x < 0, x * slope, x)
     elif activation == 1:

@@ -30,7 +30,10 @@ def _byte(at):
 
 @triton.jit
 def _field(start, index, BITS: tl.constexpr, SPAN: tl.constexpr):
-    """Entry `index` of a packed array. `SPAN` consecutive entries lie in as many bytes, and the next in higher bits."""
+    """Reads entry `index` of a packed array.
+
+    `SPAN` consecutive entries lie in as many bytes, and the next `SPAN` in the higher bits of those bytes.
+    """
     PER_BYTE: tl.constexpr = 8 // BITS
     byte = _byte(start + index // (SPAN * PER_BYTE) * SPAN + index % SPAN)
     return (byte >> (index // SPAN % PER_BYTE * BITS)) & ((1 << BITS) - 1)
@@ -38,7 +41,7 @@ def _field(start, index, BITS: tl.constexpr, SPAN: tl.constexpr):
 
 @triton.jit
 def _fields(start, group, BITS: tl.constexpr, SPAN: tl.constexpr, ALIGNED: tl.constexpr = False):
-    """`_field` for the 16 values of each group, which lie in 16 consecutive bytes.
+    """Reads the 16 packed values of each group, which lie in 16 consecutive bytes. The packing is that of `_field`.
 
     They are loaded as one vector if they are `ALIGNED` to 16 bytes, and else in pairs.
     """
@@ -62,14 +65,14 @@ def _float(q):
 
 @triton.jit
 def _non_linear(q):
-    """IQ4's table of 16 levels, as signed bytes."""
+    """Looks `q` up in IQ4's table of 16 levels, which are signed bytes."""
     low, high = tl.where(q < 4, 0xBFAD9881, 0xF6EADDCF), tl.where(q < 12, 0x26190D01, 0x71594535)
     return (tl.where(q < 8, low.to(tl.int32), high.to(tl.int32)) << (24 - 8 * (q & 3))) >> 24
 
 
 @triton.jit
 def _small_block(block, group, FORMAT: tl.constexpr):
-    """A scale, perhaps an offset, perhaps 32 fifth bits, and then the values."""
+    """Decodes a 32-value block: a scale, an optional offset, 32 optional fifth bits, and then the values."""
     HAS_OFFSET: tl.constexpr = FORMAT == "Q4_1" or FORMAT == "Q5_1"
     scale, values = _half(block), block + (4 if HAS_OFFSET else 2)
     if FORMAT == "Q8_0":
@@ -86,7 +89,7 @@ def _small_block(block, group, FORMAT: tl.constexpr):
 
 @triton.jit
 def _large_block(block, group, FORMAT: tl.constexpr):
-    """256 values, whose groups of 16 or 32 have quantised scales of their own."""
+    """Decodes a 256-value super-block, whose groups of 16 or 32 have quantised scales of their own."""
     if FORMAT == "Q2_K":
         both = _byte(block + group)
         values = _half(block + 80) * (both & 15) * _fields(block + 16, group, 2, 32) - _half(block + 82) * (both >> 4)

@@ -1,4 +1,4 @@
-"""One half of each row times the exact GELU of the other."""
+"""GEGLU: the first half of each row times the exact GELU of the second."""
 
 import triton
 import triton.language as tl
@@ -9,9 +9,9 @@ from .declare import FLOATS, Tensor, Width, kernel, variants
 
 @triton.jit
 def gelu(x):
-    """x times the normal distribution function, by Abramowitz and Stegun 7.1.26.
+    """Computes x times the normal CDF, using formula 7.1.26 of Abramowitz and Stegun.
 
-    That is within 1.5e-7 of erf, which is float32's own resolution, at half the instructions of the library's.
+    The error against erf is at most 1.5e-7, which is fp32's resolution, at half the instructions of libdevice's erf.
     """
     t = reciprocal(1.0 + 0.2316418882 * tl.abs(x))
     series = t * (0.127414796 + t * (-0.142248368 + t * (0.7107068705 + t * (-0.7265760135 + t * 0.5307027145))))

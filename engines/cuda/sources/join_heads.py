@@ -1,4 +1,4 @@
-"""The RMSNorm of each head, the joining of text and image tokens and the rotary embedding, in one pass."""
+"""Fuses the per-head RMSNorm, the concatenation of text and image tokens, and RoPE."""
 
 import triton.language as tl
 

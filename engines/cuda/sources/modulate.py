@@ -1,4 +1,4 @@
-"""A gated residual sum and the modulated norm after it, in one pass over each token."""
+"""Fuses a gated residual add and the following modulated norm (adaLN)."""
 
 import triton
 import triton.language as tl

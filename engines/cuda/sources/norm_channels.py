@@ -1,4 +1,4 @@
-"""A norm over each pixel's channels, in channels last, with the bias before it and the SiLU after it."""
+"""Fuses a bias add, a norm over each pixel's channels and a SiLU, in channels last."""
 
 import triton.language as tl
 

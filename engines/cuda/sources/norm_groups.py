@@ -1,4 +1,4 @@
-"""GroupNorm in channels last, with the bias and time embedding before it and the SiLU after it."""
+"""Fuses the bias and time-embedding adds, GroupNorm and a SiLU, in channels last."""
 
 import triton.language as tl
 

@@ -1,6 +1,6 @@
-"""A residual sum and its LayerNorm in one pass.
+"""Fuses a residual add and LayerNorm.
 
-A row is held as `WIDTH` channels and a quarter as many again, which Stable Diffusion's widths fill exactly.
+A row is held in two vectors, of `WIDTH` and `WIDTH / 4` channels, which Stable Diffusion's hidden sizes fill exactly.
 """
 
 import triton

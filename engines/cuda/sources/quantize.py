@@ -1,4 +1,4 @@
-"""Converts to fp8 with the scale that the peaks left by the kernel before call for."""
+"""Quantises to fp8, with a scale computed from the partial absmax values that the previous kernel stored."""
 
 import triton.language as tl
 

@@ -1,4 +1,4 @@
-"""An RMSNorm, over each head or over all of a token's heads, and the rotary embedding after it, in one pass."""
+"""Fuses RoPE with the preceding RMSNorm, which is over each head or over all of a token's heads."""
 
 import triton
 import triton.language as tl
@@ -24,7 +24,7 @@ def rotate(
     table: Other, table_image: Stride, table_token: Stride, table_head: Stride, out: Tensor,
     tokens: Int, heads: Int, width: Width, pairs: Width, IN_HALVES: tl.constexpr, PADDED: tl.constexpr,
 ):  # fmt: skip
-    """If each head has its own part of `gamma`, they are normed together."""
+    """Normalises and rotates one token. The heads are normalised together if each has its own slice of `gamma`."""
     token, image, lane = tl.program_id(0).to(tl.int64), tl.program_id(1).to(tl.int64), tl.arange(0, PADDED)[None, :]
     x, table = x + image * x_image + token * x_token, table + image * table_image + token * table_token
     out += (image * tokens + token) * heads * width

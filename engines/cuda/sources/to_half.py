@@ -8,7 +8,7 @@ from .declare import Float, Floats, Halves, Int, Stride, Tensor, Width, kernel, 
 
 @triton.jit
 def power_of_two_above(x):
-    """The next power of two above a non-negative `x`, kept between 2**-100 and 2**100."""
+    """Returns the next power of two above a non-negative `x`, clamped to between 2**-100 and 2**100."""
     exponent = tl.minimum(tl.maximum((x.to(tl.int32, bitcast=True) >> 23) + 1, 27), 227)
     return (exponent << 23).to(tl.float32, bitcast=True)
 
@@ -18,7 +18,7 @@ def rows_to_half(
     x: Tensor, stride: Stride, out: Halves, scales: Floats, rows: Int, width: Width, largest: Float,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
-    """Each row gets its own scale, which brings its magnitudes below `largest`."""
+    """Converts a matrix to fp16, with a per-row scale that brings the magnitudes below `largest`."""
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     lane, is_row = tl.arange(0, COLUMNS)[None, :], (row < rows)[:, None]
     x, out = x + row[:, None] * stride, out + row[:, None] * width
@@ -37,7 +37,7 @@ def rows_to_half(
 
 @kernel(variants(T="bf16", BLOCK=4096), targets=(80,))
 def peaks_of(x: Tensor, peaks: Floats, size: Stride, BLOCK: tl.constexpr):
-    """Each program stores the largest finite magnitude in its share of `x`."""
+    """Stores the largest finite magnitude in each program's part of `x`."""
     peak = tl.zeros((BLOCK,), tl.float32)
     for block in range(tl.program_id(0), tl.cdiv(size, BLOCK).to(tl.int32), tl.num_programs(0)):
         at = tl.cast(block, tl.int64) * BLOCK + tl.arange(0, BLOCK)

@@ -1,4 +1,4 @@
-"""Interleaves the four parts of a convolution of a doubled picture, and adds the bias."""
+"""Interleaves the four sub-pixel phases of a convolution of a 2x upsampled image, and adds the bias."""
 
 import triton.language as tl
 

@@ -1,4 +1,4 @@
-"""The softmax between the two matrix multiplications of attention with wide heads."""
+"""The softmax between the two GEMMs of attention with a large head dimension."""
 
 import triton.language as tl
 
@@ -6,16 +6,16 @@ from .declare import HALF, Float, Floats, Tensor, Width, kernel, variants
 
 
 @kernel(variants(T=HALF, KEYS=2048, num_warps=8), targets=(80,))
-def shares(scores: Floats, out: Tensor, masses: Floats, keys: Width, scale: Float, KEYS: tl.constexpr):
-    """A row's greatest share is 1, because fp16 would lose the digits of small ones. Its mass is their sum."""
+def softmax_rows(scores: Floats, out: Tensor, row_sums: Floats, keys: Width, scale: Float, KEYS: tl.constexpr):
+    """Stores the unnormalised softmax and its row sums. Each row peaks at 1, since fp16 is imprecise near zero."""
     row, lane = tl.program_id(0).to(tl.int64), tl.arange(0, KEYS)
     scores, out = scores + row * keys, out + row * keys
-    peaks = tl.full((KEYS,), -float("inf"), tl.float32)
+    maxima = tl.full((KEYS,), -float("inf"), tl.float32)
     for start in range(0, keys, KEYS):
-        peaks = tl.maximum(peaks, tl.load(scores + start + lane, start + lane < keys, -float("inf")))
-    peak, mass = tl.max(peaks, 0), tl.zeros((KEYS,), tl.float32)
+        maxima = tl.maximum(maxima, tl.load(scores + start + lane, start + lane < keys, -float("inf")))
+    row_max, row_sum = tl.max(maxima, 0), tl.zeros((KEYS,), tl.float32)
     for start in range(0, keys, KEYS):
-        share = tl.exp2((tl.load(scores + start + lane, start + lane < keys, -float("inf")) - peak) * scale)
-        tl.store(out + start + lane, share, start + lane < keys)
-        mass += share
-    tl.store(masses + row, tl.sum(mass, 0))
+        probs = tl.exp2((tl.load(scores + start + lane, start + lane < keys, -float("inf")) - row_max) * scale)
+        tl.store(out + start + lane, probs, start + lane < keys)
+        row_sum += probs
+    tl.store(row_sums + row, tl.sum(row_sum, 0))

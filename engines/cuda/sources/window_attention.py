@@ -36,7 +36,7 @@ def window_attention(
     v: Floats, v_window: Int, v_head: Int, v_token: Int, bias: Floats, mask: Floats, out: Floats, masks: Int,
     heads: Int, queries: Int, keys: Width, width: Int, scale: Float, PADDED: tl.constexpr,
 ):  # fmt: skip
-    """`masks` is the number of windows in an image, or 0 for no mask."""
+    """Computes one tile of queries. `masks` is the number of windows in an image, or 0 for no mask."""
     tiles, lane = tl.cdiv(queries, _QUERIES), tl.arange(0, PADDED)[None, :]
     head, window = tl.program_id(0) // tiles % heads, (tl.program_id(0) // tiles // heads).to(tl.int64)
     row = tl.program_id(0) % tiles * _QUERIES + tl.arange(0, _QUERIES)
@@ -44,16 +44,16 @@ def window_attention(
     k, v = k + window * k_window + head * k_head, v + window * v_window + head * v_head
     line = tl.minimum(row, queries - 1)[:, None] * keys
     bias, mask = bias + head * queries * keys + line, mask + window % tl.maximum(masks, 1) * queries * keys + line
-    peak, mass = tl.full((_QUERIES,), -3e38, tl.float32), tl.zeros((_QUERIES,), tl.float32)
+    row_max, row_sum = tl.full((_QUERIES,), -3e38, tl.float32), tl.zeros((_QUERIES,), tl.float32)
     total = tl.zeros((_QUERIES, PADDED), tl.float32)
     for start in range(0, keys, _KEYS):
         token = start + tl.arange(0, _KEYS)
         score = _dot(query, _tokens(k, token, k_token, keys, lane, width).T)
         offset = tl.load(bias + token[None, :], token[None, :] < keys, -float("inf"))
         score += offset + tl.load(mask + token[None, :], (token[None, :] < keys) & (masks > 0), 0.0)
-        new_peak = tl.maximum(peak, tl.max(score, 1))
-        share, fade = tl.exp2((score - new_peak[:, None]) * _LOG2_E), tl.exp2((peak - new_peak) * _LOG2_E)
-        total = total * fade[:, None] + _dot(share, _tokens(v, token, v_token, keys, lane, width))
-        peak, mass = new_peak, mass * fade + tl.sum(share, 1)
+        new_max = tl.maximum(row_max, tl.max(score, 1))
+        probs, alpha = tl.exp2((score - new_max[:, None]) * _LOG2_E), tl.exp2((row_max - new_max) * _LOG2_E)
+        total = total * alpha[:, None] + _dot(probs, _tokens(v, token, v_token, keys, lane, width))
+        row_max, row_sum = new_max, row_sum * alpha + tl.sum(probs, 1)
     out += ((window * queries + row[:, None]) * heads + head) * width
-    tl.store(out + lane, total / mass[:, None], (row[:, None] < queries) & (lane < width))
+    tl.store(out + lane, total / row_sum[:, None], (row[:, None] < queries) & (lane < width))

@@ -16,7 +16,7 @@ def engine():
 
 @pytest.fixture
 def set_matmul():
-    """Sets switches such as that of ComfyUI's `--fast` until the test ends. `monkeypatch` cannot undo these."""
+    """Returns a setter for cuBLAS's flags, and restores them afterwards, which `monkeypatch` cannot do."""
     matmul, before = torch.backends.cuda.matmul, {}
 
     def set_switch(name, value):

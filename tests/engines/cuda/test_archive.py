@@ -1,4 +1,4 @@
-"""The shipped kernels: true to their sources, complete, and acceptable to every card that they are for."""
+"""Checks that the shipped kernels match their sources, are complete, and assemble for every target GPU."""
 
 import contextlib
 import itertools
@@ -33,18 +33,18 @@ def assembled(build, card, file, option):
     return subprocess.run(command, capture_output=True, text=True)
 
 
-def test_it_was_built_from_these_sources():
+def test_the_archive_was_built_from_these_sources():
     digest = runpy.run_path(str(PACK / "scripts/compile_kernels.py"))["digest"]()
     assert archive.contents()["digest"] == digest, "run scripts/kernels"
 
 
-def test_it_is_small_and_names_no_file():
+def test_the_archive_is_small_and_names_no_file():
     assert archive.FILE.stat().st_size < 2_000_000
     assert not any(".file" in build["ptx"] for build in builds_for(archive.HOPPER).values())
 
 
 @pytest.mark.parametrize("generation, newest", [(75, 7.0), (86, 7.0), (89, 8.1), (90, 8.1)])
-def test_its_ptx_is_no_newer_than_the_cards_first_driver_needs(generation, newest):
+def test_the_ptx_version_suits_the_oldest_driver_of_each_card(generation, newest):
     for variant, build in builds_for(generation).items():
         version = float(re.search(r"\.version (\S+)", build["ptx"])[1])
         assert version <= (newest if "float8" in variant or generation == archive.HOPPER else 7.0), variant
@@ -72,14 +72,14 @@ def test_ptxas_accepts_every_build_that_a_card_would_load(generation, tmp_path):
 
 
 @every_card
-def test_doctor_launches_exactly_what_a_card_has(generation, set_matmul, monkeypatch):
+def test_doctor_launches_exactly_the_variants_shipped_for_a_card(generation, set_matmul, monkeypatch):
     shipped = builds_for(generation).keys()
     imitate(monkeypatch, generation)
     launched = without_a_driver(monkeypatch)
     for fast in (False, True):
         set_matmul("allow_fp16_accumulation", fast)
-        for plain, *args in kernel_check.cases(torch.device("cpu")):
-            kernel_check.run_candidates(plain, args)
+        for reference_op, *args in kernel_check.cases(torch.device("cpu")):
+            kernel_check.run_candidates(reference_op, args)
     kernel_check.check_checksum(torch.device("cpu"))
     kernel_check.check_dequantize(torch.device("cpu"))
     assert launched == shipped
@@ -101,7 +101,7 @@ def test_no_kernel_that_accumulates_in_fp16_spills(generation, tmp_path):
 
 
 def calls_of_width(width, dtype):
-    """Every form in which a pass can ask for a kernel, with the widest that the kernel is meant to take."""
+    """Yields (maximum supported width, operation, *arguments) for every form of call that a pass can emit."""
 
     def blank(*shape):
         return torch.empty(shape, dtype=dtype)
@@ -145,10 +145,10 @@ def test_every_type_and_width_has_a_build(generation, monkeypatch):
     edges = [2**power + step for power in range(9, 14) for step in (-8, 0, 8)]
     for dtype in (torch.float16, torch.float32, *[torch.bfloat16] * (generation >= 80)):
         for width in (*range(8, 328, 8), *edges, 36, 1284):
-            for widest, plain, *args in calls_of_width(width, dtype):
+            for widest, reference_op, *args in calls_of_width(width, dtype):
                 fits = width % 8 == 0 and (widest is None or width <= widest)
                 with contextlib.nullcontext() if fits else contextlib.suppress(fused.Unfit):
-                    KERNELS[plain](*args)
+                    KERNELS[reference_op](*args)
 
 
 def test_a_tensor_that_is_not_aligned_is_left_to_torch(monkeypatch):

@@ -19,7 +19,7 @@ TOLERANCE = {torch.float16: 2e-3, torch.bfloat16: 3e-3}
 
 @pytest.fixture(autouse=True)
 def done(monkeypatch):
-    """For each call, the rows that the fp16 kernel finished by itself."""
+    """Returns a list with, for each call, the flags of the rows that the fp16 kernel finished without a retry."""
     make_kernels_runnable(monkeypatch)
     torch.manual_seed(0)
     launcher = inspect.getmodule(attention)
@@ -61,8 +61,8 @@ def test_ordinary_heads_need_no_second_pass(sizes, kernel, dtype, done):
 
 
 @pytest.mark.parametrize("width", [64, 128])
-def test_hoppers_kernel(width):
-    if not launch.hopper_cores():
+def test_the_hopper_kernel_matches_torch(width):
+    if not launch.hopper_sms():
         pytest.skip("needs a Hopper")
     assert error(*heads(torch.float16, keys=391, width=width), kernel="hopper") < 1e-3
 
@@ -78,7 +78,7 @@ def test_heads_are_converted_a_few_at_a_time(dtype, monkeypatch):
 @every_dtype
 @pytest.mark.parametrize("keys", [77, 300])
 @pytest.mark.parametrize("kind", ["boolean", "minus infinity", "lowest", "bias", "shared"])
-def test_a_key_mask(kind, keys, dtype, done):
+def test_a_key_mask_is_applied(kind, keys, dtype, done):
     q, k, v = heads(dtype, batch=2, count=1, keys=keys, group=2)
     kept, zeros = torch.rand(2, 1, 1, keys, device=DEVICE) < 0.5, q.new_zeros(2, 1, 1, keys)
     kept[0, ..., :64] = False
@@ -120,7 +120,7 @@ def test_large_channels_and_a_large_mean_key_are_scaled_away(dtype, done):
 
 @every_dtype
 @pytest.mark.parametrize("fault", ["scores in the thousands", "an unsampled value", "an unsampled key"])
-def test_what_fp16_cannot_hold_is_computed_again_in_fp32(fault, dtype, done):
+def test_tiles_outside_the_range_of_fp16_are_recomputed_in_fp32(fault, dtype, done):
     q, k, v = heads(dtype, queries=200)
     large = 1e6 if dtype == torch.bfloat16 else 1e4
     if fault == "scores in the thousands":
@@ -141,7 +141,7 @@ def test_a_mask_for_each_query_is_left_to_torch():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("kernel", ["fp16", "fp32"])
-def test_offsets_past_two_to_the_31(kernel):
+def test_offsets_do_not_overflow_int32(kernel):
     if torch.cuda.mem_get_info()[0] < 12 << 30:
         pytest.skip("needs 12 GiB of free VRAM")
     tokens = torch.empty(1, 600, 2**22, dtype=torch.bfloat16, device="cuda")[..., :384].normal_()

@@ -54,7 +54,7 @@ def test_the_largest_possible_sums_do_not_overflow(kernel):
     assert distance(kernel(x, layers)[0].double(), exact(x, layers)[0]) < 2 * TF32_ERROR
 
 
-def test_an_infinite_pixel_spoils_only_what_it_reaches(kernel):
+def test_an_infinite_pixel_affects_only_its_receptive_field(kernel):
     x, (first, second, _) = chain_cases(DEVICE)["dense block"]
     x, layers = x[:1, :, :2], [first, second._replace(is_output=True)]
     x[0, 3, 0, 0] = torch.inf

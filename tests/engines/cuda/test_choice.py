@@ -1,4 +1,4 @@
-"""The autotuner, the choices that follow from its timings, and what is kept of them."""
+"""The autotuner, its choices, and its cache on disk."""
 
 import pytest
 import torch
@@ -41,15 +41,15 @@ def autotuning(monkeypatch, tmp_path):
 
 @pytest.fixture
 def timed(monkeypatch):
-    """The classes that were timed, on an RTX 30."""
+    """Imitates an RTX 30, and returns the list of shape classes that get timed."""
     shapes = []
     imitate(monkeypatch, 86)
     monkeypatch.setattr(autotune, "time_candidates", lambda shape, device: shapes.append(shape) or TIMINGS[shape])
-    monkeypatch.setattr(choice, "_circumstances", lambda device: ("a card",))
+    monkeypatch.setattr(choice, "_environment", lambda device: ("a card",))
     return shapes
 
 
-def test_each_class_has_its_own_winner_and_ours_must_win_by_five_percent(timed, monkeypatch):
+def test_each_class_has_its_own_choice_and_ours_must_be_five_percent_faster(timed, monkeypatch):
     monkeypatch.setattr(choice, "TYPICAL", [LARGE])
     assert winners() == ["wide tiles", "torch"]
     assert choice.describe(CPU) == [
@@ -63,7 +63,7 @@ def test_a_card_is_tuned_once_and_another_card_again(timed, monkeypatch):
     restart()
     assert winners() == first and len(timed) == 2
     restart()
-    monkeypatch.setattr(choice, "_circumstances", lambda device: ("another card",))
+    monkeypatch.setattr(choice, "_environment", lambda device: ("another card",))
     assert winners() == first and len(timed) == 4
 
 
@@ -86,7 +86,7 @@ def test_timings_that_cannot_be_saved_hold_until_a_restart(timed, tmp_path, capl
 
 
 @pytest.mark.parametrize(("setting", "winner"), [("Ours ", "narrow tiles"), ("library", "torch")])
-def test_a_forced_side_is_not_timed(setting, winner, timed, monkeypatch):
+def test_a_forced_choice_is_not_timed(setting, winner, timed, monkeypatch):
     monkeypatch.setenv(choice.VARIABLE, setting)
     assert winners() == [winner] * 2 and choice.VARIABLE in choice.describe(CPU)[0] and not timed
 
@@ -112,7 +112,7 @@ def test_a_class_is_timed_when_a_graph_or_a_call_first_needs_it(timed, monkeypat
     assert timed == [LARGE, SMALL] and settings == [{"wide": True}] * 2
 
 
-def test_a_full_card_puts_tuning_off_until_the_next_run(timed, monkeypatch):
+def test_running_out_of_memory_defers_tuning_until_the_next_run(timed, monkeypatch):
     def full(shape, device):
         raise torch.OutOfMemoryError
 
@@ -156,11 +156,11 @@ def test_only_a_kernel_that_agrees_is_timed(kernel, monkeypatch):
     assert torch.equal(torch.get_rng_state(), state)
 
 
-@pytest.mark.parametrize("cores", [20, 170])
+@pytest.mark.parametrize("sms", [20, 170])
 @pytest.mark.parametrize("shape", tunables.TYPICAL, ids=str)
-def test_a_sample_is_of_its_own_class_and_has_a_build_on_small_and_large_cards(shape, cores, monkeypatch):
+def test_a_sample_is_of_its_own_class_and_has_a_build_on_small_and_large_cards(shape, sms, monkeypatch):
     imitate(monkeypatch, 86)
-    monkeypatch.setattr(launch, "card", lambda: launch.Card(86, cores))
+    monkeypatch.setattr(launch, "card", lambda: launch.Card(86, sms))
     launched, operation = without_a_driver(monkeypatch), shape.tunable.operation
     args = shape.tunable.sample(lambda *sizes: torch.empty(sizes, dtype=shape.dtype, device="meta"), *shape.sizes)
     assert tunables.CLASSES[operation](*args) == shape

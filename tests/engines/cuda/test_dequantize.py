@@ -32,7 +32,7 @@ def assert_unpacks(data, kind, dtype):
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("kind", BLOCK_SIZES)
-def test_random_bytes(kind, dtype):
+def test_random_blocks_match_the_gguf_package(kind, dtype):
     values, nbytes = BLOCK_SIZES[kind]
     assert (values, nbytes) == gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]]
     generator, blocks = torch.Generator().manual_seed(nbytes), 2 * 4096 // values + 3

@@ -11,7 +11,7 @@ from onediff_comfy.engines.cuda.kernels import KERNELS
 from support.launches import imitate
 
 
-def test_a_build_is_compiled_once_and_need_not_wait_for_its_turn(monkeypatch):
+def test_a_build_is_compiled_once_and_an_urgent_one_skips_the_queue(monkeypatch):
     started, go_on, compiled = threading.Event(), threading.Event(), []
 
     def compile(ptx):
@@ -24,7 +24,7 @@ def test_a_build_is_compiled_once_and_need_not_wait_for_its_turn(monkeypatch):
         return ptx.upper()
 
     cuda = SimpleNamespace(cuCtxGetCurrent=lambda context: 0, cuCtxSetCurrent=lambda context: 0)
-    for name, value in {"library": lambda: cuda, "_compiled": compile, "_ahead": {}, "_MOST_THREADS": 1}.items():
+    for name, value in {"library": lambda: cuda, "_compiled": compile, "_ahead": {}, "_MAX_THREADS": 1}.items():
         monkeypatch.setattr(driver, name, value)
     driver.compile_ahead({"ptx": ptx} for ptx in ("refused", "slow", "urgent"))
     started.wait(60)
@@ -44,7 +44,7 @@ def test_every_build_of_a_card_is_queued_and_the_tuned_kernels_come_early():
 
 
 @pytest.mark.gpu
-def test_a_build_from_another_thread_runs(monkeypatch):
+def test_a_build_compiled_on_another_thread_launches(monkeypatch):
     x = torch.randn(4, 64, device="cuda")
     imitate(monkeypatch, 75)
     driver.compile_ahead([archive.build_for("geglu float32 float32 COLUMNS=1024", 75)])

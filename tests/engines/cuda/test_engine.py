@@ -54,7 +54,7 @@ def test_weight_copies_follow_a_new_version(engine, kind):
 
 
 @BLOCKS
-def test_weight_copies_follow_a_write_that_nobody_announces(engine, kind):
+def test_weight_copies_follow_an_in_place_write(engine, kind):
     block = deployed(ready(kind()), engine, version=1)
     inputs = block.module.inputs()
     for _ in range(2):
@@ -77,7 +77,7 @@ def test_an_engines_failure_is_forgotten_with_its_run(engine, monkeypatch):
     assert_right(block, inputs)
 
 
-def test_copies_are_given_up_before_graphs(engine):
+def test_weight_copies_are_freed_before_cuda_graphs(engine):
     block = deployed(ready(Residual()), engine, version=1)
     inputs = block.module.inputs()
     engine.limit_memory(200 << 20, copies=0)
@@ -156,27 +156,27 @@ def test_a_new_size_loads_no_kernel(engine, monkeypatch):
         assert not block.report.notes
 
 
-@pytest.mark.parametrize(("percentage", "density", "products"), [(100, 0, 4), (50, 0, 2), (100, 70, 3), (0, 0, 0)])
-def test_fp8_is_close_follows_its_weights_and_takes_the_chosen_layers(engine, percentage, density, products):
+@pytest.mark.parametrize(("percentage", "density", "gemms"), [(100, 0, 4), (50, 0, 2), (100, 70, 3), (0, 0, 0)])
+def test_fp8_is_close_follows_its_weights_and_takes_the_chosen_layers(engine, percentage, density, gemms):
     module, selection = ready(Transformer()), fp8.Selection(percentage, density)
     inputs = module.inputs()
     graph = trace(module, *inputs)[0]
     fuse(graph, lambda shape: False)
-    assert fp8.quantize(graph, selection) == products
+    assert fp8.quantize(graph, selection) == gemms
     graph.lint()
 
     block = deployed(module, engine.quantized(percentage, density), version=1)
     for _ in range(2):
         error = distance(block(*inputs) - inputs[0], module(*inputs) - inputs[0])
-        assert 0.01 < error < 0.15 if products else error < 0.01
+        assert 0.01 < error < 0.15 if gemms else error < 0.01
         for weight in module.parameters():
             weight.mul_(-1.25)
     assert block.report.replays == 2
-    assert block.report.notes == ({"fp8 matrix multiplications (lossy)"} if products else set())
+    assert block.report.notes == ({"fp8 matrix multiplications (lossy)"} if gemms else set())
 
 
 @pytest.mark.gpu
-def test_a_numeric_switch_reaches_a_captured_block(engine, set_matmul):
+def test_toggling_tf32_affects_a_captured_block(engine, set_matmul):
     module = torch.nn.Sequential(*(torch.nn.Linear(512, 512) for _ in range(4))).cuda().requires_grad_(False)
     block, x, results = deployed(module, engine, 1), torch.randn(256, 512, device="cuda"), {}
     for allowed in (False, True, False):
@@ -187,7 +187,7 @@ def test_a_numeric_switch_reaches_a_captured_block(engine, set_matmul):
 
 
 @pytest.mark.gpu
-def test_fp16_accumulation_leaves_no_product_to_our_kernels(engine, set_matmul):
+def test_fp16_accumulation_leaves_every_gemm_to_cublas(engine, set_matmul):
     from torch.profiler import ProfilerActivity, profile
 
     block, launched = deployed(ready(Transformer()), engine, 1), {}
@@ -202,7 +202,7 @@ def test_fp16_accumulation_leaves_no_product_to_our_kernels(engine, set_matmul):
 
 
 @pytest.mark.parametrize(("tokens", "pays"), [(256, True), (4096, False)])
-def test_a_capture_pays_only_while_the_host_could_fall_behind(engine, tokens, pays):
+def test_a_capture_pays_only_while_the_cpu_could_fall_behind(engine, tokens, pays):
     layers = torch.nn.Sequential(*(torch.nn.Linear(*pair, device="meta") for pair in [(256, 2**18), (2**18, 256)] * 2))
     graph = trace(layers, torch.empty(tokens, 256, device="meta"))[0]
     assert engine.compile(graph).saves_launches == pays

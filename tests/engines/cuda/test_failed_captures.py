@@ -1,4 +1,4 @@
-"""Each case has a process of its own, because the allocator is chosen at start-up and a fault can end the process."""
+"""Failed captures. Each case runs in a subprocess, since the allocator is fixed at start-up and a fault may abort."""
 
 import os
 import subprocess
@@ -10,7 +10,7 @@ import pytest
 SCRIPT = """
 import runpy, sys, threading, torch
 runpy.run_path("../__main__.py")["import_clone"]()
-from onediff_comfy.engines.cuda import fused, runner
+from onediff_comfy.engines.cuda import executable, fused
 from onediff_comfy.engines.cuda.engine import CudaEngine
 from support.blocks import CLOSE, Residual, Transformer, deployed, distance, ready
 
@@ -35,8 +35,8 @@ torch.backends.cudnn.benchmark = True
 replays, replay = [], torch.cuda.CUDAGraph.replay
 torch.cuda.CUDAGraph.replay = lambda graph: replays.append(replay(graph))
 blocks = [deployed(ready(kind()), engine, 1) for kind in (Residual, Transformer)]
-resolve = runner.resolve
-runner.resolve = lambda node, *rest: faulty if node.target is fused.norm_groups else resolve(node, *rest)
+resolve = executable.resolve
+executable.resolve = lambda node, *rest: faulty if node.target is fused.norm_groups else resolve(node, *rest)
 for block in blocks:
     for _ in range(4):
         inputs = block.module.inputs()
@@ -56,7 +56,7 @@ HARMLESS = "none", "another thread multiplies"
         *[("native", fault) for fault in ("another thread multiplies", "raises", "waits")],
     ],
 )
-def test_a_capture_that_fails_costs_only_its_own_block_its_graph(allocator, fault):
+def test_a_failed_capture_affects_only_its_own_block(allocator, fault):
     environment = os.environ | {"PYTORCH_CUDA_ALLOC_CONF": f"backend:{allocator}"}
     tests = Path(__file__).parents[2]
     done = subprocess.run(

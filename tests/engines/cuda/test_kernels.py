@@ -1,4 +1,4 @@
-"""Each kernel against its plain torch form: on the GPU if there is one, else through Triton's interpreter."""
+"""Each kernel against its torch reference: on the GPU if there is one, else through Triton's interpreter."""
 
 import pytest
 import torch
@@ -22,7 +22,7 @@ ONLY_HALF = (fused.grouped_linear, fused.attention, fused.wide_attention)
 @pytest.fixture(autouse=True)
 def runnable(monkeypatch):
     make_kernels_runnable(monkeypatch)
-    if launch.hopper_cores():  # So few multiprocessors give each of them several tiles.
+    if launch.hopper_sms():  # With so few SMs, each gets several tiles.
         imitate(monkeypatch, 90)
 
 
@@ -30,9 +30,9 @@ def tensors(result):
     return [result] if isinstance(result, torch.Tensor) else list(result)
 
 
-def assert_matches(result, plain, args, dtype, at_least=0):
+def assert_matches(result, reference_op, args, dtype, at_least=0):
     exact = tree_map_only(torch.Tensor, lambda a: a.double() if a.is_floating_point() else a, args)
-    for ours, reference in zip(tensors(result), tensors(plain(*exact)), strict=True):
+    for ours, reference in zip(tensors(result), tensors(reference_op(*exact)), strict=True):
         assert (ours.shape, ours.dtype) == (reference.shape, dtype)
         assert (ours.double() - reference).norm() <= max(at_least, TOLERANCE[dtype]) * reference.norm()
 
@@ -41,14 +41,14 @@ def assert_matches(result, plain, args, dtype, at_least=0):
 @pytest.mark.parametrize("name", cases(torch.float32, "cpu"))
 def test_kernel_matches_torch(name, dtype, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
-    plain, args = cases(dtype, DEVICE)[name]
+    reference_op, args = cases(dtype, DEVICE)[name]
     before = [a.clone() for a in tensors_in(args)]
-    if plain in ONLY_HALF and dtype == torch.float32:
+    if reference_op in ONLY_HALF and dtype == torch.float32:
         with pytest.raises(fused.Unfit):
-            KERNELS[plain](*args)
+            KERNELS[reference_op](*args)
         return
     # On the flat area, one step of float32 at the mean is already 2e-4 of the deviation.
-    assert_matches(KERNELS[plain](*args), plain, args, dtype, at_least=1e-3 if "flat" in name else 0)
+    assert_matches(KERNELS[reference_op](*args), reference_op, args, dtype, at_least=1e-3 if "flat" in name else 0)
     assert all(map(torch.equal, before, tensors_in(args)))
 
 
@@ -68,7 +68,7 @@ def test_every_kernel_has_a_case():
     every = [*cases(torch.float32, "cpu").values(), *fp8_cases(torch.float16, "cpu").values()]
     every += two_level_cases("cpu", torch.bfloat16).values()
     elsewhere = {gguf.produce_weight, fused.convolve_chain, fused.window_attention}  # They have files of their own.
-    assert {plain for plain, _ in every} == KERNELS.keys() - elsewhere
+    assert {reference_op for reference_op, _ in every} == KERNELS.keys() - elsewhere
 
 
 @pytest.mark.parametrize("as_ada", [False, True], ids=["hopper", "ada"])
@@ -76,10 +76,10 @@ def test_every_kernel_has_a_case():
 def test_fp8_kernel_matches_torch(name, as_ada, monkeypatch):
     if as_ada:
         imitate(monkeypatch, 89)
-    plain, args = fp8_cases(torch.float16, DEVICE)[name]
-    if DEVICE == "cpu" and (plain is fused.linear_fp8 or as_ada):
+    reference_op, args = fp8_cases(torch.float16, DEVICE)[name]
+    if DEVICE == "cpu" and (reference_op is fused.linear_fp8 or as_ada):
         pytest.skip("cuBLAS needs a GPU")
-    for ours, reference in zip(tensors(KERNELS[plain](*args)), tensors(plain(*args)), strict=True):
+    for ours, reference in zip(tensors(KERNELS[reference_op](*args)), tensors(reference_op(*args)), strict=True):
         assert ours.dtype == reference.dtype
         if ours.ndim == 1:
             ours, reference = ours.max(), reference.max()
@@ -88,7 +88,7 @@ def test_fp8_kernel_matches_torch(name, as_ada, monkeypatch):
         assert (ours.float() - reference.float()).norm() <= tolerance * reference.float().norm()
 
 
-def test_doctor_passes_right_kernels_and_names_a_wrong_one(monkeypatch):
+def test_doctor_passes_correct_kernels_and_names_a_wrong_one(monkeypatch):
     every = kernel_check.cases(torch.device(DEVICE))
     few = [case for case in every if case[0] in (fused.geglu, fused.add_bias) and case[1].dtype == torch.float16]
     monkeypatch.setattr(kernel_check, "cases", lambda device: few)
@@ -101,10 +101,10 @@ def test_doctor_passes_right_kernels_and_names_a_wrong_one(monkeypatch):
     ]
 
 
-def test_other_cards_take_the_plain_product(monkeypatch):
+def test_linear_geglu_uses_cublas_on_cards_other_than_hopper(monkeypatch):
     imitate(monkeypatch, 86)
-    plain, args = cases(torch.float16, DEVICE)["product and geglu"]
-    assert_matches(KERNELS[plain](*args), plain, args, torch.float16)
+    reference_op, args = cases(torch.float16, DEVICE)["GEMM and geglu"]
+    assert_matches(KERNELS[reference_op](*args), reference_op, args, torch.float16)
 
 
 def test_gelu_is_the_exact_one_not_the_tanh():

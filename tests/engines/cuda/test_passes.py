@@ -16,7 +16,7 @@ from support.blocks import CLOSE, Residual, Transformer, distance, draw, ready
 
 
 def fused_calls(function, *inputs):
-    """Counts the calls that remain after fusing, having checked that they still compute the same."""
+    """Fuses the traced function, checks its result, and returns the counts of the remaining calls."""
     graph, activations, weights = trace(function, *inputs)
     fuse(graph, lambda shape: False)
     sum_in_epilogues(graph)
@@ -39,7 +39,7 @@ def test_a_residual_block_leaves_no_pass_over_the_image_unfused():
     }  # fmt: skip
 
 
-def test_a_transformer_layer():
+def test_a_transformer_layer_is_fused():
     block = ready(Transformer())
     calls = fused_calls(block, *block.inputs())
     assert calls["norm_rows"] == 3 and calls["add"] == 1 and calls["linear"] == 2
@@ -127,7 +127,7 @@ class Around(nn.Module):
         lambda h, norm, x: F.interpolate(h, scale_factor=2.0, mode="bilinear"),
     ],
 )
-def test_near_misses_keep_their_meaning(body):
+def test_near_misses_keep_their_results(body):
     assert fused_calls(ready(Around(body)), draw(2, 16, 4, 4))["convolve"] == 1
 
 
@@ -200,7 +200,7 @@ def test_modulation_and_its_near_misses(body, launches):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
-def test_an_rms_norm_without_an_epsilon_takes_torchs(dtype):
+def test_an_rms_norm_without_an_epsilon_uses_torchs_default(dtype):
     x, one = torch.full((1, 2, 8), 3e-4, dtype=dtype), torch.ones(8, dtype=dtype)
     assert fused_calls(lambda x, a, g: F.rms_norm(x, (8,), g) * a, x, one[None, None].clone(), one)["modulate"] == 1
 
@@ -361,7 +361,7 @@ def test_channel_norms_and_their_near_misses(body, is_fused):
         (lambda y: F.leaky_relu(y, 0.2) * y, 1),
     ],
 )
-def test_a_rectifier_joins_the_bias_that_nothing_else_reads(body, left):
+def test_a_relu_is_fused_into_a_bias_add_with_no_other_user(body, left):
     calls = fused_calls(lambda x, w, b: body(F.conv2d(x, w, b)), draw(1, 8, 5, 6), draw(16, 8, 3, 3), draw(16))
     assert calls["add_bias"] == 1 and calls["relu"] + calls["leaky_relu"] == left
 
@@ -410,7 +410,7 @@ def test_a_scaled_residual_and_its_near_misses(body, is_fused):
         (lambda x: x.view(1, 2, 2, 2, 2, 2, 3, 4).permute(0, 1, 5, 2, 6, 3, 7, 4).reshape(1, 3, 4, 4, 8), None),
     ],
 )
-def test_a_videos_forms_and_their_near_misses(body, fused):
+def test_video_patterns_and_their_near_misses(body, fused):
     ours = {"norm_pixels", "mirror_frames", "repeat_channels", "merge_axes"}
     assert fused_calls(body, draw(1, 16, 2, 3, 4)).keys() & ours == {fused} - {None}
 
@@ -431,7 +431,7 @@ def test_modulations_and_gated_sums_in_slices(cuts, is_read_between):
     assert calls["modulate_slices"] == 2 and (is_read_between or not calls.keys() & {"rms_norm", "with_part"})
 
 
-def test_an_update_of_a_slice_is_made_in_place_and_at_its_own_time():
+def test_an_update_of_a_slice_runs_in_place_and_in_program_order():
     def function(x):
         a, b = x + 1, x * 2
         product = a[:, :2] * b[:, :2]
@@ -445,7 +445,7 @@ def test_an_update_of_a_slice_is_made_in_place_and_at_its_own_time():
 
 
 @pytest.mark.parametrize("form", ["neighbours", "halves", "some halves", "too few for the kernel"])
-def test_kitchens_rotations_join_their_norms(form):
+def test_comfy_kitchen_rope_is_fused_with_its_norm(form):
     kitchen = pytest.importorskip("comfy_kitchen")
 
     def function(q, k, table, gamma):

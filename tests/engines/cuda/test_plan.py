@@ -1,11 +1,11 @@
-"""Which pieces are worth a capture."""
+"""Which subgraphs are worth a capture."""
 
 from contextlib import nullcontext
 
 import pytest
 import torch
 
-from onediff_comfy.engines.cuda.plan import piece_plan
+from onediff_comfy.engines.cuda.plan import subgraph_plan
 from onediff_comfy.graph.trace import trace
 
 BLOCKS = {
@@ -18,12 +18,12 @@ BLOCKS = {
 }
 
 
-@pytest.mark.parametrize(("launches", "operations", "pays"), BLOCKS.values(), ids=BLOCKS)
-def test_a_block_is_captured_unless_its_arithmetic_hides_all_of_the_hosts_work(launches, operations, pays):
+@pytest.mark.parametrize(("launches", "flops", "pays"), BLOCKS.values(), ids=BLOCKS)
+def test_a_block_is_captured_unless_its_flops_hide_all_cpu_overhead(launches, flops, pays):
     def block(x):
         for _ in range(launches):
             x = x.sin()
         return x
 
     graph, *_ = trace(block, torch.ones(4))
-    assert piece_plan(graph, operations, lambda *_: nullcontext()).pays == pays
+    assert subgraph_plan(graph, flops, lambda *_: nullcontext()).pays == pays

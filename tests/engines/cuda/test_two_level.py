@@ -30,7 +30,7 @@ BF16_ROUNDING = 1.8e-3 if DEVICE == "cuda" else 3.6e-3
 
 @pytest.fixture(autouse=True)
 def launched(monkeypatch):
-    """The name and the settings of each launch, on an RTX 30."""
+    """Imitates an RTX 30, and returns the list of (kernel name, settings) of each launch."""
     make_kernels_runnable(monkeypatch)
     imitate(monkeypatch, 86)
     torch.manual_seed(0)
@@ -44,9 +44,9 @@ def launched(monkeypatch):
     return launches
 
 
-def error_of(plain, *args):
-    exact = plain(*tree_map_only(torch.Tensor, torch.Tensor.double, args))
-    pairs = list(zip(tensors_in(KERNELS[plain](*args, wide=True)), tensors_in(exact), strict=True))
+def error_of(reference_op, *args):
+    exact = reference_op(*tree_map_only(torch.Tensor, torch.Tensor.double, args))
+    pairs = list(zip(tensors_in(KERNELS[reference_op](*args, wide=True)), tensors_in(exact), strict=True))
     assert all(ours.shape == wanted.shape and ours.dtype == tensors_in(args)[0].dtype for ours, wanted in pairs)
     return torch.tensor([distance(*pair) for pair in pairs]).max()
 
@@ -57,31 +57,31 @@ def draw(*shape):
 
 @pytest.mark.parametrize("name", CASES)
 def test_kernel_matches_torch(name, launched):
-    plain, args = two_level_cases(DEVICE)[name]
+    reference_op, args = two_level_cases(DEVICE)[name]
     before = [tensor.clone() for tensor in tensors_in(args)]
-    assert error_of(plain, *args) < 1e-3
+    assert error_of(reference_op, *args) < 1e-3
     assert all(map(torch.equal, before, tensors_in(args)))
     ((kernel, settings),) = launched
     assert kernel.startswith("two_level") and not settings.get("ONE_RUN")
-    assert name.endswith("in whole tiles") == (settings["COLUMNS"] == 128)
+    assert name.endswith("in whole tiles") == (settings["BLOCK_N"] == 128)
 
 
 @pytest.mark.parametrize("name", two_level_cases("cpu", torch.bfloat16))
 def test_bf16_goes_through_fp16_a_band_at_a_time(name, launched, monkeypatch):
     monkeypatch.setattr(launch, "SCRATCH", 40_000)
-    plain, args = two_level_cases(DEVICE, torch.bfloat16)[name]
+    reference_op, args = two_level_cases(DEVICE, torch.bfloat16)[name]
     before = [tensor.clone() for tensor in tensors_in(args)]
-    assert error_of(plain, *args) < BF16_ROUNDING
+    assert error_of(reference_op, *args) < BF16_ROUNDING
     assert all(map(torch.equal, before, tensors_in(args)))
     assert any(kernel.startswith("two_level") for kernel, _ in launched)
 
 
 @pytest.mark.parametrize("outlier", [1e-20, 1e2, 1e6, 1e20])
-@pytest.mark.parametrize("name", ["product", "convolution in whole tiles"])
+@pytest.mark.parametrize("name", ["GEMM", "convolution in whole tiles"])
 def test_bf16_far_outside_the_range_of_fp16(name, outlier):
-    plain, (x, weight, *rest) = two_level_cases(DEVICE, torch.bfloat16)[name]
-    x.movedim(-1 if name == "product" else 1, 0)[[3, 40]] *= 1e4
-    assert error_of(plain, x * outlier, weight * 1e-7, *rest) < BF16_ROUNDING
+    reference_op, (x, weight, *rest) = two_level_cases(DEVICE, torch.bfloat16)[name]
+    x.movedim(-1 if name == "GEMM" else 1, 0)[[3, 40]] *= 1e4
+    assert error_of(reference_op, x * outlier, weight * 1e-7, *rest) < BF16_ROUNDING
 
 
 def test_a_small_token_keeps_its_precision_beside_a_huge_one():
@@ -107,50 +107,50 @@ def test_a_layer_that_fetches_its_own_weight_gets_our_gemm_where_it_wins(wins, l
     assert ("two_level_linear" in dict(launched)) == wins
 
 
-def test_tiles_are_narrow_unless_wide_ones_have_won(launched):
-    plain, args = two_level_cases(DEVICE)["product in whole tiles"]
-    assert torch.equal(KERNELS[plain](*args), KERNELS[plain](*args, wide=True))
-    assert [settings["COLUMNS"] for _, settings in launched] == [64, 128]
+def test_tiles_are_narrow_unless_the_autotuner_chose_wide_ones(launched):
+    reference_op, args = two_level_cases(DEVICE)["GEMM in whole tiles"]
+    assert torch.equal(KERNELS[reference_op](*args), KERNELS[reference_op](*args, wide=True))
+    assert [settings["BLOCK_N"] for _, settings in launched] == [64, 128]
 
 
 @pytest.mark.parametrize("name", CONVOLUTIONS[:2])
-def test_under_fast_a_convolution_sums_in_fp16_throughout(name, launched, set_matmul):
+def test_under_fast_a_convolution_accumulates_in_fp16_throughout(name, launched, set_matmul):
     set_matmul("allow_fp16_accumulation", True)
-    plain, args = two_level_cases(DEVICE)[name]
-    assert error_of(plain, *args) < 3e-3
+    reference_op, args = two_level_cases(DEVICE)[name]
+    assert error_of(reference_op, *args) < 3e-3
     assert [settings["ONE_RUN"] for _, settings in launched] == [True]
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-@pytest.mark.parametrize("form", ["product", "convolution", "convolution under fast"])
-def test_sums_that_overflow_fp16_on_the_way_to_a_finite_result(form, set_matmul):
-    """In one row the first run comes to 128,000 and the second takes it away again."""
+@pytest.mark.parametrize("form", ["GEMM", "convolution", "convolution under fast"])
+def test_a_partial_sum_that_overflows_fp16_still_gives_a_finite_result(form, set_matmul):
+    """In one row, the first K-tile sums to 128,000 and the second cancels it."""
     set_matmul("allow_fp16_accumulation", "fast" in form)
     x, weight = draw(384, 128), torch.full((16, 128), 10.0).to(DEVICE, torch.float16)
     x[200, :64], x[200, 64:] = 200, -199
     assert (x[200, :64] * weight[0, :64]).sum().isinf()
-    if form == "product":
+    if form == "GEMM":
         call = fused.two_level_linear, x, weight, None, None
     else:
         call = fused.two_level_convolve, x[..., None, None], weight[..., None, None], 1, 0, None, None, None
     assert error_of(*call) < 1e-3
 
 
-@pytest.mark.parametrize("name", ["product", "convolution"])
+@pytest.mark.parametrize("name", ["GEMM", "convolution"])
 def test_the_result_goes_into_a_captures_buffer(name):
-    plain, args = two_level_cases(DEVICE)[name]
-    wanted = KERNELS[plain](*args)
+    reference_op, args = two_level_cases(DEVICE)[name]
+    wanted = KERNELS[reference_op](*args)
     buffer = torch.full_like(wanted, torch.nan)
-    assert KERNELS[plain](*args, out=buffer) is buffer and torch.equal(buffer, wanted)
+    assert KERNELS[reference_op](*args, out=buffer) is buffer and torch.equal(buffer, wanted)
 
 
 def test_too_few_tiles_go_to_the_library(launched):
     choices = choice.Choices(draw(1).device, "ours")
-    for plain, *args in (
+    for reference_op, *args in (
         (fused.two_level_geglu, draw(5, 64), draw(32, 64), draw(32)),
         (fused.two_level_convolve, draw(1, 64, 4, 4), draw(16, 64, 3, 3), 1, 1, draw(16), None, None),
     ):
-        assert distance(choices.call(plain, *args), plain(*args)) < 2e-3
+        assert distance(choices.call(reference_op, *args), reference_op(*args)) < 2e-3
     assert [kernel for kernel, _ in launched] == ["geglu", "add_bias"]
     with pytest.raises(fused.Unfit):
         KERNELS[fused.two_level_linear](draw(2, 64), draw(1280, 64), None, None)
@@ -191,7 +191,7 @@ class Resnet(nn.Module):
         return self.skip(x) + self.second(self.first(x))
 
 
-def test_a_transformer_layer_needs_no_copy_of_its_weights_and_no_sum_of_its_own():
+def test_a_transformer_layer_needs_no_copy_of_its_weights_and_no_separate_add():
     calls = calls_after_the_pass(half(Transformer()), draw(2, 9, 64), draw(2, 7, 64))
     assert [calls[f"two_level_{name}"] for name in ("linears", "geglu", "linear")] == [1, 1, 2]
     assert not calls.keys() & {"linears", "linear", "add"}
@@ -224,12 +224,12 @@ class Around(nn.Module):
         (lambda h, norm, x: torch.add(x, h, alpha=2), False),
     ],
 )
-def test_only_a_plain_residual_sum_goes_into_the_epilogue(body, is_absorbed, monkeypatch):
-    residuals, plain = [], fused.two_level_linear
+def test_only_a_plain_residual_add_goes_into_the_epilogue(body, is_absorbed, monkeypatch):
+    residuals, reference_op = [], fused.two_level_linear
 
     def two_level_linear(*args):
         residuals.append(args[3] is not None)
-        return plain(*args)
+        return reference_op(*args)
 
     monkeypatch.setattr(fused, "two_level_linear", two_level_linear)
     calls_after_the_pass(half(Around(nn.Linear(64, 64), body)), draw(2, 5, 64))
@@ -246,7 +246,7 @@ def test_other_convolutions_stay_with_the_library(changes):
     assert calls_after_the_pass(layer, draw(1, 128, 6, 6))["convolve"] == 1
 
 
-def test_a_rectifier_after_the_bias_is_kept():
+def test_a_relu_after_the_bias_is_kept():
     block = half(Around(nn.Conv2d(64, 64, 3, padding=1), lambda h, norm, x: F.leaky_relu(h, 0.2)))
     calls = calls_after_the_pass(block, draw(1, 64, 4, 4))
     assert calls["two_level_convolve"] == calls["add_bias"] == 1

@@ -1,7 +1,7 @@
-"""One piece of one block on the GPU: its kept weight copies, and a capture for each recent size.
+"""Runs one subgraph of one block on the GPU, with its cached weight copies and a CUDA graph for each recent size.
 
-The first call at a size launches the kernels by hand, which also lets the libraries make their plans. The second
-launches them by hand on a capture's buffers and then captures them, and every later one replays the capture.
+The first call at a size launches the kernels eagerly, which also lets the libraries make their plans. The second
+launches them eagerly on the static buffers and then captures them. Every later call replays the capture.
 """
 
 from collections.abc import Hashable, Iterator, Mapping, Sequence
@@ -24,7 +24,7 @@ from ...graph.spec import Spec, spec
 from ..base import Executable
 from ..derived import DerivedWeights
 from .budget import budget
-from .capture import Capture, Program
+from .capture import Capturable, Capture
 from .constants import lift
 from .dispatch import Function, resolve
 from .eager import attention_backends
@@ -40,17 +40,17 @@ _TAKE_IMAGES = (
     "convolve convolve_chain pointwise two_level_convolve upsample_convolve norm_groups norm_channels".split()
 )
 
-_by_hand = ContextVar("by_hand", default=False)
+_launches_eagerly = ContextVar("launches_eagerly", default=False)
 
 
 @contextmanager
-def by_hand() -> Iterator[None]:
-    """Runners launch their kernels directly inside this, and a full graph may capture those launches."""
-    token = _by_hand.set(True)
+def eager_launches() -> Iterator[None]:
+    """Makes bound graphs launch their kernels eagerly, so that an enclosing full graph can capture the launches."""
+    token = _launches_eagerly.set(True)
     try:
         yield
     finally:
-        _by_hand.reset(token)
+        _launches_eagerly.reset(token)
 
 
 class CudaExecutable(Executable):
@@ -62,51 +62,55 @@ class CudaExecutable(Executable):
         notes: set[str],
         remarks: Sequence[str] = (),
     ) -> None:
-        """Each call adds `remarks`, and any of its own, to the engine's `notes`."""
+        """Compiles `graph`. Each call adds `remarks`, and any notes of its own, to the engine's `notes`."""
         self.plan, self.notes, self.remarks = plan, notes, remarks
         self.attends = bool(calls(graph, "attention", "wide_attention", "scaled_dot_product_attention"))
         self.has_images = plan.is_full_graph or bool(calls(graph, *_TAKE_IMAGES))
-        self.fuses, self.saves_launches = any(map(_is_a_fusion, graph.nodes)), plan.pays
+        self.fuses, self.saves_launches = any(map(_is_fusion, graph.nodes)), plan.pays
         self.constants = lift(graph)
         self.interpreter = Interpreter(graph, lambda node: resolve(node, kernels, notes))
         self.outputs = [spec(node) for node in self.interpreter.outputs]
         self.borrowed = [at for at, node in enumerate(self.interpreter.outputs) if "is_borrowed" in node.meta]
 
-    def bind(self, derived: DerivedWeights) -> "CudaRunner":
-        return CudaRunner(self, derived)
+    def bind(self, derived: DerivedWeights) -> "CudaBoundGraph":
+        return CudaBoundGraph(self, derived)
 
 
 @dataclass
-class _AtSize:
+class _SizeState:
     outputs: Sequence[Spec] | None = None
-    """Known once the piece has run at this size."""
+    """The output specs, which are known once the subgraph has run at this size."""
     tried: bool = False
     capture: Capture | None = None
 
 
-class CudaRunner:
+class CudaBoundGraph:
     _may_use_graphs = True
-    """Whether the present call may make or replay a capture."""
+    """Whether the current call may capture or replay a CUDA graph."""
 
     def __init__(self, executable: CudaExecutable, derived: DerivedWeights) -> None:
         self._executable, self._derived = executable, derived
         self._device = executable.outputs[0].device
         self.release()
-        budget.holders.add(self)
+        budget.capture_owners.add(self)
         if executable.plan.is_full_graph:  # It ran while it was recorded.
             self._sizes[switches()].outputs = executable.outputs
 
     def release(self) -> None:
         self._kept: list[Tensor | None] | None = None
-        self._sizes: LRU[_AtSize] = LRU(MAX_SIZES, _AtSize)
+        self._sizes: LRU[_SizeState] = LRU(MAX_SIZES, _SizeState)
         self._notes = set(self._executable.remarks)
 
     def __call__(self, activations: Sequence[Any], weights: Sequence[Tensor]) -> list[Tensor]:
         plan, on_gpu = self._executable.plan, self._device.type == "cuda"
         with torch.cuda.device(self._device.index if on_gpu else -1):
             if self._kept is None:
-                self._keep_constants(weights)
-            state = self._sizes[self._key(activations)] if on_gpu and plan.capturing and not _by_hand.get() else None
+                self._cache_constants(weights)
+            state = (
+                self._sizes[self._key(activations)]
+                if on_gpu and plan.capturing and not _launches_eagerly.get()
+                else None
+            )
             tensors = [x for x in activations if type(x) is not int]
             run = partial(self._run, weights, activations[len(tensors) :])
             outputs = None
@@ -121,21 +125,21 @@ class CudaRunner:
                 return state.capture(tensors)
             if state and state.tried and plan.is_full_graph:
                 raise Fallback("there is no room for a full graph")
-            outputs = _owned(run(tensors), self._executable.borrowed, [*tensors, *weights])
+            outputs = _unaliased(run(tensors), self._executable.borrowed, [*tensors, *weights])
             if state and not state.outputs:
                 state.outputs = [Spec.of(output) for output in outputs]
             return outputs
 
     def is_captured(self) -> bool:
-        """For a full graph, which has one size."""
-        return self._sizes[switches()].capture is not None and not _by_hand.get()
+        """Returns whether the next call replays a capture. This is valid only for a full graph, which has one size."""
+        return self._sizes[switches()].capture is not None and not _launches_eagerly.get()
 
     def _key(self, activations: Sequence[Any]) -> Hashable:
         if self._executable.plan.is_full_graph:
             return switches()
         return (switches(), *[getattr(x, "shape", x) for x in activations])
 
-    def _keep_constants(self, weights: Sequence[Tensor]) -> None:
+    def _cache_constants(self, weights: Sequence[Tensor]) -> None:
         constants, derived = self._executable.constants, self._derived
         missing = sum(constant.nbytes for constant in constants if constant.recipe not in derived)
         keep = derived.version is not None and budget.admit_copies(derived, missing)
@@ -148,20 +152,20 @@ class CudaRunner:
         self._kept = [derived.get(c.recipe, c.sources(weights)) if keep or not c.nbytes else None for c in constants]
 
     def _run_and_capture(
-        self, state: _AtSize, run: Program, size: Hashable, tensors: list[Tensor]
+        self, state: _SizeState, run: Capturable, size: Hashable, tensors: list[Tensor]
     ) -> list[Tensor] | None:
-        """The call's outputs, or None if a capture would not pay or has no room."""
+        """Runs eagerly and then captures. Returns the outputs, or None if a capture would not pay or has no room."""
         assert state.outputs
-        plan, edges = self._executable.plan, [*map(Spec.of, tensors), *state.outputs]
-        nbytes = sum(edge.nbytes for edge in edges)
-        if nbytes > plan.most_edges or not plan.capturing:
+        plan, specs = self._executable.plan, [*map(Spec.of, tensors), *state.outputs]
+        nbytes = sum(each.nbytes for each in specs)
+        if nbytes > plan.max_io_bytes or not plan.capturing:
             return None
-        if not (admitted := budget.admit_capture(edges, plan.temporaries(nbytes) + budget.largest_unkept)):
+        if not (admitted := budget.admit_capture(specs, plan.temporaries(nbytes) + budget.largest_unkept)):
             if not plan.is_full_graph:
                 self._notes.add(SHORT_OF_VRAM)
             return None
         capture = Capture(tensors, state.outputs, admitted[0], has_images=self._executable.has_images)
-        outputs = capture.by_hand(run, tensors)
+        outputs = capture.run_eagerly(run, tensors)
         try:
             if self._record(capture, run, size, tensors, plan.capturing(self._device, admitted[1])):
                 state.tried, state.capture = True, capture
@@ -178,7 +182,12 @@ class CudaRunner:
         return outputs
 
     def _record(
-        self, capture: Capture, run: Program, size: Hashable, tensors: list[Tensor], around: AbstractContextManager[Any]
+        self,
+        capture: Capture,
+        run: Capturable,
+        size: Hashable,
+        tensors: list[Tensor],
+        around: AbstractContextManager[Any],
     ) -> bool:
         with around:
             capture.record(run)
@@ -191,18 +200,18 @@ class CudaRunner:
         constants = [c.recipe.function(*c.sources(weights)) if kept is None else kept for c, kept in pairs]
         interpreter = self._executable.interpreter
         call = partial(_call_into, dict(zip(interpreter.outputs, into, strict=True))) if into else None
-        with by_hand(), attention_backends(self._device) if self._executable.attends else nullcontext():
+        with eager_launches(), attention_backends(self._device) if self._executable.attends else nullcontext():
             return interpreter([*tensors, *sizes, *weights, *constants], call)
 
 
-def _is_a_fusion(node: fx.Node) -> bool:
+def _is_fusion(node: fx.Node) -> bool:
     if node.target is add_bias:
         return node.args[2] is not None or len(node.args) > 4
     return node.target in KERNELS and node.target is not convolve
 
 
 def _call_into(buffers: dict[fx.Node, Tensor], step: Step, args: Any, kwargs: Any) -> Any:
-    """Writes a block's final sum straight into its output buffer, which saves a copy."""
+    """Runs one step, writing a block's final residual add directly into its output buffer to save a copy."""
     if step.node.target is modulate and args[1]:
         total = next((buffers.get(user) for user in step.node.users if user.args[1] == 0), None)
         return step.function(*args, out=total)
@@ -214,8 +223,8 @@ def _call_into(buffers: dict[fx.Node, Tensor], step: Step, args: Any, kwargs: An
     return step.function(*args, **kwargs)
 
 
-def _owned(outputs: list[Tensor], borrowed: Sequence[int], arguments: Sequence[Tensor]) -> list[Tensor]:
-    """The passes remove copies, so an output may be a view of an argument or of another output."""
+def _unaliased(outputs: list[Tensor], borrowed: Sequence[int], arguments: Sequence[Tensor]) -> list[Tensor]:
+    """Clones the outputs that alias an argument or another output, as they may once passes have removed copies."""
     taken = {storage_address(tensor) for tensor in arguments if isinstance(tensor, Tensor)}
     for at, output in enumerate(outputs):
         address = storage_address(output)
