@@ -40,7 +40,7 @@ def keep_to(cores: int) -> None:
     _checked(driver.cuCtxSetCurrent(_checked(driver.cuCtxFromGreenCtx(green))))
     stream = torch.cuda.ExternalStream(int(_checked(driver.cuStreamCreate(1))))
     workspace._capture_stream, launch.card = lambda device: stream, lambda: launch.Card(_RTX_40, cores)
-    pace.multiprocessors = lambda device: cores
+    pace.effective_sms = lambda device: cores
 
 
 def _checked(result: tuple[Any, ...]) -> Any:
@@ -81,7 +81,7 @@ def _rates(shapes: list[tuple[int, int]], rounds: int) -> tuple[float, float]:
         sum(2 * _TOKENS * a * b for a, b in shapes),
         Capture([], [], Workspace(draw(1).device), has_images=False),
     )
-    by_hand = _tflops(lambda: capture.by_hand(multiply, []), operations, 20)
+    by_hand = _tflops(lambda: capture.run_eagerly(multiply, []), operations, 20)
     capture.record(multiply)
     return by_hand, _tflops(lambda: capture([]), operations, rounds)
 

@@ -15,7 +15,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..engines.base import Runner
+from ..engines.base import BoundGraph
 from ..graph.bindings import Bindings
 from ..graph.fallback import A_PATCH, Fallback, Reason, Untrusted, is_out_of_memory
 from ..graph.interpret import Interpreter
@@ -248,7 +248,7 @@ class DeployableBlock:
         """With `eager`, it checks the outcome against that, and a recording's first one also on noise."""
         context, replay = self.context, self.binding.replay_of(recording)
 
-        def run_piece(piece: Piece, runner: Runner, activations: list[Any], own: list[Tensor]) -> list[Tensor]:
+        def run_piece(piece: Piece, runner: BoundGraph, activations: list[Any], own: list[Tensor]) -> list[Tensor]:
             context.copies.prepare(self.binding, piece.weights, context.version, has_copies=replay.derived.has_copies)
             try:
                 made = runner(activations, own)

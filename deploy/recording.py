@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from ..engines.base import Executable, Runner
+from ..engines.base import BoundGraph, Executable
 from ..engines.derived import DerivedWeights
 from ..graph.bindings import Bindings
 from ..graph.fallback import Fallback
@@ -19,7 +19,7 @@ from .call import OnBreak
 from .guards.watch import Watch
 from .guards.weights import PLAIN_TENSORS
 
-RunPiece = Callable[[Piece, Runner, list[Any], list[torch.Tensor]], list[torch.Tensor]]
+RunPiece = Callable[[Piece, BoundGraph, list[Any], list[torch.Tensor]], list[torch.Tensor]]
 
 _CHECKED_SIZES, _MOST_TRIED_SIZES = 2, 8
 
@@ -57,7 +57,7 @@ class Replay:
         self.courses: deque[Hashable] = deque(maxlen=_MOST_TRIED_SIZES)
         """The shapes with which it has lately run to its end, as the journal describes them."""
         self.reads_weights = any(step.weights for step in self.program.steps if isinstance(step, Piece))
-        self.runners: list[Runner] = [executable.bind(derived) for executable in recording.executables]
+        self.runners: list[BoundGraph] = [executable.bind(derived) for executable in recording.executables]
 
     def __call__(
         self,

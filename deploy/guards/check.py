@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ...engines.base import Runner
+from ...engines.base import BoundGraph
 from ...graph.fallback import OUR_FAULT, Fallback, Reason
 from ...graph.interpret import Interpreter
 from ...graph.program import Piece
@@ -66,7 +66,9 @@ def _norms(ours: torch.Tensor, theirs: torch.Tensor, *residuals: torch.Tensor) -
     return torch.stack([_norm(error), _norm(theirs), *(_norm(theirs - x.float()) for x in residuals)])
 
 
-def check_on_noise(piece: Piece, runner: Runner, activations: list[Any], weights: list[Any], *, lossy: bool) -> None:
+def check_on_noise(
+    piece: Piece, runner: BoundGraph, activations: list[Any], weights: list[Any], *, lossy: bool
+) -> None:
     """A black hint or an all-zero input hides most faults, so a piece that is given one is also checked on noise."""
     generator = torch.Generator().manual_seed(0)
     noisy = [torch.randn(x.shape, generator=generator).to(x) if _is_flat(x) else x for x in activations]

@@ -19,8 +19,8 @@ from ...register_comfy import kitchen
 from ..derived import DerivedWeights, Placement
 from . import foreign
 from .budget import budget
-from .capture import Capture, Program
-from .runner import MAX_SIZES, SHORT_OF_VRAM, CudaExecutable, CudaRunner
+from .capture import Capturable, Capture
+from .executable import MAX_SIZES, SHORT_OF_VRAM, CudaBoundGraph, CudaExecutable
 
 _MAX_KINDS = 512
 """In a checkpoint of mixed precision each block can be a kind, and forgetting one would cost all their captures."""
@@ -57,11 +57,11 @@ class LiveExecutable(CudaExecutable):
         self.rehearsed: LRU[set[Hashable]] = LRU(MAX_SIZES, set)
         """For each size, the kinds."""
 
-    def bind(self, derived: DerivedWeights) -> "LiveRunner":
-        return LiveRunner(self, derived)
+    def bind(self, derived: DerivedWeights) -> "LiveBoundGraph":
+        return LiveBoundGraph(self, derived)
 
 
-class LiveRunner(CudaRunner):
+class LiveBoundGraph(CudaBoundGraph):
     _executable: LiveExecutable
     _placement: Placement | None = None
     """The layers' addresses when the captures were made."""
@@ -84,7 +84,12 @@ class LiveRunner(CudaRunner):
                 state.tried, state.capture = False, None
 
     def _record(
-        self, capture: Capture, run: Program, size: Hashable, tensors: list[Tensor], around: AbstractContextManager[Any]
+        self,
+        capture: Capture,
+        run: Capturable,
+        size: Hashable,
+        tensors: list[Tensor],
+        around: AbstractContextManager[Any],
     ) -> bool:
         try:
             if self._rehearse(run, size, tensors, capture.workspace.stream):
@@ -94,7 +99,7 @@ class LiveRunner(CudaRunner):
             self._notes.add(SHORT_OF_VRAM)
         return False
 
-    def _rehearse(self, program: Program, size: Hashable, tensors: list[Tensor], stream: torch.cuda.Stream) -> bool:
+    def _rehearse(self, program: Capturable, size: Hashable, tensors: list[Tensor], stream: torch.cuda.Stream) -> bool:
         """Whether the piece can be captured. The first rehearsal of a kind is the trial that tells."""
         global _rehearsals
         assert self._placement

@@ -8,7 +8,7 @@ import torch
 from torch import fx
 
 from ...graph.fallback import Reason
-from ..base import Engine, Executable, Runner
+from ..base import BoundGraph, Engine, Executable
 from ..derived import DerivedWeights
 from . import cache, edge, runtime, support
 from .mixing import WrongFramework, describe, type_name
@@ -61,7 +61,7 @@ class SegmentChain(Executable):
         self._placeholders = [node for node in nodes if node.op == "placeholder"]
         self._outputs: list[fx.Node] = list(nodes[-1].args[0])
 
-    def bind(self, derived: DerivedWeights) -> Runner:
+    def bind(self, derived: DerivedWeights) -> BoundGraph:
         """Ignores `derived`: this engine caches nothing derived from weights, and reads them on every call."""
         return self._run
 

@@ -156,7 +156,7 @@ def _gemms_and_attention(draw: Any) -> Iterator[Case]:
     weights = [draw(80, 128) / 11 for _ in range(3)]
     if not launch.accumulates_in_half(weights[0].dtype):
         yield fused.grouped_linear, draw(2, 77, 128), constants.address_table(*weights), *weights
-    on_hopper = launch.hopper_cores()
+    on_hopper = launch.hopper_sms()
     for width, keys in [(40, 77), (64, 400), (128, 400), (160, 400)]:
         heads = [draw(2, tokens, 2, width).transpose(1, 2) for tokens in (70, keys, keys)]
         yield from ((fused.attention, *heads, None, mask) for mask in (None, draw(2, 1, 1, keys)))
@@ -167,12 +167,12 @@ def _gemms_and_attention(draw: Any) -> Iterator[Case]:
 
 
 def _two_level(draw: Any) -> Iterator[Case]:
-    cores = launch.card().cores
-    x, weight, bias = draw(128 * cores, 64), draw(128, 64) / 8, draw(128)
-    yield fused.two_level_linear, x, weight, bias, draw(128 * cores, 128)
+    sms = launch.card().sms
+    x, weight, bias = draw(128 * sms, 64), draw(128, 64) / 8, draw(128)
+    yield fused.two_level_linear, x, weight, bias, draw(128 * sms, 128)
     yield fused.two_level_geglu, x, weight, bias
     for channels in (64, 96) if x.dtype == torch.bfloat16 else (64,):
-        image, weight = draw(cores, channels, 8, 16), draw(128, channels, 3, 3) / 24
+        image, weight = draw(sms, channels, 8, 16), draw(128, channels, 3, 3) / 24
         yield fused.two_level_convolve, image, weight, 1, 1, bias, None, None
 
 
@@ -192,5 +192,5 @@ def _in_fp8(draw: Any) -> Iterator[Case]:
     yield fused.quantize, x, x.abs().amax(1).float()
     scale = fused.fp8_scale(x.abs().max())
     operands = fused.to_fp8(x, scale), scale, constants.weight_fp8(weight), constants.weight_scale(weight), draw(256)
-    if launch.hopper_cores():
+    if launch.hopper_sms():
         yield fused.linear_geglu_fp8, *operands

@@ -10,7 +10,7 @@ from torch import nn
 
 from onediff_comfy.deploy import journal
 from onediff_comfy.deploy.guards.trust import Trust
-from onediff_comfy.engines.cuda.runner import CudaRunner
+from onediff_comfy.engines.cuda.executable import CudaBoundGraph
 from support import foreign_layers
 from support.blocks import CLOSE, deployed, distance, draw, ready
 from support.engines import CudaEngineOnCpu
@@ -133,14 +133,14 @@ def replaying_without_results(engine):
 @pytest.mark.parametrize("error", [RuntimeError("a fault"), torch.cuda.OutOfMemoryError("out of memory")])
 def test_torch_finishes_a_replay_that_cannot_start_again(error, monkeypatch):
     block, ours, x = replaying_without_results(CudaEngineOnCpu())
-    run = CudaRunner._run
+    run = CudaBoundGraph._run
 
     def failing_late(*args):
         if foreign_layers.Linear.calls == 2:
             raise error
         return run(*args)
 
-    monkeypatch.setattr(CudaRunner, "_run", failing_late)
+    monkeypatch.setattr(CudaBoundGraph, "_run", failing_late)
     with torch.inference_mode():
         found = ours(x)
         assert foreign_layers.Linear.calls == 3 and distance(found, block(x)) < CLOSE

@@ -31,7 +31,7 @@ def pytest_generate_tests(metafunc):
 def rig(request, stocked_comfyui, monkeypatch):
     make_cuda_runnable(monkeypatch)
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
-    for limit in ("_OPERATIONS", "_OPERATIONS_BESIDE_A_PATCH"):  # No tiny model would keep a real GPU busy.
+    for limit in ("_LAYER_FLOPS", "_PATCHED_BLOCK_FLOPS"):  # No tiny model would keep a real GPU busy.
         monkeypatch.setattr(pace, limit, 0)
     return Rig(stocked_comfyui, request.param)
 

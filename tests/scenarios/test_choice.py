@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from onediff_comfy.deploy import backends
-from onediff_comfy.engines.cuda import runner
+from onediff_comfy.engines.cuda import executable
 from onediff_comfy.graph.fallback import Fallback
 from onediff_comfy.host.status import wording
 from onediff_comfy.runner.errors import NodeError
@@ -100,7 +100,7 @@ def test_without_cuda_graphs_nothing_is_captured_and_the_node_says_so(rig, monke
     from comfy.cli_args import args
 
     monkeypatch.setattr(args, flag, True, raising=False)
-    monkeypatch.setattr(runner, "Capture", None)
+    monkeypatch.setattr(executable, "Capture", None)
     (run,) = rig.follows(everything("cuda"), dtype=vae_dtype())
     assert len(run.statuses) == 3 and all("CUDA graphs are switched off" in text for text in run.statuses)
     assert not any(report.joined for report in run.reports)

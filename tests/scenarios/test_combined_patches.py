@@ -216,7 +216,7 @@ def test_a_warm_call_needs_no_more_memory_than_stocks(rig, monkeypatch, layers):
 
     monkeypatch.setattr(network, "optimized_attention", attention.attention_pytorch)  # The others hold all scores.
     monkeypatch.setattr(args, "disable_cuda_graphs", True, raising=False)
-    monkeypatch.setattr(pace, "multiprocessors", lambda device: 0)
+    monkeypatch.setattr(pace, "effective_sms", lambda device: 0)
     model = with_own_layers(WAN) if layers == "another pack's" else None
     workflow = wan(FAST, metered, model=model, frames=4, side=32, cfg=1.0)
     rig.stock(workflow, fresh=True)

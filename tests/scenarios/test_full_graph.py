@@ -6,7 +6,7 @@ import torch
 from onediff_comfy.deploy import full_graph
 from onediff_comfy.deploy.guards.guard import Guard
 from onediff_comfy.engines.cuda import engine, plan
-from onediff_comfy.engines.cuda.runner import CudaRunner
+from onediff_comfy.engines.cuda.executable import CudaBoundGraph
 from support.third_party import resident
 from support.workflows import FAST, control, custom_node, lora, patch, picture, sag
 
@@ -123,14 +123,14 @@ def test_a_change_in_mid_run(rig, change):
 @pytest.fixture
 def events(monkeypatch):
     """Each launch of a full graph, and each run of a guard, in their order."""
-    seen, launch, holds = [], CudaRunner.__call__, Guard.holds
+    seen, launch, holds = [], CudaBoundGraph.__call__, Guard.holds
 
     def noted_launch(runner, *args):
         if runner._executable.plan.is_full_graph:
             seen.append("launch")
         return launch(runner, *args)
 
-    monkeypatch.setattr(CudaRunner, "__call__", noted_launch)
+    monkeypatch.setattr(CudaBoundGraph, "__call__", noted_launch)
     monkeypatch.setattr(Guard, "holds", lambda guard: seen.append("guard") or holds(guard))
     return seen
 

@@ -40,7 +40,7 @@ def with_watched_layers(file):
 
 @pytest.fixture(params=["flux", "qwen_image"])
 def workflow(request, rig, monkeypatch):
-    monkeypatch.setattr(pace, "multiprocessors", lambda device: 0)
+    monkeypatch.setattr(pace, "effective_sms", lambda device: 0)
     model = with_watched_layers(rig.comfyui.stand_in(f"tiny_{request.param}.safetensors").name)
     return drawn_by(request.param, IN_FP32, FAST, model=model, size=(256, 256))
 

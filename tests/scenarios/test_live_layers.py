@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from onediff_comfy.deploy.live import LiveLayers
-from onediff_comfy.engines.cuda.live import LiveRunner
+from onediff_comfy.engines.cuda.live import LiveBoundGraph
 from onediff_comfy.host import pace
 from onediff_comfy.host.weights import dynamic as dynamic_weights
 from onediff_comfy.host.weights import layers
@@ -71,7 +71,7 @@ def test_products_run_inside_captures_and_give_the_same_bits(rig, events, form, 
 @pytest.mark.gpu
 def test_no_capture_is_older_than_the_last_first_run_of_a_size_on_its_stream(rig, events, monkeypatch):
     """comfy-kitchen allocates scratch memory for a stream at such a run, and frees what it had."""
-    seen, run, begin, replay = [], LiveRunner._run, torch.cuda.CUDAGraph.capture_begin, torch.cuda.CUDAGraph.replay
+    seen, run, begin, replay = [], LiveBoundGraph._run, torch.cuda.CUDAGraph.capture_begin, torch.cuda.CUDAGraph.replay
     faults = []
 
     def noted(runner, weights, sizes, tensors, *rest):
@@ -85,7 +85,7 @@ def test_no_capture_is_older_than_the_last_first_run_of_a_size_on_its_stream(rig
         graph.age = len(seen)
         begin(graph, *args, **kwargs)
 
-    monkeypatch.setattr(LiveRunner, "_run", noted)
+    monkeypatch.setattr(LiveBoundGraph, "_run", noted)
     monkeypatch.setattr(torch.cuda.CUDAGraph, "capture_begin", begun)
     monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda g: faults.append(g.age != len(seen)) or replay(g))
     rig.follows(flux(resident), flux(resident, size=(96, 64)), flux(resident))
@@ -158,7 +158,7 @@ def test_with_graphs_switched_off_no_layer_is_held_for_a_capture(rig, events, mo
     from comfy.cli_args import args
 
     monkeypatch.setattr(args, "disable_cuda_graphs", True, raising=False)
-    monkeypatch.setattr(pace, "multiprocessors", lambda device: 0)
+    monkeypatch.setattr(pace, "effective_sms", lambda device: 0)
     _, run = rig.follows(flux(), flux(LORA))
     assert run.unet.replays and "CUDA graphs are switched off" in run.unet.line()
     assert not events.placements and not events["capture_begin"]
@@ -195,8 +195,8 @@ def test_another_packs_layers_run_once_a_call_and_the_rest_is_fused(rig, compile
 
 @pytest.mark.parametrize("kinds", ["Linear", "LayerNorm"])
 def test_another_packs_matrices_are_left_to_stock_where_the_gpu_would_wait(rig, monkeypatch, kinds):
-    monkeypatch.setattr(pace, "multiprocessors", lambda device: 1)
-    monkeypatch.setattr(pace, "_OPERATIONS", 1e6)
+    monkeypatch.setattr(pace, "effective_sms", lambda device: 1)
+    monkeypatch.setattr(pace, "_LAYER_FLOPS", 1e6)
     model = with_own_layers(rig.comfyui.stand_in("tiny_flux.safetensors").name, kinds)
     workflows = [drawn_by("flux", IN_FP32, FAST, model=model, size=size) for size in ((64, 64), (256, 256))]
     small, large = rig.follows(*workflows, baseline=drawn_by("flux", IN_FP32), in_graphs=False)

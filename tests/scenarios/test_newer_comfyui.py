@@ -112,7 +112,7 @@ def test_the_checkpoints_attention_is_an_operation_and_yields_to_an_override(rig
 
 def test_kitchens_functions_are_operations_that_are_rehearsed(rig, compiled, monkeypatch):
     bound = []
-    monkeypatch.setattr(live.LiveExecutable, "bind", lambda *args: bound.append(1) or live.LiveRunner(*args))
+    monkeypatch.setattr(live.LiveExecutable, "bind", lambda *args: bound.append(1) or live.LiveBoundGraph(*args))
     model = newer_model(fused=True)
     first, _, last = rig.follows(*[drawn(model, FAST, size=size) for size in SIZES], baseline=drawn(newer_model()))
     assert compiled["fp16_linear"] == 2 * compiled["norm_into"] > 0 and bound

@@ -32,7 +32,7 @@ def card_that_needs(monkeypatch, tokens):
     """A full card, on which a call with fewer tokens is too small."""
     allow = memory.allow
     monkeypatch.setattr(memory, "allow", lambda *args: allow(*args)._replace(graphs=False, streams=True))
-    monkeypatch.setattr(pace, "multiprocessors", lambda device: tokens / pace._TOKENS)
+    monkeypatch.setattr(pace, "effective_sms", lambda device: tokens / pace._TOKENS)
 
 
 @pytest.mark.parametrize("family", LATENTS)
@@ -106,8 +106,8 @@ def with_a_patch_in(model, slot):
 def test_only_a_patch_that_the_model_calls_can_leave_it_to_stock(rig, monkeypatch, slot):
     if is_called := slot == "attn1_patch":
         rig.require("FluxKVCache")  # It came with this slot.
-    monkeypatch.setattr(pace, "multiprocessors", lambda device: 1e-3)
-    monkeypatch.setattr(pace, "_OPERATIONS_BESIDE_A_PATCH", 1e15)
+    monkeypatch.setattr(pace, "effective_sms", lambda device: 1e-3)
+    monkeypatch.setattr(pace, "_PATCHED_BLOCK_FLOPS", 1e15)
     (run,) = rig.follows(sampled("flux", lambda model: with_a_patch_in(model, slot)), in_graphs=False)
     assert ("would only wait for the CPU" in run.unet.line()) == is_called != bool(run.unet.replays)
 

@@ -316,8 +316,8 @@ def test_a_patch_that_edits_in_place_and_returns_nothing_takes_effect_from_the_f
 
 def test_a_patch_in_every_block_is_left_to_stock_where_the_gpu_would_wait(rig, monkeypatch):
     rig.require("FluxKVCache")  # It came with this slot.
-    monkeypatch.setattr(pace, "multiprocessors", lambda device: 1)
-    monkeypatch.setattr(pace, "_OPERATIONS_BESIDE_A_PATCH", 2e7)
+    monkeypatch.setattr(pace, "effective_sms", lambda device: 1)
+    monkeypatch.setattr(pace, "_PATCHED_BLOCK_FLOPS", 2e7)
     patched = [drawn_by("flux", IN_FP32, FAST, with_values_edited_in_place, size=(side, side)) for side in (64, 256)]
     small, large = rig.follows(*patched, baseline=drawn_by("flux", IN_FP32), in_graphs=False)
     assert "would only wait for the CPU" in small.unet.line() and not small.unet.replays

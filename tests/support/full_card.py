@@ -8,4 +8,4 @@ def leave_no_room(monkeypatch, *, small_picture):
     monkeypatch.setattr(memory, "sampling_activations", lambda latent, dynamic: 1 << 50)
     allow = memory.allow
     monkeypatch.setattr(memory, "allow", lambda *args: allow(*args)._replace(streams=False))
-    monkeypatch.setattr(pace, "multiprocessors", lambda device: 1 << 50 if small_picture else 0)
+    monkeypatch.setattr(pace, "effective_sms", lambda device: 1 << 50 if small_picture else 0)

@@ -17,7 +17,7 @@ def convolve_frames(
     _require_alike(parts)
     channels, length = parts[0].shape[1], blank + sum(part.shape[2] for part in parts)
     is_plain = stride[0] == dilation[0] == groups == 1 and not padding[0] and length >= weight.shape[2]
-    if is_plain and channels % 64 and launch.hopper_cores():
+    if is_plain and channels % 64 and launch.hopper_sms():
         return _frame_by_frame(blank, parts, weight, stride[1:], padding[1:], dilation[1:])
     return convolve(_joined(blank, parts), weight, stride, padding, dilation, groups)
 
