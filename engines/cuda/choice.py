@@ -18,7 +18,7 @@ from ...graph.fallback import Fallback, is_out_of_memory
 from ..disk import cache_folder
 from . import archive, autotune, driver
 from .autotune import TORCH, Timings
-from .dispatch import Function
+from .dispatch import Function, log_refusal
 from .fused import Unfit
 from .kernels import KERNELS, launch
 from .tunables import CHAIN, CLASSES, LIBRARY, TYPICAL, ShapeClass
@@ -64,8 +64,8 @@ class Choices:
         if (name := self.winner(shape := CLASSES[operation](*args))) != TORCH:
             try:
                 return KERNELS[operation](*args, **kwargs, **shape.tunable.candidates[name])
-            except Unfit:
-                pass
+            except Unfit as refusal:
+                log_refusal(operation, str(refusal))
         return LIBRARY[operation](*args, **kwargs)
 
 

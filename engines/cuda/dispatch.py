@@ -1,5 +1,6 @@
 """Dispatches each fused call to its kernel, or to its torch reference if the kernel refuses or fails."""
 
+import functools
 import logging
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -15,6 +16,12 @@ log = logging.getLogger("onediff_comfy")
 Function = Callable[..., Any]
 
 
+@functools.cache
+def log_refusal(operation: Function, reason: str) -> None:
+    """Logs why a kernel raised `Unfit`, once for each operation and reason."""
+    log.debug("The %s kernel does not fit: %s", operation.__name__, reason)
+
+
 def resolve(node: fx.Node, kernels: Mapping[Function, Function], notes: set[str]) -> Any:
     reference: Any = node.target
     if reference not in kernels:
@@ -26,7 +33,8 @@ def resolve(node: fx.Node, kernels: Mapping[Function, Function], notes: set[str]
         if failure is None:
             try:
                 return kernels[reference](*args, **kwargs)
-            except Unfit:
+            except Unfit as refusal:
+                log_refusal(reference, str(refusal))
                 return reference(*args, **kwargs)
             except Exception as error:  # A build that the driver refuses, or a shape that cuDNN rejects.
                 if is_out_of_memory(error) or (

@@ -112,8 +112,8 @@ class Function:
             )
         try:
             self._layout.pack_into(self._buffer, 0, *values, 0, 0)
-        except struct.error:  # A size does not fit its 32 bits.
-            raise Unfit from None
+        except struct.error:
+            raise Unfit("a size does not fit in 32 bits") from None
         if status := self._launch(self._handle, *grid, *self._block, stream, self._pointers, None):
             check(status)
 

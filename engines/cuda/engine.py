@@ -4,7 +4,7 @@ import copy
 import math
 from collections.abc import Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -66,6 +66,10 @@ class CudaEngine(Engine):
         self._choices = choice.Choices(device, choice.setting())
 
     def kernels(self) -> Mapping[Function, Function]:
+        return self._kernel_table
+
+    @cached_property
+    def _kernel_table(self) -> Mapping[Function, Function]:
         return KERNELS | {operation: partial(self._call_tuned, operation) for operation in CLASSES}
 
     def _prefers_ours(self, shape: ShapeClass) -> bool:
@@ -86,6 +90,7 @@ class CudaEngine(Engine):
         selection = fp8.Selection(percentage, density)
         if selection not in self._quantized:
             engine = self._quantized[selection] = copy.copy(self)
+            vars(engine).pop("_kernel_table", None)  # Its tuned entries are bound to `self`.
             engine.lossy, engine._selection, engine._notes = True, selection, set()
             engine.any_size = False  # Which GEMMs run in fp8 depends on the size.
         self._quantized[selection]._choices = self._choices

@@ -12,8 +12,10 @@ def activate(before: Tensor | None, x: Tensor, kind: str, factor: Tensor | None,
     if x.ndim == 2:
         return activate(None, x[None], kind, _batched(factor), _batched(out))[0]
     (images, tokens, width), copied = x.shape, 0 if before is None else before.shape[-1]
-    require(images < 2**16 and x.numel() > 0 and (factor is None or factor.shape == x.shape))
-    require(before is None or before.shape[:-1] == x.shape[:-1])
+    require(images < 2**16, "the batch is too large for the grid")
+    require(x.numel() > 0, "the input is empty")
+    require(factor is None or factor.shape == x.shape, "the gate's shape differs from the input's")
+    require(before is None or before.shape[:-1] == x.shape[:-1], "the concatenated tensors differ in shape")
     rows, shape = rows_of(x), (images, tokens, copied + width)
     written = rows_of(out if out is not None and out.shape == shape else x.new_empty(shape))
     _activate(

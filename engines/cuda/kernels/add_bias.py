@@ -19,7 +19,8 @@ def add_bias(
     out: Tensor | None = None,
 ) -> Tensor:
     channels = x.shape[1]
-    require(len(bias) == channels and (residual is None or residual.shape == x.shape))
+    require(len(bias) == channels, "the bias has another shape")
+    require(residual is None or residual.shape == x.shape, "the residual's shape differs from the output's")
     x, bias, rows = pixels(x), bias.contiguous(), x.numel() // channels
     out = torch.empty_like(x) if out is None else out
     _add_bias(

@@ -32,11 +32,15 @@ def attention(
     kernel: Literal["fp16", "fp32", "hopper"] = "fp16",
 ) -> Tensor:
     (batch, heads, queries, head_dim), (_, key_heads, keys, _) = q.shape, k.shape
-    require(k.shape == v.shape == (batch, key_heads, keys, head_dim) and k.numel() > 0 and heads % key_heads == 0)
+    require(k.shape == v.shape == (batch, key_heads, keys, head_dim), "the shapes of Q, K and V do not match")
+    require(k.numel() > 0, "the input is empty")
+    require(heads % key_heads == 0, "the query heads are not a multiple of the KV heads")
     if kernel == "hopper":
-        require(mask is None)
+        require(mask is None, "the Hopper kernel takes no mask")
         return long_attention(q, k, v, scale)
-    require(has_fast_dot(q.dtype) and head_dim <= MAX_HEAD_DIM and batch * heads < 2**16)
+    require(has_fast_dot(q.dtype), "fp16 or bf16 tensor cores (Ampere or newer) are required")
+    require(head_dim <= MAX_HEAD_DIM, "the head dimension is too large")
+    require(batch * heads < 2**16, "the batch is too large for the grid")
     out, padded = q.new_empty((batch, queries, heads, head_dim)), padded_head(head_dim)
     factor = (head_dim**-0.5 if scale is None else scale) * math.log2(math.e)
     query, sources = _with_strides(q), (*_with_strides(k), *_with_strides(v), *_key_mask(mask, k))
@@ -89,6 +93,7 @@ def _key_mask(mask: Tensor | None, k: Tensor) -> tuple[Tensor, int, int]:
     """Returns the additive mask, its batch stride, and a flag for whether there is a mask."""
     if mask is None:
         return k, 0, 0
-    require(mask.shape in ((1, 1, 1, k.shape[2]), (len(k), 1, 1, k.shape[2])) and mask.dtype in (torch.bool, k.dtype))
+    require(mask.shape in ((1, 1, 1, k.shape[2]), (len(k), 1, 1, k.shape[2])), "the mask is not a key mask")
+    require(mask.dtype in (torch.bool, k.dtype), "the mask's dtype is neither bool nor that of K")
     mask = (mask.to(k.dtype).log() if mask.dtype == torch.bool else mask).contiguous()
     return mask, mask.stride(0) * (len(mask) > 1), 1

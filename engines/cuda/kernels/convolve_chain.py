@@ -33,8 +33,12 @@ class _Planes(NamedTuple):
 def convolve_chain(x: Tensor, layers: Sequence[ConvLayer], *, in_half: bool = True) -> list[Tensor]:
     """Runs the chain. `in_half` enables fp16 accumulation per K-tile, except in layers as narrow as the final image."""
     batch, channels, height, width = x.shape
-    require(launch.allows_tf32() and launch.has_fast_dot(torch.float16))
-    require(0 < batch * height * width << 2 * sum(each.upsamples for each in layers) < 2**26)
+    require(launch.allows_tf32(), "TF32 is disabled")
+    require(launch.has_fast_dot(torch.float16), "the GPU is older than Ampere")
+    require(
+        0 < batch * height * width << 2 * sum(each.upsamples for each in layers) < 2**26,
+        "the input is empty or too large",
+    )
     x, outputs = pixels(x), []
     source = _allocate(x, batch * height * width, channels, layers)
     count, planes = batch * height * width, cdiv(channels, PLANE)
@@ -45,7 +49,7 @@ def convolve_chain(x: Tensor, layers: Sequence[ConvLayer], *, in_half: bool = Tr
     kept = {0: (x, source.peaks)}
     for number, layer in enumerate(layers, 1):
         columns, is_last = len(layer.weight), number == len(layers)
-        require(layer.weight.shape == (columns, channels, 3, 3))
+        require(layer.weight.shape == (columns, channels, 3, 3), "a weight is not 3x3 over all input channels")
         height, width = height << layer.upsamples, width << layer.upsamples
         shape, count = (batch, columns, height, width), batch * height * width
         target = (
@@ -55,7 +59,10 @@ def convolve_chain(x: Tensor, layers: Sequence[ConvLayer], *, in_half: bool = Tr
         if layer.is_output or number in last_reads:
             out = x.new_empty((batch, height, width, 4 * cdiv(columns, 4))).movedim(3, 1)[:, :columns]
         residuals = [kept.pop(index) if last_reads[index] == number else kept[index] for _, index in layer.residuals]
-        require(all(residual.shape == shape and columns % 4 == 0 for residual, _ in residuals))
+        require(
+            all(residual.shape == shape and columns % 4 == 0 for residual, _ in residuals),
+            "a residual has another shape, or its channels are not a multiple of 4",
+        )
         _launch(layer, source, target, out, residuals, (count, height, width), in_half and columns >= PLANE)
         if out is not None and number in last_reads:
             kept[number] = out, target.peaks

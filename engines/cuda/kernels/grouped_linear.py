@@ -17,11 +17,17 @@ _grouped_linear = Kernel("grouped_linear")
 
 def grouped_linear(x: Tensor, addresses: Tensor, *weights: Tensor) -> Sequence[Tensor]:
     n, k = weights[0].shape
-    require(has_fast_dot(x.dtype) and not accumulates_in_half(x.dtype))
-    require(k % _BLOCK_K == 0 and n * k < 2**31)
-    require(all(weight.is_contiguous() and weight.data_ptr() % 16 == 0 for weight in weights))
+    require(has_fast_dot(x.dtype), "fp16 or bf16 tensor cores (Ampere or newer) are required")
+    require(not accumulates_in_half(x.dtype), "cuBLAS is faster with fp16 accumulation")
+    require(k % _BLOCK_K == 0, "K is not a multiple of BLOCK_K")
+    require(n * k < 2**31, "the tensors are too large for 32-bit indices")
+    require(
+        all(weight.is_contiguous() and weight.data_ptr() % 16 == 0 for weight in weights),
+        "a weight is not contiguous and aligned",
+    )
     m = x.numel() // k
-    require(x.shape[-1] == k and m <= _MAX_M)
+    require(x.shape[-1] == k, "the input and the weights differ in K")
+    require(m <= _MAX_M, "M is too large")
     out = x.new_empty((len(weights), *x.shape[:-1], n))
     _grouped_linear(
         (cdiv(m, _BLOCK_M), cdiv(n, _BLOCK_N), len(weights)),

@@ -98,7 +98,8 @@ class Kernel:
         function, multiples = self._loaded[key]
         for position, element_size in multiples:
             bits |= element_size * args[position]
-        require(bits % 16 == 0 and 0 not in grid)
+        require(bits % 16 == 0, "an address, size or stride is not a multiple of 16 bytes")
+        require(0 not in grid, "the input is empty")
         function(grid, values, torch._C._cuda_getCurrentRawStream(device))
 
     def _load(self, variant: str) -> _Loaded:
@@ -108,9 +109,10 @@ class Kernel:
         return driver.Function(self.name, build), multiples
 
 
-def require(condition: bool) -> None:
+def require(condition: bool, reason: str) -> None:
+    """Raises `Unfit` unless `condition` holds. This runs on every launch, so `reason` must be a string literal."""
     if not condition:
-        raise Unfit
+        raise Unfit(reason)
 
 
 def cdiv(a: int, b: int) -> int:

@@ -17,9 +17,14 @@ _long_attention = Kernel("long_attention")
 
 def long_attention(q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> Tensor:
     batch, heads, queries, head_dim = q.shape
-    require(launch.hopper_sms() > 0 and q.dtype in HALF and head_dim in _TILES and (scale is None or scale > 0))
-    require(k.shape == v.shape == (batch, heads, k.shape[2], head_dim) and batch < 2**16 and q.numel() > 0)
-    require(all(map(_fits_tma, (q, k, v))))
+    require(launch.hopper_sms() > 0, "the GPU is not a Hopper")
+    require(q.dtype in HALF, "the dtype is not fp16 or bf16")
+    require(head_dim in _TILES, "there is no variant for this head dimension")
+    require(scale is None or scale > 0, "the scale is not positive")
+    require(k.shape == v.shape == (batch, heads, k.shape[2], head_dim), "the shapes of Q, K and V do not match")
+    require(batch < 2**16, "the batch is too large for the grid")
+    require(q.numel() > 0, "the input is empty")
+    require(all(map(_fits_tma, (q, k, v))), "the strides or the alignment do not suit TMA")
 
     rows, columns, warps, stages = _TILES[head_dim]
     out = q.new_empty((batch, queries, heads, head_dim)).transpose(1, 2)

@@ -16,17 +16,23 @@ def modulate(
     x: Tensor, update: Update | None, modulation: Modulation | None, out: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
     images, tokens, width = len(x), math.prod(x.shape[1:-1]), x.shape[-1]
-    require(width <= _MAX_CHANNELS and images < 2**16 and x.numel() > 0 and (not update or update.x.shape == x.shape))
+    require(width <= _MAX_CHANNELS, "there are too many channels")
+    require(images < 2**16, "the batch is too large for the grid")
+    require(x.numel() > 0, "the input is empty")
+    require(not update or update.x.shape == x.shape, "the update's shape differs from the input's")
 
     def per_image(vector: Tensor | None) -> tuple[Tensor, int]:
         if vector is None:
             return x, 0
-        require(vector.shape[1:] == (*[1] * (x.ndim - 2), width) and len(vector) in (1, images))
+        require(
+            vector.shape[1:] == (*[1] * (x.ndim - 2), width) and len(vector) in (1, images),
+            "a gate, scale or shift is not one vector per image",
+        )
         vector, stride, _ = rows_of(vector)
         return vector, stride if len(vector) > 1 else 0
 
     def per_channel(gamma: Tensor | None) -> Tensor:
-        require(gamma is None or gamma.shape == (width,))
+        require(gamma is None or gamma.shape == (width,), "the norm's weight has another shape")
         return x if gamma is None else gamma.contiguous()
 
     term, norm = update or Update(x, None), modulation or Modulation(False, None, 0.0, 0.0, None, None)
@@ -47,8 +53,11 @@ def modulate(
 def modulate_slices(x: Tensor, slices: Sequence[tuple[slice, Update | None, Modulation | None]]) -> Tensor:
     """Launches `modulate` once per slice. The slices must cover each row exactly once."""
     spans = sorted(rows.indices(len(x)) for rows, *_ in slices)
-    require(all(start <= stop and step == 1 for start, stop, step in spans))
-    require([start for start, *_ in spans] + [len(x)] == [0] + [stop for _, stop, _ in spans])
+    require(all(start <= stop and step == 1 for start, stop, step in spans), "a slice is reversed or strided")
+    require(
+        [start for start, *_ in spans] + [len(x)] == [0] + [stop for _, stop, _ in spans],
+        "the slices do not cover each row exactly once",
+    )
     out = x.new_empty(x.shape)
     for rows, update, norm in slices:
         update = update and Update(update.x[None], update.gate[None, None])

@@ -22,7 +22,11 @@ def _norm(
 ) -> Tensor:
     """Launches the norm, which divides each pixel by `max(sqrt(sum(x**2) + added), least)`."""
     channels = x.shape[1]
-    require(channels <= _MAX_CHANNELS and all(each is None or each.numel() == channels for each in (bias, gamma)))
+    require(channels <= _MAX_CHANNELS, "there are too many channels")
+    require(
+        all(each is None or each.numel() == channels for each in (bias, gamma)),
+        "the bias or the norm's weight has another shape",
+    )
     x, rows, columns = pixels(x), x.numel() // channels, max(32, power_of_two(channels))
     out = torch.empty_like(x)
     _norm_channels(

@@ -28,7 +28,8 @@ def _launch(
 ) -> Tensor:
     """Returns the LayerNorm of `x + residual`, and stores that sum in `total` unless `total` is `x`."""
     width, added = x.shape[-1], x if residual is None else residual.contiguous()
-    require(len(gamma) == width <= _MAX_CHANNELS and added.shape in (x.shape, gamma.shape))
+    require(len(gamma) == width <= _MAX_CHANNELS, "there are too many channels, or the norm's weight has another shape")
+    require(added.shape in (x.shape, gamma.shape), "the residual's shape differs from the output's")
     out = torch.empty_like(x, dtype=x.dtype if fp8_scale is None else FP8)
     padded = max(256, power_of_two(cdiv(4 * width, 5)))
     _norm_rows(

@@ -11,7 +11,7 @@ _quantize = Kernel("quantize")
 
 
 def quantize(x: Tensor, peaks: Tensor) -> tuple[Tensor, Tensor]:
-    require(len(peaks) <= _PEAKS)
+    require(len(peaks) <= _PEAKS, "there are too many partial maxima")
     x = x.contiguous()
     out, scale = torch.empty_like(x, dtype=FP8), peaks.new_empty(())
     grid = (cdiv(x.numel(), _BLOCK), 1, 1)

@@ -13,10 +13,16 @@ _rotate = Kernel("rotate")
 def rotate(x: Tensor, gamma: Tensor, eps: float, shape: Sequence[int], rotations: Tensor, in_halves: bool) -> Tensor:
     view = (x if x.stride(-1) == 1 else x.contiguous()).reshape(shape)
     (images, tokens, heads, head_dim), pairs = view.shape, rotations.shape[3]
-    require(x.shape in (view.shape, (images, tokens, heads * head_dim)) and gamma.shape == x.shape[-1:])
-    require(images < 2**16 and x.numel() > 0 and 2 * pairs <= head_dim <= MAX_HEAD_DIM)
+    require(x.shape in (view.shape, (images, tokens, heads * head_dim)), "the input does not split into these heads")
+    require(gamma.shape == x.shape[-1:], "the norm's weight has another shape")
+    require(images < 2**16, "the batch is too large for the grid")
+    require(x.numel() > 0, "the input is empty")
+    require(2 * pairs <= head_dim <= MAX_HEAD_DIM, "the head dimension is too large, or smaller than the RoPE table")
     table = (rotations if rotations.dtype == x.dtype else rotations.float()).contiguous()
-    require(all(size in (1, full) for size, full in zip(table.shape[:3], view.shape, strict=False)))
+    require(
+        all(size in (1, full) for size, full in zip(table.shape[:3], view.shape, strict=False)),
+        "the RoPE table has another shape",
+    )
     table, out = table.expand(images, tokens, heads, pairs, 2, 2), x.new_empty(view.shape)
     _rotate(
         (tokens, images, 1),

@@ -33,7 +33,7 @@ def two_level_linear(
     wide: bool = False,
 ) -> Tensor:
     shape = (*x.shape[:-1], len(weight))
-    require(residual is None or residual.shape == shape)
+    require(residual is None or residual.shape == shape, "the residual's shape differs from the output's")
     out = out if out is not None and out.is_contiguous() else x.new_empty(shape)
     return _gemm(x, [weight], bias, residual, out, geglu=False, wide=wide)
 
@@ -44,7 +44,7 @@ def two_level_linears(x: Tensor, *weights: Tensor, wide: bool = False) -> Sequen
 
 
 def two_level_geglu(x: Tensor, weight: Tensor, bias: Tensor, *, wide: bool = False) -> Tensor:
-    require(len(weight) % 2 == 0)
+    require(len(weight) % 2 == 0, "N is odd")
     return _gemm(x, [weight], bias, None, x.new_empty((*x.shape[:-1], len(weight) // 2)), geglu=True, wide=wide)
 
 
@@ -59,9 +59,12 @@ def _gemm(
     wide: bool,
 ) -> Tensor:
     (n, k), m, out_features = weights[0].shape, math.prod(x.shape[:-1]), out.shape[-1]
-    require(x.shape[-1] == k and k % RUN == 0 and max(m, n * k) < 2**30)
-    require(len(weights) <= 3 and all(weight.shape == (n, k) for weight in weights))
-    require(bias is None or bias.shape == (n,))
+    require(x.shape[-1] == k, "the input and the weights differ in K")
+    require(k % RUN == 0, "K is not a multiple of the K-tile")
+    require(max(m, n * k) < 2**30, "the tensors are too large for 32-bit indices")
+    require(len(weights) <= 3, "there are more than three weights")
+    require(all(weight.shape == (n, k) for weight in weights), "the weights differ in shape")
+    require(bias is None or bias.shape == (n,), "the bias has another shape")
     block_n, parts = _block_n(m, n, wide, len(weights)), len(weights)
     x, weights = x.reshape(m, k), [weight.contiguous() for weight in weights]
     x = x if x.stride(1) == 1 else x.contiguous()
@@ -113,7 +116,9 @@ def two_level_convolve_frames(
     blank: int, parts: Sequence[Tensor], weight: Tensor, stride: Any, padding: Any, *_: Any, wide: bool = False
 ) -> Tensor:
     """Convolves one bf16 video, which is `blank` frames of zeros followed by the parts."""
-    require(all(len(part) == 1 and part.dtype == torch.bfloat16 for part in parts))
+    require(
+        all(len(part) == 1 and part.dtype == torch.bfloat16 for part in parts), "the input is not a single bf16 video"
+    )
     frames, weight = [pixels(part)[0].movedim(0, -1) for part in parts], weight.movedim(1, -1)
     result = _convolve_images(blank, frames, weight, stride[1], padding[1], None, None, None, None, wide)
     return result[None].movedim(4, 1)
@@ -136,12 +141,23 @@ def _convolve_images(
     out_height, out_width = ((side + 2 * padding - size) // stride + 1 for side in (height, width))
     count, is_converted = blank + sum(map(len, parts)), weight.dtype == torch.bfloat16
     shape, run = (count - frames + 1, out_height, out_width, outputs), RUN if channels % RUN == 0 else SHORT_RUN
-    require(weight.shape[2:] == (size, size, channels) and size <= 3 and min(shape) > 0 and count < 2**16)
-    require(channels % (SHORT_RUN if is_converted else RUN) == 0)
-    require(all(part.shape[1:] == (height, width, channels) and len(part) > 0 for part in parts))
-    require(max(math.prod(shape[:3]), weight.numel(), frames * height * width * channels) < 2**30)
-    require(residual is None or residual.shape == shape)
-    require(all(each is None or each.shape == (outputs,) for each in (bias, residual_bias)))
+    require(weight.shape[2:] == (size, size, channels), "the filter is not square over all input channels")
+    require(size <= 3, "the filter is larger than 3x3")
+    require(min(shape) > 0, "the output is empty")
+    require(count < 2**16, "the batch is too large for the grid")
+    require(channels % (SHORT_RUN if is_converted else RUN) == 0, "the channels are not a multiple of the K-tile")
+    require(
+        all(part.shape[1:] == (height, width, channels) and len(part) > 0 for part in parts),
+        "the parts are empty or differ in shape",
+    )
+    require(
+        max(math.prod(shape[:3]), weight.numel(), frames * height * width * channels) < 2**30,
+        "the tensors are too large for 32-bit indices",
+    )
+    require(residual is None or residual.shape == shape, "the residual's shape differs from the output's")
+    require(
+        all(each is None or each.shape == (outputs,) for each in (bias, residual_bias)), "the bias has another shape"
+    )
     block_n, out = _block_n(math.prod(shape[:3]), outputs, wide), weight.new_empty(shape) if out is None else out
     flags = [int(each is not None) for each in (bias, residual, residual_bias)]
     bias, residual, residual_bias = (out if x is None else x.contiguous() for x in (bias, residual, residual_bias))
@@ -170,5 +186,7 @@ def _convolve_images(
 
 def _block_n(rows: int, columns: int, wide: bool, parts: int = 1) -> int:
     half, whole = (cdiv(rows, _BLOCK_M) * cdiv(columns, width) * parts for width in (64, 128))
-    require(rows >= _BLOCK_M and half >= launch.card().sms and columns % 16 == 0 and launch.has_fast_dot(torch.float16))
+    require(rows >= _BLOCK_M and half >= launch.card().sms, "there are too few tiles to fill the GPU")
+    require(columns % 16 == 0, "N is not a multiple of 16")
+    require(launch.has_fast_dot(torch.float16), "the GPU is older than Ampere")
     return 128 if wide and not launch.prefers_half_tiles(half, whole) else 64

@@ -23,7 +23,8 @@ _interleave = Kernel("interleave")
 def upsample_convolve(x: Tensor, size: Sequence[int] | None, weight: Tensor, quarters: Tensor, bias: Tensor) -> Tensor:
     (batch, _, height, width), channels = x.shape, len(weight)
     rows = 4 * batch * height * width
-    require(channels % 8 == 0 and rows < 2**30)
+    require(channels % 8 == 0, "the channels are not a multiple of 8")
+    require(rows < 2**30, "the tensors are too large for 32-bit indices")
     if size is not None and tuple(size) != (2 * height, 2 * width):
         return add_bias(convolve(F.interpolate(x, size, mode="nearest"), weight, 1, 1), bias, None, None)
     parts = convolve(x, quarters, 1, 1).contiguous(memory_format=torch.channels_last)

@@ -20,8 +20,11 @@ _softmax_rows = Kernel("softmax_rows")
 def wide_attention(q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> Tensor:
     batch, heads, _, head_dim = q.shape
     keys, factor = k.shape[2], (head_dim**-0.5 if scale is None else scale) * math.log2(math.e)
-    require(has_wide_results(q.dtype) and factor > 0)
-    require(k.shape == v.shape == (batch, heads, keys, head_dim) and _QUERIES < keys <= _MAX_KEYS and keys % 8 == 0)
+    require(has_wide_results(q.dtype), "half-precision GEMMs with fp32 output are unavailable")
+    require(factor > 0, "the scale is not positive")
+    require(k.shape == v.shape == (batch, heads, keys, head_dim), "the shapes of Q, K and V do not match")
+    require(_QUERIES < keys <= _MAX_KEYS, "there are too few or too many keys")
+    require(keys % 8 == 0, "the keys are not a multiple of 8")
     out = q.new_empty(q.shape)
     for head in itertools.product(range(batch), range(heads)):
         for queries, result in zip(q[head].split(_QUERIES), out[head].split(_QUERIES), strict=True):
