@@ -3,7 +3,6 @@
 import importlib.util
 import itertools
 from collections.abc import Iterator
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -38,6 +37,8 @@ def check_kernels(device: torch.device) -> tuple[int, list[str]]:
         name = f"{reference.__name__} on {str(first.dtype).removeprefix('torch.')} of shape {tuple(first.shape)}"
         try:
             error = _error(reference, args)
+        except fused.Unfit as refusal:
+            faults.append(f"{name} does not fit its kernel: {refusal}")
         except Exception as failure:  # The doctor reports any failure instead of raising it.
             faults.append(f"{name} fails with {type(failure).__name__}: {first_line(failure)}")
         else:
@@ -78,13 +79,20 @@ def _dtypes() -> list[torch.dtype]:
 
 
 def run_candidates(reference: Any, args: list[Any]) -> list[list[Tensor]]:
-    """Returns the outputs of the operation's kernel, or of each of the autotuner's candidates that fits."""
+    """Returns the outputs of the operation's kernel, or of each of the autotuner's candidates that fits.
+
+    Raises `Unfit` with the reasons if none fits.
+    """
     if reference not in CLASSES:
         return [tensors_in(KERNELS[reference](*args))]
-    outputs = []
+    outputs, refusals = [], []
     for settings in CLASSES[reference](*args).tunable.candidates.values():
-        with suppress(fused.Unfit):
+        try:
             outputs.append(tensors_in(KERNELS[reference](*args, **settings)))
+        except fused.Unfit as refusal:
+            refusals.append(str(refusal))
+    if not outputs:
+        raise fused.Unfit("; ".join(dict.fromkeys(refusals)))
     return outputs
 
 

@@ -25,7 +25,7 @@ def convolve_frames(
 def mirror_frames(parts: Sequence[Tensor]) -> Tensor:
     _require_alike(parts)
     (batch, channels, _, height, width), lengths = parts[0].shape, [part.shape[2] for part in parts]
-    require(min(height, width) > 1)
+    require(min(height, width) > 1, "the frames are too small to reflect")
     out = parts[0].new_empty((batch, sum(lengths), height + 2, width + 2, channels)).movedim(-1, 1)
     for place, part in zip(out[..., 1:-1, 1:-1].split(lengths, 2), parts, strict=True):
         place.copy_(part)
@@ -35,7 +35,7 @@ def mirror_frames(parts: Sequence[Tensor]) -> Tensor:
 
 
 def _require_alike(parts: Sequence[Tensor]) -> None:
-    require(len({(*part.shape[:2], *part.shape[3:]) for part in parts}) == 1)
+    require(len({(*part.shape[:2], *part.shape[3:]) for part in parts}) == 1, "the parts differ in shape")
 
 
 def _joined(blank: int, parts: Sequence[Tensor]) -> Tensor:

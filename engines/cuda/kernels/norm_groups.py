@@ -28,8 +28,11 @@ def norm_groups(
     silu: bool,
 ) -> Tensor:
     batch, channels, height, width = x.shape
-    require(channels % 8 == 0 and channels // groups <= _MERGE and batch < 2**16)
-    require(len(gamma) == channels and (shift is None or shift.shape == (batch, channels, 1, 1)))
+    require(channels % 8 == 0, "the channels are not a multiple of 8")
+    require(channels // groups <= _MERGE, "a group has too many channels")
+    require(batch < 2**16, "the batch is too large for the grid")
+    require(len(gamma) == channels, "the norm's weight has another shape")
+    require(shift is None or shift.shape == (batch, channels, 1, 1), "the shift is not one vector per image")
     x, area, across = pixels(x), height * width, cdiv(channels, _COLUMNS)
     run = cdiv(cdiv(area, cdiv(_PROGRAMS, batch * across)), 2 * _ROWS) * 2 * _ROWS
     runs = cdiv(area, run)
