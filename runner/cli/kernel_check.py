@@ -3,7 +3,6 @@
 import importlib.util
 import itertools
 from collections.abc import Iterator
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -38,6 +37,8 @@ def check_kernels(device: torch.device) -> tuple[int, list[str]]:
         name = f"{reference.__name__} on {str(first.dtype).removeprefix('torch.')} of shape {tuple(first.shape)}"
         try:
             error = _error(reference, args)
+        except fused.Unfit as refusal:
+            faults.append(f"{name} does not fit its kernel: {refusal}")
         except Exception as failure:  # The doctor reports any failure instead of raising it.
             faults.append(f"{name} fails with {type(failure).__name__}: {first_line(failure)}")
         else:
@@ -78,13 +79,20 @@ def _dtypes() -> list[torch.dtype]:
 
 
 def run_candidates(reference: Any, args: list[Any]) -> list[list[Tensor]]:
-    """Returns the outputs of the operation's kernel, or of each of the autotuner's candidates that fits."""
+    """Returns the outputs of the operation's kernel, or of each of the autotuner's candidates that fits.
+
+    Raises `Unfit` with the reasons if none fits.
+    """
     if reference not in CLASSES:
         return [tensors_in(KERNELS[reference](*args))]
-    outputs = []
+    outputs, refusals = [], []
     for settings in CLASSES[reference](*args).tunable.candidates.values():
-        with suppress(fused.Unfit):
+        try:
             outputs.append(tensors_in(KERNELS[reference](*args, **settings)))
+        except fused.Unfit as refusal:
+            refusals.append(str(refusal))
+    if not outputs:
+        raise fused.Unfit("; ".join(dict.fromkeys(refusals)))
     return outputs
 
 
@@ -156,7 +164,7 @@ def _gemms_and_attention(draw: Any) -> Iterator[Case]:
     weights = [draw(80, 128) / 11 for _ in range(3)]
     if not launch.accumulates_in_half(weights[0].dtype):
         yield fused.grouped_linear, draw(2, 77, 128), constants.address_table(*weights), *weights
-    on_hopper = launch.hopper_cores()
+    on_hopper = launch.hopper_sms()
     for width, keys in [(40, 77), (64, 400), (128, 400), (160, 400)]:
         heads = [draw(2, tokens, 2, width).transpose(1, 2) for tokens in (70, keys, keys)]
         yield from ((fused.attention, *heads, None, mask) for mask in (None, draw(2, 1, 1, keys)))
@@ -167,12 +175,12 @@ def _gemms_and_attention(draw: Any) -> Iterator[Case]:
 
 
 def _two_level(draw: Any) -> Iterator[Case]:
-    cores = launch.card().cores
-    x, weight, bias = draw(128 * cores, 64), draw(128, 64) / 8, draw(128)
-    yield fused.two_level_linear, x, weight, bias, draw(128 * cores, 128)
+    sms = launch.card().sms
+    x, weight, bias = draw(128 * sms, 64), draw(128, 64) / 8, draw(128)
+    yield fused.two_level_linear, x, weight, bias, draw(128 * sms, 128)
     yield fused.two_level_geglu, x, weight, bias
     for channels in (64, 96) if x.dtype == torch.bfloat16 else (64,):
-        image, weight = draw(cores, channels, 8, 16), draw(128, channels, 3, 3) / 24
+        image, weight = draw(sms, channels, 8, 16), draw(128, channels, 3, 3) / 24
         yield fused.two_level_convolve, image, weight, 1, 1, bias, None, None
 
 
@@ -192,5 +200,5 @@ def _in_fp8(draw: Any) -> Iterator[Case]:
     yield fused.quantize, x, x.abs().amax(1).float()
     scale = fused.fp8_scale(x.abs().max())
     operands = fused.to_fp8(x, scale), scale, constants.weight_fp8(weight), constants.weight_scale(weight), draw(256)
-    if launch.hopper_cores():
+    if launch.hopper_sms():
         yield fused.linear_geglu_fp8, *operands

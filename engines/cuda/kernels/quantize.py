@@ -1,4 +1,4 @@
-"""Converts to fp8 with the scale that the peaks left by the kernel before call for."""
+"""Quantises to fp8, with a scale computed from the partial absmax values that the previous kernel stored."""
 
 import torch
 from torch import Tensor
@@ -11,7 +11,7 @@ _quantize = Kernel("quantize")
 
 
 def quantize(x: Tensor, peaks: Tensor) -> tuple[Tensor, Tensor]:
-    require(len(peaks) <= _PEAKS)
+    require(len(peaks) <= _PEAKS, "there are too many partial maxima")
     x = x.contiguous()
     out, scale = torch.empty_like(x, dtype=FP8), peaks.new_empty(())
     grid = (cdiv(x.numel(), _BLOCK), 1, 1)

@@ -1,7 +1,7 @@
-"""Nearest-neighbour doubling followed by a 3x3 convolution, in four ninths of the arithmetic.
+"""Fuses 2x nearest-neighbour upsampling into the following 3x3 convolution, at four ninths of the FLOPs.
 
-Each of the four pixels that one pixel becomes sees only 2x2 different pixels. So one 2x2 convolution of the small
-picture, with four times the channels, gives four parts, and the kernel interleaves those and adds the bias:
+Each 3x3 window of the upsampled image covers only 2x2 source pixels. So one 2x2 convolution of the source image, with
+four times the output channels, gives the four sub-pixel phases. The kernel interleaves those and adds the bias:
 
     out[y, x] = parts[y % 2, x % 2][(y + 1) // 2, (x + 1) // 2] + bias
 """
@@ -23,7 +23,8 @@ _interleave = Kernel("interleave")
 def upsample_convolve(x: Tensor, size: Sequence[int] | None, weight: Tensor, quarters: Tensor, bias: Tensor) -> Tensor:
     (batch, _, height, width), channels = x.shape, len(weight)
     rows = 4 * batch * height * width
-    require(channels % 8 == 0 and rows < 2**30)
+    require(channels % 8 == 0, "the channels are not a multiple of 8")
+    require(rows < 2**30, "the tensors are too large for 32-bit indices")
     if size is not None and tuple(size) != (2 * height, 2 * width):
         return add_bias(convolve(F.interpolate(x, size, mode="nearest"), weight, 1, 1), bias, None, None)
     parts = convolve(x, quarters, 1, 1).contiguous(memory_format=torch.channels_last)
