@@ -67,7 +67,8 @@ def _kernels() -> dict[str, Switch]:
 
 def build(name: str) -> None:
     """Records the work from scratch, and runs it until it is captured."""
-    from onediff_comfy.deploy import backends, cache
+    from onediff_comfy.deploy import backends
+    from onediff_comfy.deploy.cycle import cache
     from onediff_comfy.host import accelerator
 
     cache.entries.clear()
@@ -123,7 +124,7 @@ def main() -> None:
     options = parser.parse_args()
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         worker.start("ours", [], options.works, options, Path(scratch))
-        with patch("onediff_comfy.deploy.full_graph._CALLS_IN_A_LONG_RUN", 0):
+        with patch("onediff_comfy.deploy.model.full_graph._CALLS_IN_A_LONG_RUN", 0):
             for name in options.works:
                 ablate(name, options.only)
 

@@ -14,13 +14,13 @@ from ..engines.base import Engine
 from ..engines.cuda.engine import CudaEngine
 from ..engines.oneflow.engine import OneFlowEngine
 from ..graph.fallback import Fallback, Reason
-from .block import DeployableBlock
-from .compiled import is_under_compile
 from .context import Context, Policy
+from .cycle.block import DeployableBlock
 from .guards.guard import check_gradients
+from .model.compiled import is_under_compile
+from .model.turns import turn
 from .onediff import DeployableModule, register_backend
 from .report import Report
-from .turns import turn
 
 log = logging.getLogger("onediff_comfy")
 

@@ -11,10 +11,10 @@ from ..engines.base import Engine
 from ..graph.fallback import Reason
 from ..graph.stops import CriticalSection
 from .call import Call
-from .copies import Copies
 from .guards.trust import Trust
 from .report import Report
-from .source import WeightSource
+from .weights.copies import Copies
+from .weights.source import WeightSource
 
 
 @dataclass(frozen=True)

@@ -12,16 +12,15 @@ from torch import nn
 
 from ..deploy.backends import choose
 from ..deploy.call import Call
-from ..deploy.compiled import is_under_compile
 from ..deploy.context import Context, Policy
 from ..deploy.keyed_state import keyed_state_or_plain_call
-from ..deploy.proxy import Deployment
+from ..deploy.model.compiled import is_under_compile
+from ..deploy.model.proxy import Deployment
+from ..deploy.model.turns import turn
 from ..deploy.report import Report
-from ..deploy.turns import turn
 from ..engines.base import Engine
 from ..graph.ephemerons import EphemeronTable, by_module
 from ..graph.fallback import OUR_FAULT, Fallback, Note, Reason, first_line
-from . import allocations, memory
 from .admission import Admission, Request, check_inference
 from .models.family import Family
 from .needs import require
@@ -30,6 +29,7 @@ from .patches.block_call import block_call
 from .patches.slots import trust
 from .settings import Settings
 from .status import timing, tracking
+from .vram import allocations, budget
 from .weights import layers, loader
 from .weights.dynamic import LOADER_STATE, MERGES, STREAMS, DynamicLayers, DynamicWeights
 from .weights.labels import LoadedWeights
@@ -238,10 +238,10 @@ class Accelerator:
         except Fallback as fallback:
             if fallback.reason is not STREAMS or not isinstance(context.source, DynamicWeights):
                 raise
-            if memory.release_under_pressure(self.engine):
+            if budget.release_under_pressure(self.engine):
                 context.source.allow_more_pages()
             else:
-                self._admission.allowance = memory.NOTHING
+                self._admission.allowance = budget.NOTHING
             return self._acquire(stack, request)
         if kind is DynamicLayers:
             self.report.notes.add(Note(STREAMS.cause, STREAMS.summary, costs_speed=True))
@@ -282,7 +282,7 @@ def _engine(family: Family, settings: Settings, device: torch.device, dtype: tor
             summary="OneFlow runs only Stable Diffusion's own models. Others need an NVIDIA GPU, with engine "
             "set to auto.",
         )
-    memory.declare(engine, device)
+    budget.declare(engine, device)
     graphs = not any(getattr(args, flag, False) for flag in ("disable_cuda_graphs", "disable_comfy_compiler"))
     engine.prepare(timing.capturing if graphs else None)
     if family.takes_fp8 and (wanted := settings.boosters.quantization):

@@ -7,15 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..deploy.block import TRANSIENT
+from ..deploy.cycle.block import TRANSIENT
 from ..deploy.guards.trust import Trust
 from ..deploy.report import Report
 from ..engines.base import Engine
 from ..graph.fallback import TOO_SMALL, VRAM_IS_SHORT, Fallback, Note, Reason
 from ..register_comfy import gguf
-from . import memory, pace
+from . import pace
 from .models.family import Family
 from .tokens import count_tokens
+from .vram import budget
 
 _TRAINING = Reason(
     "it is being trained, or gradients are switched on",
@@ -76,14 +77,14 @@ class Admission:
 
     def __init__(self, family: Family, engine: Engine, device: torch.device, trust: Trust) -> None:
         self._family, self._engine, self._device, self._trust = family, engine, device, trust
-        self.allowance = memory.NOTHING
+        self.allowance = budget.NOTHING
         self._refusal: Reason | None = None
         """Why the rest of the run is left to stock."""
 
     def start_run(self, request: Request, report: Report) -> None:
         """Sets the VRAM allowance, and leaves the run to stock if the GPU would only wait for our graph breaks."""
         root, pacing = request.root, request.pacing
-        self.allowance = memory.allow(self._engine, self._family.name, root, request.x.device, request.activations())
+        self.allowance = budget.allow(self._engine, self._family.name, root, request.x.device, request.activations())
         unconverted = {layer: reason for layer in root.modules() if (reason := gguf.refusal(layer))}
         report.notes.update(map(_gguf_note, unconverted.values()))
         self._refusal = None

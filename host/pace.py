@@ -11,8 +11,8 @@ from types import CodeType, FunctionType
 import torch
 from torch import Tensor, nn
 
-from ..deploy.discover import outermost
 from ..deploy.guards.trust import Trust
+from ..deploy.model.discover import outermost
 
 _TOKENS = 160
 """Minimum tokens per SM for a diffusion model to gain without CUDA graphs."""

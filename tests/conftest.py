@@ -49,7 +49,9 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def clean_engines(monkeypatch):
     """Gives each test fresh engines, which have recorded nothing and hold no memory."""
-    from onediff_comfy.deploy import backends, cache, full_graph
+    from onediff_comfy.deploy import backends
+    from onediff_comfy.deploy.cycle import cache
+    from onediff_comfy.deploy.model import full_graph
     from onediff_comfy.engines.cuda import choice
     from onediff_comfy.host import accelerator
     from support.engines import timings

@@ -8,10 +8,10 @@ from torch import nn
 from ...graph.fallback import Reason
 from ...graph.tree import tensors_in
 from ..backends import Standalone
-from ..block import inner_blocks
 from ..context import Policy
-from ..discover import has_code_and_layers
+from ..cycle.block import inner_blocks
 from ..guards.guard import check_gradients
+from ..model.discover import has_code_and_layers
 from .parts import LORA_SCALES, trust
 
 _NOT_ONEFLOW = Reason("the oneflow engine runs only Stable Diffusion's own models")

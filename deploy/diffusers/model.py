@@ -14,7 +14,7 @@ from ..backends import Standalone
 from ..context import Context, Policy
 from ..guards.guard import check_gradients
 from ..layout import stock_layout
-from ..proxy import Deployment, Kind, shallow
+from ..model.proxy import Deployment, Kind, shallow
 from .parts import CONTROLNETS, LORA_SCALES, classify, trust
 
 _STOCK_LAYOUT = Policy(trust, any_size=True, weight_dicts=LORA_SCALES)

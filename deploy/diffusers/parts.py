@@ -17,7 +17,7 @@ from diffusers.models.upsampling import Upsample2D
 from torch import nn
 
 from ..guards.trust import Trust
-from ..proxy import Kind
+from ..model.proxy import Kind
 
 CONTROLNETS = (ControlNetModel, MultiControlNetModel)
 WITH_A_RECORD = (UNet2DConditionModel, AutoencoderKL, *CONTROLNETS)

@@ -7,7 +7,7 @@ from diffusers import DiffusionPipeline, ModelMixin
 from torch import nn
 
 from ..backends import candidates
-from ..discover import block_classes
+from ..model.discover import block_classes
 from ..report import Report
 from .alias import Alias, alias
 from .found import FoundModel

@@ -12,11 +12,11 @@ from torch.nn.modules import module as torch_module
 from ...graph.fallback import Reason
 from ...graph.tree import tensors_in
 from ..context import Policy
+from ..weights.addresses import PLAIN_TENSORS, Weights, elsewhere
 from .edits import Attributes
 from .structure import Describer, intern
 from .trust import HOOKS
 from .watch import Watch
-from .weights import PLAIN_TENSORS, Weights, elsewhere
 
 _GRADIENTS = Reason(
     "gradients are needed",

@@ -15,11 +15,11 @@ from ...graph.fallback import Note, Reason
 from ..base import BoundGraph, Capturing, Engine, Executable, Operation
 from . import choice, foreign, fused
 from .budget import budget
+from .called_layers import LiveExecutable, needs_rehearsal
 from .dispatch import Function
 from .eager import SharedPlans
 from .executable import CudaBoundGraph, CudaExecutable, eager_launches
 from .kernels import KERNELS
-from .live import LiveExecutable, needs_rehearsal
 from .passes import finish, fp8, fuse, images, tidy, two_level
 from .plan import full_graph_plan, linear_flops, subgraph_plan
 from .streamed import TunedLinears

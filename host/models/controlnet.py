@@ -11,19 +11,19 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ...deploy import full_graph
 from ...deploy.call import Call
-from ...deploy.memo import Memo
-from ...deploy.proxy import Deployment, proxy_of
+from ...deploy.model import full_graph
+from ...deploy.model.memo import Memo
+from ...deploy.model.proxy import Deployment, proxy_of
 from ...deploy.subclass import subclass
 from ...graph.fallback import Fallback
 from ...graph.tree import tensors_in
-from .. import memory
 from ..accelerator import Accelerator, or_stock
 from ..admission import Pacing, Request
 from ..patches.slots import trust
 from ..settings import Settings
 from ..stack import in_one_chunk
+from ..vram import budget
 from ..weights.dynamic import is_dynamic
 from ..weights.version import weight_version
 from . import discover, sd_unet
@@ -100,7 +100,7 @@ class Forward:
             arguments["x"],
             weight_version(root),
             self._dynamic,
-            partial(memory.sampling_activations, arguments["x"], self._dynamic),
+            partial(budget.sampling_activations, arguments["x"], self._dynamic),
             pacing=Pacing(),
             proxy_method=root.forward if family else None,
             untrusted=trust().check_hooks([root]) or trust().check_function(call, "the ControlNet"),

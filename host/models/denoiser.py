@@ -13,11 +13,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ...deploy import full_graph
-from ...deploy.compiled import COMPILED, is_compiled, is_under_compile
-from ...deploy.proxy import Deployment
+from ...deploy.model import full_graph
+from ...deploy.model.compiled import COMPILED, is_compiled, is_under_compile
+from ...deploy.model.proxy import Deployment
 from ...graph.fallback import Fallback, Reason
-from .. import memory
 from ..accelerator import NO_DEEP_CACHE, Accelerator, or_stock
 from ..admission import Pacing, Request
 from ..needs import require
@@ -28,6 +27,7 @@ from ..settings import Boosters, Settings
 from ..stack import in_one_chunk
 from ..status import timing
 from ..tokens import reference_latents
+from ..vram import budget
 from ..weights import pinning
 from ..weights.dynamic import is_dynamic
 from ..weights.version import weight_version
@@ -245,7 +245,7 @@ class Wrapper:
             arguments["x"],
             weight_version(self._model()),
             self._dynamic,
-            partial(memory.sampling_activations, arguments["x"], self._dynamic),
+            partial(budget.sampling_activations, arguments["x"], self._dynamic),
             pacing=None if self.lossy else Pacing(),
             proxy_method=original,
         )

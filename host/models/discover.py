@@ -6,9 +6,9 @@ inside it are tried in its place.
 
 from torch import nn
 
-from ...deploy.discover import block_classes, has_code_and_layers, outermost
-from ...deploy.proxy import Kind
-from ...deploy.segments import Segment
+from ...deploy.model.discover import block_classes, has_code_and_layers, outermost
+from ...deploy.model.proxy import Kind
+from ...deploy.model.segments import Segment
 from ...graph.fallback import Fallback
 from .family import Family
 from .meter import Meter

@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from ...deploy.call import Call
-from ...deploy.proxy import Classify, Kind
+from ...deploy.model.proxy import Classify, Kind
 from ...deploy.report import Work
 from ...graph.fallback import Fallback
 

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from ...deploy.compiled import is_under_compile
+from ...deploy.model.compiled import is_under_compile
 from ...deploy.subclass import subclass
 
 _originals: weakref.WeakKeyDictionary[nn.Module, tuple[weakref.ref[nn.Module], weakref.ref[type]]]

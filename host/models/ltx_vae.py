@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 
 from ...deploy.call import Call, OnBreak
-from ...deploy.proxy import Kind
+from ...deploy.model.proxy import Kind
 from ...deploy.report import Work
 from ...graph.recorder import Recorder
 from ...graph.tree import fill, flatten

@@ -14,9 +14,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ...deploy.compiled import is_compiled
-from ...deploy.discover import outermost
-from ...deploy.layers import REDIRECT, redirected
+from ...deploy.cycle.redirect import REDIRECT, redirected
+from ...deploy.model.compiled import is_compiled
+from ...deploy.model.discover import outermost
 from ...deploy.report import Work
 from ..weights.version import current_run
 

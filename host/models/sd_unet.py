@@ -2,7 +2,7 @@
 
 from torch import nn
 
-from ...deploy.proxy import Kind
+from ...deploy.model.proxy import Kind
 from ...deploy.report import Work
 from ..needs import require
 from .family import ControlFamily, Family

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ...deploy.proxy import Kind
+from ...deploy.model.proxy import Kind
 from ...deploy.report import Work
 from .family import Family
 from .work import by_layer

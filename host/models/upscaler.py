@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ...deploy.segments import IsBlock, segmented
+from ...deploy.model.segments import IsBlock, segmented
 from ...graph.fallback import Fallback
 from .. import pace
 from ..accelerator import SMALL_TILE, Accelerator, or_stock

@@ -6,7 +6,7 @@ from typing import Any
 
 from ...deploy.context import Context
 from ...deploy.layout import stock_arguments, stock_layout
-from ...deploy.proxy import original
+from ...deploy.model.proxy import original
 from ...register_comfy.patches import converter_for
 from .slots import BETWEEN_BLOCKS, name_of, trust
 

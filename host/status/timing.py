@@ -9,7 +9,7 @@ import torch
 
 from ...deploy.report import Report
 from ...graph.swap import swapped
-from .. import memory
+from ..vram import budget
 
 _builds = 0
 """The number of block recordings and CUDA graph captures so far, over all models."""
@@ -63,7 +63,7 @@ def capturing(device: torch.device, nbytes: int) -> Iterator[None]:
 
     note_build()
     no_cancel = swapped(manager, "throw_exception_if_processing_interrupted", lambda: None)
-    with memory.capturing(device, nbytes), no_cancel:
+    with budget.capturing(device, nbytes), no_cancel:
         yield
 
 

@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...deploy.guards.weights import PLAIN_TENSORS
-from ...deploy.source import Slot, WeightSource
+from ...deploy.weights.addresses import PLAIN_TENSORS
+from ...deploy.weights.source import Slot, WeightSource
 from ...graph.ephemerons import EphemeronTable, by_module
 from ...graph.fallback import Fallback, Reason
 from ..needs import require

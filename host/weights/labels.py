@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ...deploy.source import WeightSource
+from ...deploy.weights.source import WeightSource
 from ...register_comfy import gguf
 
 

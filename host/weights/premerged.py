@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...deploy.live import plain_parts
+from ...deploy.weights.layer_modes import plain_parts
 from ...graph.fallback import Note
 from ...graph.swap import swapped
 from ..patches.slots import trust

@@ -12,7 +12,8 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import nn
 
-from onediff_comfy.deploy import backends, recording
+from onediff_comfy.deploy import backends
+from onediff_comfy.deploy.cycle import recording
 from onediff_comfy.graph.sizes import Size
 from support.blocks import CLOSE, Residual, Transformer, deployed, distance, draw, ready
 from support.engines import make_cuda_runnable

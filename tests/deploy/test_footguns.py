@@ -11,7 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from onediff_comfy.deploy import backends, binding
+from onediff_comfy.deploy import backends
+from onediff_comfy.deploy.cycle import binding
 from onediff_comfy.deploy.guards.trust import Trust
 from onediff_comfy.engines.base import Executable
 from onediff_comfy.engines.cuda import fused

@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch import nn
 
-from onediff_comfy.deploy import journal
+from onediff_comfy.deploy.breaks import journal
 from onediff_comfy.deploy.guards.trust import Trust
 from onediff_comfy.engines.cuda.executable import CudaBoundGraph
 from support import foreign_layers

@@ -7,7 +7,7 @@ from pathlib import Path
 SCRIPT = """
 import gc, runpy, torch
 runpy.run_path("__main__.py")["import_clone"]()
-from onediff_comfy.deploy.turns import turn
+from onediff_comfy.deploy.model.turns import turn
 
 def build():
     with turn(torch.device("cpu")):

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from onediff_comfy.deploy import backends
-from onediff_comfy.deploy.block import DeployableBlock
+from onediff_comfy.deploy.cycle.block import DeployableBlock
 from onediff_comfy.host.models import shortcut
 from onediff_comfy.runner.errors import RunnerError
 from support.engines import ENGINES, make_cuda_runnable

@@ -12,7 +12,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from onediff_comfy.host import headroom, nvml
+from onediff_comfy.host.vram import headroom, nvml
 from onediff_comfy.runner.locate import PACK
 
 MB = 1 << 20

@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from onediff_comfy.deploy import backends, cache
+from onediff_comfy.deploy import backends
+from onediff_comfy.deploy.cycle import cache
 from onediff_comfy.register_comfy import ops, patches, pure_ops, register_pure
 from onediff_comfy.register_comfy.sources import fingerprint
 from support import rig

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from onediff_comfy.deploy.compiled import COMPILED
+from onediff_comfy.deploy.model.compiled import COMPILED
 from support.rig import vae_dtype
 from support.third_party import resident
 from support.transformers import drawn_by

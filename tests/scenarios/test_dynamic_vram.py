@@ -6,9 +6,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from onediff_comfy.deploy.recording import Replay
+from onediff_comfy.deploy.cycle.recording import Replay
 from onediff_comfy.engines.cuda import choice, streamed
-from onediff_comfy.host import memory, pace
+from onediff_comfy.host import pace
+from onediff_comfy.host.vram import budget
 from onediff_comfy.host.weights.dynamic import MERGES, DynamicWeights
 from support.meddling import meddling
 from support.rig import CALLS, distance, vae_dtype
@@ -160,9 +161,9 @@ def test_the_unet_keeps_our_kernels_beside_a_controlnet_too_large(rig, engine_in
 
     rig.stock(controlled("conv"))
     rig.follows(controlled("a"))
-    listed = memory._dynamic_models
+    listed = budget._dynamic_models
     with monkeypatch.context() as short:
-        short.setattr(memory, "_dynamic_models", with_a_huge_controlnet)
+        short.setattr(budget, "_dynamic_models", with_a_huge_controlnet)
         (run,) = rig.follows(controlled("conv"), baseline=controlled("a"), in_graphs=False)
     assert run.controlnet.called and "so ComfyUI streams them" in run.controlnet.line()
     assert run.unet.in_graphs == run.unet.blocks > 0 and not run.unet.joined
@@ -182,7 +183,7 @@ def test_a_run_whose_unet_does_not_fit_pins_no_model(rig, engine_in_use, monkeyp
     rig.follows(controlled("a"))
     with monkeypatch.context() as short:
         free = manager.get_free_memory(manager.get_torch_device())
-        short.setattr(memory, "sampling_activations", lambda latent, dynamic: 2 * free)
+        short.setattr(budget, "sampling_activations", lambda latent, dynamic: 2 * free)
         short.setattr(DynamicWeights, "acquire", refuse)
         (run,) = rig.follows(controlled("conv"), baseline=controlled("a"), in_graphs=False)
     assert all("so ComfyUI streams them" in report.line() for report in (run.unet, run.controlnet))
@@ -191,7 +192,7 @@ def test_a_run_whose_unet_does_not_fit_pins_no_model(rig, engine_in_use, monkeyp
 
 
 def test_our_memory_gives_way_before_weights_stream(rig, monkeypatch):
-    monkeypatch.setattr(memory, "_MIN_GRAPH_BUDGET", 1)
+    monkeypatch.setattr(budget, "_MIN_GRAPH_BUDGET", 1)
     rig.follows(picture(FAST, lora("conv"), lambda model: evicting(model, True)), baseline=PLAIN)
 
 
@@ -200,9 +201,9 @@ def test_pages_that_can_be_evicted_spare_our_memory(rig, engine_in_use):
 
     rig.follows(PLAIN)
     held = engine_in_use.held_memory()
-    entry, _ = memory._entry("cuda", manager.get_torch_device())
+    entry, _ = budget._entry("cuda", manager.get_torch_device())
     assert not entry.model_unload(unet_buffer().loaded_size()) and engine_in_use.held_memory() == held > 0
-    evictable = sum(each.buffer.loaded_size() for each in memory._dynamic_models(manager.get_torch_device()))
+    evictable = sum(each.buffer.loaded_size() for each in budget._dynamic_models(manager.get_torch_device()))
     assert not entry.model_unload(evictable + held // 2)
     assert engine_in_use.held_memory() == 0
 

@@ -10,7 +10,7 @@ from onediff_comfy.engines.base import Executable
 from onediff_comfy.engines.cuda import fused
 from onediff_comfy.engines.cuda.engine import CudaEngine
 from onediff_comfy.graph.edit import calls
-from onediff_comfy.host import memory
+from onediff_comfy.host.vram import budget
 from onediff_comfy.runner.errors import Interrupted
 from support.rig import CALLS, vae_dtype
 from support.third_party import foreign, note
@@ -218,7 +218,7 @@ def test_a_comfyui_without_a_hook_gives_stock_and_says_so(rig, monkeypatch, hook
 
 @pytest.mark.parametrize("function", ["declare", "allow"], ids=["at the node", "in a call"])
 def test_a_mistake_of_ours_gives_stock_and_is_not_blamed_on_comfyui(rig, monkeypatch, function):
-    monkeypatch.setattr(memory, function, lambda: None)
+    monkeypatch.setattr(budget, function, lambda: None)
     (run,) = rig.follows(PLAIN, in_graphs=False)
     assert "onediff-comfy failed with TypeError" in run.unet.line() and "ComfyUI lacks" not in run.unet.line()
 

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from onediff_comfy.deploy import full_graph
 from onediff_comfy.deploy.guards.guard import Guard
+from onediff_comfy.deploy.model import full_graph
 from onediff_comfy.engines.cuda import engine, plan
 from onediff_comfy.engines.cuda.executable import CudaBoundGraph
 from support.third_party import resident
@@ -41,8 +41,17 @@ def test_a_call_that_is_too_large_is_tried_as_a_full_graph_only_once(rig, monkey
     assert len(attempts) == 1 and not any(run.unet.joined for run in runs)
 
 
+@pytest.fixture
+def little_vram():
+    """Under cudaMallocAsync, cuDNN's search allocates all that it may, and other tests share the GPU."""
+    torch.cuda.set_per_process_memory_fraction(min(1.0, 4e9 / torch.cuda.mem_get_info()[1]))
+    yield
+    torch.cuda.set_per_process_memory_fraction(1.0)
+    torch.cuda.empty_cache()
+
+
 @pytest.mark.gpu
-def test_captures_survive_cudnns_search(rig, monkeypatch):
+def test_captures_survive_cudnns_search(rig, little_vram, monkeypatch):
     """ComfyUI's bare `--fast` sets this. A search inside a capture would fail it."""
     monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
     for size in ((136, 72), (88, 120)):

@@ -7,8 +7,9 @@ from unittest import mock
 
 import pytest
 
-from onediff_comfy.deploy import journal
-from onediff_comfy.host import memory, pace
+from onediff_comfy.deploy.breaks import journal
+from onediff_comfy.host import pace
+from onediff_comfy.host.vram import budget
 from support.rig import CALLS
 from support.transformers import IN_FP32, drawn_by, load_with_layers
 from support.workflows import FAST, custom_node
@@ -53,12 +54,12 @@ def most_bytes(run, *args, **kwargs):
 
 @contextmanager
 def room_for(nbytes):
-    def allow(engine, *args, allow=memory.allow):
+    def allow(engine, *args, allow=budget.allow):
         allowance = allow(engine, *args)
         engine.limit_memory(nbytes, 0)
         return allowance
 
-    with mock.patch.object(journal, "_ALWAYS_KEPT", 0), mock.patch.object(memory, "allow", allow):
+    with mock.patch.object(journal, "_ALWAYS_KEPT", 0), mock.patch.object(budget, "allow", allow):
         yield
 
 

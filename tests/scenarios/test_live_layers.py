@@ -7,8 +7,8 @@ from unittest.mock import patch as replaced
 import pytest
 import torch
 
-from onediff_comfy.deploy.live import LiveLayers
-from onediff_comfy.engines.cuda.live import LiveBoundGraph
+from onediff_comfy.deploy.weights.layer_modes import LiveLayers
+from onediff_comfy.engines.cuda.called_layers import LiveBoundGraph
 from onediff_comfy.host import pace
 from onediff_comfy.host.weights import dynamic as dynamic_weights
 from onediff_comfy.host.weights import layers

@@ -8,9 +8,12 @@ import weakref
 import pytest
 import torch
 
-from onediff_comfy.deploy import backends, cache, full_graph
-from onediff_comfy.deploy.recording import Recording, Replay
-from onediff_comfy.host import memory, pace
+from onediff_comfy.deploy import backends
+from onediff_comfy.deploy.cycle import cache
+from onediff_comfy.deploy.cycle.recording import Recording, Replay
+from onediff_comfy.deploy.model import full_graph
+from onediff_comfy.host import pace
+from onediff_comfy.host.vram import budget
 from support.full_card import leave_no_room
 from support.rig import has_dynamic_vram, vae_dtype
 from support.third_party import foreign, resident
@@ -23,7 +26,7 @@ MB = 1 << 20
 def declared():
     import comfy.model_management as manager
 
-    _, companion = memory._entry("cuda", manager.get_torch_device())
+    _, companion = budget._entry("cuda", manager.get_torch_device())
     return [loaded for loaded in manager.current_loaded_models if loaded.model is companion]
 
 
@@ -54,12 +57,12 @@ def test_the_budget_leaves_the_headroom_that_the_user_asked_for(rig, engine_in_u
     monkeypatch.setattr(manager, "get_free_memory", lambda device: 8 << 30)
     for gibibytes in (0, 1.5):
         monkeypatch.setattr(args, "vram_headroom", gibibytes, raising=False)
-        rooms.append(memory.allow(engine_in_use, "UNet", torch.nn.Module(), device, 0).nbytes)
+        rooms.append(budget.allow(engine_in_use, "UNet", torch.nn.Module(), device, 0).nbytes)
     assert rooms[0] - rooms[1] == 1536 * MB
 
 
 def test_comfyui_can_take_part_of_our_memory(rig, monkeypatch):
-    monkeypatch.setattr(memory, "_dynamic_models", lambda device: [])  # Nothing else can be evicted.
+    monkeypatch.setattr(budget, "_dynamic_models", lambda device: [])  # Nothing else can be evicted.
     engine = backends.ENGINES["cuda"]
     rig.follows(PLAIN)
     held = engine.held_memory()

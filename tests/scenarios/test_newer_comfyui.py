@@ -5,7 +5,6 @@ from functools import partial
 
 import pytest
 
-from onediff_comfy.engines.cuda import live
 from onediff_comfy.host.weights import layers
 from support import newer_comfyui
 from support.newer_comfyui import core, newer_model
@@ -112,7 +111,9 @@ def test_the_checkpoints_attention_is_an_operation_and_yields_to_an_override(rig
 
 def test_kitchens_functions_are_operations_that_are_rehearsed(rig, compiled, monkeypatch):
     bound = []
-    monkeypatch.setattr(live.LiveExecutable, "bind", lambda *args: bound.append(1) or live.LiveBoundGraph(*args))
+    monkeypatch.setattr(
+        called_layers.LiveExecutable, "bind", lambda *args: bound.append(1) or called_layers.LiveBoundGraph(*args)
+    )
     model = newer_model(fused=True)
     first, _, last = rig.follows(*[drawn(model, FAST, size=size) for size in SIZES], baseline=drawn(newer_model()))
     assert compiled["fp16_linear"] == 2 * compiled["norm_into"] > 0 and bound

@@ -5,8 +5,9 @@ from collections import Counter
 import pytest
 import torch
 
-from onediff_comfy.host import memory, pace
+from onediff_comfy.host import pace
 from onediff_comfy.host.tokens import count_tokens
+from onediff_comfy.host.vram import budget
 from onediff_comfy.register_comfy import gguf
 from onediff_comfy.runner.bench.timing import Discard
 from onediff_comfy.runner.standins.zoo import prompts
@@ -30,8 +31,8 @@ def sampled(family, *chain, reference=0):
 
 def card_that_needs(monkeypatch, tokens):
     """A full card, on which a call with fewer tokens is too small."""
-    allow = memory.allow
-    monkeypatch.setattr(memory, "allow", lambda *args: allow(*args)._replace(graphs=False, streams=True))
+    allow = budget.allow
+    monkeypatch.setattr(budget, "allow", lambda *args: allow(*args)._replace(graphs=False, streams=True))
     monkeypatch.setattr(pace, "effective_sms", lambda device: tokens / pace._TOKENS)
 
 
@@ -45,8 +46,8 @@ def test_a_full_card_goes_by_the_tokens_of_picture_and_reference(rig, monkeypatc
 
 
 def test_a_reference_image_counts_towards_the_activations(rig, monkeypatch):
-    allow, estimates = memory.allow, []
-    monkeypatch.setattr(memory, "allow", lambda *args: estimates.append(args[-1]) or allow(*args))
+    allow, estimates = budget.allow, []
+    monkeypatch.setattr(budget, "allow", lambda *args: estimates.append(args[-1]) or allow(*args))
     for reference in (0, 16):
         rig.ours(sampled("flux", reference=reference))
     assert estimates[1] == pytest.approx(2 * estimates[0])

@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 import torch
 
-from onediff_comfy.host import memory
+from onediff_comfy.host.vram import budget
 from onediff_comfy.host.weights import premerged
 from support.rig import has_dynamic_vram
 from support.transformers import drawn_by, lora, transformer
@@ -43,7 +43,7 @@ def weights(rig, monkeypatch):
         monkeypatch.setattr(owner, name, function)
     rig.comfyui.free_memory()
     monkeypatch.setattr(model_vbar, "vbar_fault", {}.get)  # No page ever fits.
-    monkeypatch.setattr(memory, "allow", lambda *args: memory.NOTHING)
+    monkeypatch.setattr(budget, "allow", lambda *args: budget.NOTHING)
     yield seen
     rig.comfyui.free_memory()
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from onediff_comfy.deploy import backends
-from onediff_comfy.deploy.block import DeployableBlock
+from onediff_comfy.deploy.cycle.block import DeployableBlock
 from onediff_comfy.host.models import discover
 from support.adapters import draw
 from support.rig import vae_dtype

@@ -10,9 +10,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from onediff_comfy.deploy.layers import REDIRECT
-from onediff_comfy.host import allocations, memory
+from onediff_comfy.deploy.cycle.redirect import REDIRECT
 from onediff_comfy.host.patches.slots import trust
+from onediff_comfy.host.vram import allocations, budget
 from support.adapters import draw
 from support.meddling_anywhere import INTERRUPTIONS, interruptions
 from support.rig import CALLS, distance, tolerance, unet_dtype
@@ -45,7 +45,7 @@ def note(name):
 
 
 def test_a_finalizer_inside_a_block_stops_nothing_and_runs_to_its_end(rig, monkeypatch):
-    from onediff_comfy.deploy.attempt import Attempt
+    from onediff_comfy.deploy.cycle.attempt import Attempt
 
     def collect_and_run(*args, run=Attempt.run):
         gc.collect(0)
@@ -90,7 +90,7 @@ def test_a_stop_leaves_no_page_pinned_and_no_lora_unmerged(rig, dynamic, monkeyp
         function.__code__ = function.__code__.replace(co_filename=comfy.ops.__file__)  # They are no pack's.
         monkeypatch.setattr(pages, name, function)
     if streams:
-        monkeypatch.setattr(memory, "allow", lambda *args: memory.NOTHING._replace(graphs=True))
+        monkeypatch.setattr(budget, "allow", lambda *args: budget.NOTHING._replace(graphs=True))
     owners = {"linear": F, "uncast_bias_weight": comfy.ops, "calculate_weight": comfy.lora}
     workflow = picture(FAST, lora("a"), size=(64, 64), steps=2)
     stock, plain = rig.stock(workflow), rig.stock(picture(size=(64, 64), steps=2))

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from onediff_comfy.deploy import turns
+from onediff_comfy.deploy.model import turns
 from support.adapters import draw
 from support.rig import has_dynamic_vram, vae_dtype
 from support.third_party import resident

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from onediff_comfy.deploy.segments import Segment, segmented
+from onediff_comfy.deploy.model.segments import Segment, segmented
 from onediff_comfy.host import pace
 from onediff_comfy.runner.standins.zoo import UPSCALERS, UPSCALERS_NOT_BUILT
 from onediff_comfy.runner.standins.zoo.upscalers import load_upscaler

@@ -5,8 +5,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from onediff_comfy.deploy.block import DeployableBlock
-from onediff_comfy.deploy.proxy import shallow
+from onediff_comfy.deploy.cycle.block import DeployableBlock
+from onediff_comfy.deploy.model.proxy import shallow
 from support.adapters import draw, eager_layers, weights_for
 from support.rig import distance, has_dynamic_vram, tolerance, vae_dtype
 from support.workflows import checkpoint, custom_node, image, node

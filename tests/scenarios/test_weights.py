@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 import torch
 
-from onediff_comfy.deploy import cache
+from onediff_comfy.deploy.cycle import cache
 from onediff_comfy.host.models import sd_unet
 from support.rig import unet_dtype
 from support.third_party import during_runs, resident

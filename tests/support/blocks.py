@@ -4,8 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from onediff_comfy.deploy.block import DeployableBlock
 from onediff_comfy.deploy.context import Context, Policy
+from onediff_comfy.deploy.cycle.block import DeployableBlock
 from onediff_comfy.deploy.report import Report
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"

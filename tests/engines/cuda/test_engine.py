@@ -106,7 +106,7 @@ patch = pytest.MonkeyPatch()
 launches.imitate(patch, 86)
 launched, engine = launches.without_a_driver(patch), engines.CudaEngineOnCpu()
 engine.kernels = lambda: KERNELS
-patch.setattr("onediff_comfy.deploy.block.check", lambda *args, **kwargs: None)  # No kernel has really run.
+patch.setattr("onediff_comfy.deploy.cycle.block.check", lambda *args, **kwargs: None)  # No kernel has really run.
 block = blocks.deployed(blocks.ready(blocks.Residual()), engine)
 block(*block.module.inputs())
 print(sys.modules["triton"], block.report.recordings, block.report.notes, *sorted(name.split()[0] for name in launched))

@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-from ..graph.fallback import Reason
+from ...graph.fallback import Reason
 
 COMPILED = Reason(
     "another node compiles it with torch.compile",

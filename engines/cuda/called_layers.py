@@ -4,8 +4,8 @@ A library may keep scratch memory for each stream and replace it when a product 
 int8. So each size is rehearsed on the captures' stream first, and every capture from before a rehearsal is made again.
 """
 
-from collections.abc import Hashable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Hashable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -41,10 +41,6 @@ def needs_rehearsal(graph: fx.Graph) -> bool:
     kernels = [name_of(node.target) for node in graph.nodes if kitchen.is_operation(node.target)]
     has_layers = any(is_call(node, "call_layer", "produce_weight") for node in graph.nodes)
     return has_layers or any("rope" not in name and "adaln" not in name for name in kernels)
-
-
-class _Evicted(Exception):
-    pass
 
 
 class LiveExecutable(CudaExecutable):
@@ -91,16 +87,18 @@ class LiveBoundGraph(CudaBoundGraph):
         tensors: list[Tensor],
         around: AbstractContextManager[Any],
     ) -> bool:
-        try:
-            if self._rehearse(run, size, tensors, capture.workspace.stream):
-                return super()._record(capture, run, size, tensors, self._inside(around))
-            self._notes.add(_REFUSED)
-        except _Evicted:
-            self._notes.add(SHORT_OF_VRAM)
+        is_capturable = self._rehearse(run, size, tensors, capture.workspace.stream)
+        if is_capturable:
+            with around, foreign.launching_by_address():
+                if self._layers_are_in_place():  # Making room may have evicted one, and an upload cannot be captured.
+                    return super()._record(capture, run, size, tensors, nullcontext())
+        self._notes.add(_REFUSED if is_capturable is False else SHORT_OF_VRAM)
         return False
 
-    def _rehearse(self, program: Capturable, size: Hashable, tensors: list[Tensor], stream: torch.cuda.Stream) -> bool:
-        """Whether the piece can be captured. The first rehearsal of a kind is the trial that tells."""
+    def _rehearse(
+        self, program: Capturable, size: Hashable, tensors: list[Tensor], stream: torch.cuda.Stream
+    ) -> bool | None:
+        """Returns whether the subgraph can be captured, or None if a layer was evicted during the trial run."""
         global _rehearsals
         assert self._placement
         kind, rehearsed = self._placement.kind, self._executable.rehearsed[size]
@@ -112,19 +110,12 @@ class LiveBoundGraph(CudaBoundGraph):
         if verdict:
             foreign.run_on(stream, lambda: program(tensors, ()))
         found = verdict or foreign.can_be_captured(lambda *inputs: program(inputs, ()), tensors, stream)
-        self._require_layers()  # A layer that had to fetch its weights says nothing about its kind.
+        if not self._layers_are_in_place():  # A layer that had to fetch its weights says nothing about its kind.
+            return None
         self._executable.verdicts[kind] = found
         rehearsed.add(kind)
         return found
 
-    @contextmanager
-    def _inside(self, around: AbstractContextManager[Any]) -> Iterator[None]:
-        """Making room for the capture may have cost a layer its place, and an upload cannot be captured."""
-        with around, foreign.launching_by_address():
-            self._require_layers()
-            yield
-
-    def _require_layers(self) -> None:
+    def _layers_are_in_place(self) -> bool:
         with self._derived.pin_layers() as placement:
-            if placement != self._placement:
-                raise _Evicted
+            return placement == self._placement

@@ -12,9 +12,9 @@ from typing import Any
 
 from torch import nn
 
-from ..graph.swap import swapped
-from .compiled import COMPILED, is_compiled, is_under_compile
-from .context import Context
+from ...graph.swap import swapped
+from ..context import Context
+from ..model.compiled import COMPILED, is_compiled, is_under_compile
 
 REDIRECT = "_compiled_call_impl"
 

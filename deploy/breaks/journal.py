@@ -14,20 +14,20 @@ from typing import Any
 
 from torch import Tensor
 
-from ..graph.bindings import Bindings
-from ..graph.fallback import A_PATCH, VRAM_IS_SHORT, Fallback, Reason, Untrusted
-from ..graph.program import Break
-from ..graph.stops import PatchFailed, Stopped
-from ..graph.tree import tensors_in
+from ...graph.bindings import Bindings
+from ...graph.fallback import A_PATCH, VRAM_IS_SHORT, Fallback, Reason, Untrusted
+from ...graph.program import Break
+from ...graph.stops import PatchFailed, Stopped
+from ...graph.tree import tensors_in
+from ..call import Call, OnBreak
+from ..context import Context
+from ..cycle.recording import Replay
+from ..guards.edits import WeightTables
+from ..guards.guard import Guard
+from ..guards.tripwire import allowing
+from ..guards.watch import Watch
 from .answers import Answer, Answers, editable
-from .call import Call, OnBreak
-from .context import Context
-from .guards.edits import WeightTables
-from .guards.guard import Guard
-from .guards.tripwire import allowing
-from .guards.watch import Watch
 from .intercept import Interceptor
-from .recording import Replay
 
 EDITS_THE_BLOCK = Untrusted("a patch changes the block while it runs", summary=A_PATCH)
 _NO_ROOM = Reason(

@@ -8,8 +8,8 @@ import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
-from ..graph.swap import swapped
-from .needs import require
+from ...graph.swap import swapped
+from ..needs import require
 
 
 @contextmanager

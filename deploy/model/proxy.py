@@ -13,10 +13,10 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from .block import DeployableBlock, inner_blocks
+from ..context import Context
+from ..cycle.block import DeployableBlock, inner_blocks
+from ..layout import stock_arguments
 from .compiled import COMPILED, is_compiled
-from .context import Context
-from .layout import stock_arguments
 
 Module = TypeVar("Module", bound=nn.Module)
 

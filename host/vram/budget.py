@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from ..deploy.backends import ENGINES
-from ..engines.base import Engine
+from ...deploy.backends import ENGINES
+from ...engines.base import Engine
+from ..weights.dynamic import held_in_place, is_dynamic
 from .headroom import unavailable
-from .weights.dynamic import held_in_place, is_dynamic
 
 _GRAPH_RESERVE = 768 << 20
 """The part of the budget that weight copies may not use, because CUDA graphs gain more from it."""

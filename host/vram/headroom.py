@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ..engines.cuda import driver
+from ...engines.cuda import driver
 from . import nvml
 
 _WINDOWS_MARGIN = 512 << 20

@@ -12,18 +12,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..graph.fallback import Reason
-from ..graph.recorder import Recorder
-from ..graph.sizes import Size
-from ..graph.swap import intercepting
-from ..graph.tape import call_layer
-from ..graph.tree import PLAIN, Constant, Leaf, flatten
-from ..register_comfy import gguf, kitchen
-from .call import Call, OnBreak
-from .context import Context
-from .layers import redirected
-from .layout import stock_arguments
-from .live import LiveLayers, Way
+from ...graph.fallback import Reason
+from ...graph.recorder import Recorder
+from ...graph.sizes import Size
+from ...graph.swap import intercepting
+from ...graph.tape import call_layer
+from ...graph.tree import PLAIN, Constant, Leaf, flatten
+from ...register_comfy import gguf, kitchen
+from ..call import Call, OnBreak
+from ..context import Context
+from ..cycle.redirect import redirected
+from ..layout import stock_arguments
+from ..weights.layer_modes import LiveLayers, Way
 
 Function = Callable[..., Any]
 PartsUnder = Callable[[nn.Module, str], AbstractContextManager[None]]

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..graph.checksums import Checksums
-from .binding import Binding
-from .block import DeployableBlock
+from ...graph.checksums import Checksums
+from ..cycle.binding import Binding
+from ..cycle.block import DeployableBlock
 
 
 class Memo:

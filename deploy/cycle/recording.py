@@ -7,17 +7,17 @@ from typing import Any
 import torch
 from torch import fx
 
-from ..engines.base import BoundGraph, Executable
-from ..engines.derived import DerivedWeights
-from ..graph.bindings import Bindings
-from ..graph.fallback import Fallback
-from ..graph.program import Break, Piece, Program
-from ..graph.sizes import Diverged, evaluate, free_shape
-from ..graph.spec import Spec
-from ..graph.tree import fill, flatten
-from .call import OnBreak
-from .guards.watch import Watch
-from .guards.weights import PLAIN_TENSORS
+from ...engines.base import BoundGraph, Executable
+from ...engines.derived import DerivedWeights
+from ...graph.bindings import Bindings
+from ...graph.fallback import Fallback
+from ...graph.program import Break, Piece, Program
+from ...graph.sizes import Diverged, evaluate, free_shape
+from ...graph.spec import Spec
+from ...graph.tree import fill, flatten
+from ..call import OnBreak
+from ..guards.watch import Watch
+from ..weights.addresses import PLAIN_TENSORS
 
 RunPiece = Callable[[Piece, BoundGraph, list[Any], list[torch.Tensor]], list[torch.Tensor]]
 

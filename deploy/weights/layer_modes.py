@@ -19,16 +19,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..engines.derived import Placement
-from ..graph.fallback import Reason, Untrusted
-from ..graph.tree import PLAIN
-from ..register_comfy import gguf
-from .context import Context
-from .guards.guard import Guard
-from .guards.structure import intern
-from .guards.trust import added_code
-from .guards.weights import PLAIN_TENSORS
-from .report import Report
+from ...engines.derived import Placement
+from ...graph.fallback import Reason, Untrusted
+from ...graph.tree import PLAIN
+from ...register_comfy import gguf
+from ..context import Context
+from ..guards.guard import Guard
+from ..guards.structure import intern
+from ..guards.trust import added_code
+from ..report import Report
+from .addresses import PLAIN_TENSORS
 
 
 class Way(IntEnum):

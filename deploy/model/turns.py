@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 
 import torch
 
-from ..graph.fallback import Fallback
+from ...graph.fallback import Fallback
 
 _MANY_OBJECTS = 2000
 _PATIENCE = 30

@@ -6,14 +6,14 @@ from typing import Any
 
 from torch import Tensor
 
-from ..graph.addresses import storage_address
-from ..graph.fallback import Fallback, Reason
-from ..graph.recorder import Recorder
+from ...graph.addresses import storage_address
+from ...graph.fallback import Fallback, Reason
+from ...graph.recorder import Recorder
+from ..breaks.intercept import Interceptor, PartsUnder
+from ..breaks.journal import Journal
+from ..call import EDITS_ITS_ARGUMENTS, Call, OnBreak
+from ..context import Context
 from .binding import Binding
-from .call import EDITS_ITS_ARGUMENTS, Call, OnBreak
-from .context import Context
-from .intercept import Interceptor, PartsUnder
-from .journal import Journal
 
 _TOO_LARGE_TO_COPY = 256 << 20
 """A second copy of one of the VAE's largest tensors would set the peak of the whole workflow's memory."""

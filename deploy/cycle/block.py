@@ -15,28 +15,28 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..engines.base import BoundGraph
-from ..graph.bindings import Bindings
-from ..graph.fallback import A_PATCH, Fallback, Reason, Untrusted, is_out_of_memory
-from ..graph.interpret import Interpreter
-from ..graph.program import Piece
-from ..graph.recorder import Recorder
-from ..graph.sizes import Diverged
-from ..graph.stops import PatchFailed, Stopped, WritesToInput
+from ...engines.base import BoundGraph
+from ...graph.bindings import Bindings
+from ...graph.fallback import A_PATCH, Fallback, Reason, Untrusted, is_out_of_memory
+from ...graph.interpret import Interpreter
+from ...graph.program import Piece
+from ...graph.recorder import Recorder
+from ...graph.sizes import Diverged
+from ...graph.stops import PatchFailed, Stopped, WritesToInput
+from ..breaks.intercept import BIND_AGAIN
+from ..breaks.journal import EDITS_THE_BLOCK
+from ..call import Call
+from ..context import Context
+from ..guards.check import NOT_FINITE, check, check_on_noise, is_finite
+from ..guards.tripwire import allowing, without_untrusted_code
+from ..layout import stock_arguments
+from ..report import Report
 from . import cache
 from .attempt import Attempt, Outcome
 from .binding import OUT_OF_MEMORY, Binding
 from .cache import CacheEntry
-from .call import Call
-from .context import Context
-from .guards.check import NOT_FINITE, check, check_on_noise, is_finite
-from .guards.tripwire import allowing, without_untrusted_code
-from .intercept import BIND_AGAIN
-from .journal import EDITS_THE_BLOCK
-from .layers import Layers
-from .layout import stock_arguments
 from .recording import Recording
-from .report import Report
+from .redirect import Layers
 
 NO_GAIN = Reason("nothing in the block can be fused, and a graph would save no launches")
 TRANSIENT = (OUT_OF_MEMORY, NOT_FINITE, BIND_AGAIN)

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from ...graph.fallback import Fallback, Reason
-from ..source import WeightSource
-from .structure import intern
-from .watch import Contents
+from ..guards.structure import intern
+from ..guards.watch import Contents
+from .source import WeightSource
 
 PLAIN_TENSORS = (nn.Parameter, Tensor)
 

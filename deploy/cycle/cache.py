@@ -3,9 +3,9 @@
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
-from ..graph.bindings import Bindings
-from ..graph.fallback import Reason
-from ..graph.lru import LRU
+from ...graph.bindings import Bindings
+from ...graph.fallback import Reason
+from ...graph.lru import LRU
 from .recording import Recording
 
 MAX_KEYS = 400

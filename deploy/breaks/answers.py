@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..graph.addresses import storage_address
-from ..graph.tree import tensors_in
-from .guards.weights import is_plain
+from ...graph.addresses import storage_address
+from ...graph.tree import tensors_in
+from ..weights.addresses import is_plain
 
 
 class Answer:

@@ -7,9 +7,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..graph.ephemerons import EphemeronTable, by_module
+from ...graph.ephemerons import EphemeronTable, by_module
+from ..guards.trust import added_code
 from .discover import outermost
-from .guards.trust import added_code
 
 IsBlock = Callable[[str, nn.Module], bool]
 

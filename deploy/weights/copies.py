@@ -10,9 +10,9 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, Protocol
 
-from ..engines.derived import DerivedWeights
-from ..graph.addresses import Mirror
-from ..graph.checksums import Checksums
+from ...engines.derived import DerivedWeights
+from ...graph.addresses import Mirror
+from ...graph.checksums import Checksums
 
 
 class Holder(Protocol):

@@ -16,25 +16,25 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..engines.base import TOO_LARGE
-from ..graph.addresses import Storages
-from ..graph.bindings import Bindings
-from ..graph.ephemerons import EphemeronTable
-from ..graph.fallback import Fallback, Reason
-from ..graph.lru import LRU
-from ..graph.recorder import Recorder
-from ..graph.tree import flatten
-from .binding import Binding
-from .block import DeployableBlock
-from .cache import CacheEntry
-from .call import Call
-from .context import Context
-from .guards.check import check
-from .guards.guard import check_circumstances
-from .guards.structure import Describer
+from ...engines.base import TOO_LARGE
+from ...graph.addresses import Storages
+from ...graph.bindings import Bindings
+from ...graph.ephemerons import EphemeronTable
+from ...graph.fallback import Fallback, Reason
+from ...graph.lru import LRU
+from ...graph.recorder import Recorder
+from ...graph.tree import flatten
+from ..call import Call
+from ..context import Context
+from ..cycle.binding import Binding
+from ..cycle.block import DeployableBlock
+from ..cycle.cache import CacheEntry
+from ..cycle.recording import Recording
+from ..guards.check import check
+from ..guards.guard import check_circumstances
+from ..guards.structure import Describer
+from ..report import Report
 from .proxy import Deployment, proxy_of
-from .recording import Recording
-from .report import Report
 
 log = logging.getLogger("onediff_comfy")
 

@@ -8,16 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..engines.derived import DerivedWeights
-from ..graph.fallback import OUR_FAULT, VRAM_IS_SHORT, Fallback, Reason, Untrusted, first_line, is_out_of_memory
-from ..graph.recorder import Recorder
-from ..register_comfy.pure_ops import is_pure
-from ..register_comfy.sources import has_a_pure_forward
-from .context import Context
-from .guards.guard import Guard, check_circumstances
-from .guards.trust import added_code
-from .guards.weights import Weights
-from .live import LiveLayers
+from ...engines.derived import DerivedWeights
+from ...graph.fallback import OUR_FAULT, VRAM_IS_SHORT, Fallback, Reason, Untrusted, first_line, is_out_of_memory
+from ...graph.recorder import Recorder
+from ...register_comfy.pure_ops import is_pure
+from ...register_comfy.sources import has_a_pure_forward
+from ..context import Context
+from ..guards.guard import Guard, check_circumstances
+from ..guards.trust import added_code
+from ..weights.addresses import Weights
+from ..weights.layer_modes import LiveLayers
 from .recording import Recording, Replay
 
 log = logging.getLogger("onediff_comfy")

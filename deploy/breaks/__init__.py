@@ -1,0 +1,1 @@
+"""Graph breaks: calling untrusted code from a block exactly once."""

@@ -1,0 +1,1 @@
+"""One block's call: guard, replay, record, check and fall back."""

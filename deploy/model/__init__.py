@@ -1,0 +1,1 @@
+"""One model's call: finding its blocks, its proxy and its full graph."""

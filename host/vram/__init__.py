@@ -1,0 +1,1 @@
+"""How much VRAM the engines may hold."""
