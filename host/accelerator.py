@@ -39,8 +39,8 @@ log = logging.getLogger("onediff_comfy")
 
 Accelerate = Callable[[Any, Settings], Any]
 
-_SLIPS = (ImportError, AttributeError, KeyError, TypeError)
-"""What a mistake of ours raises while a model is hooked. It costs the speed-up, and not the picture."""
+_INTERNAL_ERRORS = (ImportError, AttributeError, KeyError, TypeError)
+"""Exceptions that a bug in this pack raises while it hooks a model. They cost the speed-up, not the picture."""
 
 NO_DEEP_CACHE = Note("DeepCache is not applied")
 _NO_FP8 = Note("Quantization is not applied: fp8 needs the cuda engine and an RTX 40 series card or newer")
@@ -53,17 +53,20 @@ SMALL_TILE = Reason(
     "tiles that are too small to keep this GPU busy run as stock",
     summary="Small tiles ran at their usual speed, since this GPU would gain nothing on them.",
 )
-_NOTED = (MERGES, SMALL_TILE)
-"""There is nothing to mend about these."""
+_SHOWN_AS_NOTES = (MERGES, SMALL_TILE)
+"""Reasons shown as notes, because the user cannot act on them."""
 
-# Nodes run again whenever something before them changes, so what is built is kept with the model, not the node.
+# Nodes run again whenever something before them changes, so deployments are stored on the model, not the node.
 _deployments: EphemeronTable[dict[Hashable, Deployment]] = by_module()
 _running: set[tuple[int, int]] = set()
-"""The thread and the network's table of children, for each call under way. A call from inside it needs no hook."""
+"""The (thread id, id of `network._modules`) of each call in progress, so that a nested call is not hooked again."""
 
 
 def or_stock(model: str, title: str | None = None) -> Callable[[Accelerate], Accelerate]:
-    """Passes the stock model through on a fallback. The decorated function must change only its own clones."""
+    """Decorates a function that accelerates a model, so that a fallback is reported and returns the stock model.
+
+    The decorated function must modify only its own clones.
+    """
 
     def decorate(accelerate: Accelerate) -> Accelerate:
         @functools.wraps(accelerate)
@@ -73,8 +76,8 @@ def or_stock(model: str, title: str | None = None) -> Callable[[Accelerate], Acc
                 return accelerate(stock, settings)
             except Fallback as fallback:
                 report = Report(model, "stock", reasons={fallback.reason: set()}, title=title)
-            except _SLIPS as error:
-                report = Report(model, "stock", reasons={_our_fault(error): set()}, title=title)
+            except _INTERNAL_ERRORS as error:
+                report = Report(model, "stock", reasons={_internal_error_reason(error): set()}, title=title)
             if settings.boosters.deep_cache:
                 report.notes.add(NO_DEEP_CACHE)
             if settings.boosters.quantization:
@@ -88,7 +91,7 @@ def or_stock(model: str, title: str | None = None) -> Callable[[Accelerate], Acc
     return decorate
 
 
-def _our_fault(error: Exception) -> Reason:
+def _internal_error_reason(error: Exception) -> Reason:
     log.debug("onediff-comfy failed", exc_info=error)
     return Reason(
         f"onediff-comfy failed with {type(error).__name__}: {first_line(error)}",
@@ -101,7 +104,7 @@ class Accelerator:
     def __init__(
         self, family: Family, settings: Settings, device: torch.device, dtype: torch.dtype, *, may_idle: bool = False
     ) -> None:
-        """A network that `may_idle` belongs to a patch, and need not be called at every step."""
+        """Set `may_idle` for a network that belongs to a patch, and so may not be called at every step."""
         import comfy.model_management as manager
 
         require("comfy_execution.utils", "get_executing_context current_executing_context")
@@ -118,7 +121,7 @@ class Accelerator:
             is_block=family.is_block,
             is_part=family.is_part,
             ignores_training=family.ignores_training,
-            check_modules=attention.check_own_choice,
+            check_modules=attention.check_checkpoint_attention,
             any_size=True,
             is_repeated=family.runs_every_step,
             loader_state=LOADER_STATE | family.labels,
@@ -131,7 +134,7 @@ class Accelerator:
         )
         self._report: Report | None = None
         self._run = current_run()
-        self._news: Hashable = None
+        self._logged_counts: Hashable = None
         self._admission = Admission(family, self.engine, self.device, self._policy.trust)
         self._may_idle = may_idle
 
@@ -149,13 +152,13 @@ class Accelerator:
             self._report = Report(self.family.name, self.engine.name, device=self.device.type, title=self.family.title)
             self._report.graphs_are_off = self.engine.graphs_are_off
             self._report.notes.update(_unapplied_boosters(self.family, self.settings, self.engine))
-            self._run, self._news = current_run(), None
+            self._run, self._logged_counts = current_run(), None
             tracking.track(self.settings.node_id, self._report)
         return self._report
 
     @contextmanager
     def running(self, request: Request) -> Iterator[Deployment | None]:
-        """Surrounds one model call, and yields the deployment if the caller is to run the model on a proxy.
+        """Wraps one model call, and yields the deployment if the caller should run the model on a proxy.
 
         Otherwise it yields None and the caller runs the model's own code. Its blocks are then redirected to us, unless
         the call is left to stock.
@@ -179,7 +182,7 @@ class Accelerator:
             self._finish(request, deployment.context)
 
     def _admit(self, stack: ExitStack, request: Request) -> Deployment | None:
-        """Acquires on `stack` all that the call needs, or reports why it is left to stock and returns None."""
+        """Acquires the call's resources on `stack`, or reports why the call is left to stock and returns None."""
         try:
             stack.enter_context(turn(request.x.device))
             check_inference()
@@ -194,8 +197,8 @@ class Accelerator:
             return deployment
         except Fallback as fallback:
             self.fall_back(fallback.reason)
-        except _SLIPS as error:
-            self.fall_back(_our_fault(error))
+        except _INTERNAL_ERRORS as error:
+            self.fall_back(_internal_error_reason(error))
         return None
 
     def _runs_on_proxy(self, request: Request) -> bool:
@@ -215,12 +218,15 @@ class Accelerator:
             report.fall_back(_NO_BLOCKS)
         if not (self.settings.boosters.deep_cache or (self._may_idle and _NO_BLOCKS in report.reasons)):
             self._admission.stop_if_nothing_replays(report)
-        if request.method not in report.work:  # The GPU is busy with the call in the meantime.
+        if request.method not in report.work:  # This estimate overlaps with the call's GPU work.
             report.work[request.method] = self.family.work(request.root, request.method)
-        self._log_news(report)
+        self._log_if_changed(report)
 
     def _acquire(self, stack: ExitStack, request: Request) -> Deployment:
-        """Pins the weights. If they would have to stream, the engine first gives up its memory, which gains less."""
+        """Pins the weights and returns their deployment.
+
+        If the weights would have to stream, the engine first frees its own memory, because resident weights gain more.
+        """
         root, version, streams = request.root, request.version, self._admission.allowance.streams
         kind = (DynamicLayers if streams else DynamicWeights) if request.dynamic else LoadedWeights
         deployments, key = _deployments.setdefault(root, {}), (self.engine, kind)
@@ -248,27 +254,27 @@ class Accelerator:
         return deployments[key]
 
     def fall_back(self, reason: Reason, size: float = 1) -> None:
-        """Reports a call of the model that runs wholly on stock code. A usual call has the `size` 1."""
+        """Reports a model call that runs entirely on stock code. `size` is its weight relative to a normal call."""
         report = self.report
-        if reason in _NOTED:
+        if reason in _SHOWN_AS_NOTES:
             report.notes.add(Note(reason.cause, reason.summary))
         else:
             report.fall_back(reason)
         report.calls, report.stock_calls = report.calls + size, report.stock_calls + size
-        self._log_news(report)
+        self._log_if_changed(report)
 
     def note(self, text: str) -> None:
         self.report.notes.add(text)
-        self._log_news(self.report)
+        self._log_if_changed(self.report)
 
     def _on_build(self, report: Report) -> None:
         timing.note_build()
         tracking.set_building(self.settings.node_id, True)
 
-    def _log_news(self, report: Report) -> None:
-        news = tuple(map(len, (report.replayed, report.reasons, report.notes, report.converted, report.opaque)))
-        if news != self._news:
-            self._news = news
+    def _log_if_changed(self, report: Report) -> None:
+        counts = tuple(map(len, (report.replayed, report.reasons, report.notes, report.converted, report.opaque)))
+        if counts != self._logged_counts:
+            self._logged_counts = counts
             tracking.log_report(self.settings.node_id, report)
 
 

@@ -27,23 +27,23 @@ _NO_GRAPHS = Reason(
     summary="ComfyUI was started with --disable-cuda-graphs or --disable-comfy-compiler, which leaves "
     "nothing to gain at this size.",
 )
-_NO_ROOM = Reason(
+_NO_VRAM_FOR_GRAPHS = Reason(
     "VRAM is too short for graphs, and at this size nothing is gained without them",
     "free some VRAM",
     summary=VRAM_IS_SHORT,
 )
-_QUICK_LAYERS = Reason(
+_CPU_BOUND_LAYERS = Reason(
     "its layers are another pack's, and at this size this GPU would only wait for our work between them",
     summary=TOO_SMALL,
 )
-_QUICK_BLOCKS = Reason(
+_CPU_BOUND_BLOCKS = Reason(
     "it has a Python patch for every block, and at this size this GPU would only wait for the CPU", summary=TOO_SMALL
 )
 
 
 @dataclass(frozen=True)
 class Pacing:
-    """What `pace.py` needs to tell whether the GPU would wait for the CPU during a denoising step."""
+    """The inputs from which `pace.py` decides whether a denoising step would be CPU-bound."""
 
     conditioning: Mapping[str, Any] = field(default_factory=dict)
     """The call's keyword arguments, whose reference images add tokens."""
@@ -58,18 +58,18 @@ class Request:
     root: nn.Module
     x: Tensor
     version: Hashable
-    """Changes with each run and each load of the weights."""
+    """The weight version, which changes with each run and each load of the weights."""
     dynamic: bool
     """Whether dynamic VRAM holds the weights."""
     activations: Callable[[], float]
-    """Estimates the bytes that the call needs free."""
+    """A function that estimates the free VRAM that the call needs, in bytes."""
     method: str = "forward"
     pacing: Pacing | None = None
-    """Without it, the call is accelerated however small it is."""
+    """The inputs of the CPU-bound checks. If None, the call is accelerated however small it is."""
     proxy_method: Any = None
     """The bound method, if the caller can run it on a proxy."""
     untrusted: Reason | None = None
-    """A reason against the proxy that the caller has found."""
+    """The caller's own reason not to use a proxy, if it has found untrusted code."""
 
 
 class Admission:
@@ -79,7 +79,7 @@ class Admission:
         self._family, self._engine, self._device, self._trust = family, engine, device, trust
         self.allowance = budget.NOTHING
         self._refusal: Reason | None = None
-        """Why the rest of the run is left to stock."""
+        """The reason that the rest of the run is left to stock, if any."""
 
     def start_run(self, request: Request, report: Report) -> None:
         """Sets the VRAM allowance, and leaves the run to stock if the GPU would only wait for our graph breaks."""
@@ -91,9 +91,9 @@ class Admission:
         if pacing:
             sizes, slots = (root, _tokens(request), self._device), pacing.patched_slots
             if slots and pace.waits_for_a_patch(*sizes, self._family.is_block, slots):
-                self._refusal = _QUICK_BLOCKS
+                self._refusal = _CPU_BOUND_BLOCKS
             elif pace.waits_for_foreign_layers(*sizes, self._trust, unconverted):
-                self._refusal = _QUICK_LAYERS
+                self._refusal = _CPU_BOUND_LAYERS
 
     def check_run(self) -> None:
         if self._refusal:
@@ -103,17 +103,20 @@ class Admission:
         """Refuses a small call that can have no CUDA graphs, since eager launches would be slower than stock."""
         has_graphs = self.allowance.graphs and not self._engine.graphs_are_off
         if request.pacing and not has_graphs and pace.has_few_tokens(_tokens(request), self._device):
-            raise Fallback(_NO_GRAPHS if self.allowance.graphs else _NO_ROOM)
+            raise Fallback(_NO_GRAPHS if self.allowance.graphs else _NO_VRAM_FOR_GRAPHS)
 
     def reason_against_proxy(self, request: Request) -> Reason | None:
-        """Returns why the model's own code must not be given a proxy, if any of it is untrusted."""
+        """Returns a reason not to run the model's code on a proxy if any of that code is untrusted, or else None."""
         subject, trust = f"the {self._family.name}'s forward", self._trust
         helpers = [trust.check_function(helper, subject) for helper in self._family.helpers()]
         own = trust.check_method(request.root, request.proxy_method, subject)
         return next(filter(None, [request.untrusted, own, *helpers]), None)
 
     def stop_if_nothing_replays(self, report: Report) -> None:
-        """Leaves the rest of the run to stock, since redirection costs time and disables the allocation planner."""
+        """Leaves the rest of the run to stock if no block has replayed and no fallback is transient.
+
+        Redirection would only cost time and disable ComfyUI's allocation recorder.
+        """
         if not (report.replays or report.reasons.keys() & TRANSIENT):
             self._refusal = next(iter(report.reasons))
 

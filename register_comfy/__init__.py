@@ -1,4 +1,4 @@
-"""The registry: torch operations with their OneFlow equivalents, and the ComfyUI patches that convert."""
+"""The registry: torch operations with their OneFlow equivalents, and converters for ComfyUI patches."""
 
 from . import guidance, image_prompts, oneflow_ops
 from .ops import register_op

@@ -8,14 +8,14 @@ from torch import Tensor
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, scale: float | None = None) -> Tensor:
-    """Calls torch's attention on heads. Keys and values may have fewer heads than the queries."""
+    """Calls SDPA on [batch, heads, tokens, dim] tensors. Keys and values may have fewer heads than the queries."""
     if mask is not None and k.shape[1] < q.shape[1]:  # Only torch's slowest kernel takes both a mask and grouped heads.
         k, v = (x.repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, v))
     return F.scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=k.shape[1] < q.shape[1])
 
 
 def attention_of_heads(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
-    """For inputs whose heads are already an axis of their own, before the tokens."""
+    """Computes attention on [batch, heads, tokens, dim] inputs, and returns [batch, tokens, heads * dim]."""
     return attend(q, k, v, mask).transpose(1, 2).flatten(2)
 
 

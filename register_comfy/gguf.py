@@ -53,7 +53,7 @@ _METHODS = (
 _UNKNOWN_CODE = "this version of the GGUF pack, or a change that another pack has made to it, has not been tried"
 
 Request = tuple[str, torch.dtype, torch.device]
-"""The name of the parameter to produce, and the type and the device that it is wanted in."""
+"""The name of the parameter to produce, and its target dtype and device."""
 
 _recognised: weakref.WeakKeyDictionary[FunctionType, Bindings] = weakref.WeakKeyDictionary()
 
@@ -69,22 +69,22 @@ class Lora(NamedTuple):
 
 class StoredWeight(NamedTuple):
     data: Tensor
-    """A plain tensor, on any device."""
+    """The stored bytes or floats, as a plain tensor on any device."""
     format: str | None
     """A key of `BLOCK_SIZES`, or None if `data` holds floats."""
     shape: torch.Size
     patches: list[list[Lora] | Callable[[Tensor], Tensor]]
-    """In stock's order: runs of plain LoRAs with one offset, and calls of ComfyUI's `calculate_weight` for the rest."""
+    """The patches in stock's order: groups of plain LoRAs with one offset, and `calculate_weight` calls for others."""
 
 
 def produce_weight(layer: Any, request: Constant) -> list[Tensor]:
-    """A layer's parameter, unpacked and patched. This is the reference form, which runs the pack's own code."""
+    """Returns a layer's parameter, dequantised and patched. This reference implementation runs the pack's own code."""
     name, dtype, device = cast(Request, request.value)
     return [layer.get_weight(getattr(layer, name).to(device), dtype).to(dtype)]
 
 
 def is_packed(layer: nn.Module) -> bool:
-    """Whether it is a GGUF layer with quantised parameters. Raises `Fallback` for one that is not converted."""
+    """Returns whether `layer` is a GGUF layer with quantised parameters. Raises `Fallback` if it is unsupported."""
     kind: Any = type(layer)
     if not hasattr(kind, "forward_ggml_cast_weights"):
         return False
@@ -113,7 +113,7 @@ def is_packed(layer: nn.Module) -> bool:
 
 
 def refusal(layer: nn.Module) -> Reason | None:
-    """Why a GGUF layer is not converted. None for one that is, and for any other layer."""
+    """Returns why a GGUF layer cannot be converted, or None for a convertible layer or a non-GGUF one."""
     try:
         is_packed(layer)
     except Fallback as fallback:
@@ -127,25 +127,25 @@ def format_of(tensor: Tensor | None) -> str | None:
 
 
 def is_label(kind: type) -> bool:
-    """Whether it is the pack's tensor class, which only attaches a type, a shape and patches to the stored data."""
+    """Returns whether `kind` is the pack's tensor class, which only attaches a type, a shape and patches to data."""
     members = vars(kind)
     is_passive = kind.__bases__ == (Tensor,) and members.keys().isdisjoint(["__torch_function__", "__torch_dispatch__"])
     return is_passive and _is_known(members.get("to")) and _is_known(getattr(members.get("shape"), "fget", None))
 
 
 def is_dense(tensor: Tensor) -> bool:
-    """Whether a labelled tensor holds its final values, as a plain one would."""
+    """Returns whether a tensor of the pack's class is unquantised and unpatched, and so can be used as a plain one."""
     return format_of(tensor) in _DENSE and not patches_of(tensor)
 
 
 def patches_of(tensor: Tensor | None) -> list[Any]:
-    """In the form that ComfyUI's `calculate_weight` takes."""
+    """Returns the tensor's patches in the form that ComfyUI's `calculate_weight` takes."""
     return [patch for patches, _ in getattr(tensor, "patches", ()) for patch in patches]
 
 
 @contextmanager
 def producing(layer: Any, produce: Callable[[Any, Constant], list[Tensor]]) -> Iterator[None]:
-    """Inside this, the layer's forward gets its parameters from `produce`. Other threads still run the pack's code."""
+    """Makes the layer's forward get its parameters from `produce`. Other threads still run the pack's code."""
     thread = threading.get_ident()
 
     def parameters(x: Tensor) -> list[Tensor | None]:
@@ -162,7 +162,7 @@ def producing(layer: Any, produce: Callable[[Any, Constant], list[Tensor]]) -> I
 
 
 def add_bindings(layer: nn.Module, bindings: Bindings) -> None:
-    """Makes a recording depend on the pack's functions that `produce_weight` stands for."""
+    """Makes a recording depend on the pack's functions that `produce_weight` replaces."""
     for name in _METHODS:
         bindings.update(_recognised.get(inspect.unwrap(getattr(type(layer), name)), Bindings()))
 
@@ -176,7 +176,7 @@ def stored(layer: Any, name: str) -> StoredWeight:
     if listed := patches_of(tensor):
         space = type(layer).get_weight.__globals__
         merge = space["comfy"].lora.calculate_weight
-        loras = [_as_lora(patch, shape) if _is_comfyuis(merge) else None for patch in listed]
+        loras = [_as_lora(patch, shape) if _is_from_comfyui(merge) else None for patch in listed]
         for _, run in itertools.groupby(zip(loras, listed, strict=True), lambda each: each[0] and [each[0].offset]):
             plain, given = zip(*run, strict=True)
             call = partial(_merged, merge, space["move_patch_to_device"], list(given), tensor.patches[-1][1])
@@ -189,9 +189,9 @@ def _merged(merge: Any, move: Any, patches: list[Any], key: str, weight: Tensor)
 
 
 def _as_lora(patch: Any, shape: torch.Size) -> Lora | None:
-    """None for anything but a plain LoRA whose factors fit the weight."""
+    """Returns `patch` as a `Lora`, or None unless it is a plain LoRA whose factors fit the weight."""
     strength, adapter, model_strength, offset, function = patch[:5]
-    is_stock = type(adapter).__name__ == "LoRAAdapter" and _is_comfyuis(adapter.calculate_weight)
+    is_stock = type(adapter).__name__ == "LoRAAdapter" and _is_from_comfyui(adapter.calculate_weight)
     if not is_stock or model_strength != 1 or function is not None:
         return None
     up, down, alpha, *extras = adapter.weights
@@ -209,16 +209,16 @@ def _as_lora(patch: Any, shape: torch.Size) -> Lora | None:
     return Lora(up, down, float(strength * (1 if alpha is None else alpha / len(down))), offset and tuple(offset))
 
 
-def _is_comfyuis(function: Any) -> bool:
-    """`functools.wraps` copies a function's `__module__`, but not its globals."""
+def _is_from_comfyui(function: Any) -> bool:
+    """Checks the function's globals, because `functools.wraps` copies `__module__` but not `__globals__`."""
     return getattr(function, "__globals__", {}).get("__name__", "").partition(".")[0] == "comfy"
 
 
 def _is_known(function: Any) -> bool:
-    """Whether the function is ComfyUI's, or it and all the pack's functions that it names have been read."""
+    """Returns whether `function` is ComfyUI's, or it and every pack function that it names have known fingerprints."""
     if getattr(function, "__globals__", {}).get("__name__", "").startswith("torch._dynamo"):
         function = inspect.unwrap(function)  # Under an old torch, the pack hides one method from the compiler.
-    if not isinstance(function, FunctionType) or _is_comfyuis(function):
+    if not isinstance(function, FunctionType) or _is_from_comfyui(function):
         return isinstance(function, FunctionType)
     if function in _recognised and _recognised[function].are_current():
         return True

@@ -35,7 +35,7 @@ def perturbed_attention(patch: Callable[..., Tensor], *arguments: Any) -> Tensor
 
 
 def free_u(patch: Callable[..., Any], h: Tensor, skip: Tensor, options: dict[str, Any]) -> Any:
-    """It scales `h` in place, and a graph's operations leave their inputs alone."""
+    """Runs FreeU on a copy of `h`, because FreeU scales it in place and graph operations must not mutate inputs."""
     return patch(h.clone(), skip, options)
 
 

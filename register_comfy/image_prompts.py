@@ -1,9 +1,9 @@
 """The converter for IPAdapter_plus, InstantID and PuLID, whose patch objects each hold a list of adapters.
 
-Their own code is recorded, on stand-ins for what changes from queue to queue:
+Their own code is recorded, with placeholders for whatever changes from queue to queue:
 
-- The image's keys and values are projected once a run and become graph inputs. All that the packs do to an embedding
-  before they project it is to pick, repeat or zero it, so they can do the same to its projection.
+- The image's keys and values are projected once a run and become graph inputs. The packs only select, repeat or zero
+  an embedding before they project it, so they can do the same to its projection.
 - A weight is a number in an input tensor. An adapter at weight 0, or outside its range, is left out, as in stock.
 """
 
@@ -29,7 +29,7 @@ KNOWN = {
     *("85596bca20afd4c4", "8f72f987c6e4ec38", "3d0e6c5c86d9a06c"),  # InstantID 1ef34ef
     *("85596bca20afd4c4", "5085b1337bcb3693", "3d0e6c5c86d9a06c"),  # PuLID 4e1fd40
 }
-"""The fingerprints of the functions that have been run: each pack's `__call__`, its attention and `tensor_to_size`."""
+"""The fingerprints of the tested functions: each pack's `__call__`, its attention and `tensor_to_size`."""
 
 _OWNERS = ("ipadapter", "pulid")
 _NOT_SETTINGS = (*_OWNERS, "module_key", "weight", "cond", "uncond", "cond_alt", "mask", "sigma_start", "sigma_end")
@@ -38,14 +38,17 @@ _ATTENTION = "optimized_attention"
 
 
 class Code(NamedTuple):
-    """One of a pack's functions, with the attention function that it names at present."""
+    """A pack's function, and the attention function that its globals currently name."""
 
     function: Any
     attention: Any
 
 
 class Adapter(NamedTuple):
-    """What a recording freezes about one adapter. Its inputs are its numbers, cond, uncond, alternatives and mask."""
+    """The settings of one adapter that a recording specialises on.
+
+    The adapter's graph inputs are its weights, cond, uncond, alternative embeddings and mask.
+    """
 
     code: Code
     owner: str
@@ -56,34 +59,34 @@ class Adapter(NamedTuple):
     options: tuple[tuple[str, Any], ...]
 
 
-class _Kept(NamedTuple):
+class _CacheEntry(NamedTuple):
     run: Hashable
     state: list[Any]
     weights: list[tuple[dict[str, Any], Tensor]]
-    """The projections' tables of parameters, each with the weight that was used."""
+    """Each projection's `_parameters` dict, with the weight that was used."""
     checksums: Checksums
     prepared: Prepared
-    """Without the adapters' numbers, which come first among its inputs."""
+    """The result without the adapters' weights, which `prepare` prepends to its inputs."""
 
 
-_kept: EphemeronTable[_Kept] = EphemeronTable()
-"""By patch."""
+_cache: EphemeronTable[_CacheEntry] = EphemeronTable()
+"""The cached projections of each patch."""
 _last_call: list[Any] = [None, None, math.inf, None]
-"""Its `sigmas`, its `cond_or_uncond`, which ComfyUI makes anew for each call, its sigma on the host, and its device."""
+"""The last model call's `sigmas`, `cond_or_uncond` (a new list in each call), sigma as a float, and device."""
 _checksums: list[Any] = [[], Checksums()]
-"""The checksums of everything that is kept, and all of them as one."""
+"""The checksums of the cache entries, as a list and joined into one."""
 _attend: ContextVar[Callable[..., Tensor]] = ContextVar("attend")
 
 
 def prepare(patch: Any, options: Mapping[str, Any], run: Hashable) -> Prepared:
-    """It runs for every layer before each launch, so it does little more than compare identities."""
+    """Returns the patch's `Prepared`. This runs per layer before each launch, so a hit mostly compares identities."""
     if "ad_params" in options or "sigmas" not in options:
         raise Fallback("AnimateDiff picks the frames")
     sigmas, call = options["sigmas"], type(patch).__call__
     try:
         if _last_call[0] is not sigmas or _last_call[1] is not options["cond_or_uncond"]:
             _last_call[:] = sigmas, options["cond_or_uncond"], float(sigmas[0]), sigmas.device
-            _drop_what_was_written_to(run)
+            _clear_cache_if_stale(run)
         sigma, device = _last_call[2:]
         state = [call, call.__globals__.get(_ATTENTION)]
         active: list[tuple[Any, dict[str, Any]]] = []
@@ -93,37 +96,37 @@ def prepare(patch: Any, options: Mapping[str, Any], run: Hashable) -> Prepared:
             if weights and given["sigma_end"] <= sigma <= given["sigma_start"]:
                 state += [callback, callback.__globals__.get(_ATTENTION), *given.values(), *weights]
                 active.append((callback, given))
-                numbers.append(_numbers(len(numbers), device, *weights.values()))
-        kept = _kept.get(patch)
-        if not (kept and run and kept.run == run and _is_current(kept, state)):
-            kept = _kept[patch] = _projected(patch, active, device)._replace(run=run, state=state)
+                numbers.append(_weight_tensor(len(numbers), device, *weights.values()))
+        entry = _cache.get(patch)
+        if not (entry and run and entry.run == run and _is_current(entry, state)):
+            entry = _cache[patch] = _projected(patch, active, device)._replace(run=run, state=state)
     except (AttributeError, KeyError, RuntimeError, TypeError, ValueError) as error:
         raise Fallback(f"the adapter is not built as expected: {error}") from None
-    settings, inputs, reads, codes = kept.prepared
+    settings, inputs, reads, codes = entry.prepared
     return Prepared(settings, (*numbers, *inputs), reads, codes)
 
 
 def _weights(weight: Any) -> dict[int | None, float]:
-    """Those that are not zero, by layer, where None stands for every layer."""
+    """Returns the non-zero weights by layer. The key None means every layer."""
     weights = weight if type(weight) is dict else {None: weight}
     if any(type(each) not in (int, float) for each in weights.values()):
         raise Fallback("the adapter has a weight for each picture")
     return {layer: each for layer, each in weights.items() if each}
 
 
-def _is_current(kept: _Kept, state: list[Any]) -> bool:
-    same_weights = all(table["weight"] is weight for table, weight in kept.weights)
-    return same_weights and len(kept.state) == len(state) and all(map(is_, kept.state, state))
+def _is_current(entry: _CacheEntry, state: list[Any]) -> bool:
+    same_weights = all(table["weight"] is weight for table, weight in entry.weights)
+    return same_weights and len(entry.state) == len(state) and all(map(is_, entry.state, state))
 
 
-def _drop_what_was_written_to(run: Hashable) -> None:
-    if (parts := [kept.checksums for kept in _kept.values() if kept.run == run]) != _checksums[0]:
+def _clear_cache_if_stale(run: Hashable) -> None:
+    if (parts := [entry.checksums for entry in _cache.values() if entry.run == run]) != _checksums[0]:
         _checksums[:] = parts, Checksums.joined(parts)
     if not _checksums[1].compare()():
-        _kept.clear()
+        _cache.clear()
 
 
-def _projected(patch: Any, active: list[tuple[Any, dict[str, Any]]], device: torch.device) -> _Kept:
+def _projected(patch: Any, active: list[tuple[Any, dict[str, Any]]], device: torch.device) -> _CacheEntry:
     tables, embeddings = [], []
     adapters, inputs, reads = [], [], ["cond_or_uncond"]
     call = _known(function_of(patch))
@@ -158,7 +161,7 @@ def _projected(patch: Any, active: list[tuple[Any, dict[str, Any]]], device: tor
     codes = tuple(adapter.code.function.__code__ for adapter in adapters)
     weights = [table["weight"] for table in tables]
     prepared = Prepared((call, tuple(adapters)), tuple(inputs), tuple(dict.fromkeys(reads)), codes)
-    return _Kept(None, [], list(zip(tables, weights, strict=True)), Checksums([*weights, *embeddings]), prepared)
+    return _CacheEntry(None, [], list(zip(tables, weights, strict=True)), Checksums([*weights, *embeddings]), prepared)
 
 
 def _known(function: Any) -> Code:
@@ -173,13 +176,16 @@ def _is_linear(layer: Any) -> bool:
 
 
 @functools.lru_cache(maxsize=64)
-def _numbers(place: int, device: torch.device, *weights: float) -> Tensor:
-    """All layers share one tensor. `place` keeps two adapters apart, because a key notes which inputs are the same."""
+def _weight_tensor(place: int, device: torch.device, *weights: float) -> Tensor:
+    """Returns an adapter's weights as one tensor that all layers share.
+
+    `place` gives two adapters with equal weights distinct tensors, because a call's key records which inputs alias.
+    """
     return torch.tensor(weights, dtype=torch.float32, device=device)
 
 
 class _Weight:
-    """Stands for a number that is not zero. The packs would read a tensor's values on the host."""
+    """A placeholder for a non-zero weight. Given a tensor instead, the packs would read its value on the CPU."""
 
     def __init__(self, value: Tensor) -> None:
         self._value = value
@@ -197,32 +203,35 @@ def convert(prepared: Prepared, attend: Any, q: Tensor, k: Tensor, v: Tensor, op
     for adapter, numbers in zip(adapters, prepared.inputs, strict=False):
         weights = [_Weight(numbers[row]) for row in range(len(adapter.weighted_layers or "1"))]
         given = dict(adapter.options, module_key="", sigma_start=math.inf, sigma_end=-math.inf)
-        given |= {adapter.owner: _halves(adapter.is_sdxl), "cond": next(tensors), "uncond": next(tensors)}
+        given |= {adapter.owner: _placeholder_model(adapter.is_sdxl), "cond": next(tensors), "uncond": next(tensors)}
         given["cond_alt"] = {layer: next(tensors) for layer in adapter.alternatives}
         given["mask"] = next(tensors) if adapter.has_mask else None
         layers = adapter.weighted_layers
         given["weight"] = weights[0] if layers is None else dict(zip(layers, weights, strict=False))
-        callbacks.append(_attending(adapter.code))
+        callbacks.append(_with_our_attention(adapter.code))
         arguments.append(given)
     unread = {"block": ("", 0), "transformer_index": 0, "original_shape": (0, 0, 0, 0)}
     seen = unread | {name: options[name] for name in ("n_heads", *prepared.reads)}
-    stand_in = SimpleNamespace(callback=callbacks, kwargs=arguments, get_multigpu_kwargs=lambda device: arguments)
+    placeholder = SimpleNamespace(callback=callbacks, kwargs=arguments, get_multigpu_kwargs=lambda device: arguments)
     token = _attend.set(attend)
     try:
-        return _attending(call)(stand_in, q, k, v, seen)
+        return _with_our_attention(call)(placeholder, q, k, v, seen)
     finally:
         _attend.reset(token)
 
 
-def _halves(is_sdxl: bool) -> Any:
-    """Stands for an adapter's model, and takes the keys or the values from an embedding that is already projected."""
+def _placeholder_model(is_sdxl: bool) -> Any:
+    """Returns a placeholder for an adapter's model, which slices keys or values from an already projected embedding."""
     layers: dict[str, Any] = {"_to_k_ip": lambda x: x.chunk(2, dim=-1)[0], "_to_v_ip": lambda x: x.chunk(2, dim=-1)[1]}
     parts = SimpleNamespace(ip_layers=SimpleNamespace(to_kvs=layers | ({_MARKS_SDXL: None} if is_sdxl else {})))
     return SimpleNamespace(**vars(parts), get_multigpu_clone=lambda device: parts)
 
 
-def _attending(code: Code) -> Callable[..., Any]:
-    """The function, calling `attend` for attention. A recording keeps these globals, so they must hold no block."""
+def _with_our_attention(code: Code) -> Callable[..., Any]:
+    """Returns a copy of the pack's function that calls `attend` for attention.
+
+    A recording keeps the copy's globals, so they must not refer to a block.
+    """
     function = code.function
     names = function.__globals__ | {_ATTENTION: lambda *args: _attend.get()(code.attention, *args)}
     return FunctionType(function.__code__, names, None, function.__defaults__, function.__closure__)

@@ -10,7 +10,7 @@ _converters: dict[Callable[..., Any], Converter] = {}
 
 
 def register_op(*functions: Callable[..., Any]) -> Callable[[_C], _C]:
-    """Teaches the OneFlow engine the given torch callables, in place of any earlier converter.
+    """Registers a OneFlow converter for the given torch callables, replacing any earlier one.
 
         @register_op(torch.hypot, torch.Tensor.hypot)
         def hypot(flow, input, other):

@@ -1,4 +1,4 @@
-"""Which patches go into the graph with their block. Every other patch runs as Python between graph pieces."""
+"""The registry of patches that are recorded with their block. Any other patch runs as Python between subgraphs."""
 
 import functools
 from collections.abc import Callable, Hashable, Mapping
@@ -15,16 +15,16 @@ Convert = Callable[..., Any]
 
 
 class Prepared(NamedTuple):
-    """All that a converted patch depends on in one model call."""
+    """Everything that a converted patch depends on in one model call."""
 
     settings: Hashable
-    """What a recording freezes. Each new value is recorded anew."""
+    """The values that a recording specialises on. Each new value gets a new recording."""
     inputs: tuple[Tensor, ...] = ()
-    """Tensors on the model's device, which a graph takes anew on every call."""
+    """Tensors on the model's device, which are passed to the graph as inputs on every call."""
     reads: tuple[str, ...] = ()
-    """The `extra_options` keys that it looks at, beyond its converter's."""
+    """The `extra_options` keys that the patch reads, in addition to its converter's `reads`."""
     codes: tuple[CodeType, ...] = ()
-    """Code from other packs than the patch's own that it may run."""
+    """Code that the patch may run from packs other than its own."""
 
 
 Prepare = Callable[[Any, Mapping[str, Any], Hashable], Prepared]
@@ -40,11 +40,11 @@ class Converter:
     prepare: Prepare | None = None
 
     def prepared(self, patch: Any, options: Mapping[str, Any], run: Hashable) -> Prepared:
-        """Raises `Fallback` if the patch has to run as Python in this call."""
+        """Returns the patch's `Prepared` for this call. Raises `Fallback` if the patch has to run as Python."""
         return self.prepare(patch, options, run) if self.prepare else Prepared(self.settings(patch))
 
     def settings(self, patch: FunctionType) -> Hashable:
-        """What `patch` closes over, which a recording freezes. Raises `Fallback` unless it is all plain values."""
+        """Returns the closure values and defaults of `patch` as a key. Raises `Fallback` unless all are plain."""
         closed = [cell.cell_contents for name, cell in cells(patch).items() if name not in self.exports]
         values, tensors = flatten([closed, patch.__defaults__, patch.__kwdefaults__])
         if tensors:
@@ -70,15 +70,15 @@ def register_patch(
     exports: tuple[str, ...] = (),
     prepare: Prepare | None = None,
 ) -> Callable[[Convert], Convert]:
-    """Vouches for a patch, so that its tensor code is recorded.
+    """Declares that a patch is pure tensor code, so that it is recorded with its block.
 
     The patch is the function whose `__qualname__` is `function`, in a file whose path ends in `file`. The decorated
     converter is called in its place while recording, as `convert(patch, *arguments)`, and not at all on replay.
     `reads` lists the `extra_options` keys that it may look at; each new value is recorded anew. `exports` lists the
     closure variables to which it assigns tensors; they are assigned again after every replay.
 
-    A callable object is registered by its `__call__`, and needs `prepare(patch, options, run)`. That runs on the host
-    once in each model call, and gives a `Prepared` or raises `Fallback`. What it derives may be kept while `run` is
+    A callable object is registered by its `__call__`, and needs `prepare(patch, options, run)`. That runs as Python
+    once in each model call, and returns a `Prepared` or raises `Fallback`. What it derives may be kept while `run` is
     the same and not None. The converter is then called as `convert(prepared, attend, *arguments)`, where
     `attend(function, q, k, v, heads)` stands for a call of one of ComfyUI's attention functions.
     """
@@ -105,7 +105,7 @@ def _is_in(source: str, file: str) -> bool:
 
 
 def function_of(patch: object) -> Any:
-    """The patch itself, or a callable object's `__call__`."""
+    """Returns the patch itself if it is a function, or else its class's `__call__`."""
     return patch if isinstance(patch, FunctionType) else getattr(type(patch), "__call__", None)  # noqa: B004
 
 

@@ -1,7 +1,7 @@
 """The torch operations that may go into a graph.
 
-Each is a function of its arguments alone, draws no random numbers, reads no values on the host, and gives a shape
-that does not depend on values. An operation with a OneFlow converter counts too.
+Each depends only on its arguments, draws no random numbers, reads no tensor values on the CPU, and returns a shape that
+does not depend on values. An operation with a OneFlow converter also qualifies.
 """
 
 from collections.abc import Callable
@@ -34,12 +34,12 @@ _NAMES = """
 """.split()
 
 _PURE = {getattr(space, name) for space in (torch, torch.Tensor, F) for name in _NAMES if hasattr(space, name)}
-# Unlike their namesakes in torch.nn.functional, these take positional switches that write in place.
+# Unlike their namesakes in torch.nn.functional, these take positional flags that write in place.
 _PURE -= {torch.batch_norm, torch.embedding}
 
 
 def register_pure(*functions: Callable[..., Any]) -> None:
-    """Vouches that each function depends on its arguments alone, changes nothing and reads no values on the host.
+    """Declares that each function depends only on its arguments, mutates nothing and reads no values on the CPU.
 
     A torch operation then goes into the `cuda` engine's graphs. A Python function is recorded like ComfyUI's own code.
     """

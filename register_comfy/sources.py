@@ -1,4 +1,4 @@
-"""Python functions from other packs that may run inside a recording, known by the source that has been read and run."""
+"""Other packs' Python functions that may run inside a recording, identified by fingerprints of tested source."""
 
 import functools
 import hashlib
@@ -28,7 +28,7 @@ _PURE_SOURCES = {
 
 @functools.cache
 def fingerprint(code: CodeType) -> str:
-    """A digest of a function's source. It ignores line endings and blank lines, and is empty without a source."""
+    """Returns a digest of a function's source, ignoring line endings and blank lines, or "" if there is no source."""
     try:
         lines = textwrap.dedent(inspect.getsource(code)).splitlines()
     except OSError:
@@ -37,7 +37,7 @@ def fingerprint(code: CodeType) -> str:
 
 
 def vouch_for(code: CodeType) -> None:
-    """Comprehensions and lambdas inside it count too."""
+    """Marks `code` as safe to record, including the comprehensions and lambdas inside it."""
     _pure_codes.update([code, *_expressions_in(code)])
 
 
@@ -47,7 +47,7 @@ def _expressions_in(code: CodeType) -> list[CodeType]:
 
 
 def vouch_for_class(kind: type) -> None:
-    """Its instances may be part of a recorded block. Each method that then runs still has to be vouched for."""
+    """Allows instances of `kind` in a recorded block. Each method that runs must still be vouched for."""
     _pure_classes.add(kind)
 
 
@@ -62,7 +62,7 @@ def is_vouched_for(code: CodeType | type) -> bool:
 
 
 def has_a_pure_forward(module: nn.Module) -> bool:
-    """Whether the instance's own forward is a method of it that is vouched for, and that closes over nothing."""
+    """Returns whether the module's instance-level `forward` is bound to it, is vouched for and has no closure."""
     method = vars(module).get("forward")
     if type(method) is not MethodType or method.__self__ is not module or type(method.__func__) is not FunctionType:
         return False

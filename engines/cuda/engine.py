@@ -15,7 +15,7 @@ from ...graph.fallback import Note, Reason
 from ..base import BoundGraph, Capturing, Engine, Executable, Operation
 from . import choice, foreign, fused
 from .budget import budget
-from .called_layers import LiveExecutable, needs_rehearsal
+from .called_layers import CalledLayersExecutable, needs_warm_up
 from .dispatch import Function
 from .eager import SharedPlans
 from .executable import CudaBoundGraph, CudaExecutable, eager_launches
@@ -116,7 +116,7 @@ class CudaEngine(Engine):
                     costs_speed=True,
                 )
             )
-        executable = LiveExecutable if self._capturing and needs_rehearsal(graph) else CudaExecutable
+        executable = CalledLayersExecutable if self._capturing and needs_warm_up(graph) else CudaExecutable
         return executable(graph, subgraph_plan(graph, flops, self._capturing), self.kernels(), self._notes, remarks)
 
     def adopt(self, kind: Hashable, operation: Operation, inputs: Sequence[torch.Tensor]) -> Operation | None:

@@ -1,4 +1,4 @@
-"""Operations from other libraries, such as the user's attention, inside our captures."""
+"""Runs other libraries' operations, such as the user's attention backend, inside our CUDA graphs."""
 
 import functools
 import sys
@@ -15,27 +15,28 @@ from ..base import Operation
 
 _DELAY_CYCLES = 200_000_000
 
-_verdicts: LRU[bool | None] = LRU(16, lambda: None)
+_capturable: LRU[bool | None] = LRU(16, lambda: None)
 
 
 def adopt(kind: Hashable, operation: Operation, inputs: Sequence[Tensor]) -> Operation | None:
     if not inputs[0].is_cuda:
         return operation
-    if _verdicts[kind] is None:
-        _verdicts[kind] = can_be_captured(operation, inputs, torch.cuda.Stream(inputs[0].device))
+    if _capturable[kind] is None:
+        _capturable[kind] = can_be_captured(operation, inputs, torch.cuda.Stream(inputs[0].device))
 
     @functools.wraps(operation)
     def adopted(*tensors: Tensor) -> list[Tensor]:
         with launching_by_address() if torch.cuda.is_current_stream_capturing() else nullcontext():
             return operation(*tensors)
 
-    return adopted if _verdicts[kind] else None
+    return adopted if _capturable[kind] else None
 
 
 def can_be_captured(operation: Operation, inputs: Sequence[Tensor], stream: torch.cuda.Stream) -> bool:
-    """Whether it launches on the current stream and never waits for the GPU. Trying a capture could end the process.
+    """Returns whether `operation` launches only on the current stream and never synchronises with the GPU.
 
-    Its inputs arrive late on `stream`. A kernel on another stream reads them too early, and a wait outlasts them.
+    A failed capture could end the process, so this tests without one. The inputs are written on `stream` after a delay.
+    A kernel on another stream reads them too early, and a synchronisation returns only after the delay.
     """
     device = inputs[0].device
     generator = torch.Generator(device).manual_seed(0)
@@ -55,7 +56,7 @@ def can_be_captured(operation: Operation, inputs: Sequence[Tensor], stream: torc
 
 
 def run_on(stream: torch.cuda.Stream, function: Callable[[], Any]) -> None:
-    """With nothing else on the device, for its side effects."""
+    """Runs `function` on `stream` for its side effects, and synchronises the device before and after."""
     torch.cuda.synchronize(stream.device)
     with torch.cuda.stream(stream):
         function()
@@ -63,7 +64,10 @@ def run_on(stream: torch.cuda.Stream, function: Callable[[], Any]) -> None:
 
 
 def launching_by_address() -> AbstractContextManager[Any]:
-    """Triton's launcher asks the driver about each tensor, which fails for memory that a capture has allocated."""
+    """Returns a context in which Triton's launcher is given addresses in place of tensors.
+
+    The launcher queries the driver about each tensor, which fails for memory allocated during a capture.
+    """
     launcher = getattr(sys.modules.get("triton.backends.nvidia.driver"), "CudaLauncher", None)
     if launcher is None:
         return nullcontext()

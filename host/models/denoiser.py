@@ -1,6 +1,6 @@
-"""The hook into the denoiser.
+"""Hooks the diffusion model through ComfyUI's wrappers.
 
-An APPLY_MODEL wrapper redirects the blocks of the network, and of any network that a patch has brought. Stable
+An APPLY_MODEL wrapper redirects the blocks of the network, and of any network that a patch adds. Stable
 Diffusion's UNet runs on a proxy instead, from a DIFFUSION_MODEL wrapper that makes itself the innermost one.
 """
 
@@ -51,7 +51,7 @@ _SEVERAL_GPUS = Reason(
     "use either the split or this node",
     summary="MultiGPU CFG Split runs this model on several GPUs, which OneDiff does not support.",
 )
-_FURTHER = "A second model or a model patch that this sampler uses keeps its usual speed."
+_EXTRA_NETWORK_IS_STOCK = "A second model or a model patch that this sampler uses keeps its usual speed."
 
 
 @or_stock("UNet", "Model")
@@ -100,7 +100,7 @@ def _family(root: nn.Module) -> Family:
 
 
 def _activations(model: Any, x: Tensor, conditioning: dict[str, Any]) -> float:
-    """ComfyUI's estimate of the bytes that a call needs, with its reference images."""
+    """Returns ComfyUI's estimate of the bytes that a call needs, including its reference images."""
     return sum(model.memory_required(latent.shape) for latent in (x, *reference_latents(conditioning)))
 
 
@@ -120,14 +120,14 @@ class Wrapper:
         self._dynamic = self._is_second = False
         self._patched_slots: set[str] = set()
         self._patchers: list[weakref.ref[Any]] = []
-        """Those of the networks that patches have brought, such as Z-Image's ControlNet."""
-        self._others: weakref.WeakKeyDictionary[nn.Module, Accelerator | str] = weakref.WeakKeyDictionary()
+        """The ModelPatchers of networks that patches add, such as Z-Image's ControlNet."""
+        self._extras: weakref.WeakKeyDictionary[nn.Module, Accelerator | str] = weakref.WeakKeyDictionary()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Wrapper":
         return self
 
     def by_type(self) -> dict[str, Callable[..., Any]]:
-        """The functions to register, by ComfyUI's wrapper type."""
+        """Returns the functions to register, keyed by ComfyUI's wrapper type."""
         from comfy.patcher_extension import WrappersMP
 
         functions: dict[str, Any] = {
@@ -143,7 +143,7 @@ class Wrapper:
         self.start(patcher)
 
     def start(self, patcher: Any) -> None:
-        """Patches added downstream of our node are visible only when sampling starts."""
+        """Reads the patcher when sampling starts, since patches added after our node are visible only then."""
         self._model, self._dynamic = weakref.ref(patcher.model), is_dynamic(patcher)
         self._patched_slots = opaque_block_slots(patcher.model_options.get("transformer_options", {}))
         if self._cache:
@@ -163,9 +163,9 @@ class Wrapper:
     def sample(
         self, executor: Any, guider: Any, sigmas: Any, extra_args: Any, callback: Any, *args: Any, **kwargs: Any
     ) -> Any:
-        """A SAMPLER_SAMPLE wrapper, which completes the report of a sampling run that reaches its end."""
+        """The SAMPLER_SAMPLE wrapper. Times the steps, and completes the report if sampling finishes."""
         accelerator = self._accelerator
-        # DeepCache's first step is a whole one, so a mean without it would flatter.
+        # DeepCache's first step runs the full UNet, so a mean without it would overstate the speed-up.
         steps = timing.Steps(accelerator.device, with_first=self._cache is not None)
 
         def on_step(*step: Any, **named: Any) -> Any:
@@ -199,11 +199,11 @@ class Wrapper:
         if self._conflict:
             return run()
         patchers = [each for weak in self._patchers if (each := weak())]
-        networks = [(self._other(each.model, is_patch=True), each.model, each) for each in patchers]
+        networks = [(self._extra_accelerator(each.model, is_patch=True), each.model, each) for each in patchers]
         # DualModelGuider calls a second model with the wrappers of the first.
         self._is_second, root = self._model() not in (None, model), model.diffusion_model
         if self._is_second or not self._accelerator.family.runs_on_proxy:
-            own = self._other(root, is_patch=False) if self._is_second else self._accelerator
+            own = self._extra_accelerator(root, is_patch=False) if self._is_second else self._accelerator
             networks.append((own, root, model.current_patcher))
         with ExitStack() as stack:
             for accelerator, network, patcher in reversed(networks):
@@ -214,21 +214,21 @@ class Wrapper:
                     stack.enter_context(accelerator.running(request))
             return run()
 
-    def _other(self, network: nn.Module, *, is_patch: bool) -> Accelerator | None:
-        """Each further network has a line of its own in the status."""
+    def _extra_accelerator(self, network: nn.Module, *, is_patch: bool) -> Accelerator | None:
+        """Returns the accelerator of an extra network, which gets its own status line, or None if it runs as stock."""
         own = self._accelerator
-        if network not in self._others:
+        if network not in self._extras:
             try:
                 settings = replace(own.settings, boosters=Boosters())
                 if is_patch:
                     family = discover.family_of(network, "ControlNet", runs_every_step=True)
                 else:
                     family = replace(_family(network), title="Second model")
-                self._others[network] = Accelerator(family, settings, own.device, own.dtype, may_idle=is_patch)
+                self._extras[network] = Accelerator(family, settings, own.device, own.dtype, may_idle=is_patch)
             except Fallback as fallback:
-                self._others[network] = f"a further network runs as stock: {fallback}"
-        if isinstance(other := self._others[network], str):
-            own.report.fall_back(Reason(other, summary=_FURTHER))
+                self._extras[network] = f"a further network runs as stock: {fallback}"
+        if isinstance(other := self._extras[network], str):
+            own.report.fall_back(Reason(other, summary=_EXTRA_NETWORK_IS_STOCK))
             return None
         return other
 
@@ -252,10 +252,10 @@ class Wrapper:
         with self._accelerator.running(request) as deployment:
             if not deployment:
                 return original(*args, **kwargs)
-            # Samplers draw noise like the result, and the draws follow its strides.
-            return self._deployed(deployment, root, original.__func__, arguments).contiguous()
+            # Samplers call `randn_like` on the result, and the values drawn depend on its strides.
+            return self._run_on_proxy(deployment, root, original.__func__, arguments).contiguous()
 
-    def _deployed(self, deployment: Deployment, root: nn.Module, forward: Any, arguments: dict[str, Any]) -> Tensor:
+    def _run_on_proxy(self, deployment: Deployment, root: nn.Module, forward: Any, arguments: dict[str, Any]) -> Tensor:
         report, call = deployment.context.report, None
         if self._accelerator.engine.full_graphs and not self._cache:
             with suppress(Fallback):

@@ -1,4 +1,4 @@
-"""Takes a network that has no record of its own by its structure.
+"""Builds a `Family` for a network that has no predefined one, by finding its blocks from its structure.
 
 The network itself runs as it is, and each call of a block is redirected. If a block cannot be recorded, the modules
 inside it are tried in its place.
@@ -24,11 +24,11 @@ def family_of(
     runs_every_step: bool = False,
     may_be_a_block: bool = False,
 ) -> Family:
-    """Describes `network`. One without blocks raises `Fallback`, unless it `may_be_a_block` itself."""
+    """Returns a `Family` for `network`. Raises `Fallback` if it has no blocks, unless `may_be_a_block` is set."""
     if not (kinds := block_classes(network)) and not may_be_a_block:
         raise Fallback(f"{type(network).__name__} has no list of blocks")
 
-    # A patch may swap a block's class at any time, so a block is also known by its path.
+    # A patch may swap a block's class at any time, so a block is also identified by its path.
     meter, paths = Meter(), {path for path, _ in outermost(network, lambda _, module: type(module) in kinds)}
     paths, kinds = paths if kinds else {""}, {*kinds, Segment}
     return Family(

@@ -1,1 +1,1 @@
-"""How ComfyUI's patches reach recorded code."""
+"""Passes ComfyUI's patches and `transformer_options` to recorded code."""

@@ -1,4 +1,7 @@
-"""ComfyUI's own patches between blocks take channels-last tensors and proxies. Untrusted ones get what stock gives."""
+"""Gives untrusted patches between a UNet's blocks stock's tensor layout and the real modules.
+
+ComfyUI's own patches accept channels-last tensors and proxies, so they are not wrapped.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,7 +18,7 @@ _BEFORE_SKIP, _AFTER_SKIP = "input_block_patch", "input_block_patch_after_skip"
 
 @contextmanager
 def stock_layout_for_untrusted(options: dict[str, Any], context: Context) -> Iterator[None]:
-    """Around one call of a proxy with these `transformer_options`."""
+    """Wraps the untrusted between-block patches in `options` for the duration of one call of a proxy."""
     patches, report = options.get("patches", {}), context.report
     slots = BETWEEN_BLOCKS.intersection(patches)
     if not slots:
@@ -28,7 +31,7 @@ def stock_layout_for_untrusted(options: dict[str, Any], context: Context) -> Ite
             report.notes.add(f"the blocks are launched one by one because {name} runs between them")
     wrapped = {slot: [_wrapped(patch, context) for patch in patches[slot]] for slot in slots}
     if any(map(trust().owner, patches.get(_AFTER_SKIP, ()))):
-        # An edit in place reaches the skip tensor too, so the two must stay one tensor.
+        # In stock, an in-place edit of `h` also changes the skip tensor, so the two must stay the same tensor.
         wrapped[_BEFORE_SKIP] = [*wrapped.get(_BEFORE_SKIP, ()), lambda h, _: stock_layout(h)]
     options["patches"] = patches | wrapped
     try:

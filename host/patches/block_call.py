@@ -1,7 +1,7 @@
-"""A call of a block that takes `transformer_options`, which carry patches, or that is passed a function.
+"""The `Call` for a block that takes `transformer_options`, which carry patches, or that is passed a function.
 
-While it is recorded, the block sees stubs in place of the patches. A converted patch runs under the recorder; any
-other is a graph break, and is always called with the live options plus what the block would have added to them.
+During recording, the block sees stubs in place of the patches. A converted patch runs under the recorder. Any other
+patch is a graph break, and is always called with the live options plus what the block would have added to them.
 """
 
 import inspect
@@ -31,19 +31,19 @@ from .options import CallWithOptions, Effects, WatchedOptions
 from .slots import BETWEEN_BLOCKS, SLOTS, Site, inputs_of, name_of, patches_for, slots_with, trust
 
 _ATTENTION, _PASSED, _OPTIONS = "attention", "passed function", "transformer_options"
-_HANDED_BACK = Constant(_OPTIONS)
-"""Stands for the options in the dict that a patch returns."""
+_RETURNED_OPTIONS = Constant(_OPTIONS)
+"""A placeholder for the options in the dict that a patch returns."""
 
 
 @dataclass
 class Options:
-    """Stands for an options dict among a graph break's arguments."""
+    """A placeholder for an options dict among a graph break's arguments."""
 
     copy: int | None
-    """Which of the block's `extra_options` copies it is; None for `transformer_options` itself."""
+    """The number of the block's `extra_options` copy, or None for `transformer_options` itself."""
     added: dict[str, Any]
     has_patches: bool = True
-    """A UNet leaves the tables of patches out of its copies."""
+    """Whether the dict holds the patch tables. A UNet leaves them out of its copies."""
 
 
 _signatures: weakref.WeakKeyDictionary[Callable[..., Any], list[str]] = weakref.WeakKeyDictionary()
@@ -56,7 +56,7 @@ def _parameters(forward: Callable[..., Any]) -> list[str]:
 
 
 def block_call(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], engine: Engine) -> "BlockCall | None":
-    """None for a block that takes neither options nor a function."""
+    """Returns a `BlockCall`, or None for a block that takes neither options nor a function."""
     names = _parameters(module.__class__.forward)
     at = names.index(_OPTIONS) if _OPTIONS in names else len(args)
     named = dict(zip(names[at:], args[at:], strict=False), **kwargs)
@@ -69,7 +69,7 @@ def block_call(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any],
 
 class BlockCall(CallWithOptions):
     _run: "_Run | None" = None
-    """The pass through the block's own code that is under way."""
+    """The execution of the block's Python code that is in progress."""
 
     def __init__(
         self,
@@ -89,18 +89,18 @@ class BlockCall(CallWithOptions):
         self._copies: dict[int, dict[str, Any]] = {}
         self._opaque: dict[Hashable, Any] = {}
         self.override = self.options.get(OVERRIDE)
-        self._slots = self._slots_now()
-        self.picks_attention = self.override is not None and attention.only_picks(self.override)
-        override = self.override if self.picks_attention else self.override is not None
+        self._slots = self._snapshot_slots()
+        self.selects_backend = self.override is not None and attention.only_selects_backend(self.override)
+        override = self.override if self.selects_backend else self.override is not None
         self.key = (self.key, tuple([(site, patch.key) for site, patch in self.patches.items()]), override)
 
     def run(self, on_break: OnBreak, recorder: Recorder | None) -> Effects:
-        return self._through(_Run(self, on_break, recorder))
+        return self._execute(_Run(self, on_break, recorder))
 
     def resume(self, on_break: OnBreak) -> Any:
-        return self._through(_Resumed(self, on_break))
+        return self._execute(_Resumed(self, on_break))
 
-    def _through(self, run: "_Run") -> Any:
+    def _execute(self, run: "_Run") -> Any:
         self._run = run
         try:
             return run.outcome()
@@ -112,10 +112,10 @@ class BlockCall(CallWithOptions):
             self._run.remove_stubs()
 
     def patches_are_unchanged(self) -> bool:
-        return self._slots_now() == self._slots
+        return self._snapshot_slots() == self._slots
 
-    def _slots_now(self) -> list[Any]:
-        """A table of replacements is large, so only its length counts."""
+    def _snapshot_slots(self) -> list[Any]:
+        """Returns the current override and patches. `patches_replace` is large, so only its entry count is included."""
         lists, tables = (self.options.get(kind, {}) for kind in SLOTS)
         patches = [(slot, *each) for slot, each in lists.items() if slot not in BETWEEN_BLOCKS and type(each) is list]
         return [self.options.get(OVERRIDE), patches, sum(map(len, tables.values()))]
@@ -133,7 +133,7 @@ class BlockCall(CallWithOptions):
         else:
             function = self.override if site == OVERRIDE else self.patches[site].function
         self._opaque[id(function)] = function
-        return _swapped(function(*args, **kwargs), self.options, _HANDED_BACK)
+        return _swapped(function(*args, **kwargs), self.options, _RETURNED_OPTIONS)
 
     def resolve(self, value: Any) -> Any:
         if isinstance(value, Constant):
@@ -147,7 +147,7 @@ class BlockCall(CallWithOptions):
         if value.copy is None:
             self.options.update(value.added)
             return self.options
-        if value.copy not in self._copies:  # Patches in one layer share one dict, and some leave notes in it.
+        if value.copy not in self._copies:  # Patches in one layer share one dict, and some store state in it.
             self._copies[value.copy] = {
                 k: v for k, v in self.options.items() if value.has_patches or k not in SLOTS
             } | value.added
@@ -160,7 +160,7 @@ class BlockCall(CallWithOptions):
 
 
 class _Run:
-    """One pass through the block's own code."""
+    """One execution of the block's Python code, with stubs in place of its patches."""
 
     def __init__(self, call: BlockCall, on_break: OnBreak, recorder: Recorder | None) -> None:
         self._call, self._on_break, self._recorder = call, on_break, recorder
@@ -190,7 +190,10 @@ class _Run:
             self._functions.clear()
 
     def _stub(self, function: Passed) -> Callable[..., Any]:
-        """The options go along, because the function may hold the live ones and must see what the block wrote."""
+        """Returns a stub that calls `function` at a graph break.
+
+        The stub also passes the options, because the function may hold the live dict and must see the block's writes.
+        """
         return partial(self._break, _PASSED, function, self._options)
 
     def _stubs(self) -> dict[str, Any]:
@@ -200,7 +203,7 @@ class _Run:
 
     def _break(self, site: Hashable, /, *args: Any, **kwargs: Any) -> Any:
         result = self._on_break(site, ([self._mark(a) for a in args], {k: self._mark(v) for k, v in kwargs.items()}))
-        return _swapped(result, _HANDED_BACK, self._options)
+        return _swapped(result, _RETURNED_OPTIONS, self._options)
 
     def _mark(self, value: Any) -> Any:
         if symbol := self._call.symbol_for(value):
@@ -240,22 +243,27 @@ class _Run:
         if call.override is None:
             function, settings = attention.preferred(sys._getframe(1)) or (function, {})
             return self._attend(function, *args, **settings | kwargs)
-        if call.picks_attention and (result := self._chosen(call.override, (function,), args, kwargs)) is not None:
+        if (
+            call.selects_backend
+            and (result := self._call_backend(call.override, (function,), args, kwargs)) is not None
+        ):
             return result
         return self._break(OVERRIDE, _by_reference(function), *args, **kwargs)
 
     def _attend(self, function: Any, *args: Any, **kwargs: Any) -> Any:
         inner, result = attention.unwrapped(function), None
         if is_exact := self._is_exact(inner):
-            result = attention.in_our_own_terms(args, kwargs)
+            result = attention.convert_call(args, kwargs)
         if result is None and (is_exact or attention.calls_a_library(inner, self._bindings)):
-            result = self._chosen(inner, (), args, kwargs)
+            result = self._call_backend(inner, (), args, kwargs)
         return self._break(_ATTENTION, _by_reference(function), *args, **kwargs) if result is None else result
 
-    def _chosen(self, function: Any, first: tuple[Any, ...], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """The result of the user's own attention as one operation, or None if the engine cannot hold that."""
-        named = {name: _fixed(value) for name, value in kwargs.items() if name != "transformer_options"}
-        recorder, (outline, tensors) = self._recorder, flatten(([*map(_fixed, args)], named))
+    def _call_backend(
+        self, function: Any, first: tuple[Any, ...], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        """Calls the user's attention function as one operation. Returns None if the engine cannot put it in a graph."""
+        named = {name: _specialize(value) for name, value in kwargs.items() if name != "transformer_options"}
+        recorder, (outline, tensors) = self._recorder, flatten(([*map(_specialize, args)], named))
 
         def chosen_attention(*tensors: Tensor) -> list[Tensor]:
             args, kwargs = fill(outline, tensors)
@@ -271,7 +279,7 @@ class _Run:
 
 
 class _Resumed(_Run):
-    """A pass on the live options. They hold stubs only until the patches that have run already are answered."""
+    """An execution on the live options, which hold stubs only until every patch that already ran is played back."""
 
     def __init__(self, call: BlockCall, on_break: OnBreak) -> None:
         super().__init__(call, on_break, None)
@@ -292,12 +300,12 @@ class _Resumed(_Run):
         self._call.options.update(self._live)
 
     def _convert(self, site: Site, *args: Any) -> Any:
-        """The layer under way may have taken its stubs before they were removed."""
+        """Runs the patch at a graph break once the stubs are removed, since the current layer may still hold one."""
         return super()._convert(site, *args) if self._has_stubs else self._break(site, *args)
 
 
 def _by_reference(function: Any) -> Constant:
-    """A recording outlives its model, and a pack's attention function may be a closure over that model."""
+    """Wraps `function`, weakly if it is a Python function: it may close over a model, which recordings outlive."""
     return Constant(weakref.ref(function) if isinstance(function, FunctionType) else function)
 
 
@@ -307,8 +315,8 @@ def _swapped(result: Any, old: Any, new: Any) -> Any:
     return result
 
 
-def _fixed(value: Any) -> Any:
-    """The number of heads may be a symbolic size, which this turns into a condition."""
+def _specialize(value: Any) -> Any:
+    """Converts a symbolic size, such as the number of heads, to an int, which makes its value a condition."""
     return int(value) if type(value) not in PLAIN and isinstance(value, int) else value
 
 

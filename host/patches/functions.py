@@ -1,7 +1,7 @@
-"""Functions that are passed to a block, such as the closure through which Qwen-Image 2.1 attends.
+"""Records functions that are passed to a block, such as Qwen-Image 2.1's attention closure.
 
-A trusted closure or partial is taken apart, so that its code goes into the call's key and the tensors that it holds
-become inputs. It is rebuilt around the recorder's values for each pass. Any other function is a graph break.
+A trusted closure or partial is decomposed: its code goes into the call's key, and the tensors that it holds become
+inputs. It is rebuilt around the recorder's values each time the block's code runs. Any other function is a graph break.
 """
 
 import dis
@@ -20,23 +20,23 @@ from .slots import trust
 FUNCTIONS = frozenset([FunctionType, MethodType, BuiltinFunctionType, functools.partial])
 
 _OPTIONS = Constant("transformer_options")
-_DEEPEST = 4
-"""Functions inside functions. It ends the descent into one that refers to itself."""
+_MAX_DEPTH = 4
+"""The nesting limit for functions held by functions. It ends the recursion on a function that refers to itself."""
 
 
 @dataclass
 class Passed:
-    """Stands for a function among a block's arguments."""
+    """A placeholder for a function among a block's arguments."""
 
     number: Constant
-    """Its position in `PassedFunctions.originals`."""
+    """The function's index in `PassedFunctions.originals`."""
     build: Constant | None = None
-    """Makes the function from `parts`. Without one, the function is a graph break."""
+    """A callable that rebuilds the function from `parts`. If None, the function is a graph break."""
     parts: tuple[Any, ...] = ()
 
 
 class PassedFunctions:
-    """The functions of one block call."""
+    """The functions passed to one block call."""
 
     def __init__(self, options: dict[str, Any]) -> None:
         self._options = options
@@ -48,7 +48,7 @@ class PassedFunctions:
             return _OPTIONS if depth and value is self._options else value
         number = Constant(len(self.originals))
         self.originals.append(value)
-        if depth == _DEEPEST or not (recipe := _recipe(value)):
+        if depth == _MAX_DEPTH or not (recipe := _recipe(value)):
             return Passed(number)
         parts = tuple([self.lift(part, depth + 1) for part in recipe[1]])
         try:
@@ -59,7 +59,7 @@ class PassedFunctions:
 
 
 def lower(value: Any, options: dict[str, Any], stub: Callable[[Passed], Any], made: dict[int, Any]) -> Any:
-    """The inverse of `lift`, on the given `options`. `made` receives each function and its `Passed`, by its id."""
+    """Inverts `lift`, using `options`. Stores each rebuilt function and its `Passed` in `made`, keyed by its id."""
     if type(value) is not Passed:
         return options if value is _OPTIONS else value
     if value.build is None:
@@ -72,7 +72,7 @@ def lower(value: Any, options: dict[str, Any], stub: Callable[[Passed], Any], ma
 
 
 def _recipe(function: Any) -> tuple[Callable[..., Any], list[Any]] | None:
-    """A hashable builder and the values that it takes, or None if the function cannot be traced."""
+    """Returns a hashable builder of `function` and the builder's arguments, or None if it cannot be traced."""
     if type(function) is BuiltinFunctionType:
         return (_Same(function), []) if is_pure(function) else None
     if type(function) is MethodType or trust().owner(function):
@@ -113,7 +113,7 @@ class _Partial:
 
 
 class _Closure:
-    """Equal for all the functions that one `def` makes."""
+    """Rebuilds a closure. Instances compare equal for all functions that come from the same `def`."""
 
     def __init__(self, function: FunctionType) -> None:
         self._code, self._globals = function.__code__, function.__globals__
@@ -132,7 +132,7 @@ class _Closure:
 
 @functools.cache
 def _assigns_to_its_cells(code: CodeType) -> bool:
-    """Whether it, or a function inside it, assigns to a `nonlocal` variable."""
+    """Returns whether `code`, or a function nested in it, assigns to a `nonlocal` variable."""
     steps = (step for step in dis.get_instructions(code) if step.opname in ("STORE_DEREF", "DELETE_DEREF"))
     inner = (each for each in code.co_consts if isinstance(each, CodeType))
     return any(step.argval in code.co_freevars for step in steps) or any(map(_assigns_to_its_cells, inner))

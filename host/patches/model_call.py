@@ -1,4 +1,4 @@
-"""A call of the denoiser in which every patch is a converted one, so that it can become a full graph."""
+"""The `Call` for a whole denoiser. It can become a full graph only if every patch is converted."""
 
 from collections.abc import Callable
 from functools import partial
@@ -9,18 +9,18 @@ from torch import Tensor, nn
 from ...engines.base import Engine
 from ...graph.fallback import Fallback, Reason
 from ...graph.recorder import Recorder
-from .attention import OVERRIDE, only_picks
+from .attention import OVERRIDE, only_selects_backend
 from .options import CallWithOptions, Effects, WatchedOptions
 from .slots import BETWEEN_BLOCKS, SLOTS, Classifier, Patch, Site, inputs_of, trust
 
 
 class DenoiserCall(CallWithOptions):
     def __init__(self, root: nn.Module, forward: Callable[..., Any], arguments: dict[str, Any], engine: Engine) -> None:
-        """Raises `Fallback` if the call needs Python between its launches."""
+        """Raises `Fallback` if Python code would have to run between the call's kernel launches."""
         arguments, self._engine, self._forward = dict(arguments), engine, forward
         self.options, self.asked, self.present = arguments.pop("transformer_options", {}), {}, {}
         self.patches = _converted_patches(self.options)
-        if OVERRIDE in self.options and not only_picks(self.options[OVERRIDE]):
+        if OVERRIDE in self.options and not only_selects_backend(self.options[OVERRIDE]):
             raise Fallback("attention is overridden")
         super().__init__(root, (), arguments, inputs_of(self.patches.values()))
         self.key = (self.key, tuple([(site, patch.key) for site, patch in self.patches.items()]))
@@ -46,7 +46,7 @@ class DenoiserCall(CallWithOptions):
     def finish(self, outcome: Effects) -> Any:
         result, residuals_left = super().finish(outcome)
         for place, left in residuals_left.items():
-            del self.kwargs["control"][place][left:]  # The UNet takes them from the end.
+            del self.kwargs["control"][place][left:]  # The UNet pops residuals from the end.
         return result
 
 
@@ -65,7 +65,10 @@ def _converted_patches(options: dict[str, Any]) -> dict[Site, Patch]:
 
 
 def _between_blocks(patch: Patch, engine: Engine, recorder: Recorder | None, *args: Any) -> Any:
-    """A converted patch on tensors and the options. It is one operation, which a capture launches by hand."""
+    """Runs a converted between-block patch as one operation, whose Python code runs again at each capture.
+
+    `args` are the patch's tensors, followed by the options.
+    """
     *tensors, options = args
     function, converter = patch.function, patch.converter
     assert converter is not None

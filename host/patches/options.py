@@ -1,4 +1,4 @@
-"""The `transformer_options` that recorded code sees, and what a call of a block or of a model does with them."""
+"""Tracks how recorded code reads and writes `transformer_options`, and reapplies the writes after a replay."""
 
 from collections.abc import Collection, Hashable, Mapping
 from dataclasses import dataclass
@@ -17,10 +17,10 @@ _ABSENT = Constant("absent")
 
 
 class WatchedOptions(dict[str, Any], StandIn):
-    """It notes what is `written` to it, and which other values were looked up, unless the call's key covers them."""
+    """An options dict that logs writes in `written`, and logs on the call each read that its key does not cover."""
 
     def __init__(self, shown: Mapping[str, Any], covered: Collection[str], call: "CallWithOptions") -> None:
-        """A name that is not among those `shown` is looked up in the call's live options."""
+        """Starts with `shown`. A name that is neither `covered` nor written is read from the live options."""
         super().__init__(shown)
         self._covered, self._call = covered, call
         self.written: dict[str, Any] = {}
@@ -58,24 +58,24 @@ class WatchedOptions(dict[str, Any], StandIn):
 
 @dataclass
 class Effects:
-    """A call's result, with what else the recorded code has left behind."""
+    """A call's result and the side effects of the recorded code."""
 
     result: Any
     written: dict[str, Any]
-    """The options that it wrote."""
+    """The options that the code wrote."""
     exports: list[tuple[Site, dict[str, Any]]]
-    """The variables that its converted patches assigned."""
+    """The closure variables that converted patches assigned."""
     converted: list[str]
 
 
 class CallWithOptions(Call):
-    """Its recording holds for as long as the options that it `asked` for have the values that they had."""
+    """A call whose recording is valid only while the options that it read (`asked`) keep their recorded values."""
 
     options: dict[str, Any]
     patches: dict[Site, Patch]
     asked: dict[str, Any]
     present: dict[str, bool]
-    """For the options of which it only asked whether they are there."""
+    """The result of each `name in options` test that the code made."""
 
     def assumptions(self) -> Hashable:
         return tuple(self.asked), _frozen(self.asked), tuple(self.present.items())

@@ -1,4 +1,4 @@
-"""Finds the patches in `transformer_options` that concern one transformer, and gives each a name that blocks share."""
+"""Finds one transformer's patches in `transformer_options`, and keys each by a `Site` that equal blocks share."""
 
 import functools
 import sys
@@ -25,30 +25,30 @@ BETWEEN_BLOCKS = frozenset(
         "forward_timestep_embed_patch",
     ]
 )
-"""The UNet calls these itself. Any other slot, known today or not, may be a block's."""
+"""The slots that the UNet itself calls. Any other slot, including one added later, may be called inside a block."""
 
-_IN_EVERY_BLOCK = ("attn", "mlp")
-"""The names of ComfyUI's slots inside a transformer's blocks begin so."""
+_BLOCK_SLOT_PREFIXES = ("attn", "mlp")
+"""The name prefixes of ComfyUI's patch slots inside a transformer's blocks."""
 
 SLOTS = ("patches", "patches_replace")
 
 Site = tuple[str, str, Hashable]
 
 
-_NOTHING = Prepared(None)
+_UNPREPARED = Prepared(None)
 
 
 class Patch(NamedTuple):
     function: Callable[..., Any]
     converter: Converter | None = None
     key: Hashable = None
-    """All that a recording freezes about it, or for an opaque patch its name."""
-    prepared: Prepared = _NOTHING
+    """Everything that a recording specialises on for this patch. For an opaque patch, this is its name."""
+    prepared: Prepared = _UNPREPARED
 
 
 @functools.cache
 def trust() -> Trust:
-    """ComfyUI's own code and its libraries for models are trusted, and no other pack's."""
+    """Returns the `Trust` that covers ComfyUI's own code and its model libraries, but no other pack."""
     import comfy.ops  # It imports comfy-kitchen and comfy-aimdo, in the versions that have them.
     import einops
 
@@ -74,19 +74,20 @@ def patches_for(options: dict[str, Any]) -> dict[Site, Patch]:
 
 
 def opaque_block_slots(options: dict[str, Any]) -> set[str]:
-    """The slots inside a transformer's blocks that hold an opaque patch."""
+    """Returns the slots inside a transformer's blocks that hold an opaque patch."""
     return {
         slot
         for slot, functions in options.get("patches", {}).items()
-        if str(slot).startswith(_IN_EVERY_BLOCK) and isinstance(functions, (list, tuple))
+        if str(slot).startswith(_BLOCK_SLOT_PREFIXES) and isinstance(functions, (list, tuple))
         if not all(map(converter_for, functions))
     }
 
 
 def slots_with(stubs: dict[Site, Callable[..., Any]], block: Any) -> dict[str, Any]:
-    """The inverse of `patches_for`: options that hold `stubs` where the patches were.
+    """Inverts `patches_for`: returns options that hold `stubs` in place of the patches.
 
-    Replacements go by the `block`, so a model that does not name its blocks is left to ask for the real table.
+    `patches_replace` is keyed by `block`. For a model that does not name its blocks it is left out, so that the model
+    reads the live table.
     """
     options: dict[str, Any] = {"patches": {}} | ({"patches_replace": {}} if block else {})
     for (kind, slot, place), stub in stubs.items():
@@ -98,18 +99,18 @@ def slots_with(stubs: dict[Site, Callable[..., Any]], block: Any) -> dict[str, A
 
 
 class Classifier:
-    """Tells the converted patches of one call from the opaque ones."""
+    """Classifies each patch of one call as converted or opaque."""
 
     def __init__(self, options: dict[str, Any]) -> None:
         self._options, self._run = options, current_run()
-        # A full graph's key has the prepared values, so what they are made from must not be noted as read.
-        self._unnoted = dict(dict.items(options))
+        # A full graph's key already holds the prepared values, so reads of their source options must not be tracked.
+        self._untracked = dict(dict.items(options))
         self._read: dict[tuple[str, ...], Hashable] = {}
 
     def __call__(self, function: Any) -> Patch:
         if converter := converter_for(function):
             with suppress(Fallback):
-                prepared = converter.prepared(function, self._unnoted, self._run)
+                prepared = converter.prepared(function, self._untracked, self._run)
                 key = (
                     converter.name,
                     converter.convert,
@@ -117,7 +118,7 @@ class Classifier:
                     self._values(converter.reads + prepared.reads),
                 )
                 return Patch(function, converter, key, prepared)
-        # With its name in the key, one patch's odd results cannot use up the recordings of another in the same slot.
+        # Keying by name stops a patch with varying results from using up the recordings of another in the same slot.
         return Patch(function, None, getattr(function, "__qualname__", type(function).__qualname__))
 
     def _values(self, names: tuple[str, ...]) -> Hashable:

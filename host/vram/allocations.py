@@ -1,7 +1,8 @@
-"""Keeps our model calls out of the allocation recorder that ComfyUI has after 0.33.
+"""Disables the allocation recorder of ComfyUI versions after 0.33 during our model calls.
 
-A model's forward opens it, and whatever a block then allocates must be freed by that block's end. Our weight copies,
-buffers and captures outlive a block, so for one call ComfyUI runs as it does under `--disable-comfy-compiler`.
+A model's forward starts the recorder, and whatever a block then allocates must be freed by the end of that block. Our
+weight copies, buffers and captures outlive a block, so for one call ComfyUI runs as it does under
+`--disable-comfy-compiler`.
 """
 
 import sys
@@ -18,6 +19,6 @@ def unrecorded() -> Iterator[None]:
     with ExitStack() as stack:
         if prefetch and hasattr(prefetch, "malloc_graph_begin"):
             require(prefetch, "malloc_graph_enabled pause_malloc_graph")
-            stack.enter_context(prefetch.pause_malloc_graph())  # Our caller may have opened it already.
+            stack.enter_context(prefetch.pause_malloc_graph())  # Our caller may have started the recorder already.
             stack.enter_context(swapped(prefetch, "malloc_graph_enabled", lambda device: False))
         yield

@@ -1,1 +1,1 @@
-"""Where a model's weights are, and when their values change."""
+"""Locates a model's weights, and tracks when their values change."""

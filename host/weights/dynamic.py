@@ -1,8 +1,9 @@
-"""The weights of a model under ComfyUI's dynamic VRAM, read where ComfyUI itself keeps them.
+"""Weight sources for ComfyUI's dynamic VRAM, which read the weights where ComfyUI itself keeps them.
 
-A module's own `weight` is then the unpatched copy in RAM. Each layer over 16 KiB also has `_v`, a fixed range of the
-model's virtual buffer, whose pages are mapped on demand and evicted without notice. ComfyUI uploads the weight there,
-merges its LoRA, and notes the pages' serial numbers in `_v_signature`. So addresses last, and only values go stale.
+Under dynamic VRAM, a module's `weight` is the unpatched copy in RAM. Each layer over 16 KiB also has `_v`, a fixed
+range of the model's virtual buffer, whose pages are mapped on demand and evicted without notice. ComfyUI uploads the
+weight there, merges its LoRA, and stores the pages' serial numbers in `_v_signature`. So addresses are stable, and only
+values go stale.
 """
 
 from collections.abc import Hashable, Iterator, Sequence
@@ -37,12 +38,12 @@ MERGES = Reason(
     summary="The first step after a change of LoRA ran at its usual speed.",
 )
 
-_LARGEST_COPIED = 64 << 10
-_NOT_AT_HAND = torch.empty(0, device="meta")
+_MAX_COPIED_BYTES = 64 << 10
+_NOT_RESIDENT = torch.empty(0, device="meta")
 _SIGNATURE = itemgetter("_v_signature")
 
 held_in_place: dict[Any, int] = {}
-"""The virtual buffers whose weights are acquired, each with the bytes from its start that may not be evicted."""
+"""For each virtual buffer whose weights are acquired, the number of leading bytes that must not be evicted."""
 _premerged: EphemeronTable[Premerged] = by_module()
 
 
@@ -51,29 +52,32 @@ def is_dynamic(patcher: Any) -> bool:
 
 
 class DynamicLayers(WeightSource):
-    """For a model that does not fit. Its layers are called, and upload their weights themselves."""
+    """The weight source of a model that does not fit in VRAM. Its layers are called, and upload their own weights."""
 
     def __init__(self) -> None:
         self._copies: dict[Slot, Tensor] = {}
-        self._looked_at: Hashable = None
+        self._checked_version: Hashable = None
 
     def acquire(self, root: nn.Module, x: Tensor, version: Hashable) -> AbstractContextManager[None]:
-        """A live layer is called twice while its block is checked, and the second call would see rounded weights."""
+        """Returns a context for one model call. Raises `Fallback` if a layer is about to round a newly merged LoRA.
+
+        A called layer runs twice while its block is checked, and the second run would see the rounded weights.
+        """
         premerged = _premerged.setdefault(root, Premerged())
-        if version != self._looked_at:
+        if version != self._checked_version:
             _require_dynamic_vram()
-            self._looked_at = version
-            premerged.follow(root, version)
+            self._checked_version = version
+            premerged.start_run(root, version)
             self.saves_host_time, self.notes = bool(premerged.layers), premerged.notes
             if any(map(_is_about_to_round, root.modules())):
                 raise Fallback(MERGES)
         return premerged.streaming()
 
     def in_use(self, slot: Slot, own: Tensor) -> Tensor:
-        return _NOT_AT_HAND if slot[1] in ("weight", "bias") and "_v" in vars(slot[0]) else own
+        return _NOT_RESIDENT if slot[1] in ("weight", "bias") and "_v" in vars(slot[0]) else own
 
     def pin(self, layer: Any, stack: ExitStack) -> list[Any] | None:
-        """It pins the layer's pages as the layer itself does, so ComfyUI evicts and streams as it would without us."""
+        """Pins the layer's pages as the layer itself does, so that ComfyUI evicts and streams as it would without us."""
         if "_v" not in vars(layer):
             return super().pin(layer, stack)
         from comfy_aimdo import model_vbar
@@ -87,12 +91,12 @@ class DynamicLayers(WeightSource):
         return [*(layer._parameters | layer._buffers | uploaded).values()]
 
     def lasting(self, slots: Sequence[Slot], own: Sequence[Tensor]) -> list[Tensor | None]:
-        """ComfyUI gives small weights, such as those of norms, new addresses at every load, so these are copied."""
+        """Returns stable addresses. Small weights, such as a norm's, move at every load, so they get buffers."""
         found: list[Tensor | None] = []
         for slot, tensor in zip(slots, own, strict=True):
             if (used := self.in_use(slot, tensor)) is not tensor:
                 found.append(used)
-            elif not (0 < tensor.nbytes <= _LARGEST_COPIED and tensor.is_contiguous()):
+            elif not (0 < tensor.nbytes <= _MAX_COPIED_BYTES and tensor.is_contiguous()):
                 found.append(None)
             else:
                 copy = self._copies.get(slot)
@@ -103,29 +107,29 @@ class DynamicLayers(WeightSource):
 
 
 class DynamicWeights(DynamicLayers):
-    """For a model that fits. Its plain weights are uploaded and pinned together, and graphs read them."""
+    """The weight source of a model that fits in VRAM. Plain weights are uploaded and pinned together for graphs."""
 
     def __init__(self) -> None:
         super().__init__()
         self._layers: list[Any] = []
         self._states: list[dict[str, Any]] = []
         self._span: Any = None
-        """The range of the virtual buffer that holds them all."""
-        self._listed: Hashable = None
+        """The range of the virtual buffer that holds all of `_layers`."""
+        self._listed_version: Hashable = None
         self._signature: Any = None
-        self._left_a_merge_to_stock = self._will_round = False
+        self._stock_ran_merge = self._will_round = False
 
     @contextmanager
     def acquire(self, root: nn.Module, x: Tensor, version: Hashable) -> Iterator[None]:
-        """Raises `Fallback` if the weights do not fit."""
+        """Uploads and pins the weights for a call. Raises `Fallback` if they do not fit or stock must merge LoRAs."""
         from comfy_aimdo import model_vbar
 
-        if version is None or version != self._listed:
+        if version is None or version != self._listed_version:
             self._list_layers(root)
-            self._listed = version
+            self._listed_version = version
             if self._will_round:
                 raise Fallback(MERGES)
-        if not self._layers:  # They are all quantised, or a pack has put a network of its own in the model's place.
+        if not self._layers:  # All layers are quantised, or a pack has replaced the network with its own.
             yield
             return
         buffer, start, size = span = self._span
@@ -133,7 +137,7 @@ class DynamicWeights(DynamicLayers):
         if signature is None:
             raise Fallback(STREAMS)
         try:
-            # Without this limit, a shortage would mark the pinned pages for eviction, and all would go at the unpin.
+            # Without this limit, a shortage would mark the pinned pages for eviction, and unpinning would free them.
             held_in_place[buffer] = start + size - buffer.base_addr
             buffer.set_watermark_limit(held_in_place[buffer])
             self._upload(x, moved=not model_vbar.vbar_signature_compare(signature, self._signature))
@@ -145,7 +149,7 @@ class DynamicWeights(DynamicLayers):
             buffer.set_watermark_limit(0)
 
     def allow_more_pages(self) -> None:
-        """After an eviction, ComfyUI maps no more of a model's pages until it next loads the model."""
+        """Raises the watermark. After an eviction, ComfyUI would map no more pages until it next loads the model."""
         self._span[0].set_watermark(self._span[0].max_size)
 
     def in_use(self, slot: Slot, own: Tensor) -> Tensor:
@@ -167,16 +171,16 @@ class DynamicWeights(DynamicLayers):
             self._span, self._signature = span, None
 
     def _upload(self, x: Tensor, *, moved: bool) -> None:
-        """A new LoRA clears the layers' signatures, and an eviction changes the pages' serial numbers."""
+        """Uploads stale layers. A new LoRA clears their signatures; an eviction changes the pages' serial numbers."""
         import comfy.ops
 
         if not moved and all(map(_SIGNATURE, self._states)):
-            self._left_a_merge_to_stock = False
+            self._stock_ran_merge = False
             return
         stale = self._layers if moved else [layer for layer in self._layers if layer._v_signature is None]
-        # A layer that stock never calls stays stale, so the call after it is ours in any case.
-        self._left_a_merge_to_stock = not self._left_a_merge_to_stock and any(map(_is_about_to_round, stale))
-        if self._left_a_merge_to_stock:
+        # A layer that stock never calls stays stale, so never fall back for a merge twice in a row.
+        self._stock_ran_merge = not self._stock_ran_merge and any(map(_is_about_to_round, stale))
+        if self._stock_ran_merge:
             raise Fallback(MERGES)
         for layer in stale:
             comfy.ops.uncast_bias_weight(layer, *comfy.ops.cast_bias_weight(layer, x, offloadable=True))
@@ -192,7 +196,7 @@ def _require_dynamic_vram() -> None:
 
 
 def _is_about_to_round(layer: Any) -> bool:
-    """Whether the layer's next call computes with a freshly merged LoRA, and only then rounds it to the stored type."""
+    """Returns whether the layer's next call uses a newly merged LoRA, and only afterwards rounds it for storage."""
     from comfy_aimdo import model_vbar
 
     if vars(layer).get("weight_lowvram_function") is None or "_v" not in vars(layer) or requantises(layer):
@@ -207,6 +211,6 @@ def _is_about_to_round(layer: Any) -> bool:
 
 
 def _is_read(layer: Any) -> bool:
-    """Whether it computes with just what ComfyUI has uploaded for it."""
+    """Returns whether graphs may read the layer's uploaded weights: they are plain and have no weight function."""
     is_plain = "_v" in vars(layer) and type(layer._parameters.get("weight")) in PLAIN_TENSORS
     return is_plain and not (layer.weight_function or layer.bias_function or is_quantized(layer))

@@ -1,4 +1,4 @@
-"""The weights of a model that ComfyUI loads plainly, some of which may carry GGUF's tensor class as a mere label."""
+"""The weight source for ComfyUI's plain loading, where dense weights may carry GGUF's tensor class as a label."""
 
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
@@ -11,9 +11,9 @@ from ...register_comfy import gguf
 
 
 class LoadedWeights(WeightSource):
-    """For the length of a call, fp16 and fp32 parameters and buffers lose that class.
+    """Strips GGUF's tensor class from fp16 and fp32 parameters and buffers for the duration of a call.
 
-    torch would pass it on to every activation that is computed from them, and a graph takes only plain tensors.
+    torch would propagate the class to every activation computed from them, and a graph takes only plain tensors.
     """
 
     def __init__(self) -> None:

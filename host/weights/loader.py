@@ -1,7 +1,7 @@
-"""ComfyUI's weight loader, as far as it runs inside a block: the code that it calls, and when it must not be stopped.
+"""Describes the part of ComfyUI's weight loader that runs inside a block: its callees and its critical section.
 
 `cast_bias_weight` pins a layer's pages, marks them as uploaded and only then merges the LoRAs. An exception in between
-would leave the pages pinned for good, and an unpatched weight marked as current.
+would leave the pages pinned permanently, and an unpatched weight marked as current.
 """
 
 from types import FrameType
@@ -21,7 +21,7 @@ class Loading(CriticalSection):
 
     def __init__(self) -> None:
         self._pinned: set[int] = set()
-        """The paged layers that were cast outside a `with` block, which no unwinding would release."""
+        """The ids of paged layers that were cast outside a `with` block, so that an exception would not unpin them."""
 
     def on_call(self, frame: FrameType) -> None:
         code, local = frame.f_code, frame.f_locals
@@ -44,7 +44,7 @@ def _will_be_uncast(cast: FrameType) -> bool:
 
 
 def patching_code(layer: nn.Module) -> list[Any]:
-    """The replaceable functions that merge a layer's LoRAs while it is called."""
+    """Returns the functions that merge a layer's LoRAs during its call. Another pack may have replaced them."""
     import comfy.lora
     from comfy.model_patcher import LowVramPatch
 

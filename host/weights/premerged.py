@@ -3,8 +3,8 @@
 On each call of such a layer, ComfyUI uploads it, dequantises it, adds its LoRAs and requantises it with seeded
 rounding. We keep the result of the first call in RAM, and have ComfyUI stream those bytes instead, without the LoRAs.
 
-The RAM is one more of ComfyUI's own pinned buffers. So ComfyUI counts it, frees it under memory pressure and with the
-model, and may hand it to another layer at any time. That is why it is looked up at the moment of each upload.
+The result is stored in one of ComfyUI's own pinned buffers. ComfyUI therefore counts it, frees it under memory pressure
+and with the model, and may reassign it to another layer at any time, so it is looked up again at each upload.
 """
 
 import sys
@@ -29,10 +29,10 @@ NO_RAM = Note(
 )
 
 _FUNCTION, _SUBSET = "weight_lowvram_function", "weights"
-_RAM_LEFT_FREE = 4 << 30
+_MIN_FREE_RAM = 4 << 30
 
 _active: list[tuple["Premerged", Any, Any]] = []
-"""During a model call: its merged weights, and ComfyUI's own two functions."""
+"""For each model call in progress: its `Premerged`, and the two ComfyUI functions that `streaming` replaces."""
 
 
 class _Buffer:
@@ -56,8 +56,8 @@ class Premerged:
         self._patches: Hashable = None
         self._is_verified = False
 
-    def follow(self, root: nn.Module, version: Any) -> None:
-        """Starts a run. A pack's own merging code may keep state, so its layers are merged on every call."""
+    def start_run(self, root: nn.Module, version: Any) -> None:
+        """Selects the layers to premerge. Those with another pack's merging code are left out, as it may keep state."""
         self._patches = version and version[1]  # ComfyUI's id for the applied set of patches.
         layers = [layer for layer in root.modules() if vars(layer).get(_FUNCTION) and requantises(layer)]
         layers = [layer for layer in layers if not any(map(trust().owner, patching_code(layer)))]
@@ -66,7 +66,7 @@ class Premerged:
 
     @contextmanager
     def streaming(self) -> Iterator[None]:
-        """Around one call of the model."""
+        """Makes ComfyUI stream the premerged weights for the duration of one model call."""
         import comfy.ops
 
         with ExitStack() as stack:
@@ -89,7 +89,10 @@ class Premerged:
         return self._patches, id(layer.weight), id(layer.bias)
 
     def pin_for(self, layer: Any, get_pin: Any) -> Tensor | None:
-        """The merged bytes, if they are still there. ComfyUI asks just before it looks at the layer's LoRAs."""
+        """Returns the layer's merged bytes and switches its LoRAs off, or returns None if the bytes are stale or gone.
+
+        ComfyUI requests the buffer just before it reads the layer's LoRAs.
+        """
         if layer in self._skipped:
             vars(layer)[_FUNCTION] = self._skipped.pop(layer)
         buffer = self._buffers.get(layer)
@@ -113,7 +116,7 @@ class Premerged:
 
         buffer = self._buffers.setdefault(layer, _Buffer(layer))
         nbytes = memory_management.vram_aligned_size([layer.weight, layer.bias])
-        if psutil.virtual_memory().available - nbytes > max(_RAM_LEFT_FREE, memory_management.RAM_CACHE_HEADROOM):
+        if psutil.virtual_memory().available - nbytes > max(_MIN_FREE_RAM, memory_management.RAM_CACHE_HEADROOM):
             pinned_memory.pin_memory(buffer, subset=_SUBSET, size=nbytes)
         if (pin := pinned_memory.get_pin(buffer, subset=_SUBSET)) is None or pin.nbytes != nbytes:
             self.notes.add(NO_RAM)
@@ -123,7 +126,10 @@ class Premerged:
         buffer.contents, buffer.pin = self._contents(layer), weakref.ref(pin)
 
     def _verify(self, layer: Any, weight: Tensor) -> None:
-        """A ComfyUI that looked at the LoRAs before it asked for the buffer would have added them twice."""
+        """Checks an uploaded weight against the stored bytes, and overwrites it if they differ.
+
+        A ComfyUI version that read the LoRAs before it requested the buffer would have added them twice.
+        """
         views = _views(layer, self._buffers[layer].pin())
         pairs = [(view.to(part.device), part) for view, part in zip(views, plain_parts(weight), strict=False)]
         self._is_verified = all(torch.equal(*(each.flatten().view(torch.uint8) for each in pair)) for pair in pairs)
@@ -139,7 +145,7 @@ def is_supported() -> bool:
 
 
 def requantises(layer: Any) -> bool:
-    """Whether the layer's GEMM takes 8-bit weights, so that ComfyUI rounds a merged LoRA before it is used."""
+    """Returns whether the layer's GEMM takes 8-bit weights, so that ComfyUI rounds a merged LoRA before using it."""
     if getattr(layer, "weight_function", None) or getattr(layer, "bias_function", None):
         return False
     is_cast = getattr(layer, "_full_precision_mm", True) or getattr(layer, "comfy_force_cast_weights", False)
@@ -167,13 +173,13 @@ def _parts(*tensors: Tensor | None) -> list[Tensor]:
 
 
 def _views(layer: Any, pin: Any) -> list[Tensor]:
-    """Where ComfyUI expects each part of the weight and the bias in a pinned buffer."""
+    """Returns views of a pinned buffer where ComfyUI expects each part of the weight and the bias."""
     from comfy.memory_management import interpret_gathered_like
 
     return _parts(*interpret_gathered_like([layer.weight, layer.bias], pin))
 
 
 def _layout(weight: Any) -> Any:
-    """Everything about a quantised weight but its values."""
+    """Returns a quantised weight's metadata, dtypes and shapes."""
     described = weight.__tensor_flatten__()[1] if hasattr(weight, "__tensor_flatten__") else None
     return described, [(part.dtype, part.shape) for part in plain_parts(weight)]

@@ -1,6 +1,6 @@
-"""Numbers the executions of nodes, and the loads of a model in them.
+"""Assigns version numbers to node executions and to the weights that a model has during them.
 
-A new version makes the blocks look at their weights in full. Writes in between are found by each call's own checks.
+A new version makes blocks recheck their weights in full. Each call's own checks detect writes within a version.
 """
 
 from collections.abc import Hashable
@@ -12,7 +12,7 @@ _runs = 0
 
 
 def current_run() -> int | None:
-    """A number for the execution of the current node, or None outside ComfyUI's executor."""
+    """Returns a number for the execution of the current node, or None outside ComfyUI's executor."""
     from comfy_execution.utils import get_executing_context
 
     global _last_context, _runs
@@ -24,6 +24,6 @@ def current_run() -> int | None:
 
 
 def weight_version(model: nn.Module | None) -> Hashable:
-    """`model` is the module that a ModelPatcher manages."""
+    """Returns a value that changes with each run and each set of weight patches. `model` is `ModelPatcher.model`."""
     run = current_run()
     return run and (run, getattr(model, "current_weight_patches_uuid", None))

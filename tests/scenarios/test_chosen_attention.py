@@ -31,7 +31,7 @@ def sage(rig, monkeypatch):
     from comfy.ldm.modules import attention
 
     rig.stock(PLAIN)
-    monkeypatch.setattr(foreign, "_verdicts", foreign.LRU(16, lambda: None))
+    monkeypatch.setattr(foreign, "_capturable", foreign.LRU(16, lambda: None))
     monkeypatch.setattr(attention, "optimized_attention", attention.attention_sage)
     return lambda function: monkeypatch.setattr(attention, "sageattn", function, raising=False)
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from onediff_comfy.deploy.weights.layer_modes import LiveLayers
-from onediff_comfy.engines.cuda.called_layers import LiveBoundGraph
+from onediff_comfy.engines.cuda.called_layers import CalledLayersBoundGraph
 from onediff_comfy.host import pace
 from onediff_comfy.host.weights import dynamic as dynamic_weights
 from onediff_comfy.host.weights import layers
@@ -71,7 +71,12 @@ def test_products_run_inside_captures_and_give_the_same_bits(rig, events, form, 
 @pytest.mark.gpu
 def test_no_capture_is_older_than_the_last_first_run_of_a_size_on_its_stream(rig, events, monkeypatch):
     """comfy-kitchen allocates scratch memory for a stream at such a run, and frees what it had."""
-    seen, run, begin, replay = [], LiveBoundGraph._run, torch.cuda.CUDAGraph.capture_begin, torch.cuda.CUDAGraph.replay
+    seen, run, begin, replay = (
+        [],
+        CalledLayersBoundGraph._run,
+        torch.cuda.CUDAGraph.capture_begin,
+        torch.cuda.CUDAGraph.replay,
+    )
     faults = []
 
     def noted(runner, weights, sizes, tensors, *rest):
@@ -85,7 +90,7 @@ def test_no_capture_is_older_than_the_last_first_run_of_a_size_on_its_stream(rig
         graph.age = len(seen)
         begin(graph, *args, **kwargs)
 
-    monkeypatch.setattr(LiveBoundGraph, "_run", noted)
+    monkeypatch.setattr(CalledLayersBoundGraph, "_run", noted)
     monkeypatch.setattr(torch.cuda.CUDAGraph, "capture_begin", begun)
     monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda g: faults.append(g.age != len(seen)) or replay(g))
     rig.follows(flux(resident), flux(resident, size=(96, 64)), flux(resident))

@@ -112,7 +112,9 @@ def test_the_checkpoints_attention_is_an_operation_and_yields_to_an_override(rig
 def test_kitchens_functions_are_operations_that_are_rehearsed(rig, compiled, monkeypatch):
     bound = []
     monkeypatch.setattr(
-        called_layers.LiveExecutable, "bind", lambda *args: bound.append(1) or called_layers.LiveBoundGraph(*args)
+        called_layers.CalledLayersExecutable,
+        "bind",
+        lambda *args: bound.append(1) or called_layers.CalledLayersBoundGraph(*args),
     )
     model = newer_model(fused=True)
     first, _, last = rig.follows(*[drawn(model, FAST, size=size) for size in SIZES], baseline=drawn(newer_model()))

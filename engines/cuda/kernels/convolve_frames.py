@@ -1,4 +1,4 @@
-"""A causal convolution of a video that arrives in parts."""
+"""Causal 3D convolution and reflection padding of a video that is given as several tensors of frames."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -39,7 +39,10 @@ def _require_alike(parts: Sequence[Tensor]) -> None:
 
 
 def _joined(blank: int, parts: Sequence[Tensor]) -> Tensor:
-    """torch's `cat` leaves channels last unless every part is, and zeros are not."""
+    """Concatenates `blank` zero frames and `parts` in channels last.
+
+    `torch.cat` keeps that layout only if every input has it, and the zeros do not.
+    """
     (batch, channels, _, *sides), lengths = parts[0].shape, [blank, *(part.shape[2] for part in parts)]
     out = parts[0].new_empty((batch, sum(lengths), *sides, channels)).movedim(-1, 1)
     zeros, *places = out.split(lengths, 2)
@@ -50,9 +53,9 @@ def _joined(blank: int, parts: Sequence[Tensor]) -> Tensor:
 
 
 def _frame_by_frame(blank: int, parts: Sequence[Tensor], weight: Tensor, *geometry: Any) -> Tensor:
-    """The frames that one result sees become the channels of an image.
+    """Computes each output frame as a 2D convolution, with its input frames stacked along the channels.
 
-    On a Hopper, cuDNN convolves a video of 96 channels at less than half its rate for an image, or for 192 channels.
+    On Hopper, cuDNN convolves a video of 96 channels at less than half its rate for an image, or for 192 channels.
     """
     frames = [frame for part in parts for frame in pixels(part).movedim(1, -1).unbind(1)]
     frames = [torch.zeros_like(frames[0])] * blank + frames if blank else frames

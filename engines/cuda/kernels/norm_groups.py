@@ -1,8 +1,9 @@
-"""GroupNorm in channels last, with the bias and time embedding before it and the SiLU after it.
+"""Channels-last GroupNorm, fused with the bias and time embedding before it and the SiLU after it.
 
-Three launches: moments of each channel over a run of pixels; a scale and an offset per channel; one pass to apply
-them. What is added before the norm only moves a channel's mean, so it never touches the large tensor. Moments are
-taken about a sample and merged as deviations, which keeps the variance of a large flat area from cancelling.
+There are three launches: per-channel moments over chunks of pixels, a scale and an offset per channel, and one pass
+that applies them. The bias and the embedding only shift a channel's mean, so they are never added to the large tensor.
+Moments are taken relative to a sampled value and merged as deviations, which avoids catastrophic cancellation in the
+variance of a large flat area.
 """
 
 import torch

@@ -1,4 +1,4 @@
-"""Rewrites causal 3D convolutions that spell out their padding, as in SeedVR2's VAE, for the passes that follow."""
+"""Canonicalises causal 3D convolutions with explicit padding, as in SeedVR2's VAE, for the passes that follow."""
 
 import operator
 from typing import Any, cast
@@ -18,7 +18,7 @@ _FIRST_FRAME = (slice(None), slice(None), slice(None, 1))
 
 
 def release_sizes(graph: fx.Graph) -> None:
-    """Computes the sizes of the nodes that the rewrites below remove from the sizes of their inputs."""
+    """Rewrites size queries to use a node's input, so that they do not keep alive nodes that later passes remove."""
     for node in calls(graph, "size"):
         source, axis = cast(tuple[fx.Node, int], node.args)
         if is_call(source, "group_norm"):
@@ -49,7 +49,7 @@ def activate_before_reshaping(graph: fx.Graph) -> None:
 
 
 def fold_zero_padding(graph: fx.Graph) -> None:
-    """The convolution pads instead. Where two sides differ, it takes the wider padding and its result is cropped."""
+    """Folds a zero `pad` into its convolution. Asymmetric padding uses the wider side, and the result is cropped."""
     for node in calls(graph, "conv3d"):
         padded, weight, bias, stride, padding, dilation, groups = convolution(node)
         if not (is_private(padded, "pad") and (sides := zero_padding(padded))):
@@ -66,7 +66,7 @@ def fold_zero_padding(graph: fx.Graph) -> None:
 
 
 def fold_still_frames(graph: fx.Graph) -> None:
-    """A picture is repeated to the kernel's depth, so one frame is convolved with the sum of the kernel's frames."""
+    """Replaces a convolution of one frame, repeated to the kernel's depth, by one with the kernel summed over time."""
     for node in calls(graph, "conv3d"):
         frames, weight, bias, stride, padding, dilation, groups = convolution(node)
         if not (is_private(frames, "cat") and is_weight(weight) and type(padding) is tuple and dilation == (1, 1, 1)):
@@ -82,14 +82,14 @@ def fold_still_frames(graph: fx.Graph) -> None:
 
 
 def repeat_frames_in_channels_last(graph: fx.Graph) -> None:
-    """`tile` gives the channels first, and so would every `cat` after it."""
+    """Replaces a `tile` of frames by a `cat`, because `tile` returns channels first, as would every `cat` after it."""
     for node in calls(graph, "tile"):
         if count := frame_repeats(node):
             replace(node, torch.cat, [node.args[0]] * count, 2)
 
 
 def zero_padding(node: Any) -> list[tuple[int, int]] | None:
-    """The zeros that a `pad` adds on the two sides of a video's frames, rows and columns, or None."""
+    """Returns the (before, after) widths of a zero `pad` on a video's frames, rows and columns, or else None."""
     if not is_call(node, "pad") or len(spec(node).shape) != 5:
         return None
     _, widths, mode, value = arguments(node, "input", "pad", mode="constant", value=None)
@@ -99,7 +99,7 @@ def zero_padding(node: Any) -> list[tuple[int, int]] | None:
 
 
 def frame_repeats(node: Any) -> int | None:
-    """How often a `tile` repeats a video's frames, or None for any other node."""
+    """Returns how many times a `tile` repeats a video's frames, or None for any other node."""
     if not is_call(node, "tile") or len(node.args) != 2 or len(spec(node).shape) != 5:
         return None
     counts: Any = node.args[1]

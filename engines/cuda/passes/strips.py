@@ -1,4 +1,4 @@
-"""Undoes the splitting by which a VAE, such as SeedVR2's, limits the temporaries of torch's kernels.
+"""Merges the chunks and strips into which a VAE, such as SeedVR2's, splits tensors to limit torch's temporaries.
 
 Copying the parts takes longer than the arithmetic, and our kernels need no more memory for the whole.
 """
@@ -17,10 +17,10 @@ from ....graph.tape import compute_size
 from .causal import frame_repeats, zero_padding
 from .images import convolution
 
-_MOST_STRIPS = 3
-"""Stock holds three copies of a strip, so one copy of this many needs no more memory."""
-_MOST_VALUES = 2**31
-"""cuDNN's fast kernels index with 32 bits."""
+_MAX_STRIPS = 3
+"""The most strips to merge. Stock holds three copies of a strip, so merging this many needs no more memory."""
+_MAX_ELEMENTS = 2**31
+"""The size limit of a merged tensor, because cuDNN's fast kernels use 32-bit indices."""
 
 
 class _Strip(NamedTuple):
@@ -28,25 +28,25 @@ class _Strip(NamedTuple):
     """The convolution's weight, bias and geometry."""
     sides: list[tuple[int, int]]
     halo: Any
-    """The rows that it takes over from the strip before it, or None."""
+    """The rows that this strip shares with the previous one, or None."""
     core: fx.Node
 
 
 def join_norm_chunks(graph: fx.Graph) -> None:
-    """GroupNorms of equal chunks of the channels are one GroupNorm."""
+    """Replaces concatenated GroupNorms of equal channel chunks by one GroupNorm."""
     for node in calls(graph, "cat"):
         parts, axis = arguments(node, "tensors", dim=0)
         if axis != 1 or not all(is_call(part, "group_norm") and spec(part) == spec(parts[0]) for part in parts):
             continue
         given = [arguments(part, "input", "num_groups", weight=None, bias=None, eps=1e-5) for part in parts]
         inputs, groups, gammas, betas, eps = zip(*given, strict=True)
-        x, gamma, beta = _whole(inputs, 1), _whole(gammas, 0), _whole(betas, 0)
+        x, gamma, beta = _split_source(inputs, 1), _split_source(gammas, 0), _split_source(betas, 0)
         if x and gamma and beta and len(set(groups)) == len(set(eps)) == 1 and type(groups[0]) is int:
             replace(node, F.group_norm, x, groups[0] * len(parts), gamma, beta, eps[0])
 
 
 def join_convolution_strips(graph: fx.Graph) -> None:
-    """Strips of rows may be split again into columns, so those come first."""
+    """Replaces convolutions of strips by one convolution. Row strips may be split into columns, so those go first."""
     for node in reversed(calls(graph, "transpose")) if calls(graph, "conv3d") else ():
         if not (node.users or node._erased):  # The last strip's halo is taken, but never used.
             substitute(node, node)
@@ -73,7 +73,7 @@ def _join(node: fx.Node, axis: int, strips: list[_Strip]) -> None:
     values = (
         max(math.prod(spec(sources[-1]).shape if is_still else shape), math.prod(spec(node).shape)) if sources else 0
     )
-    if not (0 < values < _MOST_VALUES and (is_still or len(strips) <= _MOST_STRIPS)):
+    if not (0 < values < _MAX_ELEMENTS and (is_still or len(strips) <= _MAX_STRIPS)):
         return
     _freeze_sizes(node, sources)
     x = insert(node, torch.cat, sources, axis - 1) if len(sources) > 1 else sources[0]
@@ -96,16 +96,19 @@ def _strip(node: Any, axis: int) -> _Strip | None:
 
 
 def _sources(cores: list[fx.Node], axis: int) -> list[fx.Node]:
-    """The tensors that were split into these strips, which join them on the axis before. Empty if there are none."""
+    """Returns the tensors that were split along `axis` to form `cores`, or an empty list if there are none.
+
+    With several sources, each core is a concatenation of their parts along `axis - 1`.
+    """
     joins = [arguments(core, "tensors", dim=0) if is_call(core, "cat") else ([core], axis - 1) for core in cores]
     if any(joined != axis - 1 or len(parts) != len(joins[0][0]) for parts, joined in joins):
         return []
-    wholes = [_whole(parts, axis) for parts in zip(*(parts for parts, _ in joins), strict=True)]
+    wholes = [_split_source(parts, axis) for parts in zip(*(parts for parts, _ in joins), strict=True)]
     return [whole for whole in wholes if whole] if all(wholes) else []
 
 
-def _whole(parts: Any, axis: int) -> fx.Node | None:
-    """The tensor of which these are all the parts, in order."""
+def _split_source(parts: Any, axis: int) -> fx.Node | None:
+    """Returns the tensor that was split along `axis` into exactly these `parts`, in this order, or None."""
     split: Any = parts[0].args[0] if is_call(parts[0], "getitem") else None
     if not is_call(split, "split", "chunk") or split.meta["parts"] != len(parts):
         return None
@@ -115,7 +118,7 @@ def _whole(parts: Any, axis: int) -> fx.Node | None:
 
 
 def _is_tail(halo: Any, core: fx.Node, axis: int, rows: int) -> bool:
-    """Whether `halo` is `core.transpose(0, axis)[-rows:].transpose(0, axis)`."""
+    """Returns whether `halo` is `core.transpose(0, axis)[-rows:].transpose(0, axis)`."""
     if not (is_call(halo, "transpose") and halo.args[1:] == (0, axis) and is_call(cut := halo.args[0], "__getitem__")):
         return False
     turned, index = cut.args
@@ -126,7 +129,7 @@ def _is_tail(halo: Any, core: fx.Node, axis: int, rows: int) -> bool:
 
 
 def _freeze_sizes(result: fx.Node, sources: list[fx.Node]) -> None:
-    """Conditions on the strips' sizes would keep them alive, so they become conditions on the sources' sizes."""
+    """Specialises on the sources' sizes, because conditions on the strips' sizes would keep the strips alive."""
     inner, ahead = set[fx.Node](), list(result.all_input_nodes)
     while ahead:
         node = ahead.pop()

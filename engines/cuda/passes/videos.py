@@ -1,4 +1,4 @@
-"""Fusions in video VAEs, and forms of their reshuffles that stay in channels last."""
+"""Fusion passes for video VAEs, and channels-last replacements for their repeats and reshapes."""
 
 from itertools import accumulate
 from operator import mul
@@ -14,18 +14,18 @@ from .patterns import same_type, terms
 
 
 def split_video_convolutions(graph: fx.Graph) -> None:
-    """The weights are small, so no copy of them is kept."""
+    """Splits each `conv3d` into a convolution and a bias add. The weights are small, so no copy of them is kept."""
     for node in calls(graph, "conv3d"):
         x, weight, bias, *geometry = convolution(node)
-        is_spelled_out = all(isinstance(setting, (tuple, list)) and len(setting) == 3 for setting in geometry[:3])
-        if is_spelled_out and len(spec(x).shape) == 5 and same_type(node, x, weight, bias):
+        is_explicit = all(isinstance(setting, (tuple, list)) and len(setting) == 3 for setting in geometry[:3])
+        if is_explicit and len(spec(x).shape) == 5 and same_type(node, x, weight, bias):
             replace(
                 node, fused.add_bias, insert(node, fused.convolve, x, weight, *geometry, like=node), bias, None, None
             )
 
 
 def fuse_earlier_frames(graph: fx.Graph) -> None:
-    """A causal convolution joins them to its input, or zeros that stand for them."""
+    """Fuses into a causal convolution the `cat` that prepends earlier frames, or zeros in their place."""
     for node in calls(graph, "convolve"):
         x, *rest = node.args
         if is_call(x, "cat") and len(spec(x).shape) == 5:
@@ -37,7 +37,7 @@ def fuse_earlier_frames(graph: fx.Graph) -> None:
 
 
 def fuse_channel_norms(graph: fx.Graph) -> None:
-    """The pattern is `normalize(x) * factor * gamma`, over the channels."""
+    """Fuses `normalize(x) * factor * gamma` over the channels, with a bias before it and a SiLU after it."""
     for node in calls(graph, "mul"):
         for scaled, gamma in terms(node):
             if not (is_private(scaled, "mul") and is_private(normal := scaled.args[0], "normalize")):
@@ -60,7 +60,7 @@ def fuse_mirrored_edges(graph: fx.Graph) -> None:
 
 
 def fuse_pixel_norms(graph: fx.Graph) -> None:
-    """The pattern is `x / sqrt(mean(x ** 2) + eps)`, over the channels."""
+    """Fuses `x / sqrt(mean(x ** 2) + eps)` over the channels, with a bias before it and a SiLU after it."""
     for node in calls(graph, "div"):
         x, root = arguments(node, "input", "other")
         if node.kwargs or not (is_private(root, "sqrt") and is_private(total := root.args[0], "add")) or total.kwargs:
@@ -77,7 +77,7 @@ def fuse_pixel_norms(graph: fx.Graph) -> None:
 
 
 def keep_channels_last(graph: fx.Graph) -> None:
-    """torch's own forms give the channels first, which makes the sum after them several times slower."""
+    """Replaces repeats and reshapes that return channels first, which makes the following add several times slower."""
     for node in calls(graph, "repeat", "repeat_interleave"):
         x, counts = node.all_input_nodes[0], list(node.args[1:])
         if len(spec(node).shape) == len(spec(x).shape) == 5:
@@ -88,8 +88,8 @@ def keep_channels_last(graph: fx.Graph) -> None:
     for node in calls(graph, "reshape"):
         x, sizes = node.all_input_nodes[0], node.args[1:]
         shape = sizes[0] if len(sizes) == 1 else sizes
-        is_spelled_out = isinstance(shape, (tuple, list)) and len(shape) == 5 and -1 not in shape
-        if is_spelled_out and is_call(x, "permute") and _merges_neighbours(spec(x).shape, spec(node).shape):
+        is_explicit = isinstance(shape, (tuple, list)) and len(shape) == 5 and -1 not in shape
+        if is_explicit and is_call(x, "permute") and _merges_neighbours(spec(x).shape, spec(node).shape):
             replace(node, fused.merge_axes, x, shape)
 
 
