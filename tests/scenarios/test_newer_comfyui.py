@@ -5,6 +5,7 @@ from functools import partial
 
 import pytest
 
+from onediff_comfy.engines.cuda import called_layers
 from onediff_comfy.host.weights import layers
 from support import newer_comfyui
 from support.newer_comfyui import core, newer_model
