@@ -14,7 +14,6 @@ from comfy.ldm.modules.attention import optimized_attention
 from onediff_comfy.host.status.timing import Instant
 from onediff_comfy.runner.bench.timing import Discard
 from onediff_comfy.runner.standins.transformers import TRANSFORMERS, conditioning
-from onediff_comfy.runner.standins.zoo.nodes import NODES
 
 first_calls: list[torch.Tensor] = []
 """Empty it, and it receives the denoiser's next output."""
@@ -23,7 +22,7 @@ step_ends: list[Any] = []
 
 _INTO_THE_STREAM = ("out_layers.3", "to_out.0", "ff.net.2", "proj_in", "attn.proj", "_mlp.2", "linear2")
 _LARGE = [3, 17]
-_nodes: dict[str, type] = {"Discard": Discard, **NODES}
+NODES: dict[str, type] = {"Discard": Discard}
 
 
 class _AnyType(str):
@@ -35,15 +34,7 @@ def as_node(function: Callable[..., Any]) -> None:
     """The node has the function's name in camel case."""
     inputs, name = dict.fromkeys(inspect.signature(function).parameters, (_AnyType("*"),)), function.__name__
     members = {"INPUT_TYPES": lambda: {"required": inputs}, "RETURN_TYPES": (_AnyType("*"),), "FUNCTION": "run"}
-    _nodes[name.title().replace("_", "")] = type(name, (), members | {"run": lambda _, **given: (function(**given),)})
-
-
-def nodes(row: str, works: list[str]) -> dict[str, type]:
-    if row == "peer":
-        import peer  # noqa: F401
-    if "diffusers" in works:
-        import pipeline_nodes  # noqa: F401
-    return _nodes
+    NODES[name.title().replace("_", "")] = type(name, (), members | {"run": lambda _, **given: (function(**given),)})
 
 
 def take_steps() -> list[float]:

@@ -14,9 +14,9 @@ runpy.run_path(str(ROOT / "__main__.py"))["import_clone"]()
 sys.path.append(str(ROOT / "tests"))
 
 from onediff_comfy.runner.headless import Headless  # noqa: E402
-from onediff_comfy.runner.standins.zoo.denoisers import DENOISERS  # noqa: E402
-from onediff_comfy.runner.standins.zoo.upscalers import UPSCALERS  # noqa: E402
-from onediff_comfy.runner.standins.zoo.vaes import VAES  # noqa: E402
+from zoo.denoisers import DENOISERS  # noqa: E402
+from zoo.upscalers import UPSCALERS  # noqa: E402
+from zoo.vaes import VAES  # noqa: E402
 
 
 def main() -> None:
@@ -25,13 +25,14 @@ def main() -> None:
     names, comfyui = parser.parse_args().names, Headless()
     import pytest
 
-    from support import engines, zoo
+    from support import engines
+    from zoo.compare import compare
 
     engines.make_cuda_runnable(pytest.MonkeyPatch())
     outcomes: list[Any] = []
     print("| Family | Error | Work in graphs | Recorded; at a second size | Reasons |\n|---|---|---|---|---|")
     for name in names:
-        outcomes.append(found := zoo.compare(comfyui, *name.split(":")))
+        outcomes.append(found := compare(comfyui, *name.split(":")))
         counts, reasons = "; ".join(map(str, found.recordings)), "; ".join(found.reasons)
         print(f"| {name} | {found.error:.0e} | {found.share:.0%} | {counts} | {reasons} |", flush=True)
     print(f"\n{sum(found.share >= 0.5 for found in outcomes)} of {len(outcomes)} have most of their work in graphs.")

@@ -8,8 +8,8 @@ from filelock import FileLock
 
 from onediff_comfy.runner.standins import catalogue, loading, weights
 from onediff_comfy.runner.standins.gguf_files import write_gguf
-from onediff_comfy.runner.standins.zoo import DENOISERS, building
-from onediff_comfy.runner.standins.zoo.entries import sized
+from zoo import DENOISERS, building
+from zoo.entries import sized
 
 _ARCHITECTURES = {"z_image": "lumina2", "WAN21_T2V": "wan"}
 _IN_A_BLOCK = re.compile(r"(blocks?|layers|refiner)\.\d.*\.weight$")
@@ -32,5 +32,5 @@ def _shapes(size: str, family: str) -> weights.Shapes:
     if stand_in := catalogue.parse(f"{size}_{family}.safetensors"):
         shapes = weights.shapes_of(stand_in)
         return {key: shape for key, shape in shapes.items() if not key.startswith(("conditioner.", "first_stage"))}
-    network = building._empty_network(family, sized(DENOISERS, family, size), "meta")
+    network = building.empty_network(family, sized(DENOISERS, family, size), "meta")
     return {key: tuple(tensor.shape) for key, tensor in network.state_dict().items()}

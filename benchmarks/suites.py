@@ -1,15 +1,19 @@
 """What the benchmarks run, as data. A work is one ComfyUI prompt, whose timed node has the id `base`."""
 
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
-from onediff_comfy.host.switch.rewrite import with_marker
 from onediff_comfy.runner.bench import queues
 from onediff_comfy.runner.bench.queues import Files, Queue
 from onediff_comfy.runner.result import Prompt
-from onediff_comfy.runner.standins import zoo
+
+sys.path.append(str(Path(__file__).parents[1] / "tests"))
+
+import zoo
 
 LORA = "seeded_lora.safetensors"
 
@@ -267,4 +271,8 @@ def for_row(nodes: Prompt, row: str) -> Prompt:
             )
             source, widgets = each["inputs"][socket], {"backend": "inductor"} if row == "compiled" else {}
             nodes[key] = node(kind, **{socket: source}, **widgets) if kind else node("Unchanged", value=source)
-    return with_marker(nodes) if row == "switch" else nodes
+    if row == "switch":
+        from onediff_comfy.host.switch.rewrite import with_marker
+
+        return with_marker(nodes)
+    return nodes

@@ -46,16 +46,17 @@ def start(row: str, flags: list[str], works: list[str], options: argparse.Namesp
     vars(_side).update(comfyui=comfyui, row=row, options=options, scratch=scratch)
     if options.slice:
         card.keep_to(options.slice)
-    import extra_nodes
-
     from onediff_comfy.engines.cuda import choice
     from onediff_comfy.runner.bench.lora import write_lora
-    from onediff_comfy.runner.standins.zoo import building, upscalers
 
     # The autotuner's timings go beside this side's compiled kernels, while the test models stay in the shared cache.
     choice.cache_folder = lambda: Path(os.environ.get("CUDA_CACHE_PATH", scratch / "kernels")).parent
-    comfyui.add_nodes(extra_nodes.nodes(row, works))
-    files = [_prompt(name).get("loader", {}).get("inputs", {}).get("unet_name", "") for name in works]
+    loaders = [prompt["loader"] for prompt in map(_prompt, works) if "loader" in prompt]
+    zoo_loaders = [loader for loader in loaders if loader["class_type"].startswith("Zoo")]
+    comfyui.add_nodes(_extra_nodes(row, works))
+    if any(each["class_type"].startswith("Zoo") for name in works for each in _prompt(name).values()):
+        comfyui.add_nodes(_zoo_nodes())
+    files = [loader["inputs"].get("unet_name", "") for loader in loaders]
     if files := [name for name in files if name.endswith(".gguf")]:
         import gguf_files
 
@@ -68,16 +69,32 @@ def start(row: str, flags: list[str], works: list[str], options: argparse.Namesp
             write_lora(comfyui.stand_in(prompt["checkpoint"]["inputs"]["ckpt_name"]), lora)
     comfyui.object_info = functools.cache(comfyui.object_info)
     comfyui.object_info()
-    # The zoo's weights are drawn now, so that no first run pays for that.
-    building.load_model, building.load_vae = map(functools.cache, (building.load_model, building.load_vae))
-    upscalers.load_upscaler = functools.cache(upscalers.load_upscaler)
-    for loader in (_prompt(name).get("loader", {}) for name in works):
-        if loader.get("class_type") in ("ZooModel", "ZooVae", "ZooUpscaler"):
-            comfyui.run({"loader": loader, "end": node("Discard", value=["loader", 0])})
+    for loader in zoo_loaders:  # Generate the weights now, so that no first run pays for that.
+        comfyui.run({"loader": loader, "end": node("Discard", value=["loader", 0])})
     gc.collect()
     if row == "fp32":
         return {name: _reference(name) for name in works if name != "diffusers"}
     return {"first_s": _run(works[0])["seconds"]} if row in COMPILING else {}
+
+
+def _extra_nodes(row: str, works: list[str]) -> dict[str, type]:
+    """Returns the benchmark's own nodes. Importing `peer` or `pipeline_nodes` registers theirs."""
+    import extra_nodes
+
+    if row == "peer":
+        import peer  # noqa: F401
+    if "diffusers" in works:
+        import pipeline_nodes  # noqa: F401
+    return extra_nodes.NODES
+
+
+def _zoo_nodes() -> dict[str, type]:
+    """Returns the zoo's nodes, and makes their loaders cache each model for the life of the process."""
+    from zoo import building, nodes, upscalers
+
+    building.load_model, building.load_vae = map(functools.cache, (building.load_model, building.load_vae))
+    upscalers.load_upscaler = functools.cache(upscalers.load_upscaler)
+    return nodes.NODES
 
 
 def _prompt(name: str, **changes: Any) -> dict[str, Any]:

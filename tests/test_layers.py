@@ -54,19 +54,27 @@ def test_the_check_sees_each_way_to_import(source, found):
     assert list(violations(source, ("engines", "cuda"))) == found
 
 
-def imported_modules(file):
-    """The pack's modules that `file` imports anywhere in its body, as paths without a suffix."""
+def imported_modules(file, is_script=False):
+    """The modules that `file` imports anywhere in its body, as paths without a suffix.
+
+    A script's absolute imports count too, because they find the files beside it.
+    """
     for node in ast.walk(ast.parse(file.read_bytes())):
         if isinstance(node, ast.ImportFrom) and node.level:
             base = file.parents[node.level - 1].joinpath(*(node.module or "").split("."))
             for alias in node.names:
                 is_module = (base / alias.name).is_dir() or (base / f"{alias.name}.py").exists()
                 yield base / alias.name if is_module else base
+        elif isinstance(node, ast.Import | ast.ImportFrom) and is_script:
+            names = [node.module] if isinstance(node, ast.ImportFrom) else [alias.name for alias in node.names]
+            yield from (file.parent / name for name in names)
 
 
-def check_for_circles(files):
+def check_for_circles(files, are_scripts=False):
     modules = {file.parent if file.stem == "__init__" else file.with_suffix(""): file for file in files}
-    graphlib.TopologicalSorter({name: set(imported_modules(file)) for name, file in modules.items()}).prepare()
+    imports = {name: set(imported_modules(file, are_scripts)) for name, file in modules.items()}
+    assert any(imported & modules.keys() for imported in imports.values())
+    graphlib.TopologicalSorter(imports).prepare()
 
 
 def test_only_the_kernels_sources_import_triton_and_nothing_imports_them():
@@ -78,6 +86,17 @@ def test_only_the_kernels_sources_import_triton_and_nothing_imports_them():
 
 def test_no_modules_import_each_other_in_a_circle():
     check_for_circles(file for layer in LAYERS for file in (ROOT / layer).rglob("*.py"))
+
+
+def test_no_benchmark_scripts_import_each_other_in_a_circle():
+    check_for_circles((ROOT / "benchmarks").glob("*.py"), are_scripts=True)
+
+
+def test_the_check_sees_a_circle_between_scripts(tmp_path):
+    (tmp_path / "registry.py").write_text("def load():\n    import plugin")
+    (tmp_path / "plugin.py").write_text("from registry import register")
+    with pytest.raises(graphlib.CycleError):
+        check_for_circles(tmp_path.glob("*.py"), are_scripts=True)
 
 
 def test_the_check_sees_a_circle_through_a_package_and_a_late_import(tmp_path):

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 
 from .. import standins
 from ..headless import Headless
-from ..standins import zoo
 from .queues import SHORT_DAY, Files, prompt
 from .timing import Timing, time_queue
 
@@ -32,10 +31,8 @@ def shrink_for(checkpoint: str) -> int:
 def measure(comfyui: Headless, named: str | None, *, ours: bool) -> Side:
     import folder_paths
 
-    from ..standins.zoo.nodes import NODES
     from . import checkpoint, lora, machine
 
-    comfyui.add_nodes(NODES)
     facts = {"ComfyUI": comfyui.version, **machine.facts()}
     name = checkpoint.choose(named, on_gpu=facts["GPU"] is not None)
     (loras := comfyui.temp / "loras").mkdir(exist_ok=True)
@@ -54,10 +51,8 @@ def measure(comfyui: Headless, named: str | None, *, ours: bool) -> Side:
 
 
 def _time_transformer(comfyui: Headless, size: str, ours: bool) -> Timing:
-    """Times sampling with a three-block Flux with seeded weights, which fits on any GPU."""
+    from . import flux
+
     comfyui.free_memory()
-    nodes = zoo.sampling("Flux", size, 0, steps=8 if size == "full" else 3)
-    if ours:
-        nodes["ours"] = {"class_type": "ModelSpeedup", "inputs": {"model": ["loader", 0]}}
-        nodes["base"]["inputs"]["model"] = ["ours", 0]
-    return time_queue(comfyui, nodes)
+    comfyui.add_nodes({"SeededFlux": flux.SeededFlux})
+    return time_queue(comfyui, flux.prompt(size, ours=ours))

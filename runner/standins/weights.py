@@ -1,5 +1,7 @@
-"""Draws a stand-in's weights and writes its file."""
+"""Generates a stand-in's seeded weights and writes its safetensors file."""
 
+import importlib
+import inspect
 import json
 import math
 import re
@@ -7,12 +9,11 @@ import zlib
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
+from typing import Any
 
 import comfy.model_management
 import torch
 from comfy.cldm.cldm import ControlNet
-from comfy.ldm.chroma.model import ChromaParams
-from comfy.ldm.flux.model import FluxParams
 from comfy.ldm.models.autoencoder import AutoencoderKL
 from comfy.ldm.modules.diffusionmodules.openaimodel import UNetModel
 from comfy.ldm.wan.vae import WanVAE
@@ -23,38 +24,88 @@ from .loading import MARK, mark_of, model_class, transformer_class, vae_config
 
 Shapes = dict[str, tuple[int, ...]]
 
-_NEWER_FLUX_FIELDS: dict[str, object] = {"txt_ids_dims": [], "vec_in_dim": None}
-_FORMATS = {"int8": ("int8_tensorwise", torch.int8, 127), "fp8": ("float8_e4m3fn", torch.float8_e4m3fn, 448)}
+_PARAMS_CLASSES = {
+    "flux": "ldm.flux.model.FluxParams",
+    "flux2": "ldm.flux.model.FluxParams",
+    "chroma": "ldm.chroma.model.ChromaParams",
+    "chroma_radiance": "ldm.chroma_radiance.model.ChromaRadianceParams",
+    "hunyuan_video": "ldm.hunyuan_video.model.HunyuanVideoParams",
+}
+"""The dataclass that validates a model's config, by the config's `image_model`."""
+_NEWER_FIELDS: dict[str, object] = {
+    "txt_ids_dims": [], "vec_in_dim": None, "meanflow_sum": False, "use_x0": False, "use_sequential_txt_ids": False
+}  # fmt: skip
+"""Defaults for the config fields that some versions of ComfyUI require and the others reject."""
+FORMATS = {"int8": ("int8_tensorwise", torch.int8, 127), "fp8": ("float8_e4m3fn", torch.float8_e4m3fn, 448)}
+"""For each quantised form: ComfyUI's name for the format, its storage dtype and its largest value."""
 _CLIPPED_AT = 4.5
-"""Standard deviations of a quantised weight."""
-_CODES = {
+"""The number of standard deviations at which a quantised weight is clipped."""
+_SAFETENSORS_DTYPES = {
     torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16", torch.int8: "I8", torch.float8_e4m3fn: "F8_E4M3"
 }  # fmt: skip
 _ATTENTION_IN_A_UNET = re.compile(r"model\.diffusion_model\.(.*\.attn[12]\.to_(?:q|k|v|out\.0))\.weight")
-_PRODUCT_IN_A_BLOCK = re.compile(r"(\w*(?:blocks|layers)\.\d+\..*)\.weight")
+_WEIGHT_IN_A_BLOCK = re.compile(r"(\w*(?:blocks|layers)\.\d+\..*)\.weight")
 
 
 def write(stand_in: StandIn, path: Path) -> None:
     """Writes safetensors one tensor at a time, so that a full-size file needs little memory."""
     shapes, half = shapes_of(stand_in), torch.bfloat16 if stand_in.is_transformer else torch.float16
-    form, narrow, largest = _FORMATS[getattr(stand_in, "form", "int8")]
-    layers = _products(stand_in, shapes) if isinstance(stand_in, Quantised) else {}
-    scales = {name: _CLIPPED_AT * shapes[name][1] ** -0.5 / largest for name in layers}
+    form = getattr(stand_in, "form", "int8")
+    layers = _target_layers(stand_in, shapes) if isinstance(stand_in, Quantised) else {}
+    scales = {name: quantisation_scale(form, shapes[name][1]) for name in layers}
     entries = {f"{name}_scale": ((), torch.float32) for name in scales} | {
-        name: (shape, narrow if name in scales else half) for name, shape in shapes.items()
+        name: (shape, FORMATS[form][1] if name in scales else half) for name, shape in shapes.items()
     }
-    described = json.dumps({"layers": {layer: {"format": form} for layer in layers.values()}})
-    # A tiny file is drawn on the CPU, to be the same on every machine.
-    device = torch.device("cpu") if stand_in.size == "tiny" else comfy.model_management.get_torch_device()
-    generator = torch.Generator(device).manual_seed(zlib.crc32(repr(stand_in).encode()))
+    generator = seeded_generator(stand_in.size, zlib.crc32(repr(stand_in).encode()))
     with path.open("wb") as file:
-        file.write(_header(entries, {"_quantization_metadata": described} if layers else {}))
+        file.write(_header(entries, quantisation_metadata(form, list(layers.values()))))
         file.write(torch.tensor(list(scales.values())).numpy().data)
         for name, shape in shapes.items():
-            weight = _draw(name, shape, generator)
+            weight = draw(name, shape, generator)
             if name in scales:
-                weight = weight.div_(scales[name]).round_().clamp_(-largest, largest)
+                weight = quantised(weight, form)
             file.write(weight.to(entries[name][1]).flatten().view(torch.uint8).cpu().numpy().data)
+
+
+def seeded_generator(size: str, seed: int) -> torch.Generator:
+    """Returns a generator on ComfyUI's device. A tiny model's is on the CPU, to be the same on every machine."""
+    return torch.Generator("cpu" if size == "tiny" else comfy.model_management.get_torch_device()).manual_seed(seed)
+
+
+def quantisation_scale(form: str, in_features: int) -> float:
+    return _CLIPPED_AT * in_features**-0.5 / FORMATS[form][2]
+
+
+def quantised(weight: torch.Tensor, form: str) -> torch.Tensor:
+    """Quantises a matrix from `draw` with a per-tensor scale. It overwrites `weight`."""
+    _, dtype, largest = FORMATS[form]
+    return weight.div_(quantisation_scale(form, weight.shape[1])).round_().clamp_(-largest, largest).to(dtype)
+
+
+def quantisation_metadata(form: str, layers: list[str]) -> dict[str, str]:
+    """Returns the file metadata that tells ComfyUI which layers are quantised."""
+    formats = {layer: {"format": FORMATS[form][0]} for layer in layers}
+    return {"_quantization_metadata": json.dumps({"layers": formats})} if layers else {}
+
+
+def comfy_class(path: str) -> Any:
+    """Imports a class by its dotted path under `comfy`."""
+    module, _, name = f"comfy.{path}".rpartition(".")
+    return getattr(importlib.import_module(module), name)
+
+
+def required_defaults(unet_config: dict[str, Any]) -> dict[str, object]:
+    """Returns defaults for the newer config fields that this version of ComfyUI requires of the model."""
+    params = _PARAMS_CLASSES.get(unet_config.get("image_model", ""))
+    fields = set(inspect.signature(comfy_class(params)).parameters) if params else set()
+    return {key: value for key, value in _NEWER_FIELDS.items() if key in fields}
+
+
+def empty_network(config: Any, device: str = "meta", state: dict[str, torch.Tensor] | None = None) -> torch.nn.Module:
+    """Builds a model config's network with uninitialised weights, in the dtypes of a bf16 file."""
+    config.set_inference_dtype(torch.bfloat16, None)
+    with eager_layers():
+        return config.get_model(state or {}, device=device).diffusion_model
 
 
 def shapes_of(stand_in: StandIn) -> Shapes:
@@ -86,16 +137,16 @@ def _wan_vae_shapes(vae: WanVae) -> Shapes:
     return _network_shapes(network) | mark
 
 
-def _products(stand_in: StandIn, model: Shapes) -> dict[str, str]:
-    """The weights that a LoRA patches or a file quantises, each with its layer's path in the network."""
-    target = _PRODUCT_IN_A_BLOCK if stand_in.is_transformer else _ATTENTION_IN_A_UNET
+def _target_layers(stand_in: StandIn, model: Shapes) -> dict[str, str]:
+    """Maps each weight that a LoRA patches or a file quantises to its layer's path in the network."""
+    target = _WEIGHT_IN_A_BLOCK if stand_in.is_transformer else _ATTENTION_IN_A_UNET
     return {name: match[1] for name, shape in model.items() if len(shape) == 2 and (match := target.fullmatch(name))}
 
 
 def _lora_shapes(lora: Lora, model: Shapes) -> Shapes:
     shapes: Shapes = {}
     rank = 4 if lora.size == "tiny" else 32
-    for name, layer in _products(lora, model).items():
+    for name, layer in _target_layers(lora, model).items():
         shapes[f"diffusion_model.{layer}.lora_up.weight"] = (model[name][0], rank)
         shapes[f"diffusion_model.{layer}.lora_down.weight"] = (rank, model[name][1])
     return shapes
@@ -104,14 +155,9 @@ def _lora_shapes(lora: Lora, model: Shapes) -> Shapes:
 def _transformer_shapes(stand_in: StandIn) -> Shapes:
     mark = mark_of(stand_in.family, stand_in.size)
     architecture = stand_in.architecture
-    # Some versions of ComfyUI detect these two as well, and then demand them.
-    fields = {"Flux": FluxParams, "Flux2": FluxParams, "Chroma": ChromaParams}.get(architecture.family)
-    newer = {name: v for name, v in _NEWER_FLUX_FIELDS.items() if name in getattr(fields, "__annotations__", ())}
-    config = transformer_class(architecture, mark)(newer | architecture.config)
-    config.set_inference_dtype(torch.bfloat16, None)
-    with eager_layers():
-        shapes = _network_shapes(config.get_model({}, device="meta").diffusion_model)
-    # Flux's files call a norm's weight its scale, and every ComfyUI reads that.
+    config = transformer_class(architecture, mark)(required_defaults(architecture.config) | architecture.config)
+    shapes = _network_shapes(empty_network(config))
+    # Flux's files call a norm's weight its scale, and every version of ComfyUI accepts that name.
     renamed = {re.sub(r"(query|key)_norm\.weight$", r"\1_norm.scale", name): each for name, each in shapes.items()}
     return renamed | {mark: (1,)}
 
@@ -135,13 +181,16 @@ def _model_shapes(stand_in: StandIn) -> Shapes:
 
 
 def eager_layers() -> AbstractContextManager[object]:
-    """Under dynamic VRAM a layer has no weight until a file is loaded into it."""
+    """Makes new layers allocate their weights. Under dynamic VRAM they otherwise have none until a file is loaded."""
     memory = getattr(comfy, "memory_management", None)
     return swapped(memory, "aimdo_enabled", False) if memory else nullcontext()
 
 
-def _draw(name: str, shape: tuple[int, ...], generator: torch.Generator) -> torch.Tensor:
-    """Keeps activations near unit size, and leaves no layer at zero, where a dropped patch would go unseen."""
+def draw(name: str, shape: tuple[int, ...], generator: torch.Generator) -> torch.Tensor:
+    """Returns a random weight that keeps activations near unit scale.
+
+    No layer is zero-initialised, because a dropped patch would go unnoticed there.
+    """
     noise = torch.randn(shape, generator=generator, device=generator.device)
     if name.endswith(".gamma"):
         return 1 + 0.1 * noise
@@ -158,7 +207,7 @@ def _header(tensors: Mapping[str, tuple[tuple[int, ...], torch.dtype]], metadata
     start = 0
     for name, (shape, dtype) in tensors.items():
         end = start + dtype.itemsize * math.prod(shape)
-        entries[name] = {"dtype": _CODES[dtype], "shape": shape, "data_offsets": (start, end)}
+        entries[name] = {"dtype": _SAFETENSORS_DTYPES[dtype], "shape": shape, "data_offsets": (start, end)}
         start = end
     text = json.dumps(entries).encode()
     text += b" " * (-len(text) % 8)

@@ -96,7 +96,7 @@ def counted(vae):
 
 @pytest.mark.parametrize("name", ["ace_vae", "taesd"])
 def test_work_share_of_a_discovered_vae_matches_its_counted_macs(rig, name):
-    from onediff_comfy.runner.standins.zoo.nodes import NODES
+    from zoo.nodes import NODES
 
     def decoded(step):
         samples = node.ZooLatent(name=name, size="tiny", shape=0)

@@ -3,15 +3,15 @@ import logging
 import pytest
 
 from onediff_comfy.runner.errors import RunnerError
-from onediff_comfy.runner.standins.zoo import DENOISERS, NOT_BUILT, VAES, encoding, sampling
+from zoo import DENOISERS, NOT_BUILT, VAES, encoding, sampling
 
 
 @pytest.fixture
 def run(comfyui):
     """Runs a prompt, or skips the test if this ComfyUI lacks its network."""
     from onediff_comfy.runner.bench.timing import Discard
-    from onediff_comfy.runner.standins.zoo.building import is_available
-    from onediff_comfy.runner.standins.zoo.nodes import NODES
+    from zoo.building import is_available
+    from zoo.nodes import NODES
 
     comfyui.add_nodes(NODES | {"Discard": Discard})
 
@@ -53,7 +53,7 @@ def test_a_denoiser_loads_whole_and_follows_its_seed(run, name, caplog):
 def test_weights_are_the_same_in_every_dtype_and_none_is_zero(comfyui):
     import torch
 
-    from onediff_comfy.runner.standins.zoo.building import load_model
+    from zoo.building import load_model
 
     wide, narrow = (
         load_model("WAN21_T2V", "tiny", model_options={"dtype": dtype}).model.diffusion_model.state_dict()

@@ -8,13 +8,13 @@ import pytest
 import torch
 
 from onediff_comfy.host import pace
-from onediff_comfy.runner.standins.zoo import DENOISERS, decoding, encoding
-from support import zoo
 from support.adapters import draw
 from support.rig import CALLS
 from support.shares import of_its_blocks
 from support.transformers import IN_FP32, drawn_by, prompt_for, transformer
 from support.workflows import FAST, custom_node, image, node, patch
+from zoo import DENOISERS, decoding, encoding
+from zoo.compare import compare
 
 SHARE = "WAN21_T2V WAN21_Vace WAN21_T2V:int8 LTXV LTXAV LTXAV:int8 MiniMaxH3 Krea2 AuraFlow HunyuanVideo"
 
@@ -26,14 +26,14 @@ def test_a_family_runs_in_graphs_at_two_sizes(rig, entry):
     name, _, form = entry.partition(":")
     if (name in DENOISERS and not hasattr(comfy.supported_models, name)) or (form and rig.comfyui.version == "0.3.75"):
         pytest.skip(f"ComfyUI {rig.comfyui.version} has no {entry}")
-    found = zoo.compare(rig.comfyui, name, form)
+    found = compare(rig.comfyui, name, form)
     assert found.is_right and found.share > 0.95 and not found.reasons, found
     assert found.recordings[0] and (name not in DENOISERS or not found.recordings[1])
 
 
 @pytest.mark.parametrize("name", ["hunyuan_video_vae", "taesd"])
 def test_a_vae_that_is_only_partly_recorded_gives_stocks_picture_and_a_reason(rig, name):
-    found = zoo.compare(rig.comfyui, name)
+    found = compare(rig.comfyui, name)
     assert found.is_right and (found.reasons or found.share > 0.9), found
 
 
@@ -44,7 +44,7 @@ def test_ltxs_frames_reach_the_next_chunk(rig, compiled, monkeypatch, coding, ch
     if not hasattr(ltx, "get_max_chunk_size"):
         pytest.skip(f"ComfyUI {rig.comfyui.version} decodes the video whole")
     monkeypatch.setattr(ltx, "get_max_chunk_size", lambda device: chunk)
-    found = zoo.compare(rig.comfyui, "ltx_vae", coding=coding)
+    found = compare(rig.comfyui, "ltx_vae", coding=coding)
     assert found.is_right and found.share == 1 and not found.reasons, found
     assert (
         compiled["norm_pixels"]

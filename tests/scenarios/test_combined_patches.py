@@ -6,9 +6,9 @@ from types import MethodType
 import pytest
 import torch
 
+import zoo
 from onediff_comfy.host import pace
 from onediff_comfy.register_comfy import sources
-from onediff_comfy.runner.standins import zoo
 from support.adapters import draw
 from support.peaks import peak_into
 from support.rig import CALLS
@@ -36,7 +36,7 @@ def own_layers():
 def with_own_layers(name):
     import comfy.ops
 
-    from onediff_comfy.runner.standins.zoo import building
+    from zoo import building
 
     if name.endswith(".safetensors"):
         return load_with_layers(name, own_layers())
@@ -46,14 +46,14 @@ def with_own_layers(name):
 
 @custom_node
 def wan_model(copy=""):
-    from onediff_comfy.runner.standins.zoo import building
+    from zoo import building
 
     return building.load_model(WAN, "tiny")
 
 
 @custom_node
 def wan_prompt(seed):
-    from onediff_comfy.runner.standins.zoo import inputs
+    from zoo import inputs
 
     return inputs.conditioning(zoo.DENOISERS[WAN], 0, seed)
 

@@ -9,10 +9,10 @@ from onediff_comfy.host import memory, pace
 from onediff_comfy.host.tokens import count_tokens
 from onediff_comfy.register_comfy import gguf
 from onediff_comfy.runner.bench.timing import Discard
-from onediff_comfy.runner.standins.zoo import prompts
 from support.adapters import draw
 from support.transformers import IN_FP32, drawn_by, prompt_for
 from support.workflows import FAST, custom_node
+from zoo import prompts
 
 LATENTS = {"flux": (16, 16, 16), "flux2": (128, 8, 8), "qwen_image": (16, 1, 16, 16)}
 """Each has 64 tokens."""
@@ -60,8 +60,8 @@ def test_a_reference_image_counts_towards_the_activations(rig, monkeypatch):
 def test_the_estimate_is_the_number_of_rows_that_a_model_embeds_or_projects(stocked_comfyui, monkeypatch, name):
     from comfy.model_base import BaseModel
 
-    from onediff_comfy.runner.standins.zoo.building import is_available
-    from onediff_comfy.runner.standins.zoo.nodes import NODES
+    from zoo.building import is_available
+    from zoo.nodes import NODES
 
     if not is_available(name):
         pytest.skip(f"this ComfyUI has no {name}")

@@ -10,7 +10,7 @@ from support.workflows import custom_node, node
 @custom_node
 def seedvr2_vae(gib):
     """Above that many GiB, it convolves in strips and normalises in chunks."""
-    from onediff_comfy.runner.standins.zoo import building
+    from zoo import building
 
     vae = building.load_vae("seedvr2_vae", "tiny")
     vae.first_stage_model.set_memory_limit(gib, gib)
@@ -24,7 +24,7 @@ def latent(name, frames):
 
 @pytest.fixture(autouse=True)
 def available(rig, monkeypatch):
-    from onediff_comfy.runner.standins.zoo import building
+    from zoo import building
 
     if not building.is_available("seedvr2_vae"):
         pytest.skip("this ComfyUI has no SeedVR2")

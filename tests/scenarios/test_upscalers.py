@@ -8,11 +8,11 @@ from torch import nn
 
 from onediff_comfy.deploy.segments import Segment, segmented
 from onediff_comfy.host import pace
-from onediff_comfy.runner.standins.zoo import UPSCALERS, UPSCALERS_NOT_BUILT
-from onediff_comfy.runner.standins.zoo.upscalers import load_upscaler
-from support import zoo
 from support.adapters import draw
 from support.workflows import custom_node, node
+from zoo import UPSCALERS, UPSCALERS_NOT_BUILT
+from zoo.compare import compare
+from zoo.upscalers import load_upscaler
 
 COMMON = ["ESRGAN", "Compact", "SPAN", "RealPLKSR", "SwinIR", "HAT", "DAT"]
 
@@ -35,7 +35,7 @@ def test_every_architecture_is_built_or_has_a_reason():
 
 @pytest.mark.parametrize("name", UPSCALERS)
 def test_an_architecture_gives_stocks_picture(comfyui, engine_in_use, name):
-    found = zoo.compare(comfyui, name)
+    found = compare(comfyui, name)
     assert found.error < (2e-3 if torch.cuda.is_available() else 1e-5)
     assert not any("engine" in reason for reason in found.reasons)
     assert name not in COMMON or found.share > 0.6, found

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ...result import Prompt
+from onediff_comfy.runner.result import Prompt
 
 
 def sampling(name: str, size: str, shape: int, *, form: str = "", steps: int = 2, seed: int = 1) -> Prompt:

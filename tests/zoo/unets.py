@@ -3,7 +3,8 @@
 from dataclasses import replace
 from typing import Any
 
-from ..catalogue import FAMILIES
+from onediff_comfy.runner.standins.catalogue import FAMILIES
+
 from .entries import POOLED, TOKENS, Denoiser, H, W, images, noise
 
 _IMAGE = {"concat_latent_image": noise(1, 4, H, W)}

@@ -3,7 +3,8 @@
 from dataclasses import replace
 from typing import Any
 
-from ..transformers import TRANSFORMERS
+from onediff_comfy.runner.standins.transformers import TRANSFORMERS
+
 from .entries import POOLED, TOKENS, UNPADDED, Axis, Denoiser, H, Seeded, Shape, W, images, noise, ones, stills
 
 
@@ -16,10 +17,6 @@ _AXES = (8, 12, 12)
 """The rotary embedding's share of a head of 32 for time, height and width."""
 _HEADS = {"num_attention_heads": 2, "attention_head_dim": 32, "num_layers": 2}
 _FLUX = _stand_in("flux", images(16))
-_FULL_FLUX = Denoiser(
-    TRANSFORMERS["flux"]["full"].config | {"depth": 1, "depth_single_blocks": 2},
-    ((1, 16, 128, 128), (1, 16, 104, 152)), (1, 512, 4096), {"pooled_output": noise(1, 768), "guidance": 4.0},
-)  # fmt: skip
 _CHROMA = _stand_in("chroma", images(16))
 _Z_IMAGE = _stand_in("z_image", images(16))
 COSMOS_PREDICT2 = _stand_in("cosmos", stills(16))
@@ -53,7 +50,7 @@ _OMNIGEN = {"hidden_size": 128, "num_layers": 2, "num_attention_heads": 4, "num_
             "timestep_scale": 1000.0}  # fmt: skip
 
 IMAGE: dict[str, Denoiser] = {
-    "Flux": replace(_FLUX, full=_FULL_FLUX),
+    "Flux": _FLUX,
     "FluxSchnell": _FLUX.but(guidance_embed=False),
     "FluxInpaint": _FLUX.but({"concat_latent_image": noise(1, 16, H, W)}, in_channels=96),
     "LongCatImage": _FLUX.but(guidance_embed=False, vec_in_dim=None),

@@ -10,12 +10,12 @@ from onediff_comfy.deploy.report import OUTSIDE
 from onediff_comfy.graph.tree import tensors_in
 from onediff_comfy.host import pace
 from onediff_comfy.runner.bench.timing import Discard
-from onediff_comfy.runner.standins.zoo import prompts
-from onediff_comfy.runner.standins.zoo.upscalers import UPSCALERS
-from onediff_comfy.runner.standins.zoo.vaes import VAES
+from support.rig import distance, tolerance
+from support.shares import of_its_blocks
 
-from .rig import distance, tolerance
-from .shares import of_its_blocks
+from . import prompts
+from .upscalers import UPSCALERS
+from .vaes import VAES
 
 _NODES = {"model": "ModelSpeedup", "vae": "VaeSpeedup", "upscale_model": "UpscaleModelSpeedup"}
 _schemas = {}
@@ -35,7 +35,7 @@ def _reasons(report):
 
 
 def compare(comfyui, name, form="", coding=prompts.decoding):
-    from onediff_comfy.runner.standins.zoo.nodes import NODES
+    from .nodes import NODES
 
     if not _schemas:
         comfyui.add_nodes(NODES | {"Discard": Discard})
