@@ -37,7 +37,16 @@ def test_replays_follow_their_inputs_and_keep_earlier_results(engine, kind, vers
         assert distance(result, block.module(*inputs)) < CLOSE
     assert torch.equal(block(*calls[0]), results[0])
     assert (block.report.recordings, block.report.replays, block.report.notes) == (1, 5, set())
-    assert captures() == torch.cuda.is_available()
+
+
+@pytest.mark.gpu
+@BLOCKS
+@pytest.mark.parametrize("version", [None, 1], ids=["no copies", "copies"])
+def test_calls_at_one_size_share_one_capture(engine, kind, version):
+    block = deployed(ready(kind()), engine, version)
+    for _ in range(5):
+        assert_right(block, block.module.inputs())
+    assert captures() == 1
 
 
 @BLOCKS
@@ -85,14 +94,26 @@ def test_copies_are_given_up_before_graphs(engine):
         assert_right(block, inputs)
     assert engine.was_denied_memory
     assert block.report.notes == {"weights are re-laid on each call because VRAM is short"}
-    assert captures() == torch.cuda.is_available()
     engine.limit_memory(1)
     assert_right(block, inputs)
-    assert captures() == 0 and engine.held_memory() < 100
+    assert engine.held_memory() < 100
     engine.release_memory()
     engine.limit_memory(4 << 30)
     assert_right(block, inputs)
     assert engine.held_memory() > 10_000 and not engine.was_denied_memory
+
+
+@pytest.mark.gpu
+def test_a_capture_outlives_the_copies_and_is_freed_with_the_last_of_the_budget(engine):
+    block = deployed(ready(Residual()), engine, version=1)
+    inputs = block.module.inputs()
+    engine.limit_memory(200 << 20, copies=0)
+    for _ in range(3):
+        assert_right(block, inputs)
+    assert captures() == 1
+    engine.limit_memory(1)
+    assert_right(block, inputs)
+    assert captures() == 0
 
 
 def test_the_pack_records_and_finds_its_kernels_with_triton_absent(tmp_path):
