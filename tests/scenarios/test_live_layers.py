@@ -142,8 +142,10 @@ def test_a_weight_that_is_swapped_in_mid_run_takes_effect(rig, events):
     assert all(events.placements) and len(set(events.placements)) == BLOCKS + 1
 
 
-@pytest.mark.parametrize("small_picture", [False, True], ids=["large", "small"])
-def test_without_room_for_graphs_only_a_large_picture_is_worth_our_kernels(rig, events, monkeypatch, small_picture):
+at_both_sizes = pytest.mark.parametrize("small_picture", [False, True], ids=["large", "small"])
+
+
+def run_without_room_for_graphs(rig, monkeypatch, small_picture):
     from comfy.model_base import BaseModel
 
     leave_no_room(monkeypatch, small_picture=small_picture)
@@ -151,17 +153,39 @@ def test_without_room_for_graphs_only_a_large_picture_is_worth_our_kernels(rig, 
     estimate = BaseModel.memory_required  # Only we leave out the shapes of the conditioning.
     monkeypatch.setattr(BaseModel, "memory_required", lambda m, s, **k: estimate(m, s, **k) if k else 1 << 50)
     (run,) = rig.follows(flux(), in_graphs=not small_picture)
-    assert not events["capture_begin"] and ("VRAM is too short" in run.unet.line()) == small_picture
+    return run
 
 
-def test_with_graphs_switched_off_no_layer_is_held_for_a_capture(rig, events, monkeypatch):
+@at_both_sizes
+def test_without_room_for_graphs_only_a_large_picture_is_worth_our_kernels(rig, events, monkeypatch, small_picture):
+    run = run_without_room_for_graphs(rig, monkeypatch, small_picture)
+    assert ("VRAM is too short" in run.unet.line()) == small_picture
+
+
+@pytest.mark.gpu
+@at_both_sizes
+def test_without_room_for_graphs_nothing_is_captured(rig, events, monkeypatch, small_picture):
+    run_without_room_for_graphs(rig, monkeypatch, small_picture)
+    assert not events["capture_begin"]
+
+
+def run_with_graphs_switched_off(rig, monkeypatch):
     from comfy.cli_args import args
 
     monkeypatch.setattr(args, "disable_cuda_graphs", True, raising=False)
     monkeypatch.setattr(pace, "multiprocessors", lambda device: 0)
-    _, run = rig.follows(flux(), flux(LORA))
+    return rig.follows(flux(), flux(LORA))[1]
+
+
+def test_with_graphs_switched_off_no_layer_is_held_for_a_capture(rig, events, monkeypatch):
+    run = run_with_graphs_switched_off(rig, monkeypatch)
     assert run.unet.replays and "CUDA graphs are switched off" in run.unet.line()
-    assert not events.placements and not events["capture_begin"]
+    assert not events.placements
+
+
+@pytest.mark.gpu
+def test_with_graphs_switched_off_nothing_is_captured(rig, events, monkeypatch):
+    assert run_with_graphs_switched_off(rig, monkeypatch).unet.replays and not events["capture_begin"]
 
 
 def own_layers(kinds):
