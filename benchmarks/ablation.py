@@ -1,6 +1,6 @@
-"""Times a work with each optimisation switched off in turn, and prints how much slower it gets.
+"""Times a workload with each optimisation switched off in turn, and prints how much slower it gets.
 
-A pass is timed only if it changes one of the work's graphs. The baseline is timed before and after the others.
+A pass is timed only if it changes one of the workload's graphs. The baseline is timed before and after the others.
 """
 
 import argparse
@@ -17,7 +17,7 @@ from unittest.mock import patch
 runpy.run_path(str(Path(__file__).parents[1] / "__main__.py"))["import_clone"]()
 
 import worker  # noqa: E402
-from suites import WORKS  # noqa: E402
+from suites import WORKLOADS  # noqa: E402
 
 Switch = Callable[[], AbstractContextManager[Any]]
 
@@ -44,7 +44,7 @@ def _without_pass(skipped: Callable[..., None]) -> AbstractContextManager[Any]:
 
 
 def _kernels() -> dict[str, Switch]:
-    """Returns the special kernels that the work has used, and for each a context that switches it off."""
+    """Maps each kernel that the autotuner has chosen to a context manager that switches it off."""
     from onediff_comfy.engines.cuda import choice, tunables
     from onediff_comfy.engines.cuda.autotune import TORCH
 
@@ -57,16 +57,16 @@ def _kernels() -> dict[str, Switch]:
 
     from onediff_comfy.deploy.backends import ENGINES
 
-    won = {(shape.tunable, name) for (shape, _), name in ENGINES["cuda"]._choices._winners.items() if name != TORCH}
+    chosen = {(shape.tunable, name) for (shape, _), name in ENGINES["cuda"]._choices._winners.items() if name != TORCH}
     return {
         f"{tunable.operation.__name__}: {name}": functools.partial(without, tunable, name)
-        for tunable, name in won
+        for tunable, name in chosen
         if tunable is not tunables.CHAIN
     }
 
 
 def build(name: str) -> None:
-    """Records the work from scratch, and runs it until it is captured."""
+    """Records the workload from scratch, and runs it until it is captured."""
     from onediff_comfy.deploy import backends, cache
     from onediff_comfy.host import accelerator
 
@@ -84,7 +84,7 @@ def time_ms(name: str) -> dict[str, float]:
 
 
 def switches(name: str) -> dict[str, Switch]:
-    """Builds the work, and returns the optimisations that took effect in it."""
+    """Builds the workload, and maps each optimisation that took effect to a context manager that switches it off."""
     effective = set()
 
     def watched(apply: Callable[..., None]) -> Callable[..., None]:
@@ -117,14 +117,14 @@ def ablate(name: str, only: list[str]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("works", nargs="+", choices=WORKS)
+    parser.add_argument("workloads", nargs="+", choices=WORKLOADS)
     parser.add_argument("--only", nargs="+", default=[], help="the optimisations to switch off")
     worker.add_options(parser)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
-        worker.start("ours", [], options.works, options, Path(scratch))
+        worker.start("ours", [], options.workloads, options, Path(scratch))
         with patch("onediff_comfy.deploy.full_graph._CALLS_IN_A_LONG_RUN", 0):
-            for name in options.works:
+            for name in options.workloads:
                 ablate(name, options.only)
 
 

@@ -16,12 +16,12 @@ from onediff_comfy.runner.bench.timing import Discard
 from onediff_comfy.runner.standins.transformers import TRANSFORMERS, conditioning
 
 first_calls: list[torch.Tensor] = []
-"""Empty it, and it receives the denoiser's next output."""
+"""The denoiser's first output since this list was last cleared."""
 step_ends: list[Any] = []
-"""The instants that a node with steps of its own has noted."""
+"""The end of each step, as an `Instant`, from nodes that run their own loop instead of a sampler."""
 
-_INTO_THE_STREAM = ("out_layers.3", "to_out.0", "ff.net.2", "proj_in", "attn.proj", "_mlp.2", "linear2")
-_LARGE = [3, 17]
+_RESIDUAL_WRITERS = ("out_layers.3", "to_out.0", "ff.net.2", "proj_in", "attn.proj", "_mlp.2", "linear2")
+_OUTLIER_CHANNELS = [3, 17]
 NODES: dict[str, type] = {"Discard": Discard}
 
 
@@ -31,7 +31,7 @@ class _AnyType(str):
 
 
 def as_node(function: Callable[..., Any]) -> None:
-    """The node has the function's name in camel case."""
+    """Registers `function` in `NODES` as a ComfyUI node, under its name in CamelCase."""
     inputs, name = dict.fromkeys(inspect.signature(function).parameters, (_AnyType("*"),)), function.__name__
     members = {"INPUT_TYPES": lambda: {"required": inputs}, "RETURN_TYPES": (_AnyType("*"),), "FUNCTION": "run"}
     NODES[name.title().replace("_", "")] = type(name, (), members | {"run": lambda _, **given: (function(**given),)})
@@ -63,7 +63,7 @@ def first_call(model: Any) -> Any:
 
 @as_node
 def image_prompt(model: Any) -> Any:
-    """Like IPAdapter: every cross-attention reads sigma on the host and attends to four more tokens."""
+    """Patches every cross-attention as IPAdapter does: it reads sigma on the CPU and attends to four more tokens."""
 
     def patch(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, options: dict[str, Any]) -> torch.Tensor:
         weight = 0.5 if options["sigmas"].cpu()[0].item() > 0.5 else 0.25
@@ -78,12 +78,12 @@ def image_prompt(model: Any) -> Any:
 
 @as_node
 def large_channels(model: Any) -> Any:
-    """As in trained weights, two channels of all that is added to a residual stream are 100 times the others."""
+    """Scales two channels of every write to a residual stream by 100, like the outliers of trained weights."""
     lora = {}
     for name, weight in model.model.state_dict().items():
-        if name.endswith(tuple(f"{layer}.weight" for layer in _INTO_THE_STREAM)):
-            up, layer = 99 * torch.eye(len(weight))[:, _LARGE], name.removesuffix(".weight")
-            lora |= {f"{layer}.lora_up.weight": up, f"{layer}.lora_down.weight": weight[_LARGE].float()}
+        if name.endswith(tuple(f"{layer}.weight" for layer in _RESIDUAL_WRITERS)):
+            up, layer = 99 * torch.eye(len(weight))[:, _OUTLIER_CHANNELS], name.removesuffix(".weight")
+            lora |= {f"{layer}.lora_up.weight": up, f"{layer}.lora_down.weight": weight[_OUTLIER_CHANNELS].float()}
     return comfy.sd.load_lora_for_models(model, None, lora, 1, 0)[0]
 
 
@@ -100,7 +100,7 @@ def seeded_video(frames: int, height: int, width: int) -> Any:
 
 @as_node
 def upscale_one_tile(upscale_model: Any, image: torch.Tensor) -> Any:
-    """Calls the network as Upscale Image does. Each call but the first counts as a step."""
+    """Calls the upscaler on one tile, as Upscale Image does. Each call but the first counts as a step."""
     comfy.model_management.load_models_gpu([upscale_model.patcher], force_full_load=True)
     tile = image.movedim(-1, -3).to(upscale_model.patcher.load_device)
     step_ends.append(Instant(tile.device))

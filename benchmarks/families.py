@@ -1,6 +1,7 @@
 """Runs every tiny denoiser, VAE and upscaler of the zoo at two sizes, with and without our nodes, and prints a table.
 
-Without a GPU, the `cuda` engine's passes run on their plain torch forms. It fails if any result differs from stock's.
+Without a GPU, the `cuda` engine runs each kernel's torch reference. The script fails if any of our results is more
+than twice as far from fp32 as stock's, beyond a small floor.
 """
 
 import argparse
@@ -30,7 +31,7 @@ def main() -> None:
 
     engines.make_cuda_runnable(pytest.MonkeyPatch())
     outcomes: list[Any] = []
-    print("| Family | Error | Work in graphs | Recorded; at a second size | Reasons |\n|---|---|---|---|---|")
+    print("| Family | Error | Workload in graphs | Recorded; at a second size | Reasons |\n|---|---|---|---|---|")
     for name in names:
         outcomes.append(found := compare(comfyui, *name.split(":")))
         counts, reasons = "; ".join(map(str, found.recordings)), "; ".join(found.reasons)

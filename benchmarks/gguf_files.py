@@ -16,7 +16,7 @@ _IN_A_BLOCK = re.compile(r"(blocks?|layers|refiner)\.\d.*\.weight$")
 
 
 def provide(name: str, folder: Path) -> None:
-    """Writes `SIZE-FAMILY-TYPE.gguf` once for all sides. The blocks' matrices are quantised, as in published files."""
+    """Writes `SIZE-FAMILY-TYPE.gguf` once for all rows. As in published files, the blocks' matrices are quantised."""
     size, family, kind = Path(name).stem.split("-")
     loading.enable()
     with FileLock(folder / f"{name}.lock"):

@@ -1,4 +1,4 @@
-"""Calls short OneFlow graphs in a loop and checks every result. Unmended, OneFlow 0.9.0 segfaults within seconds.
+"""Calls short OneFlow graphs in a loop and checks every result. Unpatched, OneFlow 0.9.0 segfaults within seconds.
 
 python benchmarks/oneflow_soak.py [--calls 200000] [--unmended]
 """
@@ -29,7 +29,7 @@ def peak_megabytes() -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--calls", type=int, default=200_000)
-    parser.add_argument("--unmended", action="store_true", help="leave OneFlow's launch race open, to see it crash")
+    parser.add_argument("--unmended", action="store_true", help="leave OneFlow's race condition unpatched")
     options = parser.parse_args()
     faulthandler.enable()
     if options.unmended:

@@ -1,7 +1,7 @@
-"""The strongest peer: Inductor on each block, channels last, and one CUDA graph around each whole model call.
+"""The strongest competing setup: Inductor on each block, channels last, and one CUDA graph around each model call.
 
-It gets every break: resident weights, static shapes, cuDNN's attention, no guards against LoRAs or patches, and
-SAG's map handed back by hand.
+It gets every advantage: resident weights, static shapes, cuDNN's attention, no guards against LoRAs or patches, and
+special code that passes SAG's attention map out of the graph.
 """
 
 from collections.abc import Callable
@@ -29,19 +29,19 @@ def _compiled(function: Callable[..., Any]) -> Any:
     return torch.compile(function, dynamic=False)
 
 
-def _last(x: Tensor) -> Tensor:
+def _channels_last(x: Tensor) -> Tensor:
     return x.contiguous(memory_format=torch.channels_last)
 
 
 def _transformer_body(block: nn.Module, x: Tensor, context: Tensor, options: dict[str, Any]) -> Tensor:
-    return _last(SpatialTransformer.forward(block, x, context, options))
+    return _channels_last(SpatialTransformer.forward(block, x, context, options))
 
 
 def _transformer(block: nn.Module, x: Tensor, context: Tensor, options: dict[str, Any]) -> Tensor:
-    """Only a patched block sees options, since each new value would be compiled anew."""
+    """Calls the compiled transformer. Only a patched one gets `options`, because each new value would recompile it."""
     patched = any(key[:2] == options.get("block") for key in options.get("patches_replace", {}).get("attn1", ()))
     kept = {name: options[name] for name in ("block", "patches_replace", "cond_or_uncond")} if patched else {}
-    return _compiled(_transformer_body)(block, _last(x), context, kept)
+    return _compiled(_transformer_body)(block, _channels_last(x), context, kept)
 
 
 def _compile_blocks(model: nn.Module) -> None:
@@ -56,20 +56,20 @@ def _compile_blocks(model: nn.Module) -> None:
 
 
 class Graphed:
-    """One CUDA graph for each set of input shapes."""
+    """Captures a function into one CUDA graph for each set of input shapes, and replays it."""
 
     def __init__(self) -> None:
         self._graphs: dict[Any, Any] = {}
 
     def __call__(self, function: Callable[[Any], Any], inputs: Any) -> Any:
-        leaves, outline = tree_flatten(inputs)
+        leaves, spec = tree_flatten(inputs)
         key = tuple(getattr(leaf, "shape", None) for leaf in leaves)
         if key not in self._graphs:
-            static = tree_map_only(Tensor, lambda t: _last(t).clone() if t.ndim == 4 else t.clone(), leaves)
-            function(tree_unflatten(static, outline))
+            static = tree_map_only(Tensor, lambda t: _channels_last(t).clone() if t.ndim == 4 else t.clone(), leaves)
+            function(tree_unflatten(static, spec))
             graph = torch.cuda.CUDAGraph()
             with torch.cuda.graph(graph):
-                outputs = function(tree_unflatten(static, outline))
+                outputs = function(tree_unflatten(static, spec))
             self._graphs[key] = graph, static, outputs
         graph, static, outputs = self._graphs[key]
         for buffer, leaf in zip(static, leaves, strict=True):

@@ -1,6 +1,6 @@
-"""Prints the rate of the kernels for RTX cards in FLOP a clock for each SM, with all conversions, beside torch's.
+"""Prints the throughput of our RTX kernels and of torch's, in FLOPs per cycle per SM, including dtype conversions.
 
-It keeps to 16 SMs and to an RTX card's builds. A GeForce's limit is 1,024, and 512 with fp32 accumulation.
+It runs an RTX card's kernel variants on 16 SMs. A GeForce peaks at 1,024, or at 512 with fp32 accumulation.
 """
 
 import runpy
@@ -21,15 +21,15 @@ from onediff_comfy.engines.cuda.eager import attention_backends  # noqa: E402
 from onediff_comfy.engines.cuda.kernels import KERNELS  # noqa: E402
 from onediff_comfy.engines.cuda.support import require_kernels  # noqa: E402
 
-_CORES, _CLOCKS = 16, 20_000_000
+_SMS, _SLEEP_CYCLES = 16, 20_000_000
 _SDXL_TRANSFORMERS = [(8192, 640, 10, 5), (2048, 1280, 60, 6)]
-"""Tokens, width, layers and blocks."""
+"""For each of SDXL's levels with attention: tokens, hidden size, transformer layers and transformer blocks."""
 _SDXL_CONVOLUTIONS = {
     (128, 320): {320: 7, 640: 2, 960: 1},
     (64, 640): {320: 1, 640: 6, 960: 1, 1280: 1, 1920: 1},
     (32, 1280): {640: 1, 1280: 10, 1920: 1, 2560: 2},
 }
-"""For the picture's side and the output channels, the number of 3x3 layers with each number of input channels."""
+"""The number of 3x3 convolutions in SDXL's UNet, as {(image side, output channels): {input channels: count}}."""
 _VAE_CONVOLUTIONS = {
     (128, 512): {512: 10},
     (256, 512): {512: 6},
@@ -38,7 +38,7 @@ _VAE_CONVOLUTIONS = {
 }
 
 Layers = Iterator[tuple[int, int, Any, tuple[Any, ...]]]
-"""How often a layer occurs, its FLOP, its operation and its arguments."""
+"""For each distinct layer: its count in the model, its FLOPs, its fused op and that op's arguments."""
 
 
 def draw(dtype: torch.dtype, *shape: int) -> torch.Tensor:
@@ -57,10 +57,10 @@ def sdxl_gemms() -> Layers:
         yield layers, 4 * square, fused.two_level_linear, (fp16(tokens, 4 * width), fp16(width, 4 * width), bias, x)
 
 
-def gemms(rows: int, *layers: tuple[int, int, int]) -> Layers:
-    for count, columns, depth in layers:
-        args = bf16(rows, depth), bf16(columns, depth), bf16(columns), None
-        yield count, 2 * rows * columns * depth, fused.two_level_linear, args
+def gemms(m: int, *layers: tuple[int, int, int]) -> Layers:
+    for count, n, k in layers:
+        args = bf16(m, k), bf16(n, k), bf16(n), None
+        yield count, 2 * m * n * k, fused.two_level_linear, args
 
 
 def convolutions(draw: Any, batch: int, layers: dict[tuple[int, int], dict[int, int]]) -> Layers:
@@ -79,12 +79,12 @@ def wan_vae_convolutions() -> Layers:
         yield 6, 8 * height * width * weight.numel(), fused.two_level_convolve_frames, args
 
 
-def attention(draw: Any, width: int, tokens: int, heads: int) -> Layers:
-    q, k, v = (8 * draw(1, tokens, heads, width).transpose(1, 2) for _ in range(3))
-    yield 1, 4 * heads * width * tokens**2, fused.attention, (q, k, v, None)
+def attention(draw: Any, head_dim: int, tokens: int, heads: int) -> Layers:
+    q, k, v = (8 * draw(1, tokens, heads, head_dim).transpose(1, 2) for _ in range(3))
+    yield 1, 4 * heads * head_dim * tokens**2, fused.attention, (q, k, v, None)
 
 
-WORKS = {
+WORKLOADS = {
     "SDXL's GEMMs, fp16": sdxl_gemms(),
     "SDXL's convolutions, fp16": convolutions(fp16, 2, _SDXL_CONVOLUTIONS),
     "Flux's GEMMs": gemms(
@@ -105,26 +105,28 @@ WORKS = {
 
 
 def rates(layers: Layers) -> dict[str, float]:
-    clocks_per_ms = _CORES * _CLOCKS / min(autotune.milliseconds(partial(torch.cuda._sleep, _CLOCKS)) for _ in range(2))
-    work, times = 0, dict[str, float]()
-    for count, operations, operation, args in layers:
+    cycles_per_ms = (
+        _SMS * _SLEEP_CYCLES / min(autotune.milliseconds(partial(torch.cuda._sleep, _SLEEP_CYCLES)) for _ in range(2))
+    )
+    total_flops, times = 0, dict[str, float]()
+    for count, flops, operation, args in layers:
         candidates = tunables.CLASSES[operation](*args).tunable.candidates
         calls = {name: partial(KERNELS[operation], *args, **settings) for name, settings in candidates.items()}
         calls.pop("Hopper's kernel", None)
         for name, call in (calls | {"torch": partial(tunables.LIBRARY[operation], *args)}).items():
             times[name] = times.get(name, 0) + count * min(autotune.milliseconds(call) for _ in range(3))
-        work += count * operations
-    return {name: work / (ms * clocks_per_ms) for name, ms in times.items()}
+        total_flops += count * flops
+    return {name: total_flops / (ms * cycles_per_ms) for name, ms in times.items()}
 
 
 def main() -> None:
-    card.keep_to(_CORES)
+    card.keep_to(_SMS)
     require_kernels(device := torch.device("cuda", 0))
     for shape in tunables.TYPICAL:
         start, timings = time.perf_counter(), autotune.time_candidates(shape, device)
         print(f"Autotuning {shape} took {time.perf_counter() - start:.3f} s: {timings}")
     with attention_backends(device):
-        for name, layers in WORKS.items():
+        for name, layers in WORKLOADS.items():
             print(f"{name}: {', '.join(f'{kernel} {rate:,.0f}' for kernel, rate in rates(layers).items())}", flush=True)
 
 

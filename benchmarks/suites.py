@@ -1,4 +1,7 @@
-"""What the benchmarks run, as data. A work is one ComfyUI prompt, whose timed node has the id `base`."""
+"""The benchmarks' workloads, by suite. A workload is one ComfyUI prompt, whose timed node has the id `base`.
+
+The row `other` imports this against an older checkout, so what only some rows need is imported where it is used.
+"""
 
 import sys
 from collections.abc import Callable
@@ -19,12 +22,12 @@ LORA = "seeded_lora.safetensors"
 
 
 @dataclass(frozen=True)
-class Work:
+class Workload:
     title: str
     prompt: Callable[[str, int], Prompt]
-    """With our nodes, for a size of stand-ins and a seed."""
+    """Builds the prompt, with our nodes in it, from a model size ("full" or "tiny") and a seed."""
     is_warmed: bool = True
-    """Whether two warm runs follow the first. A queue of the day runs once, after the queues before it."""
+    """Whether two warm runs follow the first. A workload of the suite `day` runs once, after those before it."""
     is_alone: bool = False
     """Whether all other models are unloaded first."""
 
@@ -42,12 +45,12 @@ def _stable_diffusion(queue: Queue, model: str, booster: Any, size: str, seed: i
     return nodes
 
 
-def _step(title: str, model: str = "sdxl", booster: Any = None, **changes: Any) -> Work:
+def _step(title: str, model: str = "sdxl", booster: Any = None, **changes: Any) -> Workload:
     queue = replace(Queue(title, (1024, 1024), 12, 7.0, sampler=("euler", "normal")), **changes)
-    return Work(title, partial(_stable_diffusion, queue, model, booster))
+    return Workload(title, partial(_stable_diffusion, queue, model, booster))
 
 
-def _sped_up(nodes: Prompt, kind: str, socket: str) -> Prompt:
+def _with_our_node(nodes: Prompt, kind: str, socket: str) -> Prompt:
     nodes["base"]["inputs"][socket] = ["ours", 0]
     return nodes | {"ours": node(kind, **{socket: ["loader", 0]}), "end": node("Discard", value=["base", 0])}
 
@@ -62,7 +65,7 @@ def _transformer(family: str, form: str, tokens: int, cfg: float, size: str, see
     settings = {"seed": seed, "steps": 6, "cfg": cfg, "sampler_name": "euler", "scheduler": "simple", "denoise": 1}
     nodes["base"] = node("KSampler", **{name: [name, 0] for name in nodes}, **settings)
     nodes["loader"] = node("UNETLoader", unet_name=f"{size}_{family}{form}.safetensors", weight_dtype="default")
-    return _sped_up(nodes, "ModelSpeedup", "model")
+    return _with_our_node(nodes, "ModelSpeedup", "model")
 
 
 def _patched_flux(family: str, patch: dict[str, Any], reference: bool, size: str, seed: int) -> Prompt:
@@ -79,7 +82,7 @@ def _patched_flux(family: str, patch: dict[str, Any], reference: bool, size: str
 
 
 def _with_loras(family: str, form: str, kind: str | None, loras: int, side: int, size: str, seed: int) -> Prompt:
-    """With a GGUF type as `kind`, the model comes from that pack's loader. A `side` of 0 is the usual one."""
+    """Samples a transformer with LoRAs. `kind` is a GGUF type to load, or None. A `side` of 0 keeps the default."""
     nodes = _transformer(family, form, *_TOKENS_AND_CFG[family], size, seed)
     nodes |= _gguf_loader(size, family, kind) if kind else {}
     nodes["latent_image"]["inputs"] |= {"width": side, "height": side} if side and size == "full" else {}
@@ -94,13 +97,13 @@ def _gguf_loader(size: str, family: str, kind: str) -> Prompt:
     return {"loader": node("UnetLoaderGGUF", unet_name=f"{size}-{family}-{kind}.gguf")}
 
 
-def _gguf(family: str, kind: str, loras: int = 0, side: int = 0) -> Work:
-    return Work(f"{family} as {kind}", partial(_with_loras, family, "", kind, loras, side), is_alone=True)
+def _gguf(family: str, kind: str, loras: int = 0, side: int = 0) -> Workload:
+    return Workload(f"{family} as {kind}", partial(_with_loras, family, "", kind, loras, side), is_alone=True)
 
 
 def _wan_gguf(size: str, seed: int) -> Prompt:
-    """33 frames of 832x480."""
-    nodes = _sped_up(zoo.sampling("WAN21_T2V", size, 1, steps=3, seed=seed), "ModelSpeedup", "model")
+    """Samples 33 frames of 832x480 with Wan, loaded from a Q4_K file."""
+    nodes = _with_our_node(zoo.sampling("WAN21_T2V", size, 1, steps=3, seed=seed), "ModelSpeedup", "model")
     return nodes | _gguf_loader(size, "WAN21_T2V", "Q4_K")
 
 
@@ -114,28 +117,28 @@ def _wan_vae(frames: int, height: int, width: int, size: str, seed: int) -> Prom
     sides = {"height": height, "width": width} if size == "full" else {"height": 4, "width": 4}
     nodes = {"loader": node("VAELoader", vae_name=f"{size}_wan_vae.safetensors")}
     nodes |= {"latent": node("SeededVideo", frames=frames, **sides), "base": node("VAEDecode", samples=["latent", 0])}
-    return _sped_up(nodes, "VaeSpeedup", "vae")
+    return _with_our_node(nodes, "VaeSpeedup", "vae")
 
 
 def _patched_wan(size: str, seed: int) -> Prompt:
-    """33 frames of 832x480."""
-    nodes = _sped_up(zoo.sampling("WAN21_T2V", size, 1, steps=3, seed=seed), "ModelSpeedup", "model")
+    """Samples 33 frames of 832x480 with Wan, patched with NAG and a chunked feed-forward."""
+    nodes = _with_our_node(zoo.sampling("WAN21_T2V", size, 1, steps=3, seed=seed), "ModelSpeedup", "model")
     nodes["patch"], nodes["base"]["inputs"]["model"] = node("GuidedAndChunked", model=["ours", 0]), ["patch", 0]
     return nodes
 
 
 def _from_the_zoo(name: str, size: str, seed: int, shape: int = 0) -> Prompt:
     if name in zoo.VAES:
-        return _sped_up(zoo.decoding(name, size, shape), "VaeSpeedup", "vae")
-    return _sped_up(zoo.sampling(name, size, 0, steps=4, seed=seed), "ModelSpeedup", "model")
+        return _with_our_node(zoo.decoding(name, size, shape), "VaeSpeedup", "vae")
+    return _with_our_node(zoo.sampling(name, size, 0, steps=4, seed=seed), "ModelSpeedup", "model")
 
 
 def _upscale_with(name: str, side: int, frames: int, size: str, seed: int) -> Prompt:
-    """With no `frames`, it calls the network on one tile and leaves out the node's tiling and blending."""
+    """Upscales `frames` images. With 0 frames it runs one tile, without the stock node's tiling and blending."""
     side = side if size == "full" else side // 16
     nodes = zoo.upscaling(name, size, side, side, frames or 1)
     nodes["base"]["class_type"] = "ImageUpscaleWithModel" if frames else "UpscaleOneTile"
-    return _sped_up(nodes, "UpscaleModelSpeedup", "upscale_model")
+    return _with_our_node(nodes, "UpscaleModelSpeedup", "upscale_model")
 
 
 def _diffusers(size: str, seed: int) -> Prompt:
@@ -143,7 +146,7 @@ def _diffusers(size: str, seed: int) -> Prompt:
         "loader": node("DiffusersPipeline", size=size),
         "base": node("DiffusersCall", steps=30 if size == "full" else 3),
     }
-    return _sped_up(nodes, "DeployPipeline", "pipeline")
+    return _with_our_node(nodes, "DeployPipeline", "pipeline")
 
 
 _DEEP_CACHE = "deepcache_booster", node(
@@ -156,9 +159,9 @@ _FP8 = "quantization_booster", node(
 _NAG = node("NAGuidance", nag_scale=5.0, nag_alpha=0.5, nag_tau=1.5)
 _TOKENS_AND_CFG = {"flux": (512, 1), "z_image": (64, 1), "qwen_image": (64, 1), "cosmos": (512, 4), "sd3": (154, 4)}
 
-SUITES: dict[str, dict[str, Work]] = {
+SUITES: dict[str, dict[str, Workload]] = {
     "day": {
-        f"day{number}": Work(queue.title, partial(_stable_diffusion, queue, "sdxl", None), is_warmed=False)
+        f"day{number}": Workload(queue.title, partial(_stable_diffusion, queue, "sdxl", None), is_warmed=False)
         for number, queue in enumerate(queues.DAY)
     },
     "steps": {
@@ -181,21 +184,21 @@ SUITES: dict[str, dict[str, Work]] = {
         "fp8": _step("fp8, lossy", booster=_FP8),
     },
     "transformers": {
-        family + form: Work(family + form, partial(_transformer, family, form, *settings), is_alone=True)
+        family + form: Workload(family + form, partial(_transformer, family, form, *settings), is_alone=True)
         for family, settings in _TOKENS_AND_CFG.items()
         for form in ("", "_int8", "_fp8")
     },
     "patched": {
-        "flux_nag": Work("Flux with NAG", partial(_patched_flux, "flux", _NAG, False), is_alone=True),
-        "flux_large_channels": Work(
+        "flux_nag": Workload("Flux with NAG", partial(_patched_flux, "flux", _NAG, False), is_alone=True),
+        "flux_large_channels": Workload(
             "Flux with a few large channels",
             partial(_patched_flux, "flux", node("LargeChannels"), False),
             is_alone=True,
         ),
-        "flux_kv": Work(
+        "flux_kv": Workload(
             "Flux 2 with KV Cache", partial(_patched_flux, "flux2", node("FluxKVCache"), True), is_alone=True
         ),
-        "wan_nag": Work("Wan with NAG and a chunked feed-forward", _patched_wan, is_alone=True),
+        "wan_nag": Workload("Wan with NAG and a chunked feed-forward", _patched_wan, is_alone=True),
     },
     "gguf": {
         "flux_q4k": _gguf("flux", "Q4_K"),
@@ -208,29 +211,29 @@ SUITES: dict[str, dict[str, Work]] = {
         "flux_q4k_512": _gguf("flux", "Q4_K", loras=1, side=512),
         "qwen_image_q4k": _gguf("qwen_image", "Q4_K"),
         "z_image_q4k": _gguf("z_image", "Q4_K"),
-        "wan_q4k": Work("Wan as Q4_K", _wan_gguf, is_alone=True),
-        "sdxl_q8": Work("SDXL as Q8_0", _sdxl_gguf, is_alone=True),
+        "wan_q4k": Workload("Wan as Q4_K", _wan_gguf, is_alone=True),
+        "sdxl_q8": Workload("SDXL as Q8_0", _sdxl_gguf, is_alone=True),
     },
     "streamed": {
-        f"flux{form}_lora": Work(
+        f"flux{form}_lora": Workload(
             f"flux{form} with a LoRA", partial(_with_loras, "flux", form, None, 1, 0), is_alone=True
         )
         for form in ("_int8", "_fp8")
     },
     "vaes": {
-        "wan_picture": Work("Wan VAE, 1024x1024", partial(_wan_vae, 1, 128, 128), is_alone=True),
-        "wan_video": Work("Wan VAE, 17 frames of 832x480", partial(_wan_vae, 5, 60, 104), is_alone=True),
-        "seedvr2_picture": Work("SeedVR2's VAE, 1024x1024", partial(_from_the_zoo, "seedvr2_vae"), is_alone=True),
-        "seedvr2_video": Work(
+        "wan_picture": Workload("Wan VAE, 1024x1024", partial(_wan_vae, 1, 128, 128), is_alone=True),
+        "wan_video": Workload("Wan VAE, 17 frames of 832x480", partial(_wan_vae, 5, 60, 104), is_alone=True),
+        "seedvr2_picture": Workload("SeedVR2's VAE, 1024x1024", partial(_from_the_zoo, "seedvr2_vae"), is_alone=True),
+        "seedvr2_video": Workload(
             "SeedVR2's VAE, 9 frames of 832x480", partial(_from_the_zoo, "seedvr2_vae", shape=1), is_alone=True
         ),
     },
     "found": {
-        name: Work(name, partial(_from_the_zoo, name), is_alone=True)
+        name: Workload(name, partial(_from_the_zoo, name), is_alone=True)
         for name in ("Krea2", "LTXAV", "MiniMaxH3", "WAN21_T2V", "wan22_vae", "ltx_vae")
     },
     "upscalers": {
-        name: Work(title, partial(_upscale_with, "ESRGAN", side, frames), is_alone=True)
+        name: Workload(title, partial(_upscale_with, "ESRGAN", side, frames), is_alone=True)
         for name, title, side, frames in [
             ("esrgan", "A 4x ESRGAN on 1024x1024", 1024, 1),
             ("esrgan_512", "A 4x ESRGAN on 512x512", 512, 1),
@@ -238,15 +241,15 @@ SUITES: dict[str, dict[str, Work]] = {
         ]
     }
     | {
-        name: Work(f"{name} on one tile", partial(_upscale_with, name, 512, 0), is_alone=True)
+        name: Workload(f"{name} on one tile", partial(_upscale_with, name, 512, 0), is_alone=True)
         for name, entry in zoo.UPSCALERS.items()
         if entry.full is not None
     },
-    "pipelines": {"diffusers": Work("Diffusers' SDXL ControlNet img2img", _diffusers, is_alone=True)},
+    "pipelines": {"diffusers": Workload("Diffusers' SDXL ControlNet img2img", _diffusers, is_alone=True)},
 }
-WORKS = {name: work for suite in SUITES.values() for name, work in suite.items()}
+WORKLOADS = {name: workload for suite in SUITES.values() for name, workload in suite.items()}
 
-_MODEL = {
+_MODEL_NODES = {
     "stock": None,
     "switch": None,
     "highvram": None,
@@ -254,16 +257,21 @@ _MODEL = {
     "peer": "PeerModel",
     "compiled": "TorchCompileModel",
 }
-_OURS = {"ModelSpeedup": "model", "ControlnetSpeedup": "control_net", "VaeSpeedup": "vae", "DeployPipeline": "pipeline"}
-_OURS["UpscaleModelSpeedup"] = "upscale_model"
+_OUR_SOCKETS = {
+    "ModelSpeedup": "model",
+    "ControlnetSpeedup": "control_net",
+    "VaeSpeedup": "vae",
+    "DeployPipeline": "pipeline",
+}
+_OUR_SOCKETS["UpscaleModelSpeedup"] = "upscale_model"
 
 
 def for_row(nodes: Prompt, row: str) -> Prompt:
-    """Puts the row's own nodes, or none, in the place of ours."""
-    for key, each in list(nodes.items()) if row in _MODEL else ():
-        if socket := _OURS.get(each["class_type"]):
+    """Replaces our nodes in a prompt with the row's own, or with pass-through nodes."""
+    for key, each in list(nodes.items()) if row in _MODEL_NODES else ():
+        if socket := _OUR_SOCKETS.get(each["class_type"]):
             kind = (
-                _MODEL[row]
+                _MODEL_NODES[row]
                 if socket == "model"
                 else "PeerControlNet"
                 if (row, socket) == ("peer", "control_net")

@@ -1,4 +1,4 @@
-"""A benchmark's results as Markdown, or as a chart: python benchmarks/table.py benchmark.json > chart.svg"""
+"""Formats a benchmark's results as Markdown or as a chart: python benchmarks/table.py benchmark.json > chart.svg"""
 
 import json
 import sys
@@ -9,7 +9,7 @@ from typing import Any
 _MEASUREMENTS = {
     "ms": "A step, or a node without steps, ms",
     "spread_ms": "Its standard deviation, ms",
-    "slow_ms": "A step on a slowed host, ms",
+    "slow_ms": "A step on a slowed CPU, ms",
     "first_s": "The first run, s",
     "warm_s": "A warm run, s",
     "node_ms": "The whole timed node, ms",
@@ -24,12 +24,13 @@ _TIMES = ("ms", "slow_ms", "first_s", "warm_s", "node_ms", "decode_ms")
 
 
 def markdown(results: dict[str, Any]) -> Iterator[str]:
-    """A time is followed by how many times as fast it is as the first row's with the same VRAM."""
+    """Yields a table for each measurement. Each time shows its speedup over the first row with the same VRAM."""
     machine, sides = results["machine"], results["sides"]
-    yield "; ".join(f"{name}: {_shown(value)}" for name, value in machine.items() if value)
+    yield "; ".join(f"{name}: {_formatted(value)}" for name, value in machine.items() if value)
     for key, title in _MEASUREMENTS.items():
         columns = {
-            side: {name: each[key] for name, each in works.items() if each.get(key)} for side, works in sides.items()
+            side: {name: each[key] for name, each in workloads.items() if each.get(key)}
+            for side, workloads in sides.items()
         }
         names = list(dict.fromkeys(name for column in columns.values() for name in column))
         for column in columns.values() if key == "first_s" else ():
@@ -49,16 +50,18 @@ def _cell(columns: dict[str, dict[str, Any]], side: str, name: str, is_time: boo
     return (
         ""
         if value is None
-        else _shown(value) + (f" ({baseline / value:.2f})" if is_time and baseline and side != first else "")
+        else _formatted(value) + (f" ({baseline / value:.2f})" if is_time and baseline and side != first else "")
     )
 
 
-def _shown(value: Any) -> str:
+def _formatted(value: Any) -> str:
     return f"{value:.4g}" if isinstance(value, float) else str(value)
 
 
 def chart(results: dict[str, Any]) -> str:
-    bars = sorted((name, side, each["ms"]) for side, works in results["sides"].items() for name, each in works.items())
+    bars = sorted(
+        (name, side, each["ms"]) for side, workloads in results["sides"].items() for name, each in workloads.items()
+    )
     parts, scale = [], 420 / max(ms for *_, ms in bars)
     for line, (name, side, ms) in enumerate(bars, 1):
         colour = "#1a7f37" if side == "ours" else "#9aa0a6"

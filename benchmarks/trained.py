@@ -1,4 +1,4 @@
-"""Pictures from trained weights in half precision: the PSNR against fp32, for stock and for us.
+"""Measures the PSNR against fp32 of half-precision pictures from trained weights, for stock and for us.
 
 The UNet is google/ddpm-cifar10-32, through onediff's `compile`. The VAE is stabilityai/sdxl-vae, in ComfyUI.
 """
@@ -13,9 +13,9 @@ runpy.run_path(str(Path(__file__).parents[1] / "__main__.py"))["import_clone"]()
 _STRIP, _ZOOM = 12, 2
 
 
-def psnr(pictures: Any, exact: Any) -> Any:
-    """One for each picture, whose values lie between 0 and 1."""
-    return -10 * (pictures.double() - exact.double()).square().flatten(1).mean(1).log10()
+def psnr(pictures: Any, reference: Any) -> Any:
+    """Returns the PSNR of each picture in dB. Pixel values must lie between 0 and 1."""
+    return -10 * (pictures.double() - reference.double()).square().flatten(1).mean(1).log10()
 
 
 def sampled(folder: str, count: int, steps: int) -> dict[str, Any]:

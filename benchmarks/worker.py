@@ -1,4 +1,4 @@
-"""One side of a benchmark: a ComfyUI of its own, in a process of its own. Nothing here imports torch early."""
+"""The worker process of one benchmark row, with its own ComfyUI. It must not import torch before ComfyUI starts."""
 
 import argparse
 import functools
@@ -13,7 +13,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import card
-from suites import LORA, SUITES, WORKS, for_row, node
+from suites import LORA, SUITES, WORKLOADS, for_row, node
 
 from onediff_comfy.runner.compare import relative_error
 from onediff_comfy.runner.headless import Headless
@@ -21,7 +21,7 @@ from onediff_comfy.runner.standins import provide_named
 from onediff_comfy.runner.standins.transformers import TRANSFORMERS
 
 COMPILING = ("peer", "compiled")
-"""These rows take a process for each work, and compile it before anything is timed."""
+"""The rows that start one process per workload, and compile the workload before anything is timed."""
 
 _DEPTHS = ("depth_single_blocks", "n_layers", "num_layers", "num_blocks")
 
@@ -31,13 +31,15 @@ _side = SimpleNamespace()
 def add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--gguf", help="the folder of the ComfyUI-GGUF pack, for the suite `gguf`")
     parser.add_argument("--flags", default="", help="ComfyUI's own flags, as --flags='--highvram'")
-    parser.add_argument("--slice", type=int, default=0, help="keep to this many multiprocessors, as on an RTX card")
+    parser.add_argument("--slice", type=int, default=0, help="use only this many SMs, as on an RTX card")
     parser.add_argument("--depth", type=float, default=1, help="the share of a transformer's blocks to keep")
-    parser.add_argument("--steps", type=int, help="the number of sampler steps, in place of each work's own")
+    parser.add_argument("--steps", type=int, help="the number of sampler steps, in place of each workload's own")
     parser.add_argument("--size", choices=("full", "tiny"), default="full", help="tiny only tries the script out")
 
 
-def start(row: str, flags: list[str], works: list[str], options: argparse.Namespace, scratch: Path) -> dict[str, Any]:
+def start(
+    row: str, flags: list[str], workloads: list[str], options: argparse.Namespace, scratch: Path
+) -> dict[str, Any]:
     for family, sizes in TRANSFORMERS.items() if options.depth < 1 else ():
         config = sizes[options.size].config
         for name in config.keys() & {*_DEPTHS, "" if family == "sd3" else "depth"}:  # SD3's depth sets its width.
@@ -49,12 +51,12 @@ def start(row: str, flags: list[str], works: list[str], options: argparse.Namesp
     from onediff_comfy.engines.cuda import choice
     from onediff_comfy.runner.bench.lora import write_lora
 
-    # The autotuner's timings go beside this side's compiled kernels, while the test models stay in the shared cache.
+    # The autotuner's timings go beside this row's compiled kernels, while the test models stay in the shared cache.
     choice.cache_folder = lambda: Path(os.environ.get("CUDA_CACHE_PATH", scratch / "kernels")).parent
-    loaders = [prompt["loader"] for prompt in map(_prompt, works) if "loader" in prompt]
+    loaders = [prompt["loader"] for prompt in map(_prompt, workloads) if "loader" in prompt]
     zoo_loaders = [loader for loader in loaders if loader["class_type"].startswith("Zoo")]
-    comfyui.add_nodes(_extra_nodes(row, works))
-    if any(each["class_type"].startswith("Zoo") for name in works for each in _prompt(name).values()):
+    comfyui.add_nodes(_extra_nodes(row, workloads))
+    if any(each["class_type"].startswith("Zoo") for name in workloads for each in _prompt(name).values()):
         comfyui.add_nodes(_zoo_nodes())
     files = [loader["inputs"].get("unet_name", "") for loader in loaders]
     if files := [name for name in files if name.endswith(".gguf")]:
@@ -63,7 +65,7 @@ def start(row: str, flags: list[str], works: list[str], options: argparse.Namesp
         for name in files:
             gguf_files.provide(name, scratch)
         comfyui.load_pack(options.gguf)
-    for prompt in map(_prompt, works):
+    for prompt in map(_prompt, workloads):
         provide_named(prompt)
         if "lora" in prompt and not (lora := comfyui.models / "loras" / LORA).exists():
             write_lora(comfyui.stand_in(prompt["checkpoint"]["inputs"]["ckpt_name"]), lora)
@@ -73,17 +75,17 @@ def start(row: str, flags: list[str], works: list[str], options: argparse.Namesp
         comfyui.run({"loader": loader, "end": node("Discard", value=["loader", 0])})
     gc.collect()
     if row == "fp32":
-        return {name: _reference(name) for name in works if name != "diffusers"}
-    return {"first_s": _run(works[0])["seconds"]} if row in COMPILING else {}
+        return {name: _reference(name) for name in workloads if name != "diffusers"}
+    return {"first_s": _run(workloads[0])["seconds"]} if row in COMPILING else {}
 
 
-def _extra_nodes(row: str, works: list[str]) -> dict[str, type]:
+def _extra_nodes(row: str, workloads: list[str]) -> dict[str, type]:
     """Returns the benchmark's own nodes. Importing `peer` or `pipeline_nodes` registers theirs."""
     import extra_nodes
 
     if row == "peer":
         import peer  # noqa: F401
-    if "diffusers" in works:
+    if "diffusers" in workloads:
         import pipeline_nodes  # noqa: F401
     return extra_nodes.NODES
 
@@ -98,7 +100,7 @@ def _zoo_nodes() -> dict[str, type]:
 
 
 def _prompt(name: str, **changes: Any) -> dict[str, Any]:
-    prompt = for_row(WORKS[name].prompt(_side.options.size, list(WORKS).index(name)), _side.row)
+    prompt = for_row(WORKLOADS[name].prompt(_side.options.size, list(WORKLOADS).index(name)), _side.row)
     inputs = prompt["base"]["inputs"]
     if "model" in inputs:
         prompt["probe"], inputs["model"] = node("FirstCall", model=inputs["model"]), ["probe", 0]
@@ -108,7 +110,7 @@ def _prompt(name: str, **changes: Any) -> dict[str, Any]:
 
 
 def _run(name: str, **changes: Any) -> dict[str, Any]:
-    """What a table needs of one run. It holds no model."""
+    """Runs a workload once. Returns its timings and outputs, which hold no reference to a model."""
     import extra_nodes
     import torch
 
@@ -127,17 +129,17 @@ def _run(name: str, **changes: Any) -> dict[str, Any]:
     }
 
 
-def _saved(row: str, name: str) -> Path:
+def _result_file(row: str, name: str) -> Path:
     return _side.scratch / f"{row}-{name}.pt"
 
 
 def _reference(name: str) -> float:
-    """Saves the first model call of one step, and gives that step's floating-point operations."""
+    """Runs one step in fp32, saves the first model call's output, and returns the step's FLOPs."""
     import torch
     from torch.utils.flop_counter import FlopCounterMode
 
     torch.backends.cudnn.allow_tf32, counter = False, FlopCounterMode(display=False)
-    torch.save(_run(name, steps=1)["first_call"], _saved("fp32", name))
+    torch.save(_run(name, steps=1)["first_call"], _result_file("fp32", name))
     prompt = {key: each for key, each in _prompt(name, steps=1).items() if not key.startswith("end")}
     with nullcontext() if name in SUITES["gguf"] else counter:  # GGUF's tensors fail under the counter.
         _side.comfyui.run(prompt | {"end": node("Discard", value=["base", 0])})
@@ -149,14 +151,14 @@ def measure(name: str) -> dict[str, Any]:
     import torch
 
     left_over = 0.0
-    if WORKS[name].is_alone:
-        card.forget_peak()
+    if WORKLOADS[name].is_alone:
+        card.reset_peak()
         left_over = card.peak()
     options, first = _side.options, _run(name)
     entry = {"first_s": first["seconds"], "first_nodes_s": first["nodes_s"], "status": first["status"]}
     runs = [first]
-    if WORKS[name].is_warmed:
-        card.forget_peak()
+    if WORKLOADS[name].is_warmed:
+        card.reset_peak()
         runs = [_run(name), _run(name)]
         same = [all(map(torch.equal, run["results"], runs[-1]["results"])) for run in (first, runs[0])]
         entry |= {"warm_s": min(run["seconds"] for run in runs), "peak_gib": card.peak() - left_over, "repeats": same}
@@ -164,20 +166,20 @@ def measure(name: str) -> dict[str, Any]:
     node_ms = {key: 1000 * min(run["nodes_s"].get(key, 0) for run in runs) for key in ("base", "decode picture")}
     entry |= {"ms": statistics.median(steps or [node_ms["base"]]), "node_ms": node_ms["base"]}
     entry |= {"decode_ms": node_ms["decode picture"], "spread_ms": statistics.pstdev(steps or [0])}
-    torch.save(first["results"], _saved(_side.row, name))
-    if (baseline := _saved(options.rows[0], name)).exists():
+    torch.save(first["results"], _result_file(_side.row, name))
+    if (baseline := _result_file(options.rows[0], name)).exists():
         entry["distance"] = max(map(relative_error, first["results"], torch.load(baseline)))
-    if (exact := _saved("fp32", name)).exists():
-        entry["error"] = relative_error(first["first_call"], torch.load(exact))
+    if (reference := _result_file("fp32", name)).exists():
+        entry["error"] = relative_error(first["first_call"], torch.load(reference))
     if options.slow_host and steps:
-        with card.slowed_host():
+        with card.slowed_cpu():
             entry["slow_ms"] = 1000 * statistics.median(_run(name)["steps"])
     return entry | ({"profile": card.timeline(lambda: _run(name))} if options.profile else {})
 
 
 def tidy(name: str) -> None:
-    """A server collects its garbage between queues."""
-    _side.comfyui.free_memory() if WORKS[name].is_alone else gc.collect()
+    """Frees memory after a workload, as ComfyUI's server does between prompts."""
+    _side.comfyui.free_memory() if WORKLOADS[name].is_alone else gc.collect()
 
 
 def machine() -> dict[str, Any]:

@@ -6,33 +6,35 @@ from typing import Any
 
 from .transformers import TRANSFORMERS, TransformerArchitecture
 
-_SIZE_CONDITION = 256  # SDXL and SVD embed each number that they are conditioned on at this width.
+_SCALAR_EMBEDDING_DIM = 256  # The embedding size of each scalar that SDXL and SVD are conditioned on.
 
 
 @dataclass(frozen=True)
 class Architecture:
+    """The sizes of a Stable Diffusion UNet and of its text encoders."""
+
     family: str
-    """The class in `comfy.supported_models`."""
+    """The name of the class in `comfy.supported_models`."""
     width: int
     multipliers: tuple[int, ...]
     depths: tuple[int, ...]
-    """Transformer blocks after each ResBlock, by level."""
+    """The number of transformer blocks after each ResBlock, by level."""
     middle_depth: int
     text_widths: tuple[tuple[str, int], ...]
-    """The text encoders, whose outputs side by side are the context."""
+    """Each text encoder's name and hidden size. Their outputs are concatenated to form the context."""
     context: int
     adm: int | None = None
     output_depths: tuple[int, ...] | None = None
-    """For each block on the way up, the last one first, where they do not mirror the way down."""
+    """The transformer depth of each output block, last block first. None mirrors the input blocks."""
     head_width: int | None = None
-    """None keeps the family's own heads."""
+    """The attention head dimension. None keeps the family's default."""
     res_blocks: int = 2
     in_channels: int = 4
     linear_projections: bool = True
     video: bool = False
 
     def unet_config(self) -> dict[str, Any]:
-        """As ComfyUI would detect it in a file."""
+        """Returns the UNet config that ComfyUI would detect from a file."""
         mirrored = [depth for depth in self.depths for _ in range(self.res_blocks + 1)]
         config = {
             "image_size": 32,
@@ -64,7 +66,7 @@ class Architecture:
 
 
 def _full_and_tiny(full: Architecture, **changes: Any) -> dict[str, Architecture]:
-    """A tiny model keeps the levels and the placing of attention. It is 32 wide, with one ResBlock a level."""
+    """Returns `full` and a tiny version: the same levels and attention sites, 32 channels, one ResBlock a level."""
     text_widths = tuple((name, 32) for name, _ in full.text_widths)
     # A pooled text embedding is part of the vector conditioning.
     adm = full.adm and full.adm - dict(full.text_widths).get("clip_g", 0) + dict(text_widths).get("clip_g", 0)
@@ -73,15 +75,15 @@ def _full_and_tiny(full: Architecture, **changes: Any) -> dict[str, Architecture
 
 
 _SDXL = Architecture(
-    "SDXL", 320, (1, 2, 4), (0, 2, 10), 10, (("clip_l", 768), ("clip_g", 1280)), 2048, 1280 + 6 * _SIZE_CONDITION
+    "SDXL", 320, (1, 2, 4), (0, 2, 10), 10, (("clip_l", 768), ("clip_g", 1280)), 2048, 1280 + 6 * _SCALAR_EMBEDDING_DIM
 )
 _REFINER = Architecture(
-    "SDXLRefiner", 384, (1, 2, 4, 4), (0, 4, 4, 0), 4, (("clip_g", 1280),), 1280, 1280 + 5 * _SIZE_CONDITION
+    "SDXLRefiner", 384, (1, 2, 4, 4), (0, 4, 4, 0), 4, (("clip_g", 1280),), 1280, 1280 + 5 * _SCALAR_EMBEDDING_DIM
 )
 _SSD1B = replace(_SDXL, family="SSD1B", depths=(0, 2, 4), middle_depth=-1, output_depths=(0, 0, 0, 1, 1, 2, 10, 4, 4))
 _SD15 = Architecture("SD15", 320, (1, 2, 4, 4), (1, 1, 1, 0), 1, (("clip_l", 768),), 768, linear_projections=False)
 _SD2 = Architecture("SD20", 320, (1, 2, 4, 4), (1, 1, 1, 0), 1, (("clip_h", 1024),), 1024)
-_SVD = replace(_SD2, family="SVD_img2vid", text_widths=(), adm=3 * _SIZE_CONDITION, in_channels=8, video=True)
+_SVD = replace(_SD2, family="SVD_img2vid", text_widths=(), adm=3 * _SCALAR_EMBEDDING_DIM, in_channels=8, video=True)
 
 FAMILIES = {
     "sdxl": _full_and_tiny(_SDXL, depths=(0, 1, 2), middle_depth=2),
@@ -108,7 +110,7 @@ class StandIn:
     family: str
     is_controlnet: bool
     variant: str
-    """A letter. Variants differ only in their seed."""
+    """A letter that selects the seed. Variants differ in nothing else."""
 
     @property
     def architecture(self) -> Any:
@@ -124,14 +126,14 @@ class StandIn:
 
 
 class Lora(StandIn):
-    """It patches the attention layers of its family's UNet, or every product in a transformer's blocks."""
+    """A LoRA for the attention layers of its family's UNet, or for every linear layer in a transformer's blocks."""
 
     folder = "loras"
 
 
 @dataclass(frozen=True)
 class Quantised(StandIn):
-    """A transformer whose blocks' products are in one of ComfyUI's own formats."""
+    """A transformer whose blocks' linear layers are stored in one of ComfyUI's own quantised formats."""
 
     form: str
 
@@ -153,7 +155,7 @@ class Upscaler(StandIn):
 
 
 def parse(name: str) -> StandIn | None:
-    """Reads `SIZE[_FAMILY][_KIND][_LETTER].safetensors`. The family is SDXL unless it is named."""
+    """Parses `SIZE[_FAMILY][_KIND][_LETTER].safetensors`, or returns None. The default family is SDXL."""
     if not (match := _NAME.fullmatch(name)):
         return None
     size, family, kind, scale, variant = match.groups()

@@ -1,4 +1,7 @@
-"""Seeded models in memory, for every family that ComfyUI supports. `nodes` needs a running ComfyUI; these do not."""
+"""In-memory models with seeded weights, for every family that ComfyUI supports.
+
+The names exported here can be imported before ComfyUI starts. The modules `building` and `nodes` cannot.
+"""
 
 from .denoisers import DENOISERS, NOT_BUILT
 from .entries import Denoiser, Vae

@@ -4,7 +4,7 @@ from .entries import TOKENS, Denoiser, Seeded, Shape, noise
 
 
 def _seconds(name: str, *, learned: bool) -> dict[str, Shape]:
-    """The weights with which Stable Audio embeds a number of seconds."""
+    """Returns the weight shapes of Stable Audio's embedder for a number of seconds."""
     prefix = f"conditioner.conditioners.seconds_{name}.embedder.embedding."
     shapes: dict[str, Shape] = {"1.weight": (768, 257 if learned else 256), "1.bias": (768,)}
     if learned:
@@ -49,7 +49,7 @@ AUDIO_AND_3D: dict[str, Denoiser] = {
          "guidance_cond_proj_dim": None},
         _HUNYUAN_3D.latents,
     ),
-    # These two fix their number of tokens, so the second latent is a larger batch.
+    # These two have a fixed number of tokens, so the second latent is a larger batch.
     "TripoSplat": Denoiser(
         {"q_token_length": 32, "model_channels": 64, "cond_channels": 32, "num_blocks": 2, "num_head_channels": 32},
         ([(1, 32, 16), (1, 1, 5)], [(2, 32, 16), (2, 1, 5)]),

@@ -57,14 +57,16 @@ def load_model(name: str, size: str, form: str = "", **options: Any) -> Any:
 def load_vae(name: str, size: str) -> Any:
     _require(name)
     entry = sized(VAES, name, size)
-    marks = {key: torch.zeros(shape) for key, shape in entry.marks.items()}
+    detection_keys = {key: torch.zeros(shape) for key, shape in entry.detection_keys.items()}
     metadata = {"config": json.dumps(entry.config)} if entry.config else None
     with _overridden(entry.overrides):
         # The detection keys are enough for the loader to build the network, whose state dict lists the weights.
         with weights.eager_layers(), swapped(torch.nn.Module, "load_state_dict", lambda *args, **kwargs: ([], [])):
-            empty = comfy.sd.VAE(dict(marks), device=torch.device("cpu"), dtype=torch.float32, metadata=metadata)
+            empty = comfy.sd.VAE(
+                dict(detection_keys), device=torch.device("cpu"), dtype=torch.float32, metadata=metadata
+            )
         dtype = comfy.model_management.vae_dtype(comfy.model_management.vae_device(), empty.working_dtypes)
-        state = seeded_state_dict(name, size, marks | empty.first_stage_model.state_dict(), set(), entry.gain)
+        state = seeded_state_dict(name, size, detection_keys | empty.first_stage_model.state_dict(), set(), entry.gain)
         state = {key: each.to(dtype) if each.is_floating_point() else each for key, each in state.items()}
         return comfy.sd.VAE(state, metadata=metadata)
 

@@ -1,4 +1,4 @@
-"""Every class in `comfy.supported_models.models`, by its name."""
+"""The zoo's denoisers, keyed by the name of their class in `comfy.supported_models.models`."""
 
 from .audio_and_3d import AUDIO_AND_3D
 from .entries import Denoiser

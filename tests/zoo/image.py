@@ -14,7 +14,7 @@ def _stand_in(family: str, latents: tuple[Shape, Shape]) -> Denoiser:
 
 
 _AXES = (8, 12, 12)
-"""The rotary embedding's share of a head of 32 for time, height and width."""
+"""The split of a head dimension of 32 between RoPE's time, height and width axes."""
 _HEADS = {"num_attention_heads": 2, "attention_head_dim": 32, "num_layers": 2}
 _FLUX = _stand_in("flux", images(16))
 _CHROMA = _stand_in("chroma", images(16))

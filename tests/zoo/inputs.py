@@ -1,4 +1,4 @@
-"""Draws an entry's latents and conditioning."""
+"""Generates a zoo entry's seeded latents and conditioning."""
 
 from types import SimpleNamespace
 from typing import Any

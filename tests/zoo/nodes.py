@@ -1,4 +1,4 @@
-"""The nodes that bring the zoo into a prompt. Import this after ComfyUI has started."""
+"""ComfyUI nodes that output the zoo's models and inputs. Import this after ComfyUI has started."""
 
 from typing import Any
 
@@ -32,7 +32,7 @@ class ZooModel(_ZooNode):
 
 
 class ZooPrompt(_ZooNode):
-    """`shape` is that of the latent, which conditioning such as VACE's frames has to match."""
+    """Outputs seeded conditioning. `shape` selects the latent, which inputs such as VACE's frames must match."""
 
     RETURN_TYPES = ("CONDITIONING",)
 

@@ -11,7 +11,7 @@ def sampling(name: str, size: str, shape: int, *, form: str = "", steps: int = 2
         seed=seed, steps=steps, cfg=1.0 if size == "full" else 3.0, sampler_name="euler", scheduler="simple",
         denoise=1.0,
     )  # fmt: skip
-    return _around(sampler, name, size, shape) | {
+    return _with_latent(sampler, name, size, shape) | {
         "loader": _node("ZooModel", name=name, size=size, form=form),
         "positive": _node("ZooPrompt", name=name, size=size, seed=2 * seed, shape=shape),
         "negative": _node("ZooPrompt", name=name, size=size, seed=2 * seed + 1, shape=shape),
@@ -20,11 +20,11 @@ def sampling(name: str, size: str, shape: int, *, form: str = "", steps: int = 2
 
 def decoding(name: str, size: str, shape: int) -> Prompt:
     decoder = _node("VAEDecode", vae=["loader", 0], samples=["latent", 0])
-    return _around(decoder, name, size, shape) | {"loader": _node("ZooVae", name=name, size=size)}
+    return _with_latent(decoder, name, size, shape) | {"loader": _node("ZooVae", name=name, size=size)}
 
 
 def encoding(name: str, size: str, shape: int) -> Prompt:
-    """It encodes what the node `decoded` made with the same VAE."""
+    """Returns a prompt that decodes a latent in the node `decoded`, and encodes the result with the same VAE."""
     prompt = decoding(name, size, shape)
     return prompt | {"decoded": prompt["base"], "base": _node("VAEEncode", vae=["loader", 0], pixels=["decoded", 0])}
 
@@ -38,7 +38,7 @@ def upscaling(name: str, size: str, height: int, width: int, frames: int = 1) ->
     }
 
 
-def _around(base: dict[str, Any], name: str, size: str, shape: int) -> Prompt:
+def _with_latent(base: dict[str, Any], name: str, size: str, shape: int) -> Prompt:
     latent = _node("ZooLatent", name=name, size=size, shape=shape)
     return {"latent": latent, "base": base, "end": _node("Discard", value=["base", 0])}
 

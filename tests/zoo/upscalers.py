@@ -8,14 +8,14 @@ class Upscaler(NamedTuple):
     tiny: dict[str, Any]
     full: dict[str, Any] | None = None
     path: str = ""
-    """`package.Class` under `spandrel.architectures`, if those are not both the entry's name."""
+    """The model's `package.Class` under `spandrel.architectures`. By default both are the entry's name."""
 
 
-def _windows(dim: int, depth: int, stages: int, heads: int, **more: Any) -> dict[str, Any]:
+def _swin_args(dim: int, depth: int, stages: int, heads: int, **more: Any) -> dict[str, Any]:
     return {"embed_dim": dim, "depths": [depth] * stages, "num_heads": [heads] * stages, **more}
 
 
-def _stripes(dim: int, depth: int, stages: int, heads: int, **more: Any) -> dict[str, Any]:
+def _dat_args(dim: int, depth: int, stages: int, heads: int, **more: Any) -> dict[str, Any]:
     return {"embed_dim": dim, "depth": [depth] * stages, "num_heads": [heads] * stages, **more}
 
 
@@ -25,16 +25,16 @@ _RGB = {"num_in_ch": 3, "num_out_ch": 3}
 _UNET = {"nc": [16, 16, 32, 32], "nb": 2}
 
 UPSCALERS = {
-    "ATD": Upscaler(_windows(32, 2, 2, 2, **_SMALL, category_size=16, num_tokens=8, upsampler="pixelshuffledirect")),
-    "CRAFT": Upscaler(_windows(48, 2, 2, 6, upscale=2)),
+    "ATD": Upscaler(_swin_args(32, 2, 2, 2, **_SMALL, category_size=16, num_tokens=8, upsampler="pixelshuffledirect")),
+    "CRAFT": Upscaler(_swin_args(48, 2, 2, 6, upscale=2)),
     "Compact": Upscaler({"num_feat": 32, "num_conv": 2, "upscale": 2}, {"num_conv": 32}),
     "DAT": Upscaler(
-        _stripes(64, 4, 2, 2, img_size=16, upsampler="pixelshuffledirect"),
-        _stripes(180, 6, 6, 6, split_size=[8, 32], upscale=4),
+        _dat_args(64, 4, 2, 2, img_size=16, upsampler="pixelshuffledirect"),
+        _dat_args(180, 6, 6, 6, split_size=[8, 32], upscale=4),
     ),
     "DCTLSA": Upscaler({"nf": 20, "upscale": 2}),
     "DITN": Upscaler({"dim": 16, "ITL_blocks": 2, "SAL_blocks": 2, "upscale": 2}),
-    "DRCT": Upscaler(_windows(32, 2, 2, 2, **_SMALL, gc=16, upsampler="pixelshuffle")),
+    "DRCT": Upscaler(_swin_args(32, 2, 2, 2, **_SMALL, gc=16, upsampler="pixelshuffle")),
     "DRUNet": Upscaler({"in_nc": 4, "out_nc": 3, **_UNET}),
     "DnCNN": Upscaler({"in_nc": 3, "out_nc": 3, "nb": 17, "act_mode": "R"}),
     "ESRGAN": Upscaler({"num_filters": 32, "num_blocks": 2}, {}),
@@ -45,7 +45,7 @@ UPSCALERS = {
         {"img_size": 16, "embed_dim": 24, "depths": [2, 2], "num_heads_window": [2, 2], "num_heads_stripe": [2, 2]}
     ),
     "HAT": Upscaler(
-        _windows(64, 2, 2, 2, **_SMALL, squeeze_factor=4), _windows(180, 6, 6, 6, **_LARGE, window_size=16)
+        _swin_args(64, 2, 2, 2, **_SMALL, squeeze_factor=4), _swin_args(180, 6, 6, 6, **_LARGE, window_size=16)
     ),
     "HVICIDNet": Upscaler({"channels": [8, 8, 16, 32]}),
     "IPT": Upscaler({"n_feats": 8, "num_layers": 2, "scale": [2]}),
@@ -60,7 +60,7 @@ UPSCALERS = {
     "OmniSR": Upscaler({"num_feat": 16, "res_num": 2, "up_scale": 2}),
     "PLKSR": Upscaler({"dim": 32, "n_blocks": 2, "upscaling_factor": 2, "kernel_size": 5}),
     "RCAN": Upscaler({"scale": 2, "n_resgroups": 2, "n_resblocks": 2, "n_feats": 32}),
-    "RGT": Upscaler(_stripes(64, 4, 2, 2, split_size=[2, 4])),
+    "RGT": Upscaler(_dat_args(64, 4, 2, 2, split_size=[2, 4])),
     "RealCUGAN": Upscaler({}, path="RealCUGAN.UpCunet2x"),
     "RealPLKSR": Upscaler({"dim": 32, "n_blocks": 2, "upscaling_factor": 2, "kernel_size": 5}, {}, "PLKSR.RealPLKSR"),
     "RetinexFormer": Upscaler({"n_feat": 8, "stage": 1}),
@@ -70,9 +70,10 @@ UPSCALERS = {
     "SPAN": Upscaler(_RGB | {"feature_channels": 16, "upscale": 2, "img_range": 1.0}, _RGB),
     "SeemoRe": Upscaler({"scale": 2, "num_experts": 3, "num_layers": 2, "embedding_dim": 16}),
     "SwiftSRGAN": Upscaler({"num_channels": 16, "num_blocks": 2, "upscale_factor": 2}),
-    "Swin2SR": Upscaler(_windows(32, 2, 2, 2, **_SMALL, upsampler="pixelshuffledirect")),
+    "Swin2SR": Upscaler(_swin_args(32, 2, 2, 2, **_SMALL, upsampler="pixelshuffledirect")),
     "SwinIR": Upscaler(
-        _windows(32, 2, 2, 2, **_SMALL, upsampler="pixelshuffledirect"), _windows(180, 6, 6, 6, **_LARGE, window_size=8)
+        _swin_args(32, 2, 2, 2, **_SMALL, upsampler="pixelshuffledirect"),
+        _swin_args(180, 6, 6, 6, **_LARGE, window_size=8),
     ),
     "Uformer": Upscaler({"img_size": 128, "embed_dim": 8, "depths": [1] * 9, "num_heads": [1] * 9}),
 }

@@ -110,7 +110,7 @@ VIDEO: dict[str, Denoiser] = {
     "HunyuanVideo15_SR_Distilled": _HUNYUAN_VIDEO_15.but(
         {"concat_latent_image": noise(1, 66, T, H, W)}, in_channels=98, meanflow=True
     ),
-    # Its blocks insist on the real width of the feed-forward layer.
+    # Mochi's blocks require the real hidden size in their feed-forward layer.
     "GenmoMochi": Denoiser(
         {"depth": 3, "num_heads": 2, "hidden_size_x": 64, "hidden_size_y": 32, "mlp_ratio_x": 192.0, "in_channels": 12,
          "learn_sigma": False, "qk_norm": True, "qkv_bias": False, "out_bias": True, "posenc_preserve_area": True,
