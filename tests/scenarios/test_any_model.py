@@ -27,7 +27,7 @@ def test_a_family_runs_in_graphs_at_two_sizes(rig, entry):
     if (name in DENOISERS and not hasattr(comfy.supported_models, name)) or (form and rig.comfyui.version == "0.3.75"):
         pytest.skip(f"ComfyUI {rig.comfyui.version} has no {entry}")
     found = compare(rig.comfyui, name, form)
-    assert found.is_right and found.share > 0.95 and not found.reasons, found
+    assert found.is_right and found.blocks_matter and found.share > 0.95 and not found.reasons, found
     assert found.recordings[0] and (name not in DENOISERS or not found.recordings[1])
 
 
@@ -35,6 +35,7 @@ def test_a_family_runs_in_graphs_at_two_sizes(rig, entry):
 def test_a_vae_that_is_only_partly_recorded_gives_stocks_picture_and_a_reason(rig, name):
     found = compare(rig.comfyui, name)
     assert found.is_right and (found.reasons or found.share > 0.9), found
+    assert found.blocks_matter or not found.share, found
 
 
 @pytest.mark.parametrize(("coding", "chunk"), [(decoding, 20_000), (decoding, 60_000), (encoding, 20_000)])
@@ -45,7 +46,7 @@ def test_ltxs_frames_reach_the_next_chunk(rig, compiled, monkeypatch, coding, ch
         pytest.skip(f"ComfyUI {rig.comfyui.version} decodes the video whole")
     monkeypatch.setattr(ltx, "get_max_chunk_size", lambda device: chunk)
     found = compare(rig.comfyui, "ltx_vae", coding=coding)
-    assert found.is_right and found.share == 1 and not found.reasons, found
+    assert found.is_right and found.blocks_matter and found.share == 1 and not found.reasons, found
     assert (
         compiled["norm_pixels"]
         and compiled["merge_axes"]

@@ -18,7 +18,7 @@ from support.meddling import (
     with_edited_network,
 )
 from support.meddling_anywhere import ANYWHERE, NETWORKS, WITHOUT_ATTENTION, interruptions
-from support.rig import distance, tolerance, vae_dtype
+from support.rig import distance, error_floor, error_limit, vae_dtype
 from support.third_party import foreign, resident
 from support.transformers import IN_FP32, drawn_by
 from support.workflows import FAST, checkpoint, control, fast_net, node, picture, sag, stock_net, text
@@ -167,17 +167,24 @@ def drawn(draw):
 
 @pytest.mark.parametrize("first", range(0, SEQUENCES, 6))
 def test_random_meddling(rig, first):
-    """Six sequences share their engine, so each starts from what the others have left."""
-    replays = 0
+    """Six sequences share their engine, so each starts from what the others have left.
+
+    The fp32 references run first, because they make ComfyUI load its models again.
+    """
+    queues = []
     for seed in range(first, min(first + 6, SEQUENCES)):
         draw = random.Random(seed)
         for number, workflow in enumerate([drawn(draw) for _ in range(3)]):
-            stock = rig.stock(workflow)
-            with interruptions() if draw.random() < 0.3 else contextlib.nullcontext():
-                ours = rig.ours(workflow)
-            assert distance(ours.value, stock.value) <= 3 * tolerance(vae_dtype()), (seed, number, ours.lines)
-            assert ours.calls == stock.calls, (seed, number, ours.lines)
-            replays += sum(report.replays for report in ours.reports)
+            queues.append(((seed, number), workflow, draw.random() < 0.3, rig.reference(workflow)))
+    replays = 0
+    for label, workflow, is_interrupted, reference in queues:
+        stock = rig.stock(workflow)
+        with interruptions() if is_interrupted else contextlib.nullcontext():
+            ours = rig.ours(workflow)
+        limit = error_limit(stock.value, reference.value, error_floor())
+        assert distance(ours.value, reference.value) <= limit, (label, ours.lines)
+        assert ours.calls == stock.calls, (label, ours.lines)
+        replays += sum(report.replays for report in ours.reports)
     assert replays
     assert_no_network_is_left(rig)
 

@@ -2,6 +2,7 @@
 
 import json
 import uuid
+from contextlib import contextmanager
 from dataclasses import dataclass
 from unittest import mock
 
@@ -52,6 +53,30 @@ def has_dynamic_vram():
 def tolerance(dtype):
     """How far rounding alone takes a result that was computed in `dtype`."""
     return max(_ROUNDING[dtype], 5e-4 if torch.cuda.is_available() else 0)
+
+
+def error_limit(stock, reference, floor):
+    """The largest distance from the fp32 `reference` that our result may have: twice stock's, or `floor`."""
+    return max(floor, 2 * distance(stock, reference))
+
+
+def uses_half_precision():
+    return vae_dtype() != torch.float32
+
+
+def error_floor():
+    """The floor of `error_limit` for any kind of model. It is fp16's tolerance even if a model computes in bf16."""
+    return tolerance(torch.float16 if uses_half_precision() else torch.float32)
+
+
+@contextmanager
+def loading_in_fp32(prompt):
+    """Yields a copy of `prompt` that loads its denoisers, ControlNets and VAEs anew, in fp32."""
+    from comfy.cli_args import args
+
+    with mock.patch.multiple(args, fp32_unet=True, fp32_vae=True, fp16_vae=False, bf16_vae=False):
+        again = uuid.uuid4().hex  # An undeclared input changes only the key of ComfyUI's cache.
+        yield {key: node | {"inputs": node["inputs"] | {"fp32": again}} for key, node in prompt.items()}
 
 
 @dataclass
@@ -112,6 +137,14 @@ class Rig:
             _stock_runs[key] = self._run(prompt, output)
         return _stock_runs[key]
 
+    def reference(self, workflow):
+        """Runs stock with every model in fp32. In half precision, that drops the models that ComfyUI has cached."""
+        if not uses_half_precision():
+            return self.stock(workflow)
+        prompt, output = self._prompt(workflow, None)
+        with loading_in_fp32(prompt) as prompt:
+            return self._run(prompt, output)
+
     def follows(self, *workflows, baseline=None, in_graphs=True, dtype=None, thresholds=False):
         """Queues `workflows` one after another. Each must give stock's result, and its patches stock's calls.
 
@@ -134,7 +167,7 @@ class Rig:
             run, number = self.ours(workflow), len(runs) + 1
             reference = reference or stock
             error = distance(run.value, reference.value)
-            limit = max(tolerance(dtype), 2 * distance(stock.value, reference.value))
+            limit = error_limit(stock.value, reference.value, tolerance(dtype))
             assert error <= limit, f"queue {number} is {error:.1e} off, over {limit:.1e}: {run.lines}"
             if previous and previous.value.shape == stock.value.shape:
                 change = distance(previous.value, stock.value)

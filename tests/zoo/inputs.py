@@ -30,7 +30,8 @@ def conditioning(entry: Denoiser, shape: int, seed: int) -> list[Any]:
     context = torch.randn(entry.context, generator=generator)
     first = sizes[0] if isinstance(sizes, list) else sizes
     drawn = {key: _drawn(value, first, generator) for key, value in entry.conditioning.items()}
-    return [[context, {"pooled_output": None} | drawn]]
+    # The default guidance of Flux and Hunyuan is rounded in bf16, which would hide every other error against fp32.
+    return [[context, {"pooled_output": None, "guidance": 4.0} | drawn]]
 
 
 def _drawn(value: Any, latent: Shape, generator: torch.Generator) -> Any:
