@@ -59,7 +59,7 @@ class DynamicLayers(WeightSource):
         self._checked_version: Hashable = None
 
     def acquire(self, root: nn.Module, x: Tensor, version: Hashable) -> AbstractContextManager[None]:
-        """Returns a context for one model call. Raises `Fallback` if a layer is about to round a newly merged LoRA.
+        """Returns the context of one call. Raises `Fallback` if a layer is about to round a newly merged LoRA.
 
         A called layer runs twice while its block is checked, and the second run would see the rounded weights.
         """
@@ -77,7 +77,7 @@ class DynamicLayers(WeightSource):
         return _NOT_RESIDENT if slot[1] in ("weight", "bias") and "_v" in vars(slot[0]) else own
 
     def pin(self, layer: Any, stack: ExitStack) -> list[Any] | None:
-        """Pins the layer's pages as the layer itself does, so that ComfyUI evicts and streams as it would without us."""
+        """Returns tensors at stable addresses. Small weights move at every load, so they get buffers of ours."""
         if "_v" not in vars(layer):
             return super().pin(layer, stack)
         from comfy_aimdo import model_vbar

@@ -1,4 +1,4 @@
-"""The worked example in the docs, and the ways in which a registered patch can break its word."""
+"""The worked example in the docs, and the ways in which a registered patch can violate its contract."""
 
 import re
 import runpy
@@ -23,7 +23,7 @@ FINDING, EXAMPLE = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
 
 @pytest.fixture(params=ENGINES)
 def load(request, comfyui, tmp_path, monkeypatch):
-    """Loads a version of the example, and gives the rig to run it on."""
+    """Loads a version of the example, and returns the rig to run it on."""
     make_cuda_runnable(monkeypatch)
     monkeypatch.setattr(rig, "_stock_runs", {})
     monkeypatch.setattr(rig, "_schemas", {})
@@ -75,7 +75,7 @@ def test_a_patch_that_does_not_qualify_runs_as_python(load, old, new):
         ("knee + attended.abs().mean().item()", "item cannot be replayed (in the patch SoftClip)"),
     ],
 )
-def test_a_patch_that_breaks_its_word_runs_as_stock(load, knee, reason):
+def test_a_patch_that_violates_its_contract_runs_as_stock(load, knee, reason):
     source = EXAMPLE.replace("(attended, knee)", f"(attended, {knee})")
     (run,) = load(source).follows(clipped(0.5), baseline=picture(), in_graphs=False)
     assert reason in run.unet.line() and 0 < run.unet.in_graphs < run.unet.blocks and not run.unet.converted

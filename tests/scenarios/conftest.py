@@ -38,7 +38,7 @@ def rig(request, stocked_comfyui, monkeypatch):
 
 @pytest.fixture
 def dynamic(rig, monkeypatch):
-    """Dynamic VRAM, or a fake of it, with no model loaded."""
+    """Provides dynamic VRAM, or a fake of it, with no model loaded."""
     from comfy.model_patcher import ModelPatcher
 
     if not has_dynamic_vram():
@@ -52,7 +52,7 @@ def dynamic(rig, monkeypatch):
 
 @pytest.fixture
 def own_schedule(rig):
-    """Under dynamic VRAM, ComfyUI 0.33 itself keeps the sigmas that a loaded model last ran with."""
+    """Unloads all models around the test: under dynamic VRAM, ComfyUI 0.33 keeps a loaded model's last sigmas."""
     rig.comfyui.free_memory()
     yield
     rig.comfyui.free_memory()
@@ -65,7 +65,7 @@ def engine_in_use(rig):
 
 @pytest.fixture
 def logged(caplog):
-    """Gives the lines that the pack has logged at a level or above."""
+    """Returns a function that lists the pack's log lines at or above a level."""
     caplog.set_level(logging.INFO, "onediff_comfy")
     return lambda level=logging.INFO: [
         record.getMessage() for record in caplog.records if record.name == "onediff_comfy" and record.levelno >= level
@@ -87,6 +87,6 @@ def compiled(monkeypatch):
 
 @pytest.fixture
 def with_kernels(engine_in_use, monkeypatch):
-    """On a CPU they run in Triton's interpreter."""
+    """Enables the engine's kernels. On a CPU they run in Triton's interpreter."""
     make_kernels_runnable(monkeypatch)
     monkeypatch.setattr(engine_in_use, "kernels", lambda: KERNELS)

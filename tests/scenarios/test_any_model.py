@@ -1,4 +1,4 @@
-"""Models that no record names: their blocks are found by their structure."""
+"""Models without a predefined `Family`, whose blocks are found from their structure."""
 
 import sys
 import types
@@ -108,7 +108,7 @@ def test_blocks_under_two_names_count_once(rig):
     assert run.unet.line().startswith("Model on cuda") and run.unet.as_dict()["model"] == "UNet"
 
 
-def test_a_packs_own_block_class_has_a_reason_and_its_attention_is_sped_up(rig):
+def test_a_packs_block_class_falls_back_but_its_attention_is_sped_up(rig):
     rig.comfyui.stand_in("tiny_qwen_image.safetensors")
     (run,) = rig.follows(drawn_by("qwen_image", FAST, model=rebuilt("own blocks")), in_graphs=False)
     assert "OwnBlock runs code from test_any_model.py" in run.unet.line() and run.calls
@@ -116,7 +116,7 @@ def test_a_packs_own_block_class_has_a_reason_and_its_attention_is_sped_up(rig):
 
 
 @pytest.mark.parametrize("second", ["z_image", "flux"])
-def test_a_guiders_second_model_has_a_line_of_its_own(rig, second):
+def test_a_guiders_second_model_gets_its_own_status_line(rig, second):
     rig.require("DualModelGuider")
     first, other = FAST(transformer("flux")), node.UNETLoader(unet_name=f"tiny_{second}_b.safetensors")
     conds = {"positive": prompt_for("flux"), "negative": prompt_for(second, "mistake")}
@@ -195,8 +195,8 @@ def test_animas_lllite_is_a_graph_break(rig):
     assert first.unet.in_graphs == 2 and not first.unet.fallbacks
 
 
-def test_comfyuis_allocation_recorder_stays_shut_during_our_calls(rig, monkeypatch):
-    """The port has the calls of ComfyUI's `model_prefetch` after 0.33, and a forward that opens the recorder."""
+def test_comfyuis_allocation_recorder_is_off_during_our_calls(rig, monkeypatch):
+    """Imitates `model_prefetch` of ComfyUI after 0.33, with a forward that starts the recorder."""
     from comfy.ldm.flux.model import Flux
 
     def begin(device):

@@ -1,4 +1,4 @@
-"""Every node of ComfyUI's own that patches a UNet or its sampling."""
+"""Every built-in ComfyUI node that patches a UNet or its sampling."""
 
 import pytest
 import torch
@@ -98,14 +98,14 @@ def test_pag_is_converted_and_alternates_with_no_build(rig, order):
 
 @pytest.mark.parametrize("class_type", ["FreeU", "FreeU_V2"])
 @pytest.mark.every_engine
-def test_freeu_follows_its_numbers(rig, class_type):
+def test_freeu_follows_its_parameters(rig, class_type):
     _, *later = rig.follows(PLAIN, picture(FAST, patch(class_type, b1=1.5)), picture(patch(class_type, b1=3.0), FAST))
     assert [run.recordings for run in later] == [0, 0]
     for run in later if rig.engine == "cuda" else ():
         assert run.unet.joined == 2 and run.unet.converted == {"FreeU"} and not run.unet.opaque
 
 
-def test_any_other_patch_between_the_blocks_is_said_to_end_the_full_graph(rig):
+def test_any_other_patch_between_the_blocks_disables_the_full_graph_with_a_note(rig):
     (run,) = rig.follows(picture(FAST, foreign("views_between_blocks")), baseline=PLAIN)
     assert not run.unet.joined and "one by one because on_the_way_up runs between them" in run.unet.line()
 
@@ -192,7 +192,7 @@ def test_a_step_cache_skips_the_same_calls_and_resets_for_each_sampler(rig, clas
 
 @custom_node
 def narrow_supir():
-    """The real modules, at the tiny UNet's widths."""
+    """Builds SUPIR's real modules at the tiny UNet's widths."""
     import comfy.model_management as manager
     import comfy.model_patcher
     import comfy.ops
@@ -222,7 +222,7 @@ def test_supir_drops_skip_tensors_and_handles_layers(rig):
 
 @custom_node
 def torch_compiled(model):
-    """What TorchCompileModel does, with the backend that needs no compiler."""
+    """Imitates TorchCompileModel, with the backend that needs no compiler."""
     from comfy_api.torch_helpers import set_torch_compile_wrapper
 
     clone = model.clone(disable_dynamic=True) if hasattr(model, "is_dynamic") else model.clone()

@@ -1,4 +1,4 @@
-"""Which engine runs, on which branch, and what the user is told."""
+"""Engine selection, which branches of a workflow are sped up, and the status that the user sees."""
 
 import logging
 
@@ -29,11 +29,11 @@ def test_a_branch_without_our_nodes_stays_stock(rig, inplace):
 
 
 def second_of(first, second):
-    """`second`, made to wait for `first`."""
+    """Returns `second` with a dependency on `first`, so that it runs later."""
     return node.KSampler(**second.inputs | {"latent_image": node.LatentMultiply(samples=first, multiplier=0.0)})
 
 
-def test_a_stock_branch_repatches_the_shared_model_unseen(rig):
+def test_a_stock_branch_may_repatch_the_shared_model(rig):
     def workflow(name):
         return picture(FAST, latent=picture(lora(name), latent=picture(FAST, seed=2), seed=3))
 

@@ -17,7 +17,7 @@ PLAIN = picture(FAST)
 
 
 def library(sharpness):
-    """Like `sageattn`, and further from exact attention than rounding can be."""
+    """Returns a fake `sageattn` that differs from exact attention by more than rounding."""
 
     def attend(q, k, v, tensor_layout, **_):
         q, k, v = (x.transpose(1, 2) for x in (q, k, v))
@@ -113,7 +113,7 @@ def test_a_library_that_launches_triton_kernels_is_captured(rig, sage):
 
 
 @pytest.mark.gpu
-def test_without_flash_attention_we_take_cudnn_as_stock_does(rig, monkeypatch):
+def test_without_flash_attention_we_use_cudnn_as_stock_does(rig, monkeypatch):
     """Windows builds have no flash attention, and on an RTX card torch's own order has cuDNN last."""
     from torch.profiler import ProfilerActivity, profile
 

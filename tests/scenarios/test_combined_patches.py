@@ -1,4 +1,4 @@
-"""What another pack replaces costs only that part of a block, alone or beside other patches."""
+"""Code that another pack replaces slows only that part of a block, alone or combined with other patches."""
 
 from functools import partial
 from types import MethodType
@@ -69,7 +69,7 @@ def wan(*chain, model=None, side=8, frames=2, **rest):
 
 
 def guided(self, x, context, transformer_options, **kwargs):
-    """Like KJNodes' NAG, it keeps its settings on the module."""
+    """Imitates KJNodes' NAG, which keeps its settings on the module."""
     from comfy.ldm.modules.attention import optimized_attention
 
     CALLS.append((type(x.shape[1]), "sigmas" in transformer_options))
@@ -84,7 +84,7 @@ def guided(self, x, context, transformer_options, **kwargs):
 
 
 def chunked(self, x):
-    """Like KJNodes' chunked feed-forward for LTX, it writes into its input."""
+    """Imitates KJNodes' chunked feed-forward for LTX, which writes into its input."""
     for part in x.chunk(2, 1):
         CALLS.append(part.shape)
         part.copy_(0.5 * torch.nn.Sequential.forward(self, part))
@@ -92,7 +92,7 @@ def chunked(self, x):
 
 
 def overriding_what_follows(self, x, freqs, transformer_options):
-    """From the second step on, it leaves an override behind for the rest of its block."""
+    """Installs an attention override for the rest of its block, from the second step on."""
     CALLS.append("attention")
     transformer_options.pop("optimized_attention_override", None)
     made = type(self).forward(self, x, freqs, transformer_options)
@@ -155,7 +155,7 @@ def test_a_replaced_module_may_change_the_patches_in_mid_block(rig):
     assert "adds or removes patches" in run.unet.line() and run.unet.replays
 
 
-def test_all_of_them_together(rig):
+def test_all_patches_together(rig):
     draws = partial(wan, model=with_own_layers(WAN))
     rig.follows(*[draws(FAST, NAG, CHUNKS, overridden, side=side) for side in (8, 12, 8)], baseline=draws())
 
@@ -214,7 +214,7 @@ def test_a_warm_call_needs_no_more_memory_than_stocks(rig, monkeypatch, layers):
     from comfy.ldm.modules import attention
     from comfy.ldm.wan import model as network
 
-    monkeypatch.setattr(network, "optimized_attention", attention.attention_pytorch)  # The others hold all scores.
+    monkeypatch.setattr(network, "optimized_attention", attention.attention_pytorch)  # The others materialise scores.
     monkeypatch.setattr(args, "disable_cuda_graphs", True, raising=False)
     monkeypatch.setattr(pace, "effective_sms", lambda device: 0)
     model = with_own_layers(WAN) if layers == "another pack's" else None

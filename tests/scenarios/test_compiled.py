@@ -1,4 +1,4 @@
-"""Other packs' nodes that put torch.compile round a network, a part of one or its forward."""
+"""Other packs' nodes that apply torch.compile to a network, a part of one or its forward."""
 
 import pytest
 import torch
@@ -40,7 +40,7 @@ def test_a_compiled_network_runs_as_stock_and_costs_later_queues_nothing(rig, fa
     for chain in ((FAST, compiling), (compiling, FAST)):
         (run,) = rig.follows(workflow(*chain), in_graphs=False)
         assert list(run.unet.reasons) == [COMPILED] and not run.unet.replays
-    rig.follows(workflow(lambda model: node.ModelSpeedup(model=model, inplace=True)))  # It meets the swap in place.
+    rig.follows(workflow(lambda model: node.ModelSpeedup(model=model, inplace=True)))  # The swap is still there.
 
 
 @pytest.mark.parametrize("path", ["diffusion_model.forward", "diffusion_model.double_blocks.0"])

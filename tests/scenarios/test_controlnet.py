@@ -88,7 +88,7 @@ def test_a_t2i_adapter_stays_stock_and_says_so(rig):
 
 @custom_node
 def fp32_residuals():
-    """For the way down, with gaps, as a T2I adapter gives them."""
+    """A ControlNet that returns fp32 residuals for only some input blocks, as a T2I adapter does."""
     from comfy.controlnet import ControlBase
 
     class Residuals(ControlBase):
@@ -116,7 +116,7 @@ def test_fp32_residuals_with_gaps(rig):
 
 @custom_node
 def union_net():
-    """ComfyUI fixes the width of a union's own layers at 320, so they are swapped for narrow ones."""
+    """Builds a union ControlNet. ComfyUI hard-codes its extra layers at 320 channels, so narrow ones replace them."""
     import comfy.model_management as manager
     import comfy.ops
     from comfy.cldm import cldm
@@ -158,7 +158,7 @@ def test_union_types_on_either_side(rig):
 
 @custom_node
 def hint_edited_in_place(control_net, calls):
-    """Tiling packs change the hint between calls."""
+    """Edits the hint in place between calls, as tiling packs do."""
 
     def copy():
         clone = control_net.copy()
@@ -184,7 +184,7 @@ def test_a_hint_that_changes_in_mid_run(rig, calls):
     assert run.controlnet.joined == 4
 
 
-def test_speeding_up_twice_is_speeding_up_once(rig):
+def test_speeding_up_is_idempotent(rig):
     twice = picture(FAST, FAST, controls=[control(node.ControlnetSpeedup(control_net=fast_net()))])
     (run,) = rig.follows(twice, baseline=PLAIN)
     assert run.unet.replays == 3 * run.unet.blocks and run.controlnet.blocks

@@ -37,7 +37,7 @@ PLAIN = picture(FAST)
 
 @pytest.fixture
 def built(monkeypatch):
-    """Grows with each replay that is bound to a block or a full graph, and with each capture."""
+    """A list that grows each time that a replay is bound to a block or a full graph, and with each capture."""
     events = []
     for kind, name in ((Replay, "__init__"), (torch.cuda.CUDAGraph, "capture_begin")):
         method = getattr(kind, name)
@@ -81,7 +81,7 @@ def test_a_lora_or_an_eviction_builds_and_captures_nothing(rig, built):
     rig.follows(sequence[1], dtype=vae_dtype())
 
 
-def test_there_is_no_second_copy(rig):
+def test_the_weights_are_not_duplicated(rig):
     assert rig.ours(same_module(checkpoint(), FAST(checkpoint()))).value
     assert rig.ours(same_module(stock_net(), fast_net())).value
 
@@ -94,7 +94,7 @@ def test_a_stock_branch_leaves_its_lora_in_the_buffer(rig):
 
 @custom_node
 def evicting(model, for_good):
-    """Before the second step. ComfyUI tells nobody."""
+    """Evicts weights before the second step, without any notification, as ComfyUI does."""
 
     def predict(executor, x, sigma, options, *args, **kwargs):
         if sigma[0] == options["transformer_options"]["sample_sigmas"][1]:
@@ -115,7 +115,7 @@ def test_weights_that_are_evicted_in_mid_run_are_uploaded_again(rig):
 
 @pytest.fixture
 def large_picture(monkeypatch):
-    """Without room for graphs, a small one is left to stock."""
+    """Treats every picture as large, because a small one is left to stock when graphs do not fit."""
     monkeypatch.setattr(pace, "has_few_tokens", lambda tokens, device: False)
 
 
@@ -168,7 +168,7 @@ def test_the_unet_keeps_our_kernels_beside_a_controlnet_too_large(rig, engine_in
     assert run.controlnet.called and "so ComfyUI streams them" in run.controlnet.line()
     assert run.unet.in_graphs == run.unet.blocks > 0 and not run.unet.joined
     assert "without CUDA graphs" in run.unet.line() and "VRAM is short" in run.unet.line()
-    assert engine_in_use.held_memory() < 1 << 14  # Tables of addresses.
+    assert engine_in_use.held_memory() < 1 << 14  # Only address tables remain.
     (run,) = rig.follows(controlled("a"), baseline=controlled("conv"))
     assert "VRAM is short" not in run.unet.line()
 
@@ -187,16 +187,16 @@ def test_a_run_whose_unet_does_not_fit_pins_no_model(rig, engine_in_use, monkeyp
         short.setattr(DynamicWeights, "acquire", refuse)
         (run,) = rig.follows(controlled("conv"), baseline=controlled("a"), in_graphs=False)
     assert all("so ComfyUI streams them" in report.line() for report in (run.unet, run.controlnet))
-    assert engine_in_use.held_memory() < 1 << 14  # Tables of addresses.
+    assert engine_in_use.held_memory() < 1 << 14  # Only address tables remain.
     rig.follows(controlled("a"), baseline=controlled("conv"))
 
 
-def test_our_memory_gives_way_before_weights_stream(rig, monkeypatch):
+def test_our_memory_is_freed_before_weights_stream(rig, monkeypatch):
     monkeypatch.setattr(budget, "_MIN_GRAPH_BUDGET", 1)
     rig.follows(picture(FAST, lora("conv"), lambda model: evicting(model, True)), baseline=PLAIN)
 
 
-def test_pages_that_can_be_evicted_spare_our_memory(rig, engine_in_use):
+def test_our_memory_is_kept_while_pages_can_be_evicted(rig, engine_in_use):
     import comfy.model_management as manager
 
     rig.follows(PLAIN)
@@ -210,7 +210,7 @@ def test_pages_that_can_be_evicted_spare_our_memory(rig, engine_in_use):
 
 @custom_node
 def first_block_cache(model):
-    """Like WaveSpeed's: its wrapper holds the UNet that it was given, and swaps that one's forward for each call."""
+    """Imitates WaveSpeed, whose wrapper holds the UNet that it was given and swaps its forward for each call."""
     unet, clone = model.get_model_object("diffusion_model"), model.clone()
 
     def wrapper(apply_model, call):
@@ -263,7 +263,7 @@ CHANGES = {c.__name__: c for c in (circular, hooked, with_another_layer, with_an
 
 @custom_node
 def changed_in_place(loaded, kind):
-    """Many packs change the loader's own module."""
+    """Modifies the loader's own module in place, as many packs do."""
     CHANGES[kind](loaded.control_model if hasattr(loaded, "control_model") else loaded.model.diffusion_model)
     return loaded
 
@@ -296,7 +296,7 @@ def test_a_control_lora_with_a_lora_gives_stocks_picture(rig):
 @pytest.mark.parametrize("kind", ["scaled_weights", "scaled_norms", "replaced_norms"])
 @pytest.mark.parametrize("chain", [[], [foreign("uses_numpy")]], ids=["as a full graph", "with graph breaks"])
 def test_a_write_in_mid_run_takes_effect(rig, kind, chain):
-    """Graphs read the small weights in copies of ours."""
+    """Graphs read our copies of the small weights, so those copies must be refreshed."""
     meddled = picture(FAST, *chain, meddling(kind, "later steps"), steps=5)
     rig.follows(picture(FAST, *chain, steps=5), meddled, picture(FAST, *chain, steps=5))
 

@@ -1,4 +1,4 @@
-"""Cancels, engines that fail, and a ComfyUI that has moved on. None may cost a picture or the next queue."""
+"""Cancellation, engine failures and changes in ComfyUI's API. None may spoil a picture or the next queue."""
 
 import itertools
 import logging
@@ -92,7 +92,7 @@ class Meddled(Executable):
 
 @pytest.fixture
 def meddle(engine_in_use, monkeypatch):
-    """Passes what the engine computes for a transformer through a function."""
+    """Returns a function that installs a filter on the engine's results for transformer blocks."""
     compile_graph = engine_in_use.compile
 
     def install(function):
@@ -139,7 +139,7 @@ def test_running_out_of_memory_costs_one_call_and_one_message(rig, meddle, logge
     ],
     ids=["torch", "Triton", "cuBLAS"],
 )
-def test_running_out_of_memory_under_another_name_bars_no_block_and_no_kernel(rig, engine_in_use, monkeypatch, error):
+def test_running_out_of_memory_under_another_name_disables_no_block_or_kernel(rig, engine_in_use, monkeypatch, error):
     fail, kernels = failing_once(error, 9), engine_in_use.kernels()
     norm_rows = kernels.get(fused.norm_rows, fused.norm_rows)
     kernels = {**kernels, fused.norm_rows: lambda *args: fail(norm_rows(*args))}
@@ -150,7 +150,7 @@ def test_running_out_of_memory_under_another_name_bars_no_block_and_no_kernel(ri
     assert "kernel failed" not in second.unet.line()
 
 
-def test_an_engine_that_fails_in_a_replay_leaves_sag_its_map(rig, meddle, logged, monkeypatch):
+def test_an_engine_that_fails_in_a_replay_still_gives_sag_its_map(rig, meddle, logged, monkeypatch):
     monkeypatch.setattr(CudaEngine, "full_graphs", False)
     meddle(failing_once(RuntimeError("launch failed"), 17))  # The middle block, in the second step.
     (run,) = rig.follows(picture(FAST, sag()), baseline=PLAIN, in_graphs=False, thresholds=True)
@@ -217,7 +217,7 @@ def test_a_comfyui_without_a_hook_gives_stock_and_says_so(rig, monkeypatch, hook
 
 
 @pytest.mark.parametrize("function", ["declare", "allow"], ids=["at the node", "in a call"])
-def test_a_mistake_of_ours_gives_stock_and_is_not_blamed_on_comfyui(rig, monkeypatch, function):
+def test_an_internal_error_gives_stock_and_is_not_blamed_on_comfyui(rig, monkeypatch, function):
     monkeypatch.setattr(budget, function, lambda: None)
     (run,) = rig.follows(PLAIN, in_graphs=False)
     assert "onediff-comfy failed with TypeError" in run.unet.line() and "ComfyUI lacks" not in run.unet.line()

@@ -27,7 +27,7 @@ def scaled(forward, amount):
 
 
 def inner_forward(unet, amount):
-    """Reference-only control does this to every transformer layer."""
+    """Replaces a transformer layer's forward, as reference-only control does for every layer."""
     layer = unet.middle_block[1].transformer_blocks[0]
     return replaced.object(layer, "forward", scaled(layer.forward, amount))
 
@@ -42,7 +42,7 @@ def class_forward(unet, amount):
 
 
 def torch_class_forward(unet, amount):
-    """AnimateDiff does this to GroupNorm."""
+    """Replaces the forward of a torch class, as AnimateDiff does for GroupNorm."""
     return replaced.object(torch.nn.LayerNorm, "forward", scaled(torch.nn.LayerNorm.forward, amount))
 
 
@@ -57,14 +57,14 @@ def unet_forward(unet, amount):
 
 
 def layer_caller(unet, amount):
-    """Advanced-ControlNet's AdaIN reference does this, with a new function each time."""
+    """Replaces the function that calls a block's layers with a new one, like Advanced-ControlNet's AdaIN reference."""
     from comfy.ldm.modules.diffusionmodules import openaimodel
 
     return replaced.object(openaimodel, "forward_timestep_embed", scaled(openaimodel.forward_timestep_embed, amount))
 
 
 def conv_method(unet, amount):
-    """One way to make tiles seamless."""
+    """Replaces a convolution's method, which is one way to make tiles seamless."""
     conv = unet.input_blocks[2][0].op
     return replaced.object(conv, "_conv_forward", MethodType(scaled(type(conv)._conv_forward, amount), conv))
 
@@ -100,7 +100,7 @@ class Motion(torch.nn.Module):
 
 @contextmanager
 def added_layer(unet, amount):
-    """Like AnimateDiff's motion modules."""
+    """Adds a layer to the UNet, like AnimateDiff's motion modules."""
     unet.input_blocks[3].append(Motion(amount))
     try:
         yield
@@ -110,7 +110,7 @@ def added_layer(unet, amount):
 
 @contextmanager
 def circular_padding(unet, amount):
-    """The other way to make tiles seamless."""
+    """Switches convolutions to circular padding, which is the other way to make tiles seamless."""
     with ExitStack() as stack:
         for module in unet.modules():
             if isinstance(module, torch.nn.Conv2d):
@@ -122,9 +122,9 @@ GRAPH_BREAKS = {
     inner_forward: {"middle_block.1": ["transformer_blocks.0"]},
     output_hook: {"middle_block.0": ["out_layers"]},
 }
-"""These change one module inside a block, which is all that they cost on the `cuda` engine."""
+"""Changes to a single module inside a block. On the `cuda` engine, only that module leaves the graph."""
 
-# With the blocks that must leave their graphs. None stands for several.
+# Maps each change to the blocks that must fall back. None means several.
 CHANGES = {
     inner_forward: {"middle_block.1"},
     block_forward: {"middle_block.0"},
@@ -198,7 +198,7 @@ class Listener:
 
 
 def listening(original):
-    """Easy-Use and LayerDiffuse do this to every transformer layer when they are imported."""
+    """Wraps a transformer layer's forward, as Easy-Use and LayerDiffuse do for every layer on import."""
 
     @functools.wraps(original)
     def forward(self, x, context=None, transformer_options=None):
@@ -226,7 +226,7 @@ def test_a_known_wrapper_costs_nothing_and_any_other_version_only_itself(rig, mo
 
 @custom_node
 def with_another_class(model):
-    """Like RES4LYF's ReSDPatcher. The shared UNet keeps that class until ComfyUI loads another clone."""
+    """Swaps the UNet's class, like RES4LYF's ReSDPatcher. The class stays until ComfyUI loads another clone."""
     unet, clone = model.model.diffusion_model, model.clone()
     members = {"forward": scaled(type(unet)._forward, -1.0)}
     clone.add_object_patch("diffusion_model.__class__", type("OtherUNet", (torch.nn.Module,), members))
@@ -241,7 +241,10 @@ def test_a_class_that_an_earlier_workflow_left_on_the_unet(rig):
 
 @custom_node
 def object_patched(model, amount):
-    """Like Token Perturbation Guidance: ComfyUI installs the forward, and leaves the old one on the instance."""
+    """Adds an object patch on a forward, like Token Perturbation Guidance.
+
+    ComfyUI installs the patch, and later leaves the old forward on the instance.
+    """
     clone, name = model.clone(), "diffusion_model.middle_block.1.transformer_blocks.1"
     layer = clone.get_model_object(name)
     clone.add_object_patch(f"{name}.forward", scaled(MethodType(type(layer).forward, layer), amount))
@@ -250,7 +253,7 @@ def object_patched(model, amount):
 
 @custom_node
 def without_the_old_forward(samples, model):
-    """Left on the shared UNet, it would hide a later test's patch of the class."""
+    """Removes the old forward from the shared UNet, where it would hide a later test's patch of the class."""
     return vars(model.model.diffusion_model.middle_block[1].transformer_blocks[1]).pop("forward").__name__
 
 
@@ -283,7 +286,7 @@ def test_an_attribute_that_changes_in_mid_run(rig):
 
 @custom_node
 def deep_copy(model):
-    """Seamless-tiling nodes offer this, to leave the loader's model alone."""
+    """Deep-copies the model, as seamless-tiling nodes can, to leave the loader's model unchanged."""
     return copy.deepcopy(model)
 
 

@@ -1,4 +1,4 @@
-"""Patches that we know nothing about are called as often as in stock, with the same options and layouts."""
+"""Unknown patches are called as often as in stock, with the same options and layouts."""
 
 import pytest
 import torch
@@ -18,7 +18,7 @@ def test_a_foreign_patch_on_either_side_follows_its_value(rig, kind):
 
 
 @pytest.mark.every_engine
-def test_all_of_them_at_once_with_sag_and_a_controlnet(rig):
+def test_all_patches_at_once_with_sag_and_a_controlnet(rig):
     patches = [foreign(kind, 0.5) for kind in PATCHES if kind not in ("keeps_state", "changes_shapes")]
     workflow = picture(*patches[::2], FAST, sag(), *patches[1::2], controls=[control()], steps=2)
     (run,) = rig.follows(workflow, baseline=PLAIN, thresholds=True)
@@ -27,7 +27,7 @@ def test_all_of_them_at_once_with_sag_and_a_controlnet(rig):
 
 @custom_node
 def patch_as_hook(amount):
-    """It is on no patcher, and arrives only with the calls for one cond."""
+    """Builds a hook whose patch is on no patcher, and arrives only with the calls for one cond."""
     import comfy.hooks
 
     def scale(x, options):
@@ -68,7 +68,9 @@ def test_a_patch_with_ever_new_shapes_builds_nothing_more(rig):
     assert run.recordings == 0
 
 
-def test_an_engine_that_builds_per_size_stops_at_ever_new_shapes_and_harms_no_other(rig, engine_in_use, monkeypatch):
+def test_an_engine_that_builds_per_size_stops_at_ever_new_shapes_without_harming_other_patches(
+    rig, engine_in_use, monkeypatch
+):
     monkeypatch.setattr(engine_in_use, "any_size", False)
     (run,) = rig.follows(picture(FAST, ever_longer_keys, steps=7), baseline=picture(steps=7), in_graphs=False)
     assert any("keeps changing the shapes" in why and "middle_block.1" in at for why, at in run.unet.fallbacks.items())
@@ -100,7 +102,7 @@ def test_a_patch_that_raises_fails_the_queue_as_in_stock(rig, at_call):
 
 @custom_node
 def layer_handler(model):
-    """Like AnimateDiff, it takes over the call of one kind of layer."""
+    """Takes over the calls of one layer type, as AnimateDiff does."""
     from comfy.ldm.modules.diffusionmodules.openaimodel import ResBlock
 
     def handle(layer, x, embedding, context, options, *_):

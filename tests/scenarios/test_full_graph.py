@@ -1,4 +1,4 @@
-"""From its second call on, a model without opaque patches is one graph. It must follow every change all the same."""
+"""From its second call on, a model without opaque patches is one graph, which must still follow every change."""
 
 import pytest
 import torch
@@ -11,7 +11,7 @@ from support.third_party import resident
 from support.workflows import FAST, control, custom_node, lora, patch, picture, sag
 
 
-def test_a_full_graph_changes_no_bit(rig, engine_in_use, monkeypatch):
+def test_a_full_graph_is_bit_identical(rig, engine_in_use, monkeypatch):
     workflow = picture(FAST, sag(), controls=[control()], steps=4)
     (full,) = rig.follows(workflow, baseline=picture(controls=[control()], steps=4), thresholds=True)
     assert full.unet.joined == full.controlnet.joined == 6 and full.unet.converted == {"SAG"}
@@ -43,7 +43,7 @@ def test_a_call_that_is_too_large_is_tried_as_a_full_graph_only_once(rig, monkey
 
 @pytest.fixture
 def little_vram():
-    """Under cudaMallocAsync, cuDNN's search allocates all that it may, and other tests share the GPU."""
+    """Limits VRAM, because under cudaMallocAsync cuDNN's search allocates all it can, and tests share the GPU."""
     torch.cuda.set_per_process_memory_fraction(min(1.0, 4e9 / torch.cuda.mem_get_info()[1]))
     yield
     torch.cuda.set_per_process_memory_fraction(1.0)
@@ -52,7 +52,7 @@ def little_vram():
 
 @pytest.mark.gpu
 def test_captures_survive_cudnns_search(rig, little_vram, monkeypatch):
-    """ComfyUI's bare `--fast` sets this. A search inside a capture would fail it."""
+    """ComfyUI's bare `--fast` enables cuDNN's algorithm search, which would make a capture fail."""
     monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
     for size in ((136, 72), (88, 120)):
         rig.comfyui.free_memory()
@@ -131,7 +131,7 @@ def test_a_change_in_mid_run(rig, change):
 
 @pytest.fixture
 def events(monkeypatch):
-    """Each launch of a full graph, and each run of a guard, in their order."""
+    """Logs each launch of a full graph and each guard check, in order."""
     seen, launch, holds = [], CudaBoundGraph.__call__, Guard.holds
 
     def noted_launch(runner, *args):

@@ -28,7 +28,7 @@ def unpacked_by_gguf(data, kind, dtype):
 
 @pytest.fixture(autouse=True)
 def pack(rig, engine_in_use, monkeypatch):
-    """On a CPU the `gguf` package stands in for the kernel, which test_dequantize.py runs in Triton's interpreter."""
+    """Installs the GGUF pack. On a CPU the `gguf` package replaces the kernel, which test_dequantize.py covers."""
     if not ON_GPU:
         monkeypatch.setattr(gguf_weights, "dequantize", unpacked_by_gguf)
         monkeypatch.setattr(engine_in_use, "kernels", lambda: {gguf.produce_weight: KERNELS[gguf.produce_weight]})
@@ -39,7 +39,7 @@ def pack(rig, engine_in_use, monkeypatch):
 
 @pytest.fixture
 def counts(monkeypatch):
-    """The types that the kernel has unpacked, and the runs of LoRAs that were added by a rank-k update."""
+    """Tracks the types that the kernel has unpacked, and the groups of LoRAs added by a rank-k update."""
     counted, unpack, add = Counter(), gguf_weights.dequantize, gguf_weights._add_loras
     monkeypatch.setattr(gguf_weights, "dequantize", lambda *args: counted.update(args[1:2]) or unpack(*args))
     monkeypatch.setattr(gguf_weights, "_add_loras", lambda *args: counted.update([len(args[1])]) or add(*args))
@@ -51,7 +51,7 @@ def flux(*chain, types="Q4_K", **rest):
 
 
 def follows(rig, *workflows, **options):
-    """The real pack unpacks in fp16, so it is further from the stored values than we are."""
+    """Calls `rig.follows`, allowing for the real pack, which unpacks in fp16 and so is less accurate than we are."""
     return rig.follows(*workflows, dtype=torch.float16 if gguf_models.REAL_PACK else torch.float32, **options)
 
 

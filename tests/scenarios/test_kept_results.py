@@ -1,4 +1,4 @@
-"""A block with graph breaks keeps what they return, so that none runs twice. That must never cost a small card."""
+"""A block keeps the results of its graph breaks, so that none runs twice. That must not exhaust a small GPU."""
 
 import weakref
 from contextlib import contextmanager
@@ -26,7 +26,7 @@ def note(kind, tensor):
 
 @custom_node
 def with_watched_layers(file):
-    """Its linear layers are another pack's, and note how many bytes of their inputs and results are still alive."""
+    """Loads a model with another pack's linear layers, which log the live bytes of their inputs and outputs."""
     import comfy.ops
 
     class Linear(comfy.ops.manual_cast.Linear):
@@ -64,7 +64,7 @@ def room_for(nbytes):
 
 
 def test_a_replay_frees_what_it_has_passed_to_a_layer(rig, workflow):
-    """One piece may make the inputs of two layers at once, such as the picture's and the prompt's."""
+    """One subgraph may produce the inputs of two layers at once, such as the image's and the prompt's."""
     rig.follows(workflow)
     assert most_bytes(rig.ours, workflow)["inputs"] <= 1.1 * most_bytes(rig.stock, workflow, fresh=True)["inputs"]
 

@@ -13,7 +13,7 @@ from support.workflows import FAST, control, lora, picture, sag
 
 @pytest.fixture
 def operations(monkeypatch):
-    """Counts the calls after the last pass. On a CPU, the two-level pass takes the tiny models' fp32 layers."""
+    """Counts the calls after the last pass. On a CPU, the two-level pass also rewrites the tiny models' fp32 layers."""
     if not torch.cuda.is_available():
         monkeypatch.setattr(two_level, "HALF", (torch.float32,))
         monkeypatch.setattr(two_level, "RUN", 16)

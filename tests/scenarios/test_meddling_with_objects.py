@@ -1,4 +1,4 @@
-"""Sequences of prompts on cached loaders, in which other packs save, wrap, mark and edit what the loaders hand on."""
+"""Prompt sequences on cached loaders, in which other packs save, wrap, mark and edit the loaders' outputs."""
 
 import copy
 import os
@@ -51,22 +51,22 @@ FAST_VAE = node.VaeSpeedup(vae=noted(MARKED[2]))
 
 
 def queued(rig, steps):
-    """Runs each workflow in its manner, on loaders that are fresh at the start and cached from then on."""
+    """Runs each workflow in its mode (stock, node or switch). Loaders are fresh at the start and cached afterwards."""
     rig.comfyui.free_memory()
     runs = []
-    for manner, workflow in steps:
-        prompt, output = rig._prompt(workflow, rig.engine if manner == NODE else None)
-        runs.append(rig._run(switched(rig, prompt) if manner == SWITCH else prompt, output))
+    for mode, workflow in steps:
+        prompt, output = rig._prompt(workflow, rig.engine if mode == NODE else None)
+        runs.append(rig._run(switched(rig, prompt) if mode == SWITCH else prompt, output))
     return runs
 
 
 def follows(rig, steps):
-    """Each run must be as in the same sequence on stock, and our part in it must be as its manner says."""
+    """Asserts that each run matches the same sequence on stock, and is sped up unless its mode is stock."""
     wanted, runs = queued(rig, [(STOCK, workflow) for _, workflow in steps]), queued(rig, steps)
-    for number, ((manner, _), stock, run) in enumerate(zip(steps, wanted, runs, strict=True)):
+    for number, ((mode, _), stock, run) in enumerate(zip(steps, wanted, runs, strict=True)):
         assert distance(run.value, stock.value) <= 3 * tolerance(vae_dtype()), (number, run.lines)
         assert run.calls == stock.calls, number
-        if manner == STOCK:
+        if mode == STOCK:
             assert not run.reports, (number, run.lines)
         else:
             assert run.reports and all(report.replays for report in run.reports), (number, run.lines)
@@ -79,18 +79,21 @@ def decoded(samples, vae=FAST_VAE):
     return node.VAEDecode(samples=samples, vae=vae)
 
 
-@pytest.mark.parametrize("manner", [NODE, SWITCH])
+@pytest.mark.parametrize("mode", [NODE, SWITCH])
 @pytest.mark.parametrize("kind", WRAPS)
-def test_a_wrapped_decode_takes_effect_and_leaves_nothing_of_ours(rig, kind, manner):
+def test_a_wrapped_decode_takes_effect_and_leaves_nothing_of_ours(rig, kind, mode):
     plain, wrapped = decoded(latent(0)), decoded_wrapped(FAST_VAE, latent(0), kind, 0.5)
-    before, during, stock, after = follows(rig, [(manner, plain), (manner, wrapped), (STOCK, plain), (manner, plain)])
+    before, during, stock, after = follows(rig, [(mode, plain), (mode, wrapped), (STOCK, plain), (mode, plain)])
     assert distance(during.value, before.value) > 0.05
     assert (distance(stock.value, before.value) > 0.05) == bool(after.vae.fallbacks) == (kind in LEFT_WRAPPED)
 
 
 @custom_node
 def copied_and_edited(vae, samples, kind):
-    """The wrapping leaves a bound method on the network, and the copy's must read the copy's attributes."""
+    """Wraps and unwraps `decode`, then decodes with an edited deep copy of the VAE.
+
+    Unwrapping leaves a bound method on the network, and the copy's method must read the copy's attributes.
+    """
     WRAPS[kind](vae.first_stage_model, 0.5, lambda: None)
     vae = copy.deepcopy(vae)
     vae.first_stage_model.post_quant_conv.weight.data.mul_(-1)
@@ -99,7 +102,7 @@ def copied_and_edited(vae, samples, kind):
 
 
 @pytest.mark.parametrize("kind", ["assigns_it_back", "writes_it_back_into_the_dict", "binds_the_class_function"])
-def test_a_deep_copy_of_a_vae_whose_decode_was_put_back_is_its_own(rig, kind):
+def test_a_deep_copy_of_a_vae_whose_decode_was_restored_is_independent(rig, kind):
     if has_dynamic_vram():
         pytest.skip("the comparison would have to copy a dynamically loaded VAE")
     plain = decoded(latent(0))
@@ -122,13 +125,13 @@ def test_with_the_switch_a_node_sees_what_the_loader_gave_and_the_next_prompt_is
 
 
 def drawn(draw, number):
-    manner = draw.choice([NODE, SWITCH, SWITCH, STOCK])
-    # A wired node is in the prompt for all to see, and gives the nodes after it other keys in ComfyUI's cache.
-    kinds = [kind for kind in LOOKS if kind != "follows_its_links"] if manner == NODE else list(LOOKS)
+    mode = draw.choice([NODE, SWITCH, SWITCH, STOCK])
+    # A wired node is visible in the prompt, and gives the nodes after it other keys in ComfyUI's cache.
+    kinds = [kind for kind in LOOKS if kind != "follows_its_links"] if mode == NODE else list(LOOKS)
     samples = sampled(*map(looking, draw.sample(kinds, draw.randrange(3))), controlled=draw.random() < 0.3, seed=number)
     if draw.random() < 0.4:
-        return manner, decoded(samples)
-    return manner, decoded_wrapped(FAST_VAE, samples, draw.choice(list(WRAPS)), draw.choice([0.7, -1.0]))
+        return mode, decoded(samples)
+    return mode, decoded_wrapped(FAST_VAE, samples, draw.choice(list(WRAPS)), draw.choice([0.7, -1.0]))
 
 
 @pytest.mark.parametrize("seed", range(SEQUENCES))

@@ -1,4 +1,4 @@
-"""What we hold is declared, bounded and given back, and ComfyUI may move the weights whenever it likes."""
+"""Our memory is declared to ComfyUI, bounded and released, and ComfyUI may move the weights at any time."""
 
 import ctypes
 import gc
@@ -33,7 +33,7 @@ def declared():
 @pytest.mark.parametrize(
     "workflow", [PLAIN, picture(controls=[control()]), decoded(picture())], ids=["UNet", "ControlNet", "VAE"]
 )
-def test_our_memory_is_declared_and_goes_when_comfyui_unloads(rig, workflow):
+def test_our_memory_is_declared_and_freed_when_comfyui_unloads(rig, workflow):
     import comfy.model_management as manager
 
     engine = backends.ENGINES["cuda"]
@@ -121,7 +121,7 @@ def test_a_small_picture_without_room_for_graphs_is_left_to_stock(rig, monkeypat
 
 
 @pytest.mark.gpu
-def test_only_a_latent_that_keeps_the_gpu_busy_does_without_graphs():
+def test_only_a_latent_that_keeps_the_gpu_busy_runs_without_graphs():
     assert pace.has_few_tokens(16 * 16, torch.device("cuda"))
     assert not pace.has_few_tokens(16 * 64 * 64, torch.device("cuda"))
 
@@ -131,7 +131,7 @@ def test_without_room_for_copies_the_picture_still_follows_a_lora(rig, monkeypat
         leave_no_room(short, small_picture=False)
         for run in rig.follows(PLAIN, picture(FAST, lora("conv"))):
             assert "VRAM is short" in run.unet.line() and not run.unet.joined
-        assert backends.ENGINES["cuda"].held_memory() < 1 << 14  # Tables of addresses.
+        assert backends.ENGINES["cuda"].held_memory() < 1 << 14  # Only address tables remain.
     (run,) = rig.follows(PLAIN)
     assert "VRAM is short" not in run.unet.line() and run.unet.joined
 
@@ -149,7 +149,7 @@ def watched(samples, model, control_net, vae):
 
 @pytest.mark.every_engine
 def test_no_model_outlives_free_memory(rig):
-    """Under dynamic VRAM, the models of a process's first queue outlive it without our nodes too."""
+    """Runs stock first: under dynamic VRAM, the models of a process's first queue leak even without our nodes."""
     rig.stock(picture(), fresh=True)
     rig.comfyui.free_memory()
     net, family = fast_net("tiny_controlnet_b"), "sdxl_b"
@@ -159,7 +159,7 @@ def test_no_model_outlives_free_memory(rig):
     run.assert_all_in_graphs(rig.engine)
     assert all(reference() is not None for reference in _watched)
     rig.comfyui.free_memory()
-    for _ in range(2):  # A model is the key to its blocks, which go a collection later.
+    for _ in range(2):  # Blocks are keyed by their model, so they are freed one collection later.
         gc.collect()
     assert [reference() for reference in _watched] == [None] * 6
 
@@ -171,7 +171,7 @@ def no_collections():
     gc.enable()
 
 
-def test_the_weights_of_a_model_go_as_soon_as_the_next_workflow_drops_it(rig, no_collections):
+def test_the_weights_of_a_model_are_freed_as_soon_as_the_next_workflow_drops_it(rig, no_collections):
     net, family = fast_net("tiny_controlnet_b"), "sdxl_b"
     latent = picture(FAST, family=family, controls=[control(net)])
     pictures = decoded(latent, family)
@@ -184,7 +184,7 @@ def test_the_weights_of_a_model_go_as_soon_as_the_next_workflow_drops_it(rig, no
 
 @custom_node
 def half_unloaded(model):
-    """After the first step, as when another model needs the room. ComfyUI tells nobody."""
+    """Offloads half of the weights after the first step, without notice, as when another model needs VRAM."""
 
     def predict(executor, x, sigma, options, *args, **kwargs):
         patcher = executor.class_obj.model_patcher
@@ -197,7 +197,7 @@ def half_unloaded(model):
     return clone
 
 
-def test_half_of_the_weights_leave_in_mid_run(rig):
+def test_half_of_the_weights_are_offloaded_in_mid_run(rig):
     model = node.UNETLoader(unet_name="unet.safetensors")
     workflow = picture(resident, lora("conv"), FAST, half_unloaded, model=model)
     run, after = rig.follows(workflow, picture(resident, lora("a"), FAST, model=model), in_graphs=False)
@@ -242,7 +242,7 @@ def test_weights_that_stay_offloaded(rig, monkeypatch):
 
 
 @pytest.mark.parametrize("any_size", [True, False], ids=["any size", "per size"])
-def test_cycling_through_sizes_piles_nothing_up(rig, engine_in_use, monkeypatch, any_size):
+def test_cycling_through_sizes_does_not_leak(rig, engine_in_use, monkeypatch, any_size):
     def after_a_round():
         workflows = [picture(FAST, size=(32 * width, 32), cfg=1.0, steps=1) for width in range(2, 6)]
         runs = [rig.ours(workflow) for workflow in workflows]
@@ -257,7 +257,7 @@ def test_cycling_through_sizes_piles_nothing_up(rig, engine_in_use, monkeypatch,
 
 
 def vram():
-    """This process's alone. Under cudaMallocAsync the memory of graphs is the driver's, not torch's."""
+    """Returns this process's VRAM use. Under cudaMallocAsync, the driver owns the memory of graphs, not torch."""
     torch.cuda.synchronize()
     reserved_for_graphs, attribute = ctypes.c_uint64(), 2
     driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
@@ -287,7 +287,7 @@ def test_vram_comes_back_after_free_memory(rig):
 
 
 @pytest.mark.gpu
-def test_ram_and_vram_are_level_after_two_hundred_sizes(rig):
+def test_ram_and_vram_are_stable_after_two_hundred_sizes(rig):
     used, alive = [], []
     for number in range(200):
         size = 128 + 8 * (number % 20), 128 + 8 * (3 * (number // 20) % 10)

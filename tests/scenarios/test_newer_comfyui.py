@@ -53,7 +53,7 @@ OVERRIDDEN = partial(with_option, name="optimized_attention_override", gain=2.0)
 
 @custom_node
 def with_replaced_attention(model, gain):
-    """It also sets an attribute of the attention, which the block itself reads."""
+    """Replaces the attention's forward, and sets an attribute on the attention that the block itself reads."""
 
     def forward(self, x, attend, transformer_options):
         CALLS.append((attend.__closure__ is not None, "sigmas" in transformer_options))
@@ -110,7 +110,7 @@ def test_the_checkpoints_attention_is_an_operation_and_yields_to_an_override(rig
     assert first.unet.converted == {"attention_comfy_kitchen_sharp"} and not first.unet.opaque
 
 
-def test_kitchens_functions_are_operations_that_are_rehearsed(rig, compiled, monkeypatch):
+def test_kitchens_functions_are_operations_that_are_warmed_up(rig, compiled, monkeypatch):
     bound = []
     monkeypatch.setattr(
         called_layers.CalledLayersExecutable,

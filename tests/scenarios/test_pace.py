@@ -16,7 +16,7 @@ from support.workflows import FAST, custom_node
 from zoo import prompts
 
 LATENTS = {"flux": (16, 16, 16), "flux2": (128, 8, 8), "qwen_image": (16, 1, 16, 16)}
-"""Each has 64 tokens."""
+"""A latent shape with 64 tokens for each family."""
 
 
 @custom_node
@@ -30,7 +30,7 @@ def sampled(family, *chain, reference=0):
 
 
 def card_that_needs(monkeypatch, tokens):
-    """A full card, on which a call with fewer tokens is too small."""
+    """Simulates a GPU without free VRAM, on which a call with fewer than `tokens` tokens is too small."""
     allow = budget.allow
     monkeypatch.setattr(budget, "allow", lambda *args: allow(*args)._replace(graphs=False, streams=True))
     monkeypatch.setattr(pace, "effective_sms", lambda device: tokens / pace._TOKENS)
@@ -39,7 +39,7 @@ def card_that_needs(monkeypatch, tokens):
 @pytest.mark.parametrize("family", LATENTS)
 @pytest.mark.parametrize("references", [0, 1])
 @pytest.mark.parametrize("margin", [-1, 1], ids=["enough", "too few"])
-def test_a_full_card_goes_by_the_tokens_of_picture_and_reference(rig, monkeypatch, family, references, margin):
+def test_without_free_vram_the_tokens_of_picture_and_reference_decide(rig, monkeypatch, family, references, margin):
     card_that_needs(monkeypatch, 64 * (1 + references) + margin)
     (run,) = rig.follows(sampled(family, reference=references * LATENTS[family][-1]), in_graphs=False)
     assert ("VRAM is too short for graphs" in run.unet.line()) == (margin > 0) != bool(run.unet.replays)
@@ -89,7 +89,7 @@ def test_the_estimate_is_the_number_of_rows_that_a_model_embeds_or_projects(stoc
 
 
 def test_references_in_a_nested_payload_count():
-    """MiniMax H3 passes them so, and packs its video and audio into one row."""
+    """MiniMax H3 nests its references, and packs its video and audio into one row."""
     network, x = torch.nn.Module(), torch.empty(1, 1, 24 * 2 * 8 * 8)
     conditioning = {"latent_shapes": [(1, 24, 2, 8, 8)]}
     payload = {"payload": {"cond_video_latents": [torch.empty(1, 24, 1, 8, 8)]}}
@@ -106,7 +106,7 @@ def with_a_patch_in(model, slot):
 @pytest.mark.parametrize("slot", ["attn1_patch", "attn2_patch", "mlp_patch"])
 def test_only_a_patch_that_the_model_calls_can_leave_it_to_stock(rig, monkeypatch, slot):
     if is_called := slot == "attn1_patch":
-        rig.require("FluxKVCache")  # It came with this slot.
+        rig.require("FluxKVCache")  # This node and the slot were added together.
     monkeypatch.setattr(pace, "effective_sms", lambda device: 1e-3)
     monkeypatch.setattr(pace, "_PATCHED_BLOCK_FLOPS", 1e15)
     (run,) = rig.follows(sampled("flux", lambda model: with_a_patch_in(model, slot)), in_graphs=False)

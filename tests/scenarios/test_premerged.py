@@ -1,4 +1,4 @@
-"""A streamed int8 or fp8 layer gets its LoRAs once, with the very bits that ComfyUI gives it on every call."""
+"""A streamed int8 or fp8 layer has its LoRAs merged once, bit-identically to ComfyUI's merge on every call."""
 
 from collections import Counter
 
@@ -60,7 +60,7 @@ def observed(weights, queue):
     return queue(), dict(weights), weights.bits
 
 
-def test_it_is_merged_once_for_each_lora_and_keeps_stocks_bits(rig, weights, form):
+def test_each_lora_is_merged_once_and_is_bit_identical_to_stock(rig, weights, form):
     earlier = None
     for strength in (2.0, -1.0):
         _, merges, stock = observed(weights, lambda: rig.stock(flux(form, strength), fresh=True))  # noqa: B023
@@ -82,7 +82,7 @@ def test_ram_that_comfyui_takes_back_is_filled_again(rig, weights, form):
     assert after == before and again.keys() == merges.keys()
 
 
-def test_without_free_ram_it_is_merged_on_every_call_and_the_status_says_so(rig, weights, form, monkeypatch):
+def test_without_free_ram_the_lora_is_merged_on_every_call_and_the_status_says_so(rig, weights, form, monkeypatch):
     monkeypatch.setattr(premerged, "_RAM_LEFT_FREE", 1 << 60)
     _, _, stock = observed(weights, lambda: rig.stock(flux(form, 2.0), fresh=True))
     run, merges, bits = observed(weights, lambda: rig.ours(flux(form, 2.0)))

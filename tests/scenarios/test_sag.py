@@ -40,7 +40,7 @@ def test_a_new_prompt_seed_or_scale_builds_nothing(rig):
     assert [run.recordings for run in later] == [0, 0, 0]
 
 
-def test_sag_comes_and_goes(rig):
+def test_sag_is_added_and_removed(rig):
     runs = rig.follows(picture(FAST), picture(FAST, sag()), picture(FAST), picture(sag(), FAST), thresholds=True)
     assert [run.unet.converted for run in runs] == [set(), {"SAG"}, set(), {"SAG"}]
     assert [run.recordings for run in runs[2:]] == [0, 0]

@@ -9,7 +9,7 @@ from support.workflows import custom_node, node
 
 @custom_node
 def seedvr2_vae(gib):
-    """Above that many GiB, it convolves in strips and normalises in chunks."""
+    """Builds SeedVR2's VAE, which convolves in strips and normalises in chunks above `gib` GiB."""
     from zoo import building
 
     vae = building.load_vae("seedvr2_vae", "tiny")
@@ -41,7 +41,7 @@ def test_decoding(rig, compiled, frames, gib):
     assert first.vae.work_in_graphs > 0.9 and not second.recordings
     assert compiled["norm_groups"] and not (compiled["pad"] or compiled["tile"])
     assert bool(compiled["sum"]) == (frames == 1) and not compiled["chunk"]
-    assert bool(compiled["split"]) == (frames > 1 and gib < 0.0006)  # A video's many strips stay apart.
+    assert bool(compiled["split"]) == (frames > 1 and gib < 0.0006)  # A video's many strips are not merged.
 
 
 @pytest.mark.parametrize("frames", [1, 4], ids=["picture", "video"])

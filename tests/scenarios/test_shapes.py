@@ -30,8 +30,8 @@ ON_GPU = torch.cuda.is_available()
 
 
 @pytest.mark.every_engine
-def test_sizes_that_are_multiples_of_eight_alone(rig):
-    """The last two differ only in the size that the upsamplers are asked for."""
+def test_sizes_that_are_only_multiples_of_eight(rig):
+    """The last two sizes differ only in the output size that the upsamplers are asked for."""
     sizes = [(128, 128), (104, 152), (120, 120), (128, 128)]
     runs = rig.follows(*(picture(FAST, size=size, controls=[control()]) for size in sizes))
     assert runs[-1].recordings == 0
@@ -79,7 +79,7 @@ def test_batches_and_cfg_one(rig):
     assert runs[2].recordings == runs[4].recordings == 0
 
 
-def test_a_long_prompt_is_not_cut_short(rig):
+def test_a_long_prompt_is_not_truncated(rig):
     long = "a house by the sea " * 20
     runs = rig.follows(PLAIN, picture(FAST, positive=long + "at night"), picture(FAST, positive=long + "in snow " * 20))
     assert runs[2].recordings == 0

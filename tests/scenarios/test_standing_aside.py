@@ -1,4 +1,4 @@
-"""What is no part of a block, or gains nothing from us, runs as it would in stock and costs later queues nothing."""
+"""Code that is not part of a block, or gains nothing from us, runs as in stock and does not slow later queues."""
 
 import contextlib
 import gc
@@ -87,7 +87,7 @@ def test_a_stop_leaves_no_page_pinned_and_no_lora_unmerged(rig, dynamic, monkeyp
         return unpin(span)
 
     for name, function in (("vbar_fault", counted_fault), ("vbar_unpin", counted_unpin)):
-        function.__code__ = function.__code__.replace(co_filename=comfy.ops.__file__)  # They are no pack's.
+        function.__code__ = function.__code__.replace(co_filename=comfy.ops.__file__)  # Makes them trusted.
         monkeypatch.setattr(pages, name, function)
     if streams:
         monkeypatch.setattr(budget, "allow", lambda *args: budget.NOTHING._replace(graphs=True))
@@ -140,7 +140,7 @@ def test_a_second_unet_is_sped_up_in_its_guider_and_afterwards(rig):
 
 @custom_node
 def hooked_everywhere(model):
-    """A global hook sends every block to stock. It notes in each call whether any module is redirected."""
+    """Installs a global hook, which sends every block to stock. Each call logs whether a module is redirected."""
 
     def apply_model(executor, *args, **kwargs):
         seen = []

@@ -84,7 +84,7 @@ def file_name(text):
 
 
 def as_model(held):
-    """The model leaves through no MODEL socket, as with a sampler that takes the pipe itself."""
+    """Extracts the model from a pipe, so that it passes through no MODEL socket, as in a sampler that takes a pipe."""
     assert not isinstance(held, dict) or held.get("again", held["model"]) is held["model"]
     return (held["model"] if isinstance(held, dict) else held[0],)
 
@@ -124,7 +124,7 @@ def checks_types(model):
 
 @pack_node(("MODEL",), model="MODEL")
 def reloads(model):
-    """As an XY plot does."""
+    """Loads another checkpoint by itself, as an XY plot node does."""
     return load(SECOND)[:1]
 
 

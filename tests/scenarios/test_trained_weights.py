@@ -1,4 +1,4 @@
-"""Weights with the habits of trained ones: the real SDXL VAE, and stand-ins with a few very large channels."""
+"""Weights with trained statistics: the real SDXL VAE, and synthetic weights with a few outlier channels."""
 
 import pytest
 import torch
@@ -41,7 +41,7 @@ def test_a_round_trip_through_the_trained_vae(rig, trained_vae):
 
 @pytest.fixture(scope="module")
 def outliers(stocked_comfyui):
-    """Two channels of everything that is added to a residual stream are a hundred times larger than the rest."""
+    """Makes two channels of everything that is added to a residual stream a hundred times larger than the rest."""
     folder = stocked_comfyui.models / "diffusion_models"
     weights = load_file(folder / "unet.safetensors")
     for name, weight in weights.items():

@@ -91,7 +91,7 @@ def test_fp8_weights_with_a_lora(rig, family):
 
 @pytest.mark.parametrize("form", ["fp8", "int8"])
 @pytest.mark.parametrize("family", ["flux", "qwen_image"])
-def test_comfyuis_quantised_products_stay_its_own(rig, family, form):
+def test_comfyuis_quantised_gemms_are_not_replaced(rig, family, form):
     if rig.comfyui.version == "0.3.75":
         pytest.skip("needs comfy-kitchen")
     model = transformer(f"{family}_{form}")
@@ -142,7 +142,7 @@ def test_controlnet_residuals(rig, family, width):
 
 @custom_node
 def with_replaced_block(model):
-    """Like First Block Cache, it compares a block's result with the input, which Flux's blocks overwrite."""
+    """Imitates First Block Cache, which compares a block's result with its input. Flux's blocks overwrite the input."""
 
     def replacement(given, extra):
         before = given["img"].clone()
@@ -226,7 +226,7 @@ def _override(root, options):
 
 
 def _forward_of_the_model(root, options):
-    """As TeaCache does."""
+    """Replaces the model's forward, as TeaCache does."""
     return replaced.object(root, "forward_orig", _counted(root.forward_orig, 0.5))
 
 
@@ -308,14 +308,14 @@ def with_values_edited_in_place(model):
 
 
 def test_a_patch_that_edits_in_place_and_returns_nothing_takes_effect_from_the_first_call(rig):
-    rig.require("FluxKVCache")  # It came with this slot.
+    rig.require("FluxKVCache")  # This node and the slot were added together.
     workflow = drawn_by("flux", IN_FP32, FAST, with_values_edited_in_place)
     (run,) = rig.follows(workflow, baseline=drawn_by("flux", IN_FP32), in_graphs=False)
     assert run.calls and run.unet.replays, run.unet.line()
 
 
-def test_a_patch_in_every_block_is_left_to_stock_where_the_gpu_would_wait(rig, monkeypatch):
-    rig.require("FluxKVCache")  # It came with this slot.
+def test_a_patch_in_every_block_is_left_to_stock_when_cpu_bound(rig, monkeypatch):
+    rig.require("FluxKVCache")  # This node and the slot were added together.
     monkeypatch.setattr(pace, "effective_sms", lambda device: 1)
     monkeypatch.setattr(pace, "_PATCHED_BLOCK_FLOPS", 2e7)
     patched = [drawn_by("flux", IN_FP32, FAST, with_values_edited_in_place, size=(side, side)) for side in (64, 256)]
@@ -344,7 +344,7 @@ def test_fluxs_kv_cache_is_a_graph_break(rig):
 
 
 @pytest.mark.parametrize("family", ["flux2", "z_image"])
-def test_a_reference_whose_tokens_are_modulated_apart(rig, family):
+def test_a_reference_whose_tokens_are_modulated_separately(rig, family):
     """The blocks write into slices."""
     if rig.comfyui.version == "0.3.75":
         pytest.skip("it has no such references")
@@ -355,7 +355,7 @@ def test_a_reference_whose_tokens_are_modulated_apart(rig, family):
 
 
 @pytest.mark.parametrize("calls", [2, 20], ids=["in a check", "in a replay"])
-def test_a_cancel_that_a_product_raises_ends_the_run_and_costs_nothing(rig, engine_in_use, monkeypatch, calls):
+def test_a_cancel_that_a_gemm_raises_ends_the_run_and_costs_nothing(rig, engine_in_use, monkeypatch, calls):
     import comfy.model_management as manager
 
     left = iter(range(calls, -1000, -1))
@@ -379,7 +379,7 @@ def test_random_queues(rig, family):
         if family == "flux" and draws.random() < 0.5:
             chain.append(functools.partial(meddled_with, change=draws.choice(list(MEDDLING)), first_step=1))
         draws.shuffle(chain)
-        unit = 16 if family == "cosmos" else 8  # In 0.3.75 it takes no odd latent.
+        unit = 16 if family == "cosmos" else 8  # In 0.3.75, Cosmos rejects odd latent sizes.
         size, words = [unit * draws.randrange(2, 11) for _ in range(2)], "a house at sea"[: draws.randrange(1, 15)]
         settings = {"size": size, "words": words, "batch": draws.randrange(1, 4), "cfg": draws.choice([1.0, 3.0])}
         workflow = drawn_by(family, resident, IN_FP32, *chain, **settings)
@@ -391,7 +391,7 @@ def test_random_queues(rig, family):
 
 @custom_node
 def flux_vae():
-    """It has 16 channels and no convolution between the latent and the decoder. Z-Image uses it too."""
+    """Builds Flux's VAE, which Z-Image also uses: 16 latent channels, and no convolution before the decoder."""
     from comfy.ldm.modules.diffusionmodules.model import Decoder, Encoder
     from comfy.sd import VAE
 

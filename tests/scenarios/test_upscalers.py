@@ -20,7 +20,7 @@ COMMON = ["ESRGAN", "Compact", "SPAN", "RealPLKSR", "SwinIR", "HAT", "DAT"]
 @pytest.fixture(autouse=True)
 def large_tiles_in_tf32(request, monkeypatch):
     if "rig" in request.fixturenames:
-        request.getfixturevalue("rig")  # It switches TF32 off.
+        request.getfixturevalue("rig")  # The rig switches TF32 off.
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
     monkeypatch.setattr(pace, "is_small", lambda x: False)
 

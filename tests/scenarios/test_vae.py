@@ -78,7 +78,7 @@ vae_in = custom_node(checkpoint_vae)
 @pytest.mark.parametrize("precision, side", [("float32", 64), pytest.param("float16", 1024, marks=pytest.mark.gpu)])
 @pytest.mark.every_engine
 def test_flat_areas_are_encoded_as_well_as_in_stock(rig, color, precision, side):
-    """With so little variance stock's own rounding is large, so both are measured against a wider type."""
+    """On a flat picture stock's own rounding error is large, so both sides are measured against a wider dtype."""
     workflow = encoded(flat(color, side), node.VaeSpeedup(vae=vae_in(precision)))
     wider = "float32" if torch.cuda.is_available() else "float64"
     exact = rig.stock(encoded(flat(color, side), vae_in(wider))).value
@@ -115,7 +115,7 @@ def tiled_as_after_a_failure(samples, autoencoder):
 
 @custom_node
 def marked_as_fused(autoencoder):
-    """As newer ComfyUI builds Flux 2's VAE."""
+    """Marks the VAE as fused, as newer ComfyUI versions do for Flux 2's VAE."""
     clone = copy.copy(autoencoder)
     decoder = shallow(clone.first_stage_model.decoder, fused_norm=True)
     clone.first_stage_model = shallow(clone.first_stage_model)
@@ -136,7 +136,7 @@ def test_a_vae_that_comfyui_fuses_on_this_device_is_left_alone(rig, monkeypatch,
 
 @custom_node
 def seamless(autoencoder):
-    """What seamless-tiling packs do to decode."""
+    """Changes the VAE as seamless-tiling packs do."""
     clone = copy.deepcopy(autoencoder)
     for module in clone.first_stage_model.modules():
         if isinstance(module, torch.nn.Conv2d):
@@ -146,7 +146,7 @@ def seamless(autoencoder):
 
 @custom_node
 def with_inverting_decoder(autoencoder, samples):
-    """Like Tiled VAE, which replaces the decoder's forward."""
+    """Replaces the decoder's forward, as Tiled VAE does."""
     decoder = autoencoder.first_stage_model.decoder
     forward = decoder.forward
     decoder.forward = lambda z: -forward(z)
@@ -174,7 +174,7 @@ def test_a_changed_copy_of_the_vae_leaves_the_original_alone(rig):
 
 @custom_node
 def video_vae():
-    """HunyuanVideo's kind, whose blocks hand frames from one chunk to the next in lists that they are passed."""
+    """Builds a HunyuanVideo-style VAE, whose blocks carry frames between chunks in list arguments."""
     from comfy.ldm.models.autoencoder import AutoencoderKL
 
     config = {"double_z": True, "z_channels": 4, "resolution": 256, "in_channels": 3, "out_ch": 3, "ch": 32}

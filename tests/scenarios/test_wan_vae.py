@@ -1,4 +1,4 @@
-"""Wan 2.1's VAE, whose blocks hand their last frames from one chunk of a video to the next."""
+"""Wan 2.1's VAE, whose blocks carry their last frames from one chunk of a video to the next."""
 
 import pytest
 import torch
@@ -60,7 +60,7 @@ def test_the_kernels_give_stocks_picture(rig, with_kernels, compiled, frames):
     assert compiled["norm_channels"] and compiled["convolve"] and compiled["upsample_convolve"] and not run.vae.notes
     assert not (compiled["normalize"] or compiled["conv3d"])
     assert bool(compiled["convolve_frames"]) == (frames > 1) or rig.comfyui.version == "0.3.75"
-    assert compiled["interpolate"] <= has_dynamic_vram()  # Which casts the smallest weight on each call.
+    assert compiled["interpolate"] <= has_dynamic_vram()  # Dynamic VRAM casts the smallest weight per call.
 
 
 @pytest.mark.every_engine

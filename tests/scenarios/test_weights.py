@@ -1,4 +1,4 @@
-"""Whatever changes the weights reaches the next call, including every copy that an engine keeps of them."""
+"""Every change to the weights reaches the next call, and every copy that an engine keeps of them."""
 
 import inspect
 from contextlib import contextmanager
@@ -98,7 +98,7 @@ def test_attention_multipliers_reach_fused_projections(rig, class_type):
 
 
 def test_a_second_checkpoint_shares_what_was_built(rig):
-    rig.comfyui.free_memory()  # Both are to be freshly loaded, with no attribute that an earlier test left on a layer.
+    rig.comfyui.free_memory()  # Reload both, without attributes that earlier tests left on their layers.
     _, *later = rig.follows(PLAIN, picture(FAST, model=checkpoint("sdxl_b")), PLAIN)
     assert [run.recordings for run in later] == [0, 0]
 
@@ -178,7 +178,7 @@ def test_a_forced_compute_dtype(rig):
 
 
 class Packed(torch.Tensor):
-    """Like GGUF's tensors, its stored values are not the weight."""
+    """A tensor subclass whose stored values are not the weight, as with GGUF."""
 
     @classmethod
     def __torch_function__(cls, function, types, args=(), kwargs=None):
@@ -205,7 +205,7 @@ def test_a_layer_with_a_tensor_subclass_runs_as_python(rig):
 
 @custom_node
 def weight_function(model, factor):
-    """How low VRAM applies a LoRA: on each call, with the module's own weight left unpatched."""
+    """Applies a change as low-VRAM mode applies a LoRA: on each call, leaving the module's weight unpatched."""
     clone = model.clone()
     clone.add_weight_wrapper("diffusion_model.middle_block.0.out_layers.3.weight", lambda weight: weight * factor)
     return clone

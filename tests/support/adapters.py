@@ -1,4 +1,4 @@
-"""Seeded stand-ins for the files that people add to a checkpoint. They fit the tiny SDXL."""
+"""Seeded synthetic LoRAs, ControlNets and other add-on files that fit the tiny SDXL."""
 
 import math
 import zlib
@@ -32,7 +32,7 @@ def write_all(comfyui):
 
 
 def draw(name, *shape):
-    """Keeps activations near unit size, and no layer at zero."""
+    """Returns weights seeded by `name`, scaled to keep activations near unit size and no layer at zero."""
     noise = torch.randn(shape, generator=torch.Generator().manual_seed(zlib.crc32(name.encode())))
     if len(shape) > 1:
         return noise * math.prod(shape[1:]) ** -0.5
@@ -40,7 +40,7 @@ def draw(name, *shape):
 
 
 def eager_layers():
-    """Under dynamic VRAM a new layer has no weight until a file is loaded into it."""
+    """Returns a context in which new layers allocate weights. Under dynamic VRAM they have none until loaded."""
     import comfy
 
     memory = getattr(comfy, "memory_management", None)
@@ -48,7 +48,7 @@ def eager_layers():
 
 
 def weights_for(build, prefix=""):
-    """A state dict for the module that `build` gives."""
+    """Returns a seeded state dict for the module that `build` returns."""
     with eager_layers():
         shapes = build().state_dict()
     return {prefix + name: draw(prefix + name, *tensor.shape) for name, tensor in shapes.items()}
@@ -60,7 +60,7 @@ def _low_rank(seed, weight):
 
 
 def _lora(seed, unet, ndim):
-    """For every linear layer, or for every convolution."""
+    """Returns a LoRA for every linear layer (`ndim` 2) or every convolution (`ndim` 4)."""
     tensors = {}
     for name, weight in unet.items():
         if weight.ndim == ndim:
@@ -99,14 +99,14 @@ def _gligen(unet):
 
 
 def _t2i_adapter():
-    """Only its middle residual fits the tiny UNet. ComfyUI skips the others with a warning."""
+    """Returns a T2I adapter. Only its middle residual fits the tiny UNet; ComfyUI skips the rest with a warning."""
     from comfy.t2i_adapter.adapter import Adapter
 
     return weights_for(lambda: Adapter([32, 64, 128, 128], nums_rb=2, cin=768, ksize=1, sk=True, use_conv=False))
 
 
 def _mmdit():
-    """SD3's transformer, reading the tiny SDXL's text encoders."""
+    """Returns the weights of an SD3 transformer that fits the tiny SDXL's text encoders."""
     import comfy.ops
     from comfy.ldm.modules.diffusionmodules.mmdit import MMDiT
 

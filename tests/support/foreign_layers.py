@@ -1,4 +1,4 @@
-"""Stands for another pack's code, in tests that trust their own file."""
+"""Imitates another pack's code, for tests that trust their own file."""
 
 from torch import nn
 
@@ -12,7 +12,7 @@ class Linear(nn.Linear):
 
 
 class IntoOneBuffer:
-    """A hook that gives every result in the same memory."""
+    """A hook that returns every result in the same buffer."""
 
     buffer = None
 

@@ -26,7 +26,7 @@ def install(comfyui, monkeypatch):
     if REAL_PACK:
         import nodes
 
-        # It unpacks in fp16 even for an fp32 model, which the check allows only on a GPU.
+        # The real pack unpacks in fp16 even for an fp32 model, which the check allows only on a GPU.
         monkeypatch.setattr(check, "_TOLERANCE_OTHERWISE", check._TOLERANCE_TF32)
         if "UnetLoaderGGUF" not in nodes.NODE_CLASS_MAPPINGS:
             comfyui.load_pack(REAL_PACK)
@@ -55,7 +55,7 @@ def shapes_of(family):
 
 @custom_node
 def gguf_model(family="flux", types="Q4_K", dequant_dtype="default"):
-    """The matrices inside the blocks take the `types` in turn."""
+    """Loads a tiny GGUF model whose block matrices cycle through the quantisation `types`."""
     import folder_paths
     import nodes
 

@@ -87,7 +87,7 @@ CHANGES = {
 
 
 def _edits_the_context(model, amount, is_due, undo):
-    """It also lengthens the keys, so that a replay which was recorded without that has to start again."""
+    """Edits the context in place and lengthens the keys, so that a replay recorded without that must restart."""
 
     def patch(q, k, v, options):
         if not is_due(options) or options["block_index"] == 0:
@@ -100,7 +100,7 @@ def _edits_the_context(model, amount, is_due, undo):
 
 
 def _edits_its_layer(model, amount, is_due, undo):
-    """One norm has run already, and the other is still to come."""
+    """Edits two norms of the patch's own layer: one that has already run, and one that has not."""
     unet = model.model.diffusion_model
 
     def patch(x, options):
@@ -128,7 +128,7 @@ def _edits_its_layer_and_takes_it_back(model, amount, is_due, undo):
 
 
 def _writes_weights_and_takes_it_back(model, amount, is_due, undo):
-    """The write reaches the rest of the patch's own transformer, and the block after it."""
+    """Writes to weights that the rest of the patch's transformer and the next block use, and later undoes it."""
     middle = model.model.diffusion_model.middle_block
 
     def patch(x, options):
@@ -176,13 +176,13 @@ def _meddled(model, kind, when, amount):
 
 
 def meddling(kind, when="always", amount=-1.0):
-    """A step in a model's chain."""
+    """Returns a step for a model's chain that applies the change `kind`."""
     return lambda model: _meddled(model, kind, when, amount)
 
 
 @custom_node
 def meddled_control(control_net, kind, when, amount):
-    """It returns a ControlNet whose copies all make the change around each of their calls."""
+    """Returns a ControlNet whose copies all apply the change around each of their calls."""
 
     def with_meddling(source):
         def get_control(*args):
@@ -199,7 +199,7 @@ def meddled_control(control_net, kind, when, amount):
 
 @custom_node
 def decoded_thrice(samples, vae, kind, amount):
-    """In one node, and with the change in force for the second."""
+    """Decodes three times in one node, with the change applied during the second."""
     import comfy.model_management as manager
 
     def decode():
@@ -213,7 +213,7 @@ def decoded_thrice(samples, vae, kind, amount):
 
 
 def _copied_down_to(network, path):
-    """The copy of the module at `path` in `network`, which is itself a copy."""
+    """Shallow-copies each module along `path` in `network`, which is already a copy, and returns the last."""
     for name in path.split("."):
         network._modules = dict(network._modules)
         network._modules[name] = copy.copy(network._modules[name])
@@ -228,7 +228,7 @@ def _scaled(result, amount):
 
 
 def _edited_copy(network, method, norm, edit, amount):
-    """A network of the pack's own making, on the same weights."""
+    """Returns an edited shallow copy of `network` that shares its weights."""
     changed, base, call = copy.copy(network), type(network), getattr(network, method)
     if edit == "method":
         setattr(changed, method, lambda *args, **kwargs: _scaled(call(*args, **kwargs), amount))
@@ -251,7 +251,7 @@ EDITS = ["method", "class", "attribute", "child"]
 def with_edited_control_model(control_net, edit, amount):
     import comfy.model_management as manager
 
-    manager.load_models_gpu(control_net.get_models())  # As below.
+    manager.load_models_gpu(control_net.get_models())  # Dynamic VRAM would miss the copy at a later load.
     clone = control_net.copy()
     clone.control_model = _edited_copy(
         control_net.control_model, "forward", "input_blocks.1.0.out_layers.0", edit, amount

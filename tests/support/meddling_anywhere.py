@@ -1,4 +1,4 @@
-"""Meddling that fits any network: writes into its weights, and stateful code in the place of a function that it calls.
+"""Changes that apply to any network: writes to its weights, and stateful replacements of functions that it calls.
 
 Each change is a context manager, given the network and an amount.
 """
@@ -20,12 +20,12 @@ _SCRIPTED = torch.jit.CompilationUnit("def share(heads: int) -> float:\n    retu
 
 
 def layers(network, ndim):
-    """Those whose weight has one of these numbers of axes."""
+    """Returns the layers whose weight has a number of dimensions in `ndim`."""
     return [layer for layer in network.modules() if getattr(layer._parameters.get("weight"), "ndim", 0) in ndim]
 
 
 def _in_use(layer):
-    """Under dynamic VRAM, a layer computes with a copy of its weight."""
+    """Returns the weight that the layer computes with, which under dynamic VRAM is a copy."""
     import comfy.model_management as manager
     import comfy.ops
 
@@ -51,7 +51,7 @@ def written(chosen, write):
 
 @contextmanager
 def flipped_or_doubled(network, amount):
-    """Both are exact and undo themselves, so two such writes may end in any order."""
+    """Negates or doubles weights. Both are exactly reversible, so two such writes can be undone in any order."""
     weights, factor = list(map(_in_use, layers(network, (2, 4, 5)))), -1.0 if amount < 0 else 2.0
     torch._foreach_mul_(weights[::3], factor)
     try:
@@ -70,7 +70,7 @@ def scaled_norms(network, amount):
 
 @contextmanager
 def replaced_norms(network, amount):
-    """The old weights stay alive."""
+    """Replaces the norms' weights with new parameters, and keeps the old ones alive."""
     with ExitStack() as undo:
         for norm in layers(network, (1,)):
             undo.enter_context(
@@ -99,7 +99,7 @@ def one_value_in_each_layer(network, amount):
 
 @contextmanager
 def hooks_that_know_their_network(network, amount):
-    """As in block-swap packs. `NETWORKS` lets a test see that the network is freed all the same."""
+    """Adds hooks that refer to the network, as block-swap packs do. `NETWORKS` shows whether it is still freed."""
     NETWORKS.add(network)
     with ExitStack() as hooks:
         for layer in layers(network, (2, 4, 5))[::4]:
@@ -115,7 +115,7 @@ def a_closure_over_the_network(network, amount):
 
 @contextmanager
 def interruptions():
-    """A sampling profiler's timer, whose handler also drops objects with finalizers. All of them call torch."""
+    """Runs a profiling timer whose handler also drops objects with finalizers. The finalizers call torch."""
 
     class Finalized:
         def __del__(self):
@@ -144,7 +144,7 @@ def a_merged_lora(network, amount):
 
 @contextmanager
 def hooks_that_write(network, amount):
-    """The weights are as they were whenever no hooked module is running."""
+    """Adds hooks that change a block's weights before its forward and restore them afterwards."""
     with ExitStack() as hooks, ExitStack() as undo:
         for block in (each for each in network.modules() if type(each).__name__.endswith("Block")):
             if not any(type(inner).__name__.endswith("Block") for inner in list(block.modules())[1:]):
@@ -167,7 +167,7 @@ def a_counting_activation(network, amount):
 
 @contextmanager
 def _attention(change):
-    """Each of ComfyUI's models has its own name for the function."""
+    """Replaces the attention function in each of ComfyUI's model modules, since each imports its own reference."""
     from comfy.ldm.modules.attention import optimized_attention as stock
 
     def attention(q, k, v, heads, *args, **kwargs):

@@ -1,4 +1,4 @@
-"""What other packs do with the objects that loaders hand on: save and wrap their methods, mark them, edit them."""
+"""What other packs do with the objects that loaders return: save and wrap their methods, mark them, edit them."""
 
 import copy
 from types import MethodType
@@ -26,7 +26,7 @@ def load(name=FIRST):
 
 
 def pack_node(gives, optional=None, hidden=None, members=None, **required):
-    """A node of another pack, with sockets of these types. It notes each of its calls."""
+    """Decorates a function as another pack's node with these socket types. The node logs each of its calls."""
 
     def register(function):
         def run(self, **inputs):
@@ -120,7 +120,7 @@ def decoded_wrapped(vae, samples, kind, amount):
 
 @pack_node(("PIPE", "MODEL", "VAE", "CONTROL_NET"), file="STRING")
 def marking_loader(file):
-    """Its models have attributes of the pack's own, and are both outputs and in a pipe that is no plain container."""
+    """A loader that sets custom attributes on its models, and returns them both directly and in a pipe object."""
     import nodes
 
     model, _, vae = load(file)
@@ -166,7 +166,7 @@ LOOKS = {
     look.__name__[1:]: look
     for look in (_reads_an_attribute, _edits_in_place, _looks_at_every_object, _follows_its_links)
 }
-"""Ways in which a node depends on the very objects and links that the loader gave. Each changes the picture."""
+"""Ways in which a node depends on the identity of the loader's objects and links. Each changes the picture."""
 
 
 @pack_node(
@@ -186,5 +186,5 @@ MARKED = marking_loader(file=FIRST)
 
 
 def looking(kind):
-    """A step in the chain of `MARKED`'s model."""
+    """Returns a step for the chain of `MARKED`'s model."""
     return lambda model: _looking(kind=kind, pipe=MARKED[0], model=model, vae=MARKED[2], control_net=MARKED[3])

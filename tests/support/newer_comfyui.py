@@ -12,7 +12,7 @@ from .workflows import checkpoint, custom_node
 
 @functools.cache
 def core():
-    """Its file name lies in ComfyUI's folder, so it is trusted."""
+    """Loads `newer_core.py` under a file name inside ComfyUI's folder, so that it is trusted."""
     import comfy.ops
 
     source, module = Path(__file__).with_name("look_alikes") / "newer_core.py", ModuleType("newer_core")
@@ -53,5 +53,5 @@ def _with_network(model, passes, fused, taus):
 
 
 def newer_model(passes="closure", *, fused=False, taus=""):
-    """`taus` are the settings of the attention that the checkpoint chooses for its first blocks."""
+    """Loads a model with the newer idioms. `taus` set the attention that the checkpoint picks for its first blocks."""
     return _with_network(checkpoint(), passes, fused, taus)

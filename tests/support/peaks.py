@@ -1,4 +1,4 @@
-"""Measures the most memory that tensors take during a call."""
+"""Measures peak tensor memory during a call."""
 
 from contextlib import contextmanager
 from itertools import accumulate
@@ -9,7 +9,7 @@ from torch.profiler import ProfilerActivity, profile
 
 @contextmanager
 def peak_into(peaks):
-    """Appends the peak of what is allocated inside it, in bytes, on the GPU if there is one."""
+    """Appends to `peaks` the peak bytes allocated inside the context, on the GPU if there is one."""
     if torch.cuda.is_available():
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()

@@ -11,7 +11,7 @@ import torch
 from .workflows import CUSTOM_NODES, OURS, in_fp32, to_prompt
 
 CALLS = []
-"""Test patches note each of their calls here."""
+"""The log to which test patches append each of their calls."""
 
 _ROUNDING = {torch.float32: 1e-4, torch.float16: 2e-2, torch.bfloat16: 8e-2}
 _MODELS = {
@@ -37,7 +37,7 @@ def unet_dtype():
 
 
 def vae_dtype():
-    """For a decoded picture, which has been through the UNet too."""
+    """Returns the less precise of the VAE's and the UNet's dtypes, since a decoded picture has passed through both."""
     import comfy.model_management as manager
 
     own = manager.vae_dtype(manager.vae_device(), [torch.bfloat16, torch.float32])
@@ -51,7 +51,7 @@ def has_dynamic_vram():
 
 
 def tolerance(dtype):
-    """How far rounding alone takes a result that was computed in `dtype`."""
+    """Returns the relative error that rounding alone can cause in a result computed in `dtype`."""
     return max(_ROUNDING[dtype], 5e-4 if torch.cuda.is_available() else 0)
 
 
@@ -81,7 +81,7 @@ def loading_in_fp32(prompt):
 
 @dataclass
 class Run:
-    """Holds no model."""
+    """The results of one queue. It holds no reference to a model."""
 
     value: torch.Tensor
     reports: list
@@ -115,7 +115,7 @@ class Run:
 class Rig:
     def __init__(self, comfyui, engine):
         self.comfyui, self.engine = comfyui, engine
-        self._tag = "-" + uuid.uuid4().hex[:6]  # Each test has nodes of its own, which have said nothing yet.
+        self._tag = "-" + uuid.uuid4().hex[:6]  # Fresh node ids, so that no test inherits a status.
 
     def require(self, class_type):
         import nodes
@@ -128,7 +128,7 @@ class Rig:
         return self._run(*self._prompt(workflow, self.engine))
 
     def stock(self, workflow, *, fresh=False):
-        """Remembered between tests, unless it is `fresh`."""
+        """Runs `workflow` without our nodes. The result is cached between tests, unless `fresh` is set."""
         prompt, output = self._prompt(workflow, None)
         if fresh:
             return self._run(prompt, output)

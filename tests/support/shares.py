@@ -4,7 +4,7 @@ from dataclasses import replace
 
 
 def of_its_blocks(report):
-    """The report as if the model had no layers outside its blocks."""
+    """Returns the report as if the model had no layers outside its blocks."""
     work = {
         method: tuple(layer for layer in layers if not layer[0].startswith("outside "))
         for method, layers in report.work.items()

@@ -1,4 +1,4 @@
-"""Nodes that do what other packs do to a model. Their patches note each call, to be compared with stock's."""
+"""Nodes that do what other packs do to a model. Their patches log each call, to be compared with stock's."""
 
 import numpy as np
 import torch
@@ -10,7 +10,7 @@ _PER_RUN = ("uuids", "wrappers", "callbacks", "patches", "patches_replace")
 
 
 def note(name, options, *tensors):
-    """Everything that a patch can see but the activations' values."""
+    """Logs everything that a patch can see, except the activations' values."""
     seen = {key: _plain(key, value) for key, value in options.items() if key != "prefetch_dynamic_vbars"}
     CALLS.append((name, seen, [(type(t), t.shape, t.dtype, t.device, t.is_contiguous()) for t in tensors]))
 
@@ -28,7 +28,7 @@ def attention(q, k, v, options):
 
 
 def _reads_sigma(model, amount):
-    """Like IPAdapter: on every cross-attention, for a range of sigmas, and by cond or uncond."""
+    """Imitates IPAdapter: patches every cross-attention, for a range of sigmas, and by cond or uncond."""
 
     def patch(q, k, v, options):
         note("attn2", options, q, k, v)
@@ -77,14 +77,14 @@ def _draws_noise(model, amount):
 def _edits_in_place(model, amount):
     def patch(q, k, v, options):
         note("attn1", options, q, k, v)
-        k[:, ::2] *= 1 - amount  # It is also q and v.
+        k[:, ::2] *= 1 - amount  # q and v are the same tensor.
         return q, k, v
 
     model.set_model_attn1_patch(patch)
 
 
 def _changes_shapes(model, amount):
-    """Like reference-only control, which lengthens keys and values, here from the second step on."""
+    """Lengthens the keys and values from the second step on, like reference-only control."""
 
     def patch(q, k, v, options):
         note("attn1", options, q, k, v)
@@ -121,7 +121,7 @@ def _overrides_attention(model, amount):
 
 
 def _views_between_blocks(model, amount):
-    """`view` fails on any layout but stock's."""
+    """Calls `view` between blocks, which fails on any layout but stock's."""
 
     def shifted(h):
         return (h.view(len(h), -1) + 0.2 * amount * h.view(len(h), -1).roll(1, 1)).view(h.shape)
@@ -203,12 +203,12 @@ def _patched(model, kind, amount):
 
 
 def foreign(kind, amount=1.0):
-    """A step in a model's chain."""
+    """Returns a step for a model's chain that adds the patch `kind`."""
     return lambda model: _patched(model, kind, amount)
 
 
 def during_runs(model, change):
-    """A clone whose UNet is changed while it samples. `change(unet)` is a context manager."""
+    """Returns a clone whose UNet is changed while it samples. `change(unet)` is a context manager."""
 
     def sample(executor, guider, *args, **kwargs):
         with change(guider.inner_model.diffusion_model):
@@ -221,5 +221,5 @@ def during_runs(model, change):
 
 @custom_node
 def resident(model):
-    """Takes stock out of dynamic VRAM too, under which a layer's weight and torch's own forward are not used."""
+    """Disables dynamic VRAM for the model, also in stock, since it bypasses a layer's weight and torch's forward."""
     return model.clone(disable_dynamic=True) if hasattr(model, "is_dynamic") else model

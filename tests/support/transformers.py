@@ -10,11 +10,11 @@ from .adapters import draw
 from .workflows import custom_node, node, patch, picture
 
 IN_FP32 = patch("ModelComputeDtype", dtype="fp32")
-"""On a GPU these models compute in bf16, whose rounding would hide a dropped change."""
+"""Forces fp32. On a GPU these models compute in bf16, whose rounding would hide a dropped change."""
 
 
 def load_with_layers(file, layers):
-    """As GGUF's loader does, it builds the model from these classes in place of ComfyUI's of the same names."""
+    """Builds the model from `layers` in place of ComfyUI's classes of the same names, as GGUF's loader does."""
     import comfy.ops
     import comfy.sd
     import folder_paths
@@ -26,7 +26,7 @@ def load_with_layers(file, layers):
 
 @custom_node
 def prompt_for(family, words="a house", masked=0, reference=0, method="index"):
-    """It has a token for each letter. The last `masked` ones are masked, and a `reference` latent has that size."""
+    """Returns conditioning with one token per letter. The last `masked` are masked; `reference` is a latent's size."""
     extras = {}
     if masked:
         extras["attention_mask"] = (torch.arange(len(words)) < len(words) - masked).long()[None]

@@ -9,7 +9,7 @@ OURS = {
     "VaeSpeedup": "vae",
     "UpscaleModelSpeedup": "upscale_model",
 }
-"""Our nodes, with the input that stock passes straight through."""
+"""Maps each of our nodes to the input that is passed straight through in a stock run."""
 
 CUSTOM_NODES = {}
 
@@ -62,7 +62,7 @@ result = custom_node(_result, is_output=True)
 
 
 def in_fp32(workflow):
-    """The same workflow with every UNet computing in fp32."""
+    """Returns the workflow with every UNet computing in fp32."""
     if not isinstance(workflow, Link):
         return workflow
     if workflow.class_type in ("CheckpointLoaderSimple", "UNETLoader") and workflow.slot == 0:
@@ -71,7 +71,7 @@ def in_fp32(workflow):
 
 
 def to_prompt(output, schemas, engine, tag=""):
-    """The API form. With no `engine` our nodes are left out; otherwise their ids end in `tag`."""
+    """Returns the API-format prompt. Without an `engine` our nodes are left out; otherwise their ids end in `tag`."""
     prompt, ids = {}, {}
 
     def wire(link):
@@ -104,7 +104,7 @@ def _defaults(schema):
 
 
 def patch(class_type, /, **inputs):
-    """A step in a model's chain."""
+    """Returns a step for a model's chain that applies the node `class_type`."""
     return lambda model: Link(class_type, {"model": model, **inputs})
 
 
@@ -141,7 +141,7 @@ def fast_net(name="tiny_controlnet"):
 
 
 def control(net=None, hint=None, **widgets):
-    """A step in the chain of the two conditionings."""
+    """Returns a step that applies a ControlNet to the positive and negative conditioning."""
 
     def apply(positive, negative):
         applied = node.ControlNetApplyAdvanced(
@@ -171,7 +171,7 @@ def picture(
     latent=None,
     **sampler,
 ):
-    """A latent from three steps, at 40, 60 and 80 percent of the schedule, where each one weighs about the same."""
+    """Samples a latent in three steps, at 40, 60 and 80 percent of the schedule, where each has a similar effect."""
     positive, negative = (text(cond, family) if isinstance(cond, str) else cond for cond in (positive, negative))
     for apply in controls:
         positive, negative = apply(positive, negative)

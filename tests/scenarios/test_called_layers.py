@@ -1,4 +1,4 @@
-"""A layer that cannot be read is called. It is captured only while it is trusted and its weights stay in place."""
+"""Layers whose weights a graph cannot read are called, and captured only while trusted and at fixed addresses."""
 
 from collections import Counter
 from contextlib import contextmanager
@@ -29,7 +29,7 @@ def flux(*chain, **rest):
 
 @pytest.fixture
 def events(monkeypatch):
-    """Takes every linear layer for a quantised one, counts captures and replays, and lists each call's placement."""
+    """Treats every linear layer as quantised, counts captures and replays, and lists each call's placement."""
     for module in (layers, dynamic_weights):
         monkeypatch.setattr(module, "is_quantized", lambda layer: hasattr(layer, "in_features"))
     counts, held = Counter(), LiveLayers.pinned
@@ -55,7 +55,7 @@ def events(monkeypatch):
 @pytest.mark.gpu
 @pytest.mark.parametrize("form", ["", "_int8", "_fp8"])
 @pytest.mark.parametrize("chain", [[], [resident]], ids=["default", "resident"])
-def test_products_run_inside_captures_and_give_the_same_bits(rig, events, form, chain):
+def test_gemms_run_inside_captures_and_give_the_same_bits(rig, events, form, chain):
     if form and rig.comfyui.version == "0.3.75":
         pytest.skip("needs comfy-kitchen")
     plain, patched = (flux(*chain, *more, model=transformer("flux" + form)) for more in ([], [LORA]))
@@ -63,14 +63,14 @@ def test_products_run_inside_captures_and_give_the_same_bits(rig, events, form, 
     assert torch.equal(first.value, again.value) and not again.unet.notes
     events.clear()
     rig.ours(plain)
-    # At each load, dynamic VRAM may move the weights under 16 KiB, and a tiny model has such products.
+    # At each load, dynamic VRAM may move the weights under 16 KiB, and a tiny model has GEMMs that small.
     assert events["capture_begin"] <= (BLOCKS if has_dynamic_vram() and not chain else 0)
-    assert events["replay"] == BLOCKS * STEPS - 2 * events["capture_begin"]  # A capture follows two calls by hand.
+    assert events["replay"] == BLOCKS * STEPS - 2 * events["capture_begin"]  # Two eager calls precede a capture.
 
 
 @pytest.mark.gpu
-def test_no_capture_is_older_than_the_last_first_run_of_a_size_on_its_stream(rig, events, monkeypatch):
-    """comfy-kitchen allocates scratch memory for a stream at such a run, and frees what it had."""
+def test_no_capture_from_before_the_latest_warm_up_is_replayed(rig, events, monkeypatch):
+    """comfy-kitchen may reallocate a stream's scratch memory when it first runs a size on that stream."""
     seen, run, begin, replay = (
         [],
         CalledLayersBoundGraph._run,
@@ -182,7 +182,7 @@ def run_with_graphs_switched_off(rig, monkeypatch):
     return rig.follows(flux(), flux(LORA))[1]
 
 
-def test_with_graphs_switched_off_no_layer_is_held_for_a_capture(rig, events, monkeypatch):
+def test_with_graphs_switched_off_no_layer_is_pinned_for_a_capture(rig, events, monkeypatch):
     run = run_with_graphs_switched_off(rig, monkeypatch)
     assert run.unet.replays and "CUDA graphs are switched off" in run.unet.line()
     assert not events.placements
@@ -217,13 +217,13 @@ def test_another_packs_layers_run_once_a_call_and_the_rest_is_fused(rig, compile
     model = with_own_layers(rig.comfyui.stand_in(f"tiny_{family}.safetensors").name, kinds)
     workflows = [drawn_by(family, IN_FP32, FAST, model=model, size=size) for size in ((64, 64), (96, 64), (64, 96))]
     first, _, last = rig.follows(*workflows, baseline=drawn_by(family, IN_FP32))
-    assert first.calls and "Linear" in first.unet.opaque and first.unet.opaque_packs == {"test_live_layers.py"}
+    assert first.calls and "Linear" in first.unet.opaque and first.unet.opaque_packs == {"test_called_layers.py"}
     assert compiled["attention"] and compiled["modulate"] and not (compiled["linear"] or last.recordings)
     assert "in layers that run as they are" in first.unet.share()
 
 
 @pytest.mark.parametrize("kinds", ["Linear", "LayerNorm"])
-def test_another_packs_matrices_are_left_to_stock_where_the_gpu_would_wait(rig, monkeypatch, kinds):
+def test_another_packs_linear_layers_are_left_to_stock_when_cpu_bound(rig, monkeypatch, kinds):
     monkeypatch.setattr(pace, "effective_sms", lambda device: 1)
     monkeypatch.setattr(pace, "_LAYER_FLOPS", 1e6)
     model = with_own_layers(rig.comfyui.stand_in("tiny_flux.safetensors").name, kinds)
