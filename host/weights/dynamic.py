@@ -77,7 +77,7 @@ class DynamicLayers(WeightSource):
         return _NOT_RESIDENT if slot[1] in ("weight", "bias") and "_v" in vars(slot[0]) else own
 
     def pin(self, layer: Any, stack: ExitStack) -> list[Any] | None:
-        """Returns tensors at stable addresses. Small weights move at every load, so they get buffers of ours."""
+        """Pins the pages as the layer itself does, so that ComfyUI evicts and streams as it would without us."""
         if "_v" not in vars(layer):
             return super().pin(layer, stack)
         from comfy_aimdo import model_vbar

@@ -83,7 +83,7 @@ def test_ram_that_comfyui_takes_back_is_filled_again(rig, weights, form):
 
 
 def test_without_free_ram_the_lora_is_merged_on_every_call_and_the_status_says_so(rig, weights, form, monkeypatch):
-    monkeypatch.setattr(premerged, "_RAM_LEFT_FREE", 1 << 60)
+    monkeypatch.setattr(premerged, "_MIN_FREE_RAM", 1 << 60)
     _, _, stock = observed(weights, lambda: rig.stock(flux(form, 2.0), fresh=True))
     run, merges, bits = observed(weights, lambda: rig.ours(flux(form, 2.0)))
     assert bits == stock and max(merges.values()) >= STEPS and premerged.NO_RAM in run.unet.notes
