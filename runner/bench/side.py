@@ -31,8 +31,9 @@ def shrink_for(checkpoint: str) -> int:
 def measure(comfyui: Headless, named: str | None, *, ours: bool) -> Side:
     import folder_paths
 
-    from . import checkpoint, lora, machine
+    from . import checkpoint, flux, lora, machine
 
+    comfyui.add_nodes({"SeededFlux": flux.SeededFlux})
     facts = {"ComfyUI": comfyui.version, **machine.facts()}
     name = checkpoint.choose(named, on_gpu=facts["GPU"] is not None)
     (loras := comfyui.temp / "loras").mkdir(exist_ok=True)
@@ -44,15 +45,8 @@ def measure(comfyui: Headless, named: str | None, *, ours: bool) -> Side:
         nodes = prompt(queue, Files(name, lora=_LORA), seed, ours=ours, shrink=shrink_for(name))
         timings.append(time_queue(comfyui, nodes))
         log.info("%s, %s: %.1f s", "onediff-comfy" if ours else "Stock", queue.title, timings[-1].seconds)
-    transformer = _time_transformer(comfyui, "tiny" if shrink_for(name) > 1 else "full", ours)
+    comfyui.free_memory()
+    transformer = time_queue(comfyui, flux.prompt("tiny" if shrink_for(name) > 1 else "full", ours=ours))
     if ours and facts["GPU"]:  # Read the choice last, so that autotuning counts towards the first prompt.
         facts["Kernel choice"] = machine.kernel_choice()
     return Side(facts, name, timings, transformer)
-
-
-def _time_transformer(comfyui: Headless, size: str, ours: bool) -> Timing:
-    from . import flux
-
-    comfyui.free_memory()
-    comfyui.add_nodes({"SeededFlux": flux.SeededFlux})
-    return time_queue(comfyui, flux.prompt(size, ours=ours))

@@ -26,7 +26,7 @@ def write_gguf(
     path: Path, architecture: str, shapes: Mapping[str, tuple[int, ...]], type_of: Callable[[str], str]
 ) -> None:
     """Writes the file. `type_of` gives each matrix's type; one that does not divide into whole blocks is F16."""
-    from .weights import _draw  # This import needs a running ComfyUI.
+    from .weights import draw  # This import needs a running ComfyUI.
 
     writer, generator = (
         gguf.GGUFWriter(path, architecture),
@@ -40,7 +40,7 @@ def write_gguf(
         if kind.name in _SCALES:
             data = random_blocks(kind.name, math.prod(shape) // values, math.prod(shape[1:]) ** -0.5, generator)
         else:
-            data = gguf.quants.quantize(_draw(name, shape, generator).reshape(-1, *shape[-1:]).numpy(), kind)
+            data = gguf.quants.quantize(draw(name, shape, generator).reshape(-1, *shape[-1:]).numpy(), kind)
         writer.add_tensor(name, data, raw_dtype=kind)
         writer.add_array(f"comfy.gguf.orig_shape.{name}", list(shape or [1]))
     writer.write_header_to_file()
