@@ -5,8 +5,8 @@ from collections import Counter
 import pytest
 import torch
 
-from onediff_comfy.engines.cuda import choice
-from onediff_comfy.engines.cuda.passes import two_level, writes
+from onediff_comfy.engines.cuda import choice, engine
+from onediff_comfy.engines.cuda.passes import two_level
 from onediff_comfy.graph.effects import name_of
 from support.workflows import FAST, control, lora, picture, sag
 
@@ -17,9 +17,9 @@ def operations(monkeypatch):
     if not torch.cuda.is_available():
         monkeypatch.setattr(two_level, "HALF", (torch.float32,))
         monkeypatch.setattr(two_level, "RUN", 16)
-    counts, last_pass = Counter(), writes.chain_writes
+    counts, last_pass = Counter(), engine.finish
     monkeypatch.setattr(
-        writes, "chain_writes", lambda graph: counts.update(name_of(n.target) for n in graph.nodes) or last_pass(graph)
+        engine, "finish", lambda graph: counts.update(name_of(n.target) for n in graph.nodes) or last_pass(graph)
     )
     return counts
 

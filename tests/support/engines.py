@@ -5,6 +5,7 @@ import torch
 
 from onediff_comfy.engines.cuda import choice
 from onediff_comfy.engines.cuda.engine import CudaEngine
+from onediff_comfy.engines.cuda.kernels import launch
 from onediff_comfy.engines.cuda.tunables import CHAIN
 
 
@@ -32,7 +33,8 @@ class CudaEngineOnCpu(CudaEngine):
 
     def _prefers_ours(self, shape):
         """Also prefers our fp32 convolution chains outside pytest, as in the coverage run."""
-        return (shape.tunable is CHAIN and choice._timings is not timings) or super()._prefers_ours(shape)
+        is_chain = shape.tunable is CHAIN and launch.allows_tf32()
+        return (is_chain and choice._timings is not timings) or super()._prefers_ours(shape)
 
     def kernels(self):
         return {}

@@ -7,6 +7,7 @@ from types import FunctionType, ModuleType
 
 import torch
 
+from .third_party import resident
 from .workflows import checkpoint, custom_node
 
 
@@ -40,7 +41,10 @@ def install(monkeypatch):
 
 @custom_node
 def _with_network(model, passes, fused, taus):
-    network, generator = core().Network(passes, fused), torch.Generator().manual_seed(0)
+    from onediff_comfy.runner.standins.weights import eager_layers
+
+    with eager_layers():
+        network, generator = core().Network(passes, fused), torch.Generator().manual_seed(0)
     for name, weight in network.named_parameters():
         weight.data = torch.randn(weight.shape, generator=generator) * weight.shape[-1] ** -0.5
         weight.data += "norm" in name and name.endswith("weight")
@@ -54,4 +58,4 @@ def _with_network(model, passes, fused, taus):
 
 def newer_model(passes="closure", *, fused=False, taus=""):
     """`taus` are the settings of the attention that the checkpoint chooses for its first blocks."""
-    return _with_network(checkpoint(), passes, fused, taus)
+    return _with_network(resident(checkpoint()), passes, fused, taus)

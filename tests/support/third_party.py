@@ -222,4 +222,7 @@ def during_runs(model, change):
 @custom_node
 def resident(model):
     """Takes stock out of dynamic VRAM too, under which a layer's weight and torch's own forward are not used."""
-    return model.clone(disable_dynamic=True) if hasattr(model, "is_dynamic") else model
+    from onediff_comfy.runner.standins.weights import eager_layers
+
+    with eager_layers():  # A lazy layer would keep the file's dtype, and outside dynamic VRAM nothing casts it.
+        return model.clone(disable_dynamic=True) if hasattr(model, "is_dynamic") else model

@@ -123,7 +123,7 @@ runpy.run_path("../__main__.py")["import_clone"]()
 from onediff_comfy.engines.cuda.kernels import KERNELS
 from support import blocks, engines, launches
 
-patch = pytest.MonkeyPatch()
+patch, torch.backends.cudnn.allow_tf32 = pytest.MonkeyPatch(), False
 launches.imitate(patch, 86)
 launched, engine = launches.without_a_driver(patch), engines.CudaEngineOnCpu()
 engine.kernels = lambda: KERNELS
@@ -134,10 +134,7 @@ print(sys.modules["triton"], block.report.recordings, block.report.notes, *sorte
 """
     environment, tests = os.environ | {"PYTHONPATH": without(tmp_path, "triton")}, Path(__file__).parents[2]
     done = subprocess.run([sys.executable, "-c", code], cwd=tests, env=environment, capture_output=True, text=True)
-    kernels = (
-        "add_bias dense_convolve group_affine group_apply group_moments planes_to_half planes_to_half prepare_layer"
-    )
-    assert done.stdout == f"None 1 set() {kernels}\n", done.stderr
+    assert done.stdout == "None 1 set() add_bias group_affine group_apply group_moments\n", done.stderr
 
 
 def test_a_failed_kernel_falls_back_for_that_operation_alone(engine, monkeypatch):
