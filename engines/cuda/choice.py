@@ -43,7 +43,7 @@ class Choices:
 
     def winner(self, shape: ShapeClass) -> str:
         """Returns the chosen candidate's name, or `TORCH`. Autotunes on a miss, but never during a capture."""
-        if shape.dtype == torch.float32 and not launch.allows_tf32():
+        if shape.tunable is CHAIN and not launch.allows_tf32():
             return TORCH
         if self.forced:
             return next(iter(shape.tunable.candidates)) if self.forced == "ours" else TORCH
