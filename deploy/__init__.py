@@ -1,1 +1,1 @@
-"""The deployable module: key, guard, cache and fallback."""
+"""Runs a model's blocks through an engine: cache keys, guards, recordings and the fallback to eager."""

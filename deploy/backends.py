@@ -25,9 +25,9 @@ from .report import Report
 log = logging.getLogger("onediff_comfy")
 
 ENGINES: dict[str, Engine] = {"oneflow": OneFlowEngine(), "cuda": CudaEngine()}
-"""In the order in which `auto` tries them."""
+"""The engines by name, in the order in which `auto` tries them."""
 _ONLY_MEASURED_ON = {"oneflow": "cpu"}
-"""On any other kind of device, such an engine runs only if it is named."""
+"""The only device type on which `auto` picks each of these engines. Elsewhere the user has to name it."""
 
 
 class NoEngine(RuntimeError):
@@ -41,7 +41,10 @@ def candidates(name: str) -> list[str]:
 
 
 def choose(name: str, device: torch.device, dtype: torch.dtype) -> Engine:
-    """Raises `NoEngine` if a named engine is not for this device or type, and `Fallback` if stock code has to run."""
+    """Returns the engine to use for this device and dtype.
+
+    Raises `NoEngine` if a named engine does not support them, and `Fallback` if stock code has to run.
+    """
     causes, summary = [], ""
     for candidate in candidates(name):
         if name == "auto" and _ONLY_MEASURED_ON.get(candidate, device.type) != device.type:
@@ -57,7 +60,10 @@ def choose(name: str, device: torch.device, dtype: torch.dtype) -> Engine:
 
 
 class Standalone:
-    """A model outside ComfyUI. Its engine is chosen at each call, since it may have moved, and it warns in the log."""
+    """Runs a model outside ComfyUI, and logs its fallbacks as warnings.
+
+    The engine is chosen at each call, since the model may have moved.
+    """
 
     def __init__(self, name: str, engine: str, policy: Policy) -> None:
         self.context, self._wanted = Context(ENGINES["cuda"], policy, Report(name, engine)), engine
@@ -68,7 +74,7 @@ class Standalone:
         return report
 
     def call(self, sample: Any, deployed: Callable[[], Any], stock: Callable[[], Any], reason: Reason | None) -> Any:
-        """Calls `stock` if there is a `reason` to, or no engine for tensors like `sample`."""
+        """Calls `deployed`, or `stock` if a `reason` is given or no engine supports tensors like `sample`."""
         if is_under_compile():
             return stock()
         report = self.context.report
@@ -90,7 +96,7 @@ class Standalone:
 
 
 class DeployedModule(DeployableModule):
-    """Any torch module as one block."""
+    """Wraps any torch module and runs it as one block."""
 
     def __init__(self, module: nn.Module, engine: str) -> None:
         super().__init__()
@@ -108,7 +114,7 @@ class DeployedModule(DeployableModule):
         return self._standalone.call(sample, deployed, stock, check_gradients(self.module, (args, kwargs)))
 
     def __getattr__(self, name: str) -> Any:
-        """Callers read such things as `config` and `dtype` from the module that they passed in."""
+        """Forwards to the wrapped module, because callers read attributes such as `config` and `dtype`."""
         try:
             return super().__getattr__(name)
         except AttributeError:

@@ -1,4 +1,4 @@
-"""What the blocks of one model share."""
+"""The settings and the state that all blocks of one model share."""
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable
@@ -19,14 +19,14 @@ from .weights.source import WeightSource
 
 @dataclass(frozen=True)
 class Policy:
-    """What the host knows about its models."""
+    """The host's settings and callbacks for one kind of model."""
 
     trust: Trust = field(default_factory=lambda: Trust(everything=True))
     call: Callable[[nn.Module, tuple[Any, ...], dict[str, Any]], Call] = Call
     poll: Callable[[], None] = lambda: None
-    """Runs before each block, never inside a capture. It raises to cancel."""
+    """A callback that runs before each block, never inside a capture. It raises to cancel the run."""
     cancellations: tuple[type[BaseException], ...] = ()
-    """What `poll` raises. A live layer may raise it too, in the middle of a replay."""
+    """The exceptions that `poll` raises. A called layer may raise them too, in the middle of a replay."""
     on_build: Callable[[Report], None] = lambda report: None
     channels_last: bool = False
     """Whether the code between blocks accepts channels-last tensors."""
@@ -34,25 +34,25 @@ class Policy:
     is_part: Callable[[nn.Module], bool] = lambda module: False
     """Whether a module inside a block is worth a graph of its own when that block falls back."""
     check_modules: Callable[[Iterable[nn.Module]], Reason | None] = lambda modules: None
-    """Why a block with these modules must not be recorded. It may look at their attributes alone."""
+    """Returns why a block with these modules must not be recorded, or None. It may read only their attributes."""
     any_size: bool = False
-    """Whether the blocks' code may be shown symbolic sizes. It must be able to start again."""
+    """Whether the blocks may be recorded with symbolic sizes, which requires that their code can be restarted."""
     ignores_training: Callable[[nn.Module], bool] = lambda module: False
     """Whether a module computes the same whatever its `training` flag says."""
     loader_state: frozenset[str] = frozenset()
     """The attributes in which a loader keeps its own records on the modules. They do not change a result."""
     is_repeated: bool = True
-    """Whether a run calls each block so often that a capture pays."""
+    """Whether a run calls each block often enough to amortise a CUDA graph capture."""
     calls_layers: bool = False
-    """Whether a layer that cannot be read is called, as `live.py` describes. Otherwise its block falls back."""
+    """Whether a layer that cannot be read is called (see `weights/layer_modes.py`). Otherwise its block falls back."""
     is_quantized: Callable[[nn.Module], bool] = lambda layer: False
-    """Whether a layer computes in a way of its own, although its weights are plain tensors."""
+    """Whether a layer has its own quantised arithmetic, although its weights are plain tensors."""
     layer_functions: Callable[[], Iterable[tuple[object, str]]] = lambda: ()
-    """The functions that take a layer first and may use its weights without calling it, as owners and names."""
+    """Returns (owner, name) for each function that takes a layer first and may use its weights without calling it."""
     functions_of: Callable[[nn.Module], Iterable[Callable[..., Any]]] = lambda layer: ()
-    """What a layer calls on a loader's behalf, such as the patches of its weights."""
+    """Returns the functions that a layer calls on a loader's behalf, such as weight patches."""
     loader_code: Callable[[nn.Module], Iterable[Callable[..., Any]]] = lambda layer: ()
-    """Functions that the loader runs when a called layer fetches its weights. Packs may replace them."""
+    """Returns the functions that the loader runs when a called layer fetches its weights. Packs may replace them."""
     critical_section: Callable[[], CriticalSection] = CriticalSection
     weight_dicts: tuple[str, ...] = ()
     """The attributes in which a module may keep a dict of further weights."""
@@ -60,11 +60,13 @@ class Policy:
 
 @dataclass
 class Context:
+    """The mutable state that all blocks of one model share on one engine."""
+
     engine: Engine
     policy: Policy
     report: Report
     version: Hashable = None
-    """Changes with each run and each load of the weights. Without one, no copy of a weight is kept."""
+    """A token that changes with each run and each load of the weights. If it is None, no weight copies are kept."""
     source: WeightSource = field(default_factory=WeightSource)
     copies: Copies = field(default_factory=Copies)
     stateful: set[type] = field(default_factory=set)
@@ -73,9 +75,9 @@ class Context:
     """By block class and path, the layers that are passed to a called layer, and so are called themselves."""
     recorded: Counter[Hashable] = field(default_factory=Counter)
     """How often each structure has been recorded for the present version."""
-    gainless: set[Hashable] = field(default_factory=set)
-    """The structures whose recording did not pay."""
+    unprofitable: set[Hashable] = field(default_factory=set)
+    """The block structures whose recording would neither fuse anything nor save launches."""
     resets: int = 0
-    """How often a block has dropped its replays, which a full graph calls."""
+    """How often a block has dropped its replays. A change invalidates the full graphs, which call those replays."""
     on_replay: Callable[..., None] | None = None
-    """Receives each block's replay while a full graph is recorded."""
+    """A callback that receives each block's replay while a full graph is recorded."""

@@ -9,7 +9,7 @@ from .call import EDITS_ITS_ARGUMENTS, Call, OnBreak
 
 
 def keyed_state_or_plain_call(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
-    """Looks for a dict keyed by layers among the keyword arguments. An empty dict may become one."""
+    """Returns a `KeyedStateCall` if a keyword argument is a dict keyed by layers, or empty. Otherwise a `Call`."""
     for name, value in kwargs.items():
         if type(value) is dict and all(isinstance(key, nn.Module) for key in value):
             return KeyedStateCall(module, args, kwargs, name)
@@ -17,14 +17,14 @@ def keyed_state_or_plain_call(module: nn.Module, args: tuple[Any, ...], kwargs: 
 
 
 class _CopyingTable(dict[Any, Any]):
-    """An entry is often a view of a few frames, which would keep the whole activation alive."""
+    """A dict that clones stored tensors. An entry is often a view, which would keep a whole activation alive."""
 
     def __setitem__(self, key: Any, value: Any) -> None:
         super().__setitem__(key, value.clone() if isinstance(value, Tensor) else value)
 
 
 class KeyedStateCall(Call):
-    """The entries of the block's own layers are inputs and outputs of its recording, by their paths."""
+    """A call that makes the state entries of the block's layers inputs and outputs of its recording, keyed by path."""
 
     def __init__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], name: str) -> None:
         self._name, self._table, self._layers = name, kwargs[name], dict(module.named_modules())

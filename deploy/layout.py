@@ -14,6 +14,6 @@ def stock_layout(value: Any) -> Any:
 
 
 def stock_arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """A tensor that is passed twice stays one tensor."""
+    """Returns the arguments with channels-last tensors made contiguous. A tensor passed twice stays one tensor."""
     laid = {id(value): stock_layout(value) for value in (*args, *kwargs.values())}
     return tuple(laid[id(value)] for value in args), {name: laid[id(value)] for name, value in kwargs.items()}

@@ -1,4 +1,4 @@
-"""The two things that we take from onediff, where it is installed. The nodes work without it."""
+"""Imports onediff's `DeployableModule` and backend registry, if it is installed. The nodes work without it."""
 
 import logging
 from collections.abc import Callable

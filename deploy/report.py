@@ -1,4 +1,4 @@
-"""What ran in graphs and what did not, over one run of one model."""
+"""Reports what ran in graphs and what did not, over one run of one model."""
 
 import math
 import statistics
@@ -12,9 +12,9 @@ SLOWER_ON_CPU = "OneFlow on a CPU is slower than stock"
 OUTSIDE = "some of its layers lie outside its lists of blocks"
 
 Work = tuple[tuple[str, float], ...]
-"""The path of each layer, with its arithmetic in any one unit."""
+"""Pairs of a layer's path and its amount of arithmetic, all in the same arbitrary unit."""
 
-_MOST, _LITTLE = 0.9, 0.1
+_SPED_UP_SHARE, _PARTLY_SHARE = 0.9, 0.1
 """The shares of the arithmetic from which a model counts as sped up, and as partly sped up."""
 
 
@@ -25,7 +25,7 @@ class Verdict(Enum):
 
 
 def _outermost(paths: set[str]) -> set[str]:
-    """The layers inside a block that fell back do not count as blocks."""
+    """Returns the paths that lie under no other, so that layers inside a block that fell back are not counted."""
     return {path for path in paths if not any(path[:i] in paths for i, letter in enumerate(path) if letter == ".")}
 
 
@@ -36,14 +36,14 @@ class Report:
     recordings: int = 0
     """Blocks recorded and built during this run."""
     replays: int = 0
-    """Block calls that the engine answered."""
+    """Block calls that the engine replayed."""
     joined: int = 0
     """Calls of the model that ran as a full graph."""
     reused: int = 0
     """Calls of the model that DeepCache shortened with the features of an earlier call."""
     converted: set[str] = field(default_factory=set)
     opaque: set[str] = field(default_factory=set)
-    """Patches that ran as Python between graph pieces."""
+    """Patches that ran as Python between subgraphs."""
     notes: set[str] = field(default_factory=set)
     reasons: dict[Reason, set[str]] = field(default_factory=dict)
     """The blocks that ran on stock code, by reason."""
@@ -52,19 +52,19 @@ class Report:
     found: set[str] = field(default_factory=set, repr=False)
     """The paths of the redirected blocks. Those that the model never calls are no part of its work."""
     called: dict[str, list[str]] = field(default_factory=dict)
-    """For each of those, the layers inside it that ran their own code."""
+    """For each replayed block, the paths of the layers inside it that ran their own code."""
     device: str = ""
     title: str | None = None
-    """What the user is told the model is, if not `model`."""
+    """The model's name as shown to the user, if it differs from `model`."""
     calls: float = 0
     """Calls of the model. Only the ComfyUI nodes fill in this field and the ones below."""
     stock_calls: float = 0
-    """Those of them that ran wholly on stock code. A small tile counts as a part of one."""
+    """Model calls that ran wholly on stock code. A small tile counts as a fraction of a call."""
     graphs_are_off: bool = False
     opaque_packs: set[str] = field(default_factory=set)
     """The packs, or lone files, that the opaque patches come from."""
     work: dict[str, Work] = field(default_factory=dict, repr=False)
-    """For each method of the model that was called."""
+    """The arithmetic per layer, for each method of the model that was called."""
     build_seconds: float = 0
     """The time of the calls in which something was recorded or captured."""
     step_seconds: list[float] = field(default_factory=list)
@@ -111,12 +111,12 @@ class Report:
 
     @property
     def in_graphs(self) -> int:
-        """Blocks that never fell back."""
+        """The number of blocks that never fell back."""
         return len(_outermost(self.replayed.union(*self.reasons.values())).difference(*self.reasons.values()))
 
     @property
     def work_in_graphs(self) -> float | None:
-        """The share of the layers' arithmetic, from 0 to 1, or None if it is not known."""
+        """The share of the layers' arithmetic that ran in graphs, from 0 to 1, or None if it is unknown."""
         return self._share_of_work(dict.fromkeys(self.replayed, True))
 
     @property
@@ -127,25 +127,25 @@ class Report:
 
     @property
     def verdict(self) -> Verdict:
-        """It says how much of the model ran through us. Only a measurement against stock says how much faster."""
+        """A rating of how much of the model ran in graphs. Only a measurement against stock says how much faster."""
         share = self.work_in_graphs
-        if not self.replays or self.is_slower_than_stock or (share is not None and share < _LITTLE):
+        if not self.replays or self.is_slower_than_stock or (share is not None and share < _PARTLY_SHARE):
             return Verdict.NOT
         is_slowed = self.graphs_are_off or any(isinstance(note, Note) and note.costs_speed for note in self.notes)
-        is_whole = share is None or share - self.work_in_called_layers >= _MOST
+        is_whole = share is None or share - self.work_in_called_layers >= _SPED_UP_SHARE
         return Verdict.SPED_UP if is_whole and not (self.reasons or is_slowed) else Verdict.PARTLY
 
     def _share_of_work(self, counted: dict[str, bool]) -> float | None:
-        """A layer counts if the innermost reported module around it does, and never fell back."""
+        """Returns the share of work in layers whose innermost reported module is `counted` and never fell back."""
         fallen = set().union(*self.reasons.values())
-        verdicts = dict.fromkeys(self.found - self.replayed) | dict.fromkeys(self.replayed, False) | counted
-        verdicts |= dict.fromkeys(fallen, False)
+        is_counted = dict.fromkeys(self.found - self.replayed) | dict.fromkeys(self.replayed, False) | counted
+        is_counted |= dict.fromkeys(fallen, False)
         in_graphs = total = 0.0
         for path, amount in (layer for work in self.work.values() for layer in work):
-            while path and path not in verdicts:
+            while path and path not in is_counted:
                 path = path.rpartition(".")[0]
-            if (verdict := verdicts.get(path, False)) is not None:
-                in_graphs, total = in_graphs + amount * verdict, total + amount
+            if (counts := is_counted.get(path, False)) is not None:
+                in_graphs, total = in_graphs + amount * counts, total + amount
         if not (self.replays and total):
             return None if self.replays else 0.0
         return in_graphs / total * (1 - self.stock_calls / max(self.calls, 1))
@@ -156,15 +156,15 @@ class Report:
 
     @property
     def manner(self) -> str:
-        """How the replayed blocks ran."""
+        """The status line's phrase for how the replayed blocks ran."""
         return "without CUDA graphs" if self.graphs_are_off else "in graphs"
 
     def share(self) -> str:
-        """It rounds down, and never says 100% after a fallback."""
+        """Formats the share of work. It rounds down, and never says 100% after a fallback."""
         percent = min(math.floor(100 * (self.work_in_graphs or 0)), 99 if self.reasons else 100)
-        if own := math.ceil(100 * self.work_in_called_layers):
+        if called := math.ceil(100 * self.work_in_called_layers):
             fused = f"{percent}% of the work in fused blocks{', without CUDA graphs' * self.graphs_are_off}"
-            return f"{fused}, but {min(own, percent)}% in layers that run as they are"
+            return f"{fused}, but {min(called, percent)}% in layers that run as they are"
         if self.graphs_are_off:
             return f"{percent}% of the work replayed {self.manner}"
         return f"{percent}% of the work {self.manner if self.is_slower_than_stock else 'sped up'}"
@@ -194,7 +194,7 @@ class Report:
         if self.opaque:
             parts.append("run as Python: " + ", ".join(sorted(self.opaque)))
         parts += sorted(self.notes)
-        if self.replays and not (self.reasons or self.stock_calls) and (self.work_in_graphs or 1) < _MOST:
+        if self.replays and not (self.reasons or self.stock_calls) and (self.work_in_graphs or 1) < _SPED_UP_SHARE:
             parts.append(OUTSIDE)
         if self.is_slower_than_stock:
             parts.append(SLOWER_ON_CPU)

@@ -5,7 +5,7 @@ from typing import Any
 
 
 def subclass(kind: Any, members: dict[str, Any], *mixins: type) -> Any:
-    """It keeps the name and the module of `kind`, and equals `kind`, because callers test for exact classes."""
+    """Returns a subclass with the name and module of `kind`. It equals `kind`, since callers test for exact classes."""
     members = {"__module__": kind.__module__, "_passes_for": _passes_for(kind), **members}
     return _metaclass(kind.__class__)(kind.__name__, (*mixins, kind), members)
 

@@ -1,1 +1,1 @@
-"""Recording a block into fx graphs, and running and editing those graphs."""
+"""Records a block into fx graphs, and runs and edits those graphs."""

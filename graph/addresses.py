@@ -17,7 +17,7 @@ _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def storage_address(tensor: Tensor) -> int:
-    """A tensor and its views have the same one."""
+    """Returns the address of the tensor's storage, which all its views share."""
     return tensor.untyped_storage().data_ptr()
 
 
@@ -26,7 +26,7 @@ def bytes_at(device: torch.device, address: int, nbytes: int) -> Tensor:
 
 
 class Storages:
-    """Tells at once whether the memory of any of many tensors has been freed, without keeping it."""
+    """Weak references to many tensors' storages, with a constant-time check that none has been freed."""
 
     def __init__(self, tensors: Iterable[Tensor]) -> None:
         self._freed: list[object] = []
@@ -38,7 +38,7 @@ class Storages:
 
 
 class Mirror:
-    """Copies many small contiguous tensors in two launches. It keeps their memory."""
+    """Copies many small contiguous tensors in two kernel launches. It keeps their storages alive."""
 
     def __init__(self, originals: Sequence[Tensor], copies: Sequence[Tensor]) -> None:
         both, device = (*originals, *copies), originals[0].device
@@ -58,7 +58,7 @@ def _memory(device: torch.device, word: int) -> Tensor:
 
 
 def _words(tensors: Sequence[Tensor], word: int) -> Tensor:
-    """The indices into `_memory` of every word of these contiguous tensors."""
+    """Returns the indices into `_memory` of every word of these contiguous tensors."""
     table = torch.tensor([[(t.data_ptr() - _FIRST_ADDRESS) // word, t.nbytes // word] for t in tensors])
     total = int(table[:, 1].sum())
     starts, lengths = table.to(tensors[0].device, non_blocking=True).T

@@ -1,4 +1,4 @@
-"""The global functions that recorded code names. Packs replace them at any time, and a recording must notice."""
+"""Guards the global functions that recorded code refers to, since packs may replace them at any time."""
 
 import itertools
 import weakref
@@ -15,7 +15,10 @@ _ABSENT = object()
 
 
 class Bindings:
-    """Holds the functions weakly: recordings outlive their model, and a pack's replacement may be a closure over it."""
+    """A snapshot of global names and their values. `are_current` returns whether none has been rebound.
+
+    Values are held weakly: recordings outlive their model, and a pack's replacement may be a closure over it.
+    """
 
     def __init__(self) -> None:
         self._found: dict[tuple[int, str], tuple[Mapping[str, Any], str, Callable[[], Any]]] = {}
@@ -23,7 +26,7 @@ class Bindings:
         self._bindings: list[tuple[Callable[..., Any], str, Callable[[], Any]]] = []
 
     def add_code(self, code: CodeType, space: dict[str, Any]) -> None:
-        """`space` holds the globals of `code`."""
+        """Adds the globals that `code` refers to. `space` is its global namespace."""
         if id(code) not in self._scanned:  # Hashing a code object is slow.
             self._scanned[id(code)] = code
             for namespace, name, value in named(code, space):
@@ -48,7 +51,10 @@ def _reference(value: Any) -> Callable[[], Any]:
 
 
 def named(code: CodeType, space: Mapping[str, Any]) -> Iterator[tuple[Mapping[str, Any], str, Any]]:
-    """Each callable or module that one of the code's names gives, in its globals or in a module that it names."""
+    """Yields (namespace, name, value) for each callable, module and tensor method that `code` may refer to.
+
+    Names are looked up in the globals `space`, and in every module that is found that way.
+    """
     spaces, seen = [space], {id(space)}
     for namespace in spaces:
         for name in code.co_names:

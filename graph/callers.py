@@ -16,13 +16,15 @@ from .bindings import Bindings
 from .fallback import Untrusted
 
 OwnerOf = Callable[[FrameType], str | None]
-"""Names the pack or the file of a frame's code if that is untrusted."""
+"""Returns the pack or the file of a frame's code if that is untrusted, and otherwise None."""
 
 
 class Callers:
+    """Inspects stack frames for untrusted code, and collects the globals that their code refers to."""
+
     def __init__(self, owner_of: OwnerOf) -> None:
         self.bindings = Bindings()
-        """The globals that the inspected code names."""
+        """The globals that the inspected code refers to."""
         self._owner_of, self._interrupts = owner_of, Interrupts()
         self._trusted: set[int] = set()
 
@@ -71,7 +73,7 @@ def _code_of(handler: Any) -> CodeType | None:
 
 
 def _is_finalizer(frame: FrameType) -> bool:
-    """A weak reference's callback is recognised by its last argument, a dead reference."""
+    """Returns whether the frame is a `__del__`, or a weakref callback, whose last argument is a dead reference."""
     names, varargs, _, local = inspect.getargvalues(frame)
     arguments = [*map(local.get, names), *(local[varargs] if varargs and type(local.get(varargs)) is tuple else ())]
     return frame.f_code.co_name == "__del__" or any(map(_is_dead_reference, arguments[-1:]))

@@ -1,4 +1,4 @@
-"""Detects any write to a set of tensors, by hashing every byte of them where they lie."""
+"""Detects any write to a set of tensors, by hashing all their bytes in place."""
 
 import zlib
 from collections.abc import Callable, Iterable, Sequence
@@ -9,14 +9,14 @@ from torch import Tensor
 from .addresses import Storages, bytes_at
 
 Hash = Callable[[Tensor], Tensor]
-"""Takes an int64 table with the address and byte count of each span. Returns a row of digests for each."""
+"""A function from an int64 table of (address, byte count) spans to one row of digests per span."""
 
 hash_kernels: dict[torch.device, Hash] = {}
-"""Filled in by an engine that has loaded a kernel for the device. Any other device's memory is hashed on the CPU."""
+"""The hash kernel that an engine has registered for each device. Any other device's memory is hashed on the CPU."""
 
 
 class Checksums:
-    """Digests of what some tensors on one device hold now. It keeps none of them alive, and reads no freed memory."""
+    """Digests of the current values of tensors on one device. It keeps none alive, and reads no freed memory."""
 
     def __init__(self, tensors: Iterable[Tensor] = ()) -> None:
         tensors = [tensor for tensor in tensors if tensor.numel()]
@@ -30,7 +30,7 @@ class Checksums:
 
     @classmethod
     def joined(cls, parts: Sequence["Checksums"]) -> "Checksums":
-        """Checksums that verify all the `parts` in one launch."""
+        """Returns checksums that verify all the `parts` in one launch."""
         whole = cls()
         whole._storages = [storages for part in parts for storages in part._storages]
         if states := [part._state for part in parts if part._state]:
@@ -39,18 +39,18 @@ class Checksums:
         return whole
 
     def compare(self) -> Callable[[], bool]:
-        """Starts the comparison on the device. The returned function waits for it, and tells if nothing has changed."""
+        """Launches the comparison. The returned function waits for it, and returns True if nothing has changed."""
         are_alive = all(storages.are_alive for storages in self._storages)
         if not (are_alive and self._state):
             return lambda: are_alive
         spans, digests, function = self._state
-        verdict = (function(spans) == digests).all().to("cpu", non_blocking=True)
+        is_equal = (function(spans) == digests).all().to("cpu", non_blocking=True)
         arrived = torch.cuda.current_stream(spans.device).record_event() if spans.is_cuda else None
 
         def are_unchanged() -> bool:
             if arrived:
                 arrived.synchronize()
-            return bool(verdict)
+            return bool(is_equal)
 
         return are_unchanged
 

@@ -16,12 +16,12 @@ def copied(graph: fx.Graph) -> fx.Graph:
 
 
 def is_call(node: Any, *names: str) -> TypeGuard[fx.Node]:
-    """Goes by name, since `torch.add`, `Tensor.add` and `+` reach the recorder as different callables."""
+    """Returns whether `node` calls one of `names`. `torch.add`, `Tensor.add` and `+` share only their name."""
     return isinstance(node, fx.Node) and node.op == "call_function" and name_of(node.target) in names
 
 
 def is_private(node: Any, *names: str) -> TypeGuard[fx.Node]:
-    """A call with a single user, which may therefore absorb it."""
+    """Returns whether `node` calls one of `names` and has a single user, into which it can therefore be fused."""
     return is_call(node, *names) and len(node.users) == 1
 
 
@@ -34,13 +34,13 @@ def calls(graph: fx.Graph, *names: str) -> list[fx.Node]:
 
 
 def arguments(node: fx.Node, *required: str, **defaults: Any) -> list[Any]:
-    """A call's arguments in the order of its signature, however they were passed."""
+    """Returns a call's arguments in signature order, whether they were passed by position or by keyword."""
     given = {**defaults, **dict(zip((*required, *defaults), node.args, strict=False)), **node.kwargs}
     return [given[name] for name in (*required, *defaults)]
 
 
 def insert(before: fx.Node, function: Callable[..., Any], *args: Any, like: fx.Node | None = None) -> fx.Node:
-    """A new call. `like` is a node whose result has the same shape and type."""
+    """Inserts a call ahead of `before`. `like` is a node whose result has the same shape and dtype."""
     with before.graph.inserting_before(before):
         node = before.graph.call_function(function, args)
     if like is not None:
@@ -63,7 +63,7 @@ def replace_all(olds: Sequence[fx.Node], function: Callable[..., Any], *args: An
 
 
 def substitute(old: fx.Node, new: fx.Node) -> None:
-    """Also removes the calls that only `old` needed, so that counts of users stay true."""
+    """Replaces all uses of `old` with `new`, and erases the calls that become dead, so that user counts stay exact."""
     old.replace_all_uses_with(new)
     unused = [old]
     while unused:

@@ -1,4 +1,4 @@
-"""What a torch call does besides returning a value: nothing, a write in place, or something unrepeatable."""
+"""Classifies a torch call's side effects: none, an in-place write, or something that cannot be replayed."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,9 +8,9 @@ import torch.nn.functional as F
 
 READ_SIZES = frozenset("shape size numel nelement __len__ stride is_contiguous".split())
 MAY_COPY = frozenset("contiguous reshape flatten".split())
-"""Whether these copy or give a view can depend on the sizes."""
+"""Operations that return a view at some sizes and a copy at others."""
 
-# A recording's key determines each of the others, so their results are recorded as constants.
+# A recording's key determines all metadata but the sizes, so those queries are recorded as constants.
 _METADATA = READ_SIZES | frozenset(
     "ndim dim dtype device layout is_floating_point is_complex is_cuda is_cpu is_meta is_nested is_sparse "
     "requires_grad element_size itemsize".split()
@@ -31,7 +31,7 @@ def changes_nothing(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
 
 
 def out_of_place(function: Any, kwargs: dict[str, Any]) -> tuple[Callable[..., Any], dict[str, Any]] | None:
-    """The pure form of a call that writes to its first argument, or None for any other call."""
+    """Returns the functional form of a call that mutates its first argument, or None for any other call."""
     if kwargs.get("inplace"):
         return function, {**kwargs, "inplace": False}
     name = name_of(function)
@@ -45,13 +45,13 @@ def out_of_place(function: Any, kwargs: dict[str, Any]) -> tuple[Callable[..., A
 
 
 def count_of_targets(function: Any) -> int:
-    """How many of its first arguments a call that has an `out_of_place` form writes to."""
+    """Returns how many leading arguments an in-place operation mutates."""
     arguments = function.default._schema.arguments if hasattr(function, "_qualified_op_name") else ()
     return sum(bool(each.alias_info and each.alias_info.is_write) for each in arguments) or 1
 
 
 def as_assignment(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any] | None:
-    """The index and the values, if the call amounts to `args[0][index] = values`."""
+    """Returns (index, values) if the call amounts to `args[0][index] = values`, and otherwise None."""
     if function is torch.Tensor.__setitem__:
         return args[1], args[2]
     if function in (torch.Tensor.copy_, torch.Tensor.fill_, torch.Tensor.zero_) and len(args) <= 2 and not kwargs:
@@ -60,7 +60,7 @@ def as_assignment(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
 
 
 def is_unrepeatable(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    """Arguments that make an otherwise pure operation random, stateful or dependent on a tensor's values."""
+    """Returns whether the arguments make an otherwise pure operation random, stateful or data-dependent."""
     if kwargs.get("out") is not None:
         return True
     if function is F.scaled_dot_product_attention:
@@ -95,11 +95,14 @@ def advanced_indices(index: Any) -> list[Any]:
 
 
 def _is_a_gather(index: Any) -> bool:
-    """A mask's values decide the result's shape, a scalar is read on the CPU, and a list is uploaded."""
+    """Returns whether `index` is a non-scalar integer tensor, the only advanced index that can be replayed.
+
+    A mask's values decide the result's shape, a scalar is read on the CPU, and a list is uploaded.
+    """
     return isinstance(index, torch.Tensor) and index.ndim > 0 and index.dtype in (torch.int32, torch.int64)
 
 
-# These accept a tensor with no dimensions where a number is expected, and read it on the host.
+# These accept a tensor with no dimensions where a number is expected, and read it on the CPU.
 _TAKE_NUMBERS = frozenset(
     "arange linspace full zeros ones view reshape expand repeat narrow split split_with_sizes chunk interpolate".split()
 )

@@ -53,5 +53,5 @@ class EphemeronTable(MutableMapping[Any, Value]):
 
 
 def by_module() -> EphemeronTable[Any]:
-    """A table keyed by `nn.Module`. Its anchor is a dict that each module owns, so no module gains an attribute."""
+    """Returns a table keyed by `nn.Module`. Its anchor is a dict that each module owns, so none gains an attribute."""
     return EphemeronTable(lambda module: module._state_dict_hooks)

@@ -1,4 +1,4 @@
-"""Why something runs on stock code instead of in a graph."""
+"""The reasons for running stock code instead of a graph, and the exception that carries them."""
 
 import re
 from dataclasses import dataclass, field
@@ -14,7 +14,10 @@ TOO_SMALL = "At this size, this GPU would gain nothing from OneDiff. A larger pi
 
 @dataclass(frozen=True)
 class Reason:
-    """The log, the JSON report and the page's details give `cause` after "because", and `remedy` as an instruction."""
+    """Why something runs as stock.
+
+    The log, the JSON report and the page's details print `cause` after "because", and `remedy` as an instruction.
+    """
 
     cause: str
     remedy: str = ""
@@ -31,14 +34,14 @@ class Reason:
 
 @dataclass(frozen=True)
 class Untrusted(Reason):
-    """Untrusted code is in the way. It runs as Python, and the layers that it calls can still run in graphs."""
+    """A fallback caused by untrusted code. That code runs as Python, and the layers that it calls can still replay."""
 
     pack: str | None = field(default=None, compare=False, kw_only=True)
     """The pack, or the lone file, that the code is from."""
 
 
 class Note(str):
-    """One of a report's notes that the page also shows outside its details, as `summary`."""
+    """A report note that the page also shows outside its details, as `summary`."""
 
     summary: str
     costs_speed: bool
@@ -59,7 +62,7 @@ class Fallback(Exception):
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """`torch.AcceleratorError`, Triton, cuBLAS and cuDNN report it only in their message."""
+    """Returns whether `error` is an OOM. `torch.AcceleratorError`, Triton, cuBLAS and cuDNN say so only in text."""
     general = isinstance(error, RuntimeError) and bool(re.search("out of memory|ALLOC(ATION)?_FAILED", str(error)))
     return general or isinstance(error, torch.cuda.OutOfMemoryError)
 

@@ -1,4 +1,4 @@
-"""Runs an fx graph step by step, with the bookkeeping done beforehand."""
+"""A low-overhead fx interpreter, which resolves argument slots and tensor lifetimes ahead of time."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,7 +10,7 @@ from .sizes import Diverged
 
 
 class Step:
-    """One call."""
+    """One `call_function` node, with the slots of its arguments and of the values to free after it."""
 
     __slots__ = ("args", "direct", "expired", "form", "function", "kwargs", "nested", "node", "slot")
 
@@ -23,7 +23,7 @@ class Step:
         self.nested = slots if inner else None
         self.expired: list[int] = []
         self.form = node.meta.get("parts") if name_of(node.target) != "squeeze" else len(node.meta["spec"].shape)
-        """How many parts or axes the result had when it was recorded, where that depends on the sizes."""
+        """The recorded number of results, or the rank after a `squeeze`. Either can change with the sizes."""
 
     def arguments(self, values: list[Any]) -> tuple[Any, Any]:
         if (slots := self.nested) is not None:
@@ -36,7 +36,7 @@ class Step:
 
 class Interpreter:
     def __init__(self, graph: fx.Graph, resolve: Callable[[fx.Node], Any] = lambda node: node.target) -> None:
-        """`resolve` gives the callable that stands for a node."""
+        """`resolve` returns the callable to run for a node."""
         nodes = list(graph.nodes)
         self.placeholders = [node for node in nodes if node.op == "placeholder"]
         calls = [node for node in nodes if node.op == "call_function"]
@@ -44,14 +44,14 @@ class Interpreter:
         self.steps = [Step(node, resolve(node), slots) for node in calls]
         self.outputs: list[fx.Node] = list(nodes[-1].args[0])
         self._output_slots = [slots[node] for node in self.outputs]
-        last_use = {step.slot: step for step in self.steps}  # A result that nothing reads goes at once.
+        last_use = {step.slot: step for step in self.steps}  # A result that nothing reads is freed at once.
         last_use |= {slots[used]: step for step in self.steps for used in step.node.all_input_nodes}
         for slot, step in last_use.items():
             if slot not in self._output_slots:
                 step.expired.append(slot)
 
     def __call__(self, inputs: Sequence[Any], call: Callable[[Step, Any, Any], Any] | None = None) -> list[Any]:
-        """`call`, if given, makes each step's call in place of the interpreter."""
+        """Runs the graph and returns its outputs. `call`, if given, executes each step instead of its function."""
         values = [*inputs, *[None] * len(self.steps)]
         for step in self.steps:
             args, kwargs = step.arguments(values)

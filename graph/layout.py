@@ -1,4 +1,4 @@
-"""Channels last, for images and for videos."""
+"""The channels-last memory formats of images and videos."""
 
 import torch
 

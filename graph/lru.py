@@ -1,4 +1,4 @@
-"""A dict that forgets what was used least recently."""
+"""A bounded `defaultdict` that evicts the least recently used entry."""
 
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable
@@ -13,7 +13,7 @@ class LRU(Generic[Entry]):
         self._entries: OrderedDict[Hashable, Entry] = OrderedDict()
 
     def __getitem__(self, key: Hashable) -> Entry:
-        """The entry for `key`, which starts out empty."""
+        """Returns the entry for `key`, creating an empty one on a miss, and marks it as recently used."""
         entry = self._entries.pop(key, None)
         self[key] = entry = self._empty() if entry is None else entry
         return entry

@@ -1,4 +1,4 @@
-"""A recorded block: graph pieces, and between them the graph breaks where Python has to run.
+"""A recorded block: its subgraphs, and between them the graph breaks where Python has to run.
 
 Tensors are named by number. The block's inputs are 0, 1, 2 and so on: its tensors, then its `torch.Size` arguments.
 """
@@ -13,13 +13,15 @@ from .spec import Spec
 
 
 @dataclass(frozen=True)
-class Piece:
+class Subgraph:
+    """The operations between two graph breaks, as an fx graph. `inputs` and `outputs` are tensor numbers."""
+
     graph: fx.Graph
     inputs: tuple[int, ...]
     sizes: tuple[Expression, ...]
     """The integers that the graph takes after its activations."""
     weights: tuple[int, ...]
-    """Positions in the block's list of weights."""
+    """The positions of the graph's weights in the block's list of weights."""
     outputs: tuple[int, ...]
     expired: frozenset[int] = frozenset()
     """The tensors that no later step needs."""
@@ -27,11 +29,13 @@ class Piece:
 
 @dataclass(frozen=True)
 class Break:
+    """A graph break: a call of Python code between two subgraphs. `arguments` is an outline (see `tree.py`)."""
+
     site: Hashable
-    """Tells the caller which of its live patches to run."""
+    """Identifies the patch or layer to call. The caller looks it up anew on each replay."""
     arguments: Hashable
     returned: Hashable
-    """The outline of what came back. Later pieces hold only while it and `specs` stay the same."""
+    """The outline of the result. Later subgraphs are valid only while it and `specs` stay the same."""
     specs: tuple[Spec, ...]
     outputs: tuple[int, ...]
     expired: frozenset[int] = frozenset()
@@ -39,11 +43,13 @@ class Break:
 
 @dataclass(frozen=True)
 class Program:
-    steps: tuple[Formula | Piece | Break, ...]
-    """A formula is a condition on the sizes."""
+    """The steps that replay one block call, and the outline of its `result`. It is independent of any engine."""
+
+    steps: tuple[Formula | Subgraph | Break, ...]
+    """The steps in execution order. A `Formula` is a guard on the sizes."""
     result: Hashable
     specs: dict[int, Spec]
-    """The recorded layout of each tensor that leaves a piece.
+    """The recorded layout of each tensor that leaves a subgraph.
 
     Views that no patch or caller can write to have none. Their nodes are marked `is_borrowed`, and need no copy.
     """

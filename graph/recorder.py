@@ -1,8 +1,8 @@
-"""Watches one ordinary eager call and writes down its tensor operations.
+"""Traces one eager call under a `TorchFunctionMode` and records its tensor operations.
 
-Operations run with their real arguments, but the recorded code may see symbolic sizes. When the recorder meets
-something that a replay would get wrong, it notes why. If its owner can start afresh, it stops the call there, before
-that operation runs. Otherwise it lets the call finish unwatched, so that stateful code still runs exactly once.
+Operations run on real tensors, but the traced code may see symbolic sizes. When the recorder meets something that a
+replay would get wrong, it stores the reason. If the caller can restart, it aborts the call before that operation runs.
+Otherwise it lets the call finish unrecorded, so that stateful code still runs exactly once.
 """
 
 import itertools
@@ -25,13 +25,15 @@ from .fallback import Fallback, Reason
 from .program import Break, Program
 from .sizes import Dim, Expression, Formula, Size, dims, free_shape
 from .spec import Spec
-from .stops import Stopped, WritesToInput, must_wait
+from .stops import Stopped, WritesToInput, must_defer_stop
 from .tape import Op, Section, Storage, Value, divide, overlap
 from .tree import PLAIN, Constant, concrete, fill, flatten, outline, tensors_in
 from .writes import Views, with_part
 
 
 class Recorder(TorchFunctionMode):
+    """Records a single call. Use `record` to run it, and then `program` to get the result."""
+
     def __init__(
         self,
         inputs: Sequence[torch.Tensor],
@@ -42,10 +44,10 @@ class Recorder(TorchFunctionMode):
         *,
         may_restart: bool = False,
     ) -> None:
-        """`is_pure` accepts a torch callable.
+        """`is_pure` returns whether a torch callable may be recorded. `weights` are tensors or called layers.
 
-        `weights` are tensors or live layers. With `sizes`, the call's `torch.Size` arguments, the program is
-        recorded for any size. With `may_restart`, a write to an input raises `WritesToInput` instead of happening.
+        With `sizes`, the call's `torch.Size` arguments, the program is recorded with symbolic sizes. With
+        `may_restart`, a write to an input raises `WritesToInput` before it happens, and a fallback raises `Stopped`.
         """
         super().__init__()
         self._callers = Callers(owner_of)
@@ -53,7 +55,7 @@ class Recorder(TorchFunctionMode):
         self._any_size = sizes is not None
         self._conditions: set[Formula] = set()
         self._shapes: dict[int, torch.Size] = {}
-        """The symbolic shape of each tensor that comes from outside the pieces."""
+        """The symbolic shape of each tensor that comes from outside the subgraphs."""
         self._is_pure, self._may_restart = is_pure, may_restart
         self._device = inputs[0].device
         self._numbers = itertools.count()
@@ -64,36 +66,36 @@ class Recorder(TorchFunctionMode):
             storage_address(tensor): at for at, tensor in enumerate(inputs) if may_restart and tensor.numel()
         }
         self._reason: Reason | None = None
-        self._paused = self._is_lending = self._is_put_off = False
+        self._paused = self._is_read_only_break = self._is_stop_deferred = False
         self._patch: str | None = None
         self._patch_owners: set[str | None] = set()
         self._entry: FrameType | None = None
         for tensor in inputs:
             self._track_outside(tensor)
         self.sizes = [self._symbolic(next(self._numbers), size, [None] * len(size)) for size in sizes or ()]
-        """What the call must be given in place of `sizes`."""
+        """The symbolic sizes to pass to the call in place of `sizes`."""
         for position, (name, tensor) in enumerate(weights):
             if id(tensor) not in self._values:
                 self._track(tensor, Storage(False, is_external=True)).weight = (position, name)
             else:
                 self.fall_back(Reason(f"the weight {name} is also reached under another name"))
 
-    def watch(self, function: Callable[[], Any]) -> Any:
-        """Calls `function` and gives its result. `program` then has the recording."""
+    def record(self, function: Callable[[], Any]) -> Any:
+        """Calls `function` while recording, and returns its result with concrete sizes."""
         self._entry = sys._getframe()
         try:
             with self:
                 result = function()
-            if self._reason and self._is_put_off:
+            if self._reason and self._is_stop_deferred:
                 self.fall_back(self._reason)
             with self._noting_fallbacks():
-                self._outline = self._hand_on(result)
+                self._outline = self._mark_escaping(result)
         finally:
             self._entry = None
         return concrete(result)
 
     def program(self) -> Program:
-        """Raises `Fallback` if the recording would not be true to the call."""
+        """Returns the recorded program. Raises `Fallback` if a replay would not reproduce the call."""
         if self._reason:
             raise Fallback(self._reason)
         return divide(self._sections, self._outline, any_size=self._any_size)
@@ -101,8 +103,8 @@ class Recorder(TorchFunctionMode):
     def fall_back(self, reason: Reason) -> None:
         self._reason = self._reason or reason
         if self._may_restart and self._entry:
-            self._is_put_off = must_wait.get()()
-            if not self._is_put_off:
+            self._is_stop_deferred = must_defer_stop.get()()
+            if not self._is_stop_deferred:
                 raise Stopped(self._reason, self.bindings)
 
     @contextmanager
@@ -117,10 +119,10 @@ class Recorder(TorchFunctionMode):
             self.fall_back(reason)
 
     def graph_break(self, site: Hashable, arguments: Any, run: Callable[[Hashable, Any], Any]) -> Any:
-        """Ends the current piece and calls `run` unwatched, as every replay will."""
+        """Ends the current subgraph and calls `run` unrecorded, as every replay will."""
         with self.paused():
             with self._noting_fallbacks():
-                handed = self._hand_on(arguments)
+                outlined = self._mark_escaping(arguments)
             result = run(site, concrete(arguments))
             if self._reason:
                 return result
@@ -132,23 +134,23 @@ class Recorder(TorchFunctionMode):
             # A later call of the patch may return new tensors where this one returned its arguments.
             tensors = [tensor.detach() for tensor in tensors]
             values = [self._track_outside(tensor) for tensor in tensors]
-            if self._is_lending:
+            if self._is_read_only_break:
                 self._require_new(tensors, tensors_in(arguments))
                 for value in values:
                     value.storage.is_owned, value.storage.is_external = True, False
             specs, numbers = tuple(value.spec for value in values), tuple(value.number for value in values)
-            self._sections[-1].graph_break = Break(site, handed, returned, specs, numbers)
+            self._sections[-1].graph_break = Break(site, outlined, returned, specs, numbers)
             self._sections.append(Section())
             return fill(returned, tensors)
 
     @contextmanager
-    def lending(self) -> Iterator[None]:
-        """Around a graph break that only reads its arguments, and whose results are new tensors."""
-        self._is_lending = True
+    def read_only_break(self) -> Iterator[None]:
+        """Declares that the graph break inside this context only reads its arguments and returns new tensors."""
+        self._is_read_only_break = True
         try:
             yield
         finally:
-            self._is_lending = False
+            self._is_read_only_break = False
 
     def _require_new(self, outputs: Sequence[Any], inputs: Sequence[Any]) -> None:
         taken = {storage_address(each) for each in inputs if isinstance(each, torch.Tensor) and each.numel()}
@@ -178,7 +180,7 @@ class Recorder(TorchFunctionMode):
         return handle_torch_function(function, (), *args, **kwargs)
 
     def include(self, function: Callable[..., Any], inputs: Sequence[Any], outputs: Sequence[torch.Tensor]) -> None:
-        """Writes down a call that ran unwatched, and for which the caller vouches. Its outputs are new tensors."""
+        """Records, as one operation, a call that has already run. The caller vouches that its outputs are new."""
         try:
             args = [each if type(each) is Constant else self._value(each) for each in inputs]
         except Fallback as fallback:
@@ -190,7 +192,7 @@ class Recorder(TorchFunctionMode):
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        """Also leaves torch's stack of modes if it can, because a mode slows every torch call down."""
+        """Suspends recording. It also pops the mode if it is on top, because a mode slows every torch call down."""
         was_paused, self._paused, on_top = self._paused, True, _get_current_function_mode() is self
         if on_top:
             self.__exit__(None, None, None)
@@ -212,7 +214,7 @@ class Recorder(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if self._reason and not self._paused and self._is_put_off:
+        if self._reason and not self._paused and self._is_stop_deferred:
             self.fall_back(self._reason)
         if not (self._paused or self._reason):
             with self._noting_fallbacks():
@@ -224,7 +226,7 @@ class Recorder(TorchFunctionMode):
             with self._noting_fallbacks():
                 if effects.changes_nothing(function, args, kwargs):
                     return self._with_sizes(effects.name_of(function), args, kwargs, result)
-                self._write_down(function, args, kwargs, result)
+                self._record_op(function, args, kwargs, result)
         return result
 
     def _require_repeatable(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -254,7 +256,7 @@ class Recorder(TorchFunctionMode):
         return not reason
 
     def _with_sizes(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> Any:
-        """What a query of a tensor's metadata gives the recorded code."""
+        """Returns the result of a metadata query such as `shape`, with symbolic sizes where they apply."""
         if not self._any_size or name not in effects.READ_SIZES:
             return result
         reference, value = self._values.get(id(args[0]), (None, None))
@@ -289,10 +291,10 @@ class Recorder(TorchFunctionMode):
         for size in shape:
             int(size)  # The conversion adds the condition.
 
-    def _write_down(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
+    def _record_op(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
         name = effects.name_of(function)
         pure, assignment = effects.out_of_place(function, kwargs), effects.as_assignment(function, args, kwargs)
-        if assignment:  # The view is taken and judged as any other, and the values follow it as one more argument.
+        if assignment:  # It is recorded as indexing, with the assigned values as one more argument.
             function, args, result = torch.Tensor.__getitem__, (args[0], *assignment), args[0]
         elif pure:
             count, (function, kwargs) = effects.count_of_targets(function), pure
@@ -343,7 +345,7 @@ class Recorder(TorchFunctionMode):
                 value.view = op, part
 
     def _is_own_view(self, whole: torch.Tensor, index: Any, values: Any) -> bool:
-        """Python ends `x[i] += y` by assigning the view that it has just written to back to its own place."""
+        """Returns whether this assigns a view back to its own place, as Python does at the end of `x[i] += y`."""
         (_, target), (_, given) = (self._values.get(id(each), (None, None)) for each in (whole, values))
         op = given.view[0] if target and given and given.view and given.writes == given.storage.writes else None
         if not (op and target and op.function is torch.Tensor.__getitem__ and op.reads[0] is target):
@@ -360,7 +362,7 @@ class Recorder(TorchFunctionMode):
         return self._track(tensor, Storage(True))
 
     def _overwrite(self, name: str, tensor: torch.Tensor, sources: list[torch.Tensor], reads: list[Value]) -> Value:
-        """An in-place call is recorded out of place."""
+        """Returns the target's new value after an in-place call, which is recorded in functional form."""
         storage = reads[0].storage
         if any(source.dtype != tensor.dtype for source in sources):
             raise Fallback(f"the operation {name} writes in place, and mixes types")
@@ -372,7 +374,7 @@ class Recorder(TorchFunctionMode):
         return value
 
     def _replace(self, tensors: list[torch.Tensor], olds: list[Value]) -> Value | list[Value]:
-        """A library has written to these. They become new tensors, and what shares their memory is read no more."""
+        """Tracks tensors that a library call has mutated as new values. Their old aliases may no longer be read."""
         for old in olds:
             old.storage.outdated.append(old)
         made = [self._track(tensor, Storage(True)) for tensor in tensors]
@@ -398,27 +400,27 @@ class Recorder(TorchFunctionMode):
         return value
 
     def _value(self, tensor: torch.Tensor) -> Value:
-        """Its value after the writes so far."""
+        """Returns the tensor's current value, after all the writes recorded so far."""
         value = self._tracked(tensor)
         if any(old.writes != value.writes or overlap(old, value) for old in value.storage.outdated):
             raise Fallback("the block reads a view of a tensor that a library has written to")
         self._values[id(tensor)] = (weakref.ref(tensor), value := self._views.current(value))
         return value
 
-    def _hand_on(self, tree: Any) -> Hashable:
+    def _mark_escaping(self, tree: Any) -> Hashable:
         def number(tensor: torch.Tensor) -> int:
             value = self._value(tensor)
             if value.spec.device != tensor.device:
                 raise Fallback(f"the block hands out a tensor on {tensor.device}")
             if value.weight:
                 raise Fallback(f"the block hands out its weight {value.weight[1]}")
-            value.storage.is_owned &= self._is_lending
-            self._sections[-1].lent += [value.number] * self._is_lending
-            self._sections[-1].handed_on.append(value.number)
+            value.storage.is_owned &= self._is_read_only_break
+            self._sections[-1].read_only += [value.number] * self._is_read_only_break
+            self._sections[-1].escaping.append(value.number)
             return value.number
 
         def size(size: Size) -> Expression:
-            self._sections[-1].handed_on.extend(dim.number for dim in dims(size.expression))
+            self._sections[-1].escaping.extend(dim.number for dim in dims(size.expression))
             return size.expression
 
         return outline(tree, number, size)

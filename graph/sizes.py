@@ -1,7 +1,7 @@
-"""Sizes as expressions, so that one recording serves every picture size, batch and prompt length.
+"""Symbolic sizes, so that one recording serves every image size, batch size and prompt length.
 
 While a block is recorded, `tensor.shape` holds `Size` objects. Arithmetic on them builds an expression. A comparison,
-or any use as a plain number, adds a condition, and a replay whose sizes break a condition raises `Diverged`.
+or any use as a plain number, adds a condition (a shape guard), and a replay that violates one raises `Diverged`.
 """
 
 import operator
@@ -26,6 +26,8 @@ class Dim:
 
 @dataclass(frozen=True)
 class Formula:
+    """A function applied to size expressions. With `expect` as its function, it is a condition."""
+
     function: Callable[..., Any]
     operands: tuple[Any, ...]
 
@@ -34,9 +36,9 @@ Expression = Dim | Formula | int
 
 
 def free_shape(shape: Sequence[int]) -> tuple[int | None, ...]:
-    """`shape` with None for the batch, the tokens and the spatial axes.
+    """Returns `shape` with None for the dynamic axes: the batch, the tokens and the spatial axes.
 
-    Channels stay fixed, and so does a spatial axis of length 1, because broadcasting treats it differently.
+    Channels stay static, and so does a spatial axis of length 1, because broadcasting treats it differently.
     """
     channels = 2 if len(shape) == 3 else 3 if len(shape) == 6 else 1  # A table of rotations has six axes.
     return tuple([n if axis == channels or n <= min(axis, 1) else None for axis, n in enumerate(shape)])
@@ -65,14 +67,17 @@ def expect(found: Any, wanted: Any) -> None:
 
 
 class Size(torch.SymInt):
-    """torch's argument parser accepts a SymInt for any integer. The recorder replaces it before the operation runs."""
+    """A symbolic integer with its concrete value. The recorder substitutes the value before an operation runs.
+
+    It derives from `SymInt` because torch's argument parser accepts one for any integer.
+    """
 
     def __init__(self, value: int, expression: Expression, assume: Callable[[Formula], None]) -> None:
         self.value, self.expression, self._assume = value, expression, assume
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        """Recorded code that tests `isinstance(size, int)` must take the branch that it takes for an integer."""
+        """Reports `int`, so that `isinstance(size, int)` in recorded code takes the same branch as in eager."""
         return int
 
     def __index__(self) -> int:
@@ -82,14 +87,14 @@ class Size(torch.SymInt):
     __int__ = __index__
 
     def __hash__(self) -> int:
-        """A cache would keep the size beyond the recording. So it raises, and einops then caches nothing."""
+        """Raises, because a cache would keep the size beyond the recording. einops then skips its cache."""
         raise TypeError("unhashable type: a symbolic size")
 
     def __bool__(self) -> bool:
         return self != 0
 
     def apply(self, function: Callable[..., Any], *operands: Any) -> Any:
-        """An integer result stays symbolic. Any other result becomes a condition."""
+        """Applies `function` to sizes. An integer result stays symbolic, and any other becomes a condition."""
         if not all(type(operand) in (Size, int, float, bool) for operand in operands):
             return NotImplemented
         result = function(*[o.value if type(o) is Size else o for o in operands])

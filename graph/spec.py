@@ -1,4 +1,4 @@
-"""What a recording knows about a tensor: everything but its values."""
+"""Tensor metadata as a recording stores it: shape, strides, dtype and device."""
 
 import math
 from typing import NamedTuple
@@ -23,10 +23,10 @@ class Spec(NamedTuple):
 
 
 def is_tensor(node: object) -> bool:
-    """A graph's other nodes give sizes, or several tensors."""
+    """Returns whether `node` produces one tensor. Other nodes produce sizes, layers or several tensors."""
     return isinstance(node, fx.Node) and "spec" in node.meta
 
 
 def spec(node: fx.Node) -> Spec:
-    """The tensor that `node` gave when it was recorded. Its sizes may differ in a replay."""
+    """Returns the metadata of the node's result as it was recorded. The sizes may differ in a replay."""
     return node.meta["spec"]

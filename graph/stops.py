@@ -16,12 +16,12 @@ from types import FrameType
 from .bindings import Bindings
 from .fallback import Reason
 
-must_wait: ContextVar[Callable[[], bool]] = ContextVar("must_wait", default=lambda: False)
-"""Tells whether a stop has to be put off, because the running code is in a critical section."""
+must_defer_stop: ContextVar[Callable[[], bool]] = ContextVar("must_defer_stop", default=lambda: False)
+"""A callback that returns whether a stop must be deferred, because the running code is in a critical section."""
 
 
 class CriticalSection:
-    """Host code that an exception would leave half done. This base class has none."""
+    """Recognises host code that an exception would leave half done. This base class is never active."""
 
     functions: frozenset[str] = frozenset()
     """The names of the functions whose calls are reported to `on_call`."""
@@ -30,20 +30,20 @@ class CriticalSection:
         pass
 
     def is_active(self, frames: list[FrameType]) -> bool:
-        """`frames` are the running ones, from the innermost out to the block."""
+        """Returns whether the section is running. `frames` go from the innermost one out to the block."""
         return False
 
 
 class Stopped(BaseException):
-    """Ends a recorded call before it has done anything that a fresh start would repeat. It passes error handlers."""
+    """Aborts a recorded call before it has any side effect that a restart would repeat."""
 
     def __init__(self, reason: Reason, bindings: Bindings) -> None:
-        """The reason holds for as long as the `bindings` do."""
+        """`reason` stays valid for as long as `bindings` are current."""
         self.reason, self.bindings = reason, bindings
 
 
 class WritesToInput(BaseException):
-    """Stops a recorded call before it writes to the input at this position. It passes the handlers for errors."""
+    """Aborts a recorded call before it writes to the input at `position`."""
 
     def __init__(self, position: int) -> None:
         self.position = position

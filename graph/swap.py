@@ -1,4 +1,4 @@
-"""Replaces an attribute of somebody else's module, class or object for a while."""
+"""Temporarily replaces an attribute of another library's module, class or object."""
 
 import threading
 from collections.abc import Callable, Iterator

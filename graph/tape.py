@@ -1,4 +1,4 @@
-"""The list of calls that a recorder has seen, and its division into a program."""
+"""The tape of operations that a recorder has seen, and its partition into a program's subgraphs."""
 
 import operator
 from collections.abc import Callable, Hashable, Iterator
@@ -9,7 +9,7 @@ import torch
 from torch import fx
 
 from .fallback import Fallback
-from .program import Break, Piece, Program
+from .program import Break, Program, Subgraph
 from .sizes import Dim, Expression, Formula, dims
 from .spec import Spec
 from .tree import Constant, fill
@@ -20,29 +20,31 @@ class Storage:
     """Memory shared by a tensor and its views."""
 
     is_owned: bool
-    """Whether the block allocated it, and no patch has seen it."""
+    """Whether the block allocated the memory, and no patch has seen it."""
     writes: int = 0
     newest: "Value | None" = None
-    """What the last write left, in a view or in the whole."""
+    """The value that the last write produced, which may be a view or the base tensor."""
     outdated: "list[Value]" = field(default_factory=list)
-    """The views that were overwritten without a new value for the whole."""
+    """The views that were overwritten without a new value for their base."""
     is_external: bool = False
-    """Whether it came from the block's caller or from a patch, who may still hold it."""
+    """Whether the memory came from the block's caller or from a patch, who may still hold it."""
     size_decides_sharing: bool = False
-    """Whether it went through an operation that copies at some sizes and gives a view at others."""
+    """Whether the tensor went through an operation that copies at some sizes and returns a view at others."""
 
 
 @dataclass(eq=False)
 class Value:
+    """One version of a tensor on the tape, as in SSA form: each in-place write creates a new value."""
+
     number: int
     spec: Any
-    """A `Spec`, or None for a live layer, which stands among the weights."""
+    """A `Spec`, or None for a called layer, which is passed among the weights."""
     storage: Storage
     writes: int
     """How often the storage had been written when this value was taken."""
     weight: tuple[int, str] | None = None
     view: "tuple[Op, int | None] | None" = None
-    """The call that took it from the first tensor that it read, and which of that call's results it is."""
+    """For a view, the operation that took it from its first input, and its index among that operation's results."""
 
 
 @dataclass(eq=False)
@@ -60,39 +62,37 @@ class Section:
     """The calls between two graph breaks."""
 
     ops: list[Op | Formula] = field(default_factory=list)
-    """A formula is a condition on the sizes."""
-    handed_on: list[int] = field(default_factory=list)
+    """The operations in order. A `Formula` is a guard on the sizes."""
+    escaping: list[int] = field(default_factory=list)
     """The tensors that the next graph break, or the block's caller, receives or takes a size from."""
-    lent: list[int] = field(default_factory=list)
-    """Those of them that the graph break only reads."""
+    read_only: list[int] = field(default_factory=list)
+    """The members of `escaping` that the graph break only reads."""
     graph_break: Break | None = None
 
 
 def divide(sections: list[Section], result: Hashable, *, any_size: bool) -> Program:
-    steps: list[Formula | Piece | Break] = []
+    steps: list[Formula | Subgraph | Break] = []
     needed: set[int] = set()
     specs: dict[int, Spec] = {}
-    handed_on = {number for section in sections for number in section.handed_on if number not in section.lent}
+    escaping = {number for section in sections for number in section.escaping if number not in section.read_only}
     ops = [op for section in sections for op in section.ops if isinstance(op, Op)]
     values = {value.number: value for op in ops for value in (*op.reads, *_results(op))}
-    seen_later = {values[number] for number in handed_on & values.keys()}
+    seen_later = {values[number] for number in escaping & values.keys()}
     for section in reversed(sections):
         if section.graph_break:
-            steps.append(replace(section.graph_break, expired=frozenset(section.handed_on) - needed))
-        needed.update(section.handed_on)
-        seen_later.update(values[number] for number in section.lent if number in values)
+            steps.append(replace(section.graph_break, expired=frozenset(section.escaping) - needed))
+        needed.update(section.escaping)
+        seen_later.update(values[number] for number in section.read_only if number in values)
         made = {value.number: value for op in section.ops if isinstance(op, Op) for value in _results(op)}
         conditions = [op for op in section.ops if isinstance(op, Formula)]
         early = [condition for condition in conditions if not _reads(condition, made)]
         if outputs := [value for number, value in made.items() if number in needed]:
-            borrowed = [
-                value for value in outputs if value.number not in handed_on and _may_stay_a_view(value, section)
-            ]
-            _require_separate(section, outputs, handed_on, seen_later)
-            piece = _PieceBuilder(made).build(section.ops, outputs, borrowed)
-            steps.append(replace(piece, expired=frozenset(piece.inputs) - needed))
-            seen_later.update(values[number] for number in piece.inputs)
-            needed.update(piece.inputs, (dim.number for size in piece.sizes for dim in dims(size)))
+            borrowed = [value for value in outputs if value.number not in escaping and _may_stay_a_view(value, section)]
+            _require_separate(section, outputs, escaping, seen_later)
+            subgraph = _SubgraphBuilder(made).build(section.ops, outputs, borrowed)
+            steps.append(replace(subgraph, expired=frozenset(subgraph.inputs) - needed))
+            seen_later.update(values[number] for number in subgraph.inputs)
+            needed.update(subgraph.inputs, (dim.number for size in subgraph.sizes for dim in dims(size)))
             specs.update((value.number, value.spec) for value in outputs if value not in borrowed)
         elif len(early) < len(conditions):
             raise Fallback("the block computes a tensor only to look at its size")
@@ -105,8 +105,8 @@ def _results(op: Op) -> list[Value]:
     return op.result if isinstance(op.result, list) else [op.result]
 
 
-def _require_separate(section: Section, outputs: list[Value], handed_on: set[int], seen_later: set[Value]) -> None:
-    """A replay hands out a copy in place of a view, so nothing that outlives the piece may share that view's memory."""
+def _require_separate(section: Section, outputs: list[Value], escaping: set[int], seen_later: set[Value]) -> None:
+    """Raises `Fallback` if an escaping output aliases a tensor that outlives the subgraph, as a replay copies views."""
     ops = [op for op in section.ops if isinstance(op, Op)]
     made = {value for op in ops for value in _results(op)}
     reads = {value for op in ops for value in op.reads} - made
@@ -115,12 +115,15 @@ def _require_separate(section: Section, outputs: list[Value], handed_on: set[int
         *(value for value in reads if value.storage.is_external),
         *(value for value in seen_later if not value.storage.is_external),
     ]
-    if any(overlap(v, other) for v in outputs if v.number in handed_on for other in others if other is not v):
+    if any(overlap(v, other) for v in outputs if v.number in escaping for other in others if other is not v):
         raise Fallback("the block hands out views that share memory, which a replay would separate")
 
 
 def _may_stay_a_view(value: Value, section: Section) -> bool:
-    """A view of a piece's input or of a linear layer's result. Any other source may be a copy that a pass removes."""
+    """Returns whether `value` is an unmutated view of a subgraph's input or of a linear layer's result.
+
+    Any other base may be a copy that a pass removes.
+    """
     if not value.view or value.storage.writes:
         return False
     while value.view:
@@ -130,15 +133,15 @@ def _may_stay_a_view(value: Value, section: Section) -> bool:
 
 
 def overlap(first: Value, second: Value) -> bool:
-    """Views that go back to different parts of one split do not. Nor do values from before and after a write."""
+    """Returns whether two values may alias. Different parts of one split do not, nor do values across a write."""
     if (first.storage, first.writes) != (second.storage, second.writes):
         return False
-    parts = dict(_views_behind(first))
-    return all(parts.get(split, part) == part for split, part in _views_behind(second))
+    parts = dict(_view_chain(first))
+    return all(parts.get(split, part) == part for split, part in _view_chain(second))
 
 
-def _views_behind(value: Value) -> Iterator[tuple[Hashable, int | None]]:
-    """Each split, and the part that was taken. `x[:, :n]` and `x[:, n:]` are the parts of one."""
+def _view_chain(value: Value) -> Iterator[tuple[Hashable, int | None]]:
+    """Yields (split, part) for each view between `value` and its base. `x[:, :n]` and `x[:, n:]` form one split."""
     while value.view:
         op, part = value.view
         value = op.reads[0]
@@ -160,23 +163,26 @@ def _reads(expression: Expression, made: dict[int, Value]) -> bool:
 
 
 def compute_size(function: Callable[..., Any], *operands: Any) -> Any:
-    """Arithmetic on sizes, under a name that no pass mistakes for a tensor operation."""
+    """Applies `function` to sizes, under a name that no pass mistakes for a tensor operation."""
     return function(*operands)
 
 
 def call_layer(layer: Any, form: Constant, *inputs: Any) -> list[torch.Tensor]:
-    """`form` outlines the arguments. It may also name a function, which is then called with the layer before them."""
+    """Calls `layer` on the arguments that `form` outlines.
+
+    If `form` names a function, calls it with the layer first.
+    """
     args, kwargs, *function = fill(form.value, inputs)
     return [function[0].value(layer, *args, **kwargs) if function else layer._call_impl(*args, **kwargs)]
 
 
-class _PieceBuilder:
+class _SubgraphBuilder:
     def __init__(self, made: dict[int, Value]) -> None:
         self._made, self._graph = made, fx.Graph()
         self._nodes: dict[int, fx.Node] = {}
         self._sizes: dict[Expression, fx.Node] = {}
 
-    def build(self, ops: list[Op | Formula], outputs: list[Value], borrowed: list[Value]) -> Piece:
+    def build(self, ops: list[Op | Formula], outputs: list[Value], borrowed: list[Value]) -> Subgraph:
         calls = [op for op in ops if isinstance(op, Op)]
         reads = list(dict.fromkeys(value for op in calls for value in op.reads if value.number not in self._made))
         activations = [value for value in reads if not value.weight]
@@ -195,7 +201,7 @@ class _PieceBuilder:
             self._nodes[value.number].meta["is_borrowed"] = True
         self._graph.output(tuple(self._nodes[value.number] for value in outputs))
         self._graph.erase_node(self._after_sizes)
-        return Piece(
+        return Subgraph(
             self._graph,
             tuple(value.number for value in activations),
             tuple(size for size, node in self._sizes.items() if node.op == "placeholder"),
@@ -224,7 +230,7 @@ class _PieceBuilder:
             self._name(op.result, node)
 
     def _size(self, size: Any) -> Any:
-        """A size that is known before the piece runs is one of its inputs. Any other is computed in it."""
+        """Returns the node for a size: a placeholder if it is known before the subgraph runs, else a computation."""
         if not isinstance(size, (Dim, Formula)):
             return size
         if size not in self._sizes:

@@ -6,18 +6,18 @@ from typing import Any
 import torch
 from torch import fx
 
-from .program import Piece
+from .program import Subgraph
 from .recorder import Recorder
 
 
 def trace(
     function: Callable[..., Any], *tensors: torch.Tensor
 ) -> tuple[fx.Graph, list[torch.Tensor], list[torch.Tensor]]:
-    """The graph, with the activations and weights that its placeholders stand for."""
+    """Returns the graph of `function(*tensors)`, with the activations and the weights for its placeholders."""
     weights = list(function.state_dict(keep_vars=True).items()) if isinstance(function, torch.nn.Module) else []
     recorder = Recorder(tensors, weights, is_pure=lambda _: True, owner_of=lambda _: None)
     with torch.no_grad():
-        recorder.watch(lambda: function(*tensors))
-    (piece,) = recorder.program().steps
-    assert isinstance(piece, Piece)
-    return piece.graph, [tensors[i] for i in piece.inputs], [weights[i][1].detach() for i in piece.weights]
+        recorder.record(lambda: function(*tensors))
+    (subgraph,) = recorder.program().steps
+    assert isinstance(subgraph, Subgraph)
+    return subgraph.graph, [tensors[i] for i in subgraph.inputs], [weights[i][1].detach() for i in subgraph.weights]

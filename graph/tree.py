@@ -1,4 +1,4 @@
-"""Splitting nested arguments into tensors and a hashable outline of everything else."""
+"""Flattens nested arguments into tensors and an *outline*: a hashable tree spec that holds everything else."""
 
 import dataclasses
 import operator
@@ -18,14 +18,14 @@ _EXPRESSION = operator.attrgetter("expression")
 
 @dataclasses.dataclass(frozen=True)
 class Constant:
-    """Lets an object that is not a plain value through, to be compared as it is."""
+    """Wraps a hashable object so that an outline accepts it as a constant and compares it by equality."""
 
     value: Hashable
 
 
 @dataclasses.dataclass(frozen=True)
 class Leaf:
-    """Has an object numbered like a tensor. `fill` gives the object itself."""
+    """Wraps an object so that it is flattened as a leaf, like a tensor. `fill` returns the unwrapped object."""
 
     value: Any
 
@@ -36,20 +36,20 @@ def outline(
     size: Callable[[Size], Expression],
     integers: list[int] | None = None,
 ) -> Hashable:
-    """`value` with each tensor replaced by its number. Equal outlines mean equal types too: 1 is not 1.0.
+    """Returns `value` with each tensor replaced by its number. Equal outlines have equal types too: 1 is not 1.0.
 
-    A block's arguments are given `integers`, which takes those that may follow the picture's size. `fill` finds them
-    in its last value. Arguments may also be objects that only hold values.
+    Pass `integers` for a block's arguments. It collects the integers that may depend on the image size, which `fill`
+    then takes from its last value. It also admits objects that have only `__slots__`.
     """
     kind: Any = type(value)
     if kind is int and integers is not None and 1 < value < 2**31:
-        return _taken_out(value, integers)
+        return _lift_integer(value, integers)
     if kind in PLAIN or kind is Constant:
         return kind, value
     if isinstance(value, torch.Tensor):
         return torch.Tensor, number(value)
     if kind is torch.Size and integers is not None:
-        return kind, tuple([_taken_out(item, integers) for item in value])
+        return kind, tuple([_lift_integer(item, integers) for item in value])
     if kind in _SEQUENCES:
         return kind, tuple([outline(item, number, size, integers) for item in value])
     if kind is Size:
@@ -63,13 +63,16 @@ def outline(
     return kind, tuple([(name, outline(item, number, size, integers)) for name, item in fields.items()])
 
 
-def _taken_out(value: int, integers: list[int]) -> Hashable:
+def _lift_integer(value: int, integers: list[int]) -> Hashable:
     integers.append(value)
     return Size, Dim(-1, len(integers) - 1)
 
 
 def _fields(value: Any, *, takes_objects: bool) -> dict[str, Any] | None:
-    """An object with `__slots__` can hold nothing else, and is seldom more than its values."""
+    """Returns the fields of a dataclass or, with `takes_objects`, of an object with only `__slots__`. Else None.
+
+    Such an object can hold nothing else, and is seldom more than its values.
+    """
     if dataclasses.is_dataclass(type(value)):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     if takes_objects and type(value).__bases__ == (object,) and not hasattr(value, "__dict__"):
@@ -80,21 +83,21 @@ def _fields(value: Any, *, takes_objects: bool) -> dict[str, Any] | None:
 def flatten(
     value: Any, size: Callable[[Size], Any] = _EXPRESSION, integers: list[int] | None = None
 ) -> tuple[Hashable, list[torch.Tensor]]:
-    """The outline and its tensors. A tensor that appears twice gets one number."""
+    """Returns the outline of `value` and its tensors. A tensor that appears twice gets one number."""
     seen: dict[int, tuple[int, torch.Tensor]] = {}
     shape = outline(value, lambda tensor: seen.setdefault(id(tensor), (len(seen), tensor))[0], size, integers)
     return shape, [tensor for _, tensor in seen.values()]
 
 
 def tensors_in(value: Any) -> list[torch.Tensor]:
-    """Those in nested tuples, lists and dicts. Any other object is passed over."""
+    """Returns the tensors in nested tuples, lists and dicts. Other objects are skipped."""
     if isinstance(value, (tuple, list, dict)):
         return [t for item in (value.values() if isinstance(value, dict) else value) for t in tensors_in(item)]
     return [value] if isinstance(value, torch.Tensor) else []
 
 
 def fill(shape: Any, values: Sequence[Any] | dict[int, Any]) -> Any:
-    """The inverse of `outline`. Sizes come back as integers."""
+    """Rebuilds a value from its outline and its tensors. Symbolic sizes come back as integers."""
     kind, content = shape
     if kind is torch.Tensor:
         return values[content]
@@ -116,7 +119,7 @@ def fill(shape: Any, values: Sequence[Any] | dict[int, Any]) -> Any:
 
 
 def concrete(value: Any) -> Any:
-    """`value` with an integer for each `Size`. Whatever holds none is returned as it is, not copied."""
+    """Returns `value` with an integer for each `Size`. A container that holds none is not copied."""
     kind: Any = type(value)
     if kind is Size:
         return value.value

@@ -1,7 +1,7 @@
-"""Writes in place, recorded as values.
+"""Functionalisation: in-place writes are recorded as new values.
 
-A write gives its target a new value. If the target is a view, the tensor that it was taken from gets a new value too,
-with the view put back in, and every other view of that memory is taken anew when it is next read.
+A write gives its target a new value. If the target is a view, its base gets a new value too, with the view scattered
+back in, and every other view of that memory is regenerated when it is next read.
 """
 
 from collections.abc import Callable, Iterator
@@ -14,21 +14,21 @@ from .effects import name_of
 from .fallback import Fallback
 from .tape import Op, Storage, Value
 
-_KEEP_THE_ORDER = frozenset("view view_as reshape flatten unflatten squeeze unsqueeze detach".split())
-_TAKE_A_PART = frozenset("__getitem__ narrow chunk split unbind transpose permute movedim t".split())
+_RESHAPES = frozenset("view view_as reshape flatten unflatten squeeze unsqueeze detach".split())
+_SCATTERABLE_VIEWS = frozenset("__getitem__ narrow chunk split unbind transpose permute movedim t".split())
 
 
 def with_part(
     whole: Tensor, values: Any, take: Callable[..., Any], part: int | None, *args: Any, **kwargs: Any
 ) -> Tensor:
-    """A copy of `whole` that has `values` in the view which `take` gives of it."""
+    """Returns a copy of `whole` with `values` written into the view that `take` selects."""
     return put_part(whole.clone(), values, take, part, *args, **kwargs)
 
 
 def put_part(
     whole: Tensor, values: Any, take: Callable[..., Any], part: int | None, *args: Any, **kwargs: Any
 ) -> Tensor:
-    """The same without the copy, for an engine that knows `whole` to be needed no more."""
+    """Runs `with_part` in place, for an engine that knows that the old value of `whole` is dead."""
     view_of(whole, take, part, *args, **kwargs)[...] = values
     return whole
 
@@ -39,19 +39,21 @@ def view_of(whole: Tensor, take: Callable[..., Any], part: int | None, *args: An
 
 
 class Views:
+    """Keeps the values that share a storage consistent after a write, by adding operations to the tape."""
+
     def __init__(self, numbers: Iterator[int], add: Callable[[Op], None]) -> None:
         """`add` appends a call to the recording."""
         self._numbers, self._add = numbers, add
 
     def written(self, target: Value) -> Value:
-        """The value that a write leaves in `target`, which must be current."""
+        """Registers a write to `target`, which must be current, and returns its new value."""
         storage = target.storage
         storage.writes += 1
         storage.newest = self._like(target, target.view)
         return storage.newest
 
     def current(self, value: Value) -> Value:
-        """`value` after the writes to its memory."""
+        """Returns `value` as it is after all writes to its storage, regenerating a stale view."""
         if value.writes == value.storage.writes:
             return value
         if value.view is None:
@@ -71,15 +73,15 @@ class Views:
         return again.result[part or 0] if isinstance(again.result, list) else again.result
 
     def _whole(self, storage: Storage) -> Value:
-        """Puts the view that was written last back into what it was taken from."""
+        """Scatters the last written view back into its base, and returns the base's new value."""
         assert storage.newest
         while (view := storage.newest).view:
             op, part = view.view
             source, name = next(each for each in op.reads if each.storage is storage), name_of(op.function)
             storage.newest = whole = self._like(source, source.view)
-            if name in _KEEP_THE_ORDER and view.spec.dtype == source.spec.dtype:
+            if name in _RESHAPES and view.spec.dtype == source.spec.dtype:
                 self._add(Op(torch.Tensor.reshape_as, (view, source), {}, [view, source], whole, op.patch))
-            elif name in _TAKE_A_PART and op.args and op.args[0] is source:
+            elif name in _SCATTERABLE_VIEWS and op.args and op.args[0] is source:
                 args = (source, view, op.function, part, *op.args[1:])
                 self._add(Op(with_part, args, op.kwargs, [source, view], whole, op.patch))
             else:

@@ -1,4 +1,4 @@
-"""Turns a block's calls of live layers and of library kernels into operations and graph breaks.
+"""Turns a block's calls of layers that are not read, and of library kernels, into operations and graph breaks.
 
 The interceptions are installed only while the block's own code runs. Patches, layers and guards see the originals.
 """
@@ -23,14 +23,14 @@ from ..call import Call, OnBreak
 from ..context import Context
 from ..cycle.redirect import redirected
 from ..layout import stock_arguments
-from ..weights.layer_modes import LiveLayers, Way
+from ..weights.layer_modes import LayerMode, LayerModes
 
 Function = Callable[..., Any]
 PartsUnder = Callable[[nn.Module, str], AbstractContextManager[None]]
-"""Redirects the parts inside the block's descendant at a path, so that they replay while untrusted code calls them."""
+"""Takes a submodule and its path, and redirects the modules inside it so that they replay when untrusted code calls."""
 
 BIND_AGAIN = Reason("one of its layers is passed to another")
-"""That layer is a called one from now on, so the next attempt can succeed."""
+"""Asks for a retry: the layer that was passed is a called layer from now on, so the next attempt can succeed."""
 
 
 class LayerSite(NamedTuple):
@@ -41,24 +41,26 @@ class LayerSite(NamedTuple):
 
 
 class Interceptor:
-    def __init__(self, call: Call, live: LiveLayers, context: Context, parts_under: PartsUnder) -> None:
-        self._call, self._live, self._context, self._parts_under = call, live, context, parts_under
+    """Routes one block call's layer calls by their `LayerMode`, and runs the Python at its graph breaks."""
+
+    def __init__(self, call: Call, layers: LayerModes, context: Context, parts_under: PartsUnder) -> None:
+        self._call, self._layers, self._context, self._parts_under = call, layers, context, parts_under
 
     @contextmanager
     def installed(self, on_break: OnBreak, recorder: Recorder | None) -> Iterator[OnBreak]:
-        """Around the block's own code. Yields the function to which that code must report its graph breaks."""
-        with _Pass(self._call, self._live, self._context, on_break, recorder) as active:
+        """Installs the interceptions around the block's own code. Yields the callback for that code's graph breaks."""
+        with _Pass(self._call, self._layers, self._context, on_break, recorder) as active:
             yield active.on_break
 
     def only_reads(self, site: Any) -> bool:
-        """Whether the graph break is a plain layer, which neither keeps nor edits its input."""
-        return isinstance(site, LayerSite) and self._live.ways[site.path] is Way.FOREIGN
+        """Returns whether the graph break is an unhooked layer, which neither keeps nor mutates its input."""
+        return isinstance(site, LayerSite) and self._layers.modes[site.path] is LayerMode.UNTRUSTED
 
     def invoke(self, site: Any, arguments: Any) -> Any:
         """Calls the untrusted code at a graph break."""
         if not isinstance(site, LayerSite):
             return self._call.invoke(site, arguments)
-        resolve, layer = self._call.resolve, self._live.by_path[site.path]
+        resolve, layer = self._call.resolve, self._layers.by_path[site.path]
         args, kwargs = stock_arguments(*arguments)
         args, kwargs = tuple(map(resolve, args)), {name: resolve(each) for name, each in kwargs.items()}
         around: AbstractContextManager[None] = nullcontext()
@@ -74,26 +76,26 @@ class _Pass:
     """The interceptions for one pass through the block's own code."""
 
     def __init__(
-        self, call: Call, live: LiveLayers, context: Context, on_break: OnBreak, recorder: Recorder | None
+        self, call: Call, layers: LayerModes, context: Context, on_break: OnBreak, recorder: Recorder | None
     ) -> None:
-        self._call, self._live, self._policy, self._on_break = call, live, context.policy, on_break
+        self._call, self._layers, self._policy, self._on_break = call, layers, context.policy, on_break
         self._recorder: Any = recorder
         self._stack = ExitStack()
 
     def __enter__(self) -> "_Pass":
-        live, install, recorder = self._live, self._stack.enter_context, self._recorder
-        for path, layer in live.by_path.items():
-            if path in live.breaks:
+        layers, install, recorder = self._layers, self._stack.enter_context, self._recorder
+        for path, layer in layers.by_path.items():
+            if path in layers.breaks:
                 install(redirected(layer, partial(self._break, LayerSite(path))))
-            elif recorder and path in live.converted:
+            elif recorder and path in layers.converted:
                 install(gguf.producing(layer, self._record_weight))
             elif recorder:
                 install(redirected(layer, partial(self._record, layer, None)))
             for part in list(layer.modules())[1:] if recorder else ():
                 install(redirected(part, partial(self._refuse, part)))
-        for owner, name in self._policy.layer_functions() if live.by_path else ():
+        for owner, name in self._policy.layer_functions() if layers.by_path else ():
             if not self._policy.trust.owner(getattr(owner, name)):
-                install(intercepting(owner, name, self._through))
+                install(intercepting(owner, name, self._call_layer_function))
         for owner, name in kitchen.functions() if recorder else ():
             install(intercepting(owner, name, partial(kitchen.record, recorder.as_operation)))
         return self
@@ -114,41 +116,41 @@ class _Pass:
         with self._removed():
             return self._on_break(site, arguments)
 
-    def _through(self, function: Function, /, *args: Any, **kwargs: Any) -> Any:
-        """A host function that is passed layers, and may use their weights without calling them."""
-        live, given = self._live, [*args, *kwargs.values()]
-        paths = [path for path, layer in live.by_path.items() if any(layer is each for each in given)]
-        path = max(paths, key=live.ways.__getitem__, default=None)
-        if path in live.breaks:
+    def _call_layer_function(self, function: Function, /, *args: Any, **kwargs: Any) -> Any:
+        """Intercepts a host function that is passed layers, and may use their weights without calling them."""
+        layers, given = self._layers, [*args, *kwargs.values()]
+        paths = [path for path, layer in layers.by_path.items() if any(layer is each for each in given)]
+        path = max(paths, key=layers.modes.__getitem__, default=None)
+        if path in layers.breaks:
             return self._break(LayerSite(path, function), *args, **kwargs)
-        if self._recorder and args and path is not None and path not in live.converted:
+        if self._recorder and args and path is not None and path not in layers.converted:
             return self._record(args[0], function, *args[1:], **kwargs)
         return function(*args, **kwargs)
 
     def _break(self, site: LayerSite, /, *args: Any, **kwargs: Any) -> Any:
-        symbol_for, way = self._call.symbol_for, self._live.ways[site.path]
+        symbol_for, mode = self._call.symbol_for, self._layers.modes[site.path]
         if not all(symbol_for(each) or _is_immutable(each) for each in (*args, *kwargs.values())):
             with self._removed():  # A replay would lose an edit of that argument, so the tripwire has to stop this.
-                return (site.function or self._live.by_path[site.path]._call_impl)(*args, **kwargs)
+                return (site.function or self._layers.by_path[site.path]._call_impl)(*args, **kwargs)
         passed = tuple([symbol_for(each) or each for each in args]), {k: symbol_for(v) or v for k, v in kwargs.items()}
-        with self._recorder.lending() if self._recorder and way is Way.FOREIGN else nullcontext():
+        with self._recorder.read_only_break() if self._recorder and mode is LayerMode.UNTRUSTED else nullcontext():
             return self.on_break(site, passed)
 
     def _refuse(self, part: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        """No guard covers the modules inside a graph break."""
+        """Falls back when the block calls a module inside a graph break, because no guard covers that module."""
         self._recorder.fall_back(Reason(f"the block itself calls a {type(part).__name__} inside that"))
         return part._call_impl(*args, **kwargs)
 
     def _record(self, layer: nn.Module, function: Function | None, /, *args: Any, **kwargs: Any) -> Any:
         recorder, given = self._recorder, [layer, *args, *kwargs.values()]
-        read = [path for path, module in self._live.others.items() if any(module is each for each in given)]
-        leaves = [path for path in read if path and not self._live.others[path]._modules]
+        read = [path for path, module in self._layers.read_modules.items() if any(module is each for each in given)]
+        leaves = [path for path in read if path and not self._layers.read_modules[path]._modules]
         with self._removed():
             if read != leaves or not all(isinstance(v, (Tensor, nn.Module)) or _is_plain(v) for v in given):
                 recorder.fall_back(Reason(f"a {type(layer).__name__} is passed more than tensors and numbers"))
             elif leaves:
                 for path in leaves:
-                    self._live.call_from_now_on(path)
+                    self._layers.call_from_now_on(path)
                 recorder.fall_back(BIND_AGAIN)
             else:
                 passed = tuple(map(_as_leaf, args)), {name: _as_leaf(each) for name, each in kwargs.items()}
@@ -166,7 +168,7 @@ def _is_plain(value: Any) -> bool:
 
 
 def _is_immutable(value: Any) -> bool:
-    """Tensors count, because the journal follows writes into them."""
+    """Returns whether a replay can follow `value`. Tensors count, because the journal tracks writes into them."""
     if type(value) in (tuple, torch.Size):
         return all(map(_is_immutable, value))
     return _is_plain(value) or isinstance(value, (Tensor, Enum))

@@ -1,4 +1,4 @@
-"""What the steps of one call of a block share. The block's code may run several times, and must leave no trace."""
+"""The state of one block call. The block's code may be restarted several times, so it must have no side effects."""
 
 from collections.abc import Collection
 from contextlib import nullcontext
@@ -16,26 +16,28 @@ from ..context import Context
 from .binding import Binding
 
 _TOO_LARGE_TO_COPY = 256 << 20
-"""A second copy of one of the VAE's largest tensors would set the peak of the whole workflow's memory."""
+"""Inputs of this many bytes are not copied: a second copy of a VAE's largest tensor would set the peak of VRAM."""
 
-Outcome = tuple[Any, dict[int, Tensor]]
-"""What `Call.run` gives, and by position the values that the block leaves in the inputs which it writes to."""
+OutcomeAndWrites = tuple[Any, dict[int, Tensor]]
+"""The outcome from `Call.run`, and the new value of each input that the block mutates, by position."""
 
 
 class Attempt:
+    """One call of a block across all its restarts: the inputs, the bound weights and the graph breaks' journal."""
+
     def __init__(self, call: Call, binding: Binding, context: Context, parts_under: PartsUnder) -> None:
         self.call, self.weights = call, binding.bind(call.tensors)
-        self._interceptor = Interceptor(call, binding.live, context, parts_under)
+        self._interceptor = Interceptor(call, binding.layers, context, parts_under)
         self.journal = Journal(call, self._interceptor, binding.guard, context)
         self._may_restart = context.policy.any_size
         self.inputs: list[Any] = [*call.tensors, *call.sizes]
-        """The engine always gets these as they were passed, so that it rounds the same way on every call."""
+        """The inputs in the caller's layout. The engine always gets these, so that it rounds alike on every call."""
         self.fault: Reason | None = None
-        """Why the engine left a piece to torch, in a replay that could not start again."""
+        """The engine's failure, if a replay that could not restart had to run a subgraph eagerly."""
         self.is_small = sum(tensor.nbytes for tensor in call.tensors) < _TOO_LARGE_TO_COPY
 
-    def run(self, written: Collection[int], on_break: OnBreak, recorder: Recorder | None) -> Outcome:
-        """Runs the block's own code, on copies of the inputs that it is known to write to."""
+    def run(self, written: Collection[int], on_break: OnBreak, recorder: Recorder | None) -> OutcomeAndWrites:
+        """Runs the block eagerly, on clones of the inputs at the positions `written`."""
         call, copies = self.call, {position: self.call.tensors[position].clone() for position in written}
         tensors = [copies.get(position, tensor) for position, tensor in enumerate(call.tensors)]
         arguments = call.on_copies(tensors, (recorder and recorder.sizes) or call.sizes)
@@ -49,17 +51,17 @@ class Attempt:
         return result, copies
 
     def resume(self) -> Any:
-        """The result of the block's own code, after an attempt that was given up at or after a graph break."""
+        """Finishes the call eagerly after a fallback at or after a graph break, and returns the block's result."""
         with self._interceptor.installed(self.journal.reader(is_last=True), None) as on_break:
             return self.call.resume(on_break)
 
     def require_separate(self, written: Collection[int]) -> None:
-        """A write into a copy would not show in another input on the same memory."""
+        """Raises `Fallback` if a mutated input aliases another input, which would miss the write to its clone."""
         addresses = [storage_address(tensor) for tensor in self.inputs[: len(self.call.tensors)]]
         if any(addresses.count(addresses[position]) > 1 for position in written):
             raise Fallback("the block writes in place to an argument that shares memory with another")
 
-    def finish(self, outcome: Outcome) -> Any:
+    def finish(self, outcome: OutcomeAndWrites) -> Any:
         result = self.call.finish(outcome[0])
         if not outcome[1]:
             return result

@@ -1,4 +1,4 @@
-"""One module, bound to what its replays were made for: its code, its weights and the layers that a program calls."""
+"""Ties one block to the guard, the weights and the layer modes that its replays were built for."""
 
 import logging
 import weakref
@@ -14,10 +14,10 @@ from ...graph.recorder import Recorder
 from ...register_comfy.pure_ops import is_pure
 from ...register_comfy.sources import has_a_pure_forward
 from ..context import Context
-from ..guards.guard import Guard, check_circumstances
+from ..guards.guard import Guard, check_call_conditions
 from ..guards.trust import added_code
 from ..weights.addresses import Weights
-from ..weights.layer_modes import LiveLayers
+from ..weights.layer_modes import LayerModes
 from .recording import Recording, Replay
 
 log = logging.getLogger("onediff_comfy")
@@ -27,58 +27,71 @@ _KEEPS_STATE = Reason("the block changes its own state when it is called")
 
 
 class Binding:
+    """One block's guard, weights, layer modes and replays. `bind` revalidates them on every call.
+
+    Recordings are shared between equal blocks. Whatever depends on a particular module lives here.
+    """
+
     guard: Guard
-    live: LiveLayers
+    layers: LayerModes
     weights: Weights
-    """These are set once `bind` has returned."""
+    """`guard`, `layers` and `weights` exist once `bind` has returned."""
 
     def __init__(self, module: nn.Module, context: Context, *, is_inner: bool = False, is_model: bool = False) -> None:
-        """Untrusted code calls an inner block. A whole model has no copies but those of its blocks."""
+        """`is_inner` marks a redirected block.
+
+        `is_model` marks a whole model, which has no weight copies of its own.
+        """
         self.module, self._context, self._is_inner, self._is_model = module, context, is_inner, is_model
         self.derived = DerivedWeights()
         self.replays: weakref.WeakKeyDictionary[Recording, Replay] = weakref.WeakKeyDictionary()
         self.keeps_state = self._has_guard = self._has_weights = False
 
     def bind(self, inputs: list[Tensor]) -> list[Any]:
-        """The weights for a call on `inputs`, and after them the layers that a program calls. Raises `Fallback`."""
+        """Checks the guards and returns the weights, followed by the called layers. Raises `Fallback`."""
         context = self._context
         if self.keeps_state or (self._is_inner and type(self.module) in context.stateful):
             raise Fallback(_KEEPS_STATE)
         if not inputs:
             raise Fallback("its inputs are not plain tensors")
-        if self._has_guard and not (self.guard.holds() and self.live.are_current()):
+        if self._has_guard and not (self.guard.holds() and self.layers.are_current()):
             self._has_guard = self._has_weights = False
             del self.guard
         if (tensors := self.current_weights()) is None:
             self.forget()
             device = inputs[0].device
-            live = LiveLayers(self.module, context, device)
-            self._has_guard = self._has_guard and live.structure is self.live.structure
-            self.live, self.derived.pin_layers, self._has_weights, modules = live, live.pinned, False, live.others
+            layers = LayerModes(self.module, context, device)
+            self._has_guard = self._has_guard and layers.structure is self.layers.structure
+            self.layers, self.derived.pin_layers, self._has_weights, modules = (
+                layers,
+                layers.pinned,
+                False,
+                layers.read_modules,
+            )
             # Hooks often keep tensors on the block, so a guard would hold them and be rebuilt on every call.
             hooked = (each for each in modules.values() if len(added_code(each)) > has_a_pure_forward(each))
             if not self._has_guard and (reason := context.policy.trust.check_hooks(hooked)):
                 raise Fallback(reason)
             self.weights = Weights(modules, context.source, context.version, device, context.policy.weight_dicts)
             if not self._has_guard:
-                self.guard = Guard(modules | live.converted, context.policy, live.called.values())
+                self.guard = Guard(modules | layers.converted, context.policy, layers.called.values())
             self._has_guard = self._has_weights = True
             tensors = self.current_weights() or []
-        if reason := self.guard.reason or check_circumstances(inputs, tensors, self.weights):
+        if reason := self.guard.reason or check_call_conditions(inputs, tensors, self.weights):
             raise Fallback(reason)
-        return [*tensors, *self.live.called.values()]
+        return [*tensors, *self.layers.called.values()]
 
     @property
     def structure(self) -> Hashable:
-        """Equal for the blocks that can share a recording."""
-        return self.guard.structure, self.weights.structure, self.live.structure
+        """A key that is equal for blocks that can share a recording."""
+        return self.guard.structure, self.weights.structure, self.layers.structure
 
     def holds(self) -> bool:
-        """Whether the module's attributes and the addresses of its weights are what `bind` found."""
+        """Returns whether the module's attributes and weight addresses are unchanged since `bind`."""
         return self._has_guard and self.guard.holds() and self.current_weights() is not None
 
     def current_weights(self) -> list[Tensor] | None:
-        """None if they have moved. After a load, it also rewrites what is derived from them."""
+        """Returns the weights, or None if they have moved. After a load, it also rewrites the derived weights."""
         if not self._has_weights or (tensors := self.weights.now(self._context.version)) is None:
             return None
         if self.derived.version != (load := self.load):
@@ -89,7 +102,7 @@ class Binding:
 
     @property
     def load(self) -> Hashable:
-        """It changes when the host is found to have loaded the weights anew. None if the host gives no version."""
+        """A token that changes whenever the weights are found to be reloaded. It is None if the host has no version."""
         version = self._context.version
         return (version, self.weights.loads) if version is not None and self._has_weights else None
 
@@ -105,11 +118,14 @@ class Binding:
         self.derived.clear()
 
     def recorder(self, inputs: list[Tensor], sizes: Sequence[torch.Size] | None, *, may_restart: bool) -> Recorder:
-        weights, untrusted = [*self.weights.in_use(), *self.live.called.items()], self._context.policy.trust
+        weights, untrusted = [*self.weights.in_use(), *self.layers.called.items()], self._context.policy.trust
         return Recorder(inputs, weights, is_pure, untrusted.owner_of_frame, sizes, may_restart=may_restart)
 
     def check_state(self, recorder: Recorder) -> None:
-        """After a recorded call. The verdict is permanent, because a later call may write equal values unnoticed."""
+        """Falls back if the recorded call changed the block's state.
+
+        The block stays marked as stateful, because a later call could write equal values unnoticed.
+        """
         if not self.holds():
             self.keeps_state = True
             self._context.stateful.update([type(self.module)] * self._is_inner)
@@ -121,21 +137,23 @@ class Binding:
             # A check of the copies after each bit of untrusted code would cost more than they save.
             if (recording.has_breaks or self._is_inner) and not self._context.engine.lossy:
                 derived = DerivedWeights()
-                derived.pin_layers = self.live.pinned
+                derived.pin_layers = self.layers.pinned
             replay = self.replays[recording] = Replay(recording, derived)
             if recording.has_breaks:
-                replay.watches = self.guard.attributes.watches(replay.program, [*self.weights.names, *self.live.called])
+                replay.watches = self.guard.attributes.watches(
+                    replay.program, [*self.weights.names, *self.layers.called]
+                )
         return self.replays[recording]
 
     def attributed(self, reason: Reason) -> Reason:
-        """If a pack has replaced the block or a part of it, the reason for a fallback names that pack."""
+        """Returns `reason`, or one that names the pack that has replaced the block or a part of it."""
         trust = self._context.policy.trust
         if not (reason.summary or isinstance(reason, Untrusted)):
             reason = trust.check_classes(type(self.module).__mro__) or trust.check_hooks([self.module]) or reason
-        return self.live.attributed(reason) if hasattr(self, "live") else reason
+        return self.layers.attributed(reason) if hasattr(self, "layers") else reason
 
     def reason_for(self, fault: Exception) -> Reason:
-        """For an exception from the engine. A cancel is raised again."""
+        """Converts an engine's exception to a `Reason`, and frees memory after an OOM. Re-raises a cancellation."""
         if isinstance(fault, self._context.policy.cancellations):
             raise fault
         if isinstance(fault, Fallback):

@@ -1,4 +1,4 @@
-"""The deployable module, which runs one block. Each call goes through these steps:
+"""Runs one block of a model through an engine. Each call goes through these steps:
 
 1. Guard: the block's attributes, classes and weight addresses must be what its replays were made for.
 2. Replay a recording that fits the call, if there is one.
@@ -19,7 +19,7 @@ from ...engines.base import BoundGraph
 from ...graph.bindings import Bindings
 from ...graph.fallback import A_PATCH, Fallback, Reason, Untrusted, is_out_of_memory
 from ...graph.interpret import Interpreter
-from ...graph.program import Piece
+from ...graph.program import Subgraph
 from ...graph.recorder import Recorder
 from ...graph.sizes import Diverged
 from ...graph.stops import PatchFailed, Stopped, WritesToInput
@@ -32,35 +32,39 @@ from ..guards.tripwire import allowing, without_untrusted_code
 from ..layout import stock_arguments
 from ..report import Report
 from . import cache
-from .attempt import Attempt, Outcome
+from .attempt import Attempt, OutcomeAndWrites
 from .binding import OUT_OF_MEMORY, Binding
 from .cache import CacheEntry
 from .recording import Recording
-from .redirect import Layers
+from .redirect import Redirector
 
 NO_GAIN = Reason("nothing in the block can be fused, and a graph would save no launches")
 TRANSIENT = (OUT_OF_MEMORY, NOT_FINITE, BIND_AGAIN)
-"""Reasons after which the next call tries again."""
-_MOST_RECORDINGS = 128
-"""For one structure in one run."""
+"""The fallback reasons that are not cached, so that the next call tries again."""
+_MAX_RECORDINGS = 128
+"""The most recordings that one block structure may make in one run."""
 
 
 class DeployableBlock:
+    """Runs one block through the engine, and falls back to the module itself with a reported reason."""
+
     def __init__(
         self, module: nn.Module, context: Context, name: str = "module", *, inner: bool = False, optional: bool = False
     ) -> None:
-        """An `inner` block is called by untrusted code, which gets stock's layout.
+        """An `inner` block is redirected, so untrusted code may be its caller and gets stock's memory layout.
 
-        An `optional` one lies inside a graph break, which is reported already, so a lack of gain is not reported again.
+        An `optional` block lies inside a graph break, which is already reported, so `NO_GAIN` is not reported for it.
         """
         self._is_optional = optional
         self.module, self.context, self.name = module, context, name
         self.binding = Binding(module, context, is_inner=inner)
         self._channels_last = context.policy.channels_last and not inner
         self._is_in_a_chain = not inner
-        """Whether it is worth replaying for its neighbours' sake: they share a layout, and often one graph."""
-        self._layers = inner_blocks(context, with_parts=True)
-        self._in_breaks = Layers(context, partial(DeployableBlock, inner=True, optional=True), with_parts=True)
+        """Whether the block replays even with no gain, as its neighbours share its layout and often a full graph."""
+        self._redirector = block_redirector(context, with_parts=True)
+        self._break_redirector = Redirector(
+            context, partial(DeployableBlock, inner=True, optional=True), with_parts=True
+        )
 
     @property
     def report(self) -> Report:
@@ -81,44 +85,48 @@ class DeployableBlock:
             args, kwargs = stock_arguments(args, kwargs)
         tries_parts = isinstance(reason, Untrusted) or not (self._is_in_a_chain or reason in (NO_GAIN, *TRANSIENT))
         with (
-            self._layers.replaying_under(self.module, self.name + ".")
+            self._redirector.replaying_under(self.module, self.name + ".")
             if tries_parts
-            else self.context.copies.in_doubt()
+            else self.context.copies.untrusted_scope()
         ):
             return self.module(*args, **kwargs)
 
     def _run(self, call: Call) -> Any:
-        """Raises `Fallback` only if no untrusted code has run."""
+        """Replays or records the call. Raises `Fallback` only if no untrusted code has run yet."""
         self.context.policy.poll()
         attempt = Attempt(call, self.binding, self.context, self._parts_under)
         try:
             try:
-                return attempt.finish(self._outcome(attempt))
+                return attempt.finish(self._dispatch(attempt))
             except Fallback as fallback:
-                if not attempt.journal.has_answers:
+                if not attempt.journal.has_results:
                     raise
                 self._report_fallback(fallback.reason)
             if self._channels_last:
                 call.use_stock_layout()
-            with self.context.copies.in_doubt():
+            with self.context.copies.untrusted_scope():
                 return attempt.resume()
         except PatchFailed as failure:
             raise failure.error from failure.error.__cause__
 
     def _entries(self, call: Call) -> Iterator[tuple[CacheEntry, bool]]:
-        """The entry for any size, and for a block that branches on its sizes too often, the one for this size."""
+        """Yields the cache entries to try, each with whether it uses symbolic sizes.
+
+        The shared symbolic entry comes first. The last is for this exact shape, for a block that branches on its sizes
+        too often.
+        """
         key = (self.context.engine, self.binding.structure, call.key)
         if self.context.engine.any_size and self.context.policy.any_size:
             yield (shared := cache.entries[key]), True
             if not any(call.meets(recording.assumptions) for recording in shared.recordings):
-                yield cache.entries[key, self.name], True  # It may read its own number in the options.
+                yield cache.entries[key, self.name], True  # The block may read its own index in the options.
         yield cache.entries[key, call.shapes], False
 
-    def _outcome(self, attempt: Attempt) -> Outcome:
+    def _dispatch(self, attempt: Attempt) -> OutcomeAndWrites:
         without_symbols = None
         for entry, any_size in self._entries(attempt.call):
             try:
-                outcome = self._outcome_from(attempt, entry, any_size)
+                outcome = self._dispatch_entry(attempt, entry, any_size)
             except Stopped as trip:
                 if trip.reason not in TRANSIENT:
                     entry.fail(trip.reason, trip.bindings, self.context.version)
@@ -131,7 +139,7 @@ class DeployableBlock:
                     raise
                 without_symbols = entry
                 continue
-            if without_symbols:  # The inputs were sound, so the error came from the symbolic sizes.
+            if without_symbols:  # The inputs were valid, so the error came from the symbolic sizes.
                 without_symbols.is_closed = True
             return outcome
         raise Fallback(
@@ -139,8 +147,8 @@ class DeployableBlock:
             summary=A_PATCH,
         )
 
-    def _outcome_from(self, attempt: Attempt, entry: CacheEntry, any_size: bool) -> Outcome:
-        """Raises `Diverged` if no recording fits and the entry takes no more."""
+    def _dispatch_entry(self, attempt: Attempt, entry: CacheEntry, any_size: bool) -> OutcomeAndWrites:
+        """Replays a recording of `entry`, or adds one. Raises `Diverged` if none fits and the entry takes no more."""
         for recording in entry.recordings:
             if attempt.call.meets(recording.assumptions) and recording.bindings.are_current():
                 try:
@@ -151,17 +159,17 @@ class DeployableBlock:
                     raise
         if reason := entry.reason(self.context.version):
             raise Fallback(reason)
-        if self.binding.structure in self.context.gainless:
+        if self.binding.structure in self.context.unprofitable:
             raise Fallback(NO_GAIN)
         if not entry.make_room():
             raise Diverged
         if self.context.version is not None:
             self.context.recorded[self.binding.structure] += 1
-            if self.context.recorded[self.binding.structure] > _MOST_RECORDINGS:
+            if self.context.recorded[self.binding.structure] > _MAX_RECORDINGS:
                 raise Fallback("the block is passed another number on nearly every call")
         return self._record(attempt, entry, any_size)
 
-    def _replay_or_fall_back(self, attempt: Attempt, entry: CacheEntry, recording: Recording) -> Outcome:
+    def _replay_or_fall_back(self, attempt: Attempt, entry: CacheEntry, recording: Recording) -> OutcomeAndWrites:
         if recording.written:
             attempt.require_separate(recording.written)
         eager = None
@@ -187,15 +195,15 @@ class DeployableBlock:
         self._fail(entry, reason, recording.bindings)
         return eager
 
-    def _record(self, attempt: Attempt, entry: CacheEntry, any_size: bool) -> Outcome:
-        call, (recorder, eager) = attempt.call, self._watch(attempt, any_size)
+    def _record(self, attempt: Attempt, entry: CacheEntry, any_size: bool) -> OutcomeAndWrites:
+        call, (recorder, eager) = attempt.call, self._record_eager(attempt, any_size)
         if attempt.journal.block_was_edited:
             recorder.fall_back(EDITS_THE_BLOCK)
         try:
             program, compile = recorder.program(), self.context.engine.compile
             recording = Recording(program, compile, call.assumptions(), recorder.bindings, tuple(eager[1]))
-            if not self._pays(recording):
-                self.context.gainless.add(self.binding.structure)
+            if not self._is_profitable(recording):
+                self.context.unprofitable.add(self.binding.structure)
                 raise Fallback(NO_GAIN)
             if not is_finite(eager):
                 raise Fallback(NOT_FINITE)
@@ -208,21 +216,23 @@ class DeployableBlock:
         self.context.policy.on_build(self.report)
         return outcome
 
-    def _pays(self, recording: Recording) -> bool:
-        if self._is_in_a_chain and not self.binding.live.by_path:
+    def _is_profitable(self, recording: Recording) -> bool:
+        if self._is_in_a_chain and not self.binding.layers.by_path:
             return True
         is_repeated = self.context.policy.is_repeated
         return any(each.fuses or (each.saves_launches and is_repeated) for each in recording.executables)
 
-    def _watch(self, attempt: Attempt, any_size: bool, written: tuple[int, ...] = ()) -> tuple[Recorder, Outcome]:
-        """Records one eager call. If that is about to write to an input, it starts again on a copy of that."""
+    def _record_eager(
+        self, attempt: Attempt, any_size: bool, written: tuple[int, ...] = ()
+    ) -> tuple[Recorder, OutcomeAndWrites]:
+        """Records one eager call. If the block is about to mutate an input, it restarts on a clone of that input."""
         call, policy = attempt.call, self.context.policy
         self._lay_out(attempt)
         recorder = self.binding.recorder(call.tensors, call.sizes if any_size else None, may_restart=policy.any_size)
         attributes = self.binding.guard.attributes
         weights, on_break = attributes.weights(), partial(recorder.graph_break, run=attempt.journal.reader())
 
-        def run() -> Outcome:
+        def run() -> OutcomeAndWrites:
             outcome = attempt.run(written, on_break, recorder)
             if not attempt.journal.block_was_edited:
                 with recorder.paused(), allowing():
@@ -231,7 +241,7 @@ class DeployableBlock:
 
         try:
             with self.context.engine.eager_mode():
-                return recorder, self._trusted_only(partial(recorder.watch, run))
+                return recorder, self._trusted_only(partial(recorder.record, run))
         except WritesToInput as write:
             if write.position in written:
                 raise Fallback(
@@ -242,35 +252,41 @@ class DeployableBlock:
             if policy.any_size and not attempt.journal.block_was_edited:
                 attributes.undo_own_edits(weights)  # Even an equal value may be a symbolic size.
         attempt.require_separate(written)
-        return self._watch(attempt, any_size, written)
+        return self._record_eager(attempt, any_size, written)
 
-    def _replay(self, attempt: Attempt, recording: Recording, eager: Outcome | None) -> Outcome:
-        """With `eager`, it checks the outcome against that, and a recording's first one also on noise."""
+    def _replay(self, attempt: Attempt, recording: Recording, eager: OutcomeAndWrites | None) -> OutcomeAndWrites:
+        """Replays `recording` and checks it against `eager`, if given. The first check is repeated on noise."""
         context, replay = self.context, self.binding.replay_of(recording)
 
-        def run_piece(piece: Piece, runner: BoundGraph, activations: list[Any], own: list[Tensor]) -> list[Tensor]:
-            context.copies.prepare(self.binding, piece.weights, context.version, has_copies=replay.derived.has_copies)
+        def run_subgraph(
+            subgraph: Subgraph, bound_graph: BoundGraph, activations: list[Any], weights: list[Tensor]
+        ) -> list[Tensor]:
+            context.copies.prepare(
+                self.binding, subgraph.weights, context.version, has_copies=replay.derived.has_copies
+            )
             try:
-                made = runner(activations, own)
+                made = bound_graph(activations, weights)
             except Exception as fault:
-                if isinstance(fault, Diverged) or not attempt.journal.has_gaps:
+                if isinstance(fault, Diverged) or not attempt.journal.has_freed_results:
                     raise
-                attempt.fault = self.binding.reason_for(fault)  # The block cannot start again, so torch takes over.
-                return Interpreter(piece.graph)([*activations, *own])
+                attempt.fault = self.binding.reason_for(fault)  # The block cannot restart, so run this eagerly.
+                return Interpreter(subgraph.graph)([*activations, *weights])
             if eager and not recording.checks:
-                check_on_noise(piece, runner, activations, own, lossy=context.engine.lossy)
+                check_on_noise(subgraph, bound_graph, activations, weights, lossy=context.engine.lossy)
             return made
 
         on_break, layout = attempt.journal.reader(replay), not self._channels_last
         try:
             with contextlib.nullcontext() if context.policy.is_repeated else context.engine.uncaptured():
-                outcome = replay(attempt.inputs, attempt.weights, on_break, recorded_layout=layout, run_piece=run_piece)
+                outcome = replay(
+                    attempt.inputs, attempt.weights, on_break, recorded_layout=layout, run_subgraph=run_subgraph
+                )
         finally:
             attempt.journal.check_last_patch()
         if attempt.fault:
             return outcome
-        if recording.has_breaks and (course := attempt.journal.course()) not in replay.courses:
-            replay.courses.append(course)
+        if recording.has_breaks and (shape_trace := attempt.journal.shape_trace()) not in replay.shape_traces:
+            replay.shape_traces.append(shape_trace)
         if context.on_replay:
             context.on_replay(self.binding, recording, attempt.inputs, outcome)
         if eager:
@@ -280,11 +296,11 @@ class DeployableBlock:
         attempt.call.describe(outcome[0], self.report)
         self.report.replays += 1
         self.report.replayed.add(self.name)
-        self.binding.live.describe(self.name, self.report)
+        self.binding.layers.describe(self.name, self.report)
         self.report.notes.update(context.engine.take_notes())
         return outcome
 
-    def _eager(self, attempt: Attempt, recording: Recording) -> Outcome:
+    def _eager(self, attempt: Attempt, recording: Recording) -> OutcomeAndWrites:
         self._lay_out(attempt)
         run = partial(attempt.run, recording.written, attempt.journal.reader(), None)
         return self._trusted_only(run)
@@ -307,8 +323,8 @@ class DeployableBlock:
         return reason
 
     def _parts_under(self, module: nn.Module, path: str) -> contextlib.AbstractContextManager[None]:
-        return self._in_breaks.replaying_under(module, f"{self.name}.{path}.")
+        return self._break_redirector.replaying_under(module, f"{self.name}.{path}.")
 
 
-def inner_blocks(context: Context, *, with_parts: bool) -> Layers:
-    return Layers(context, partial(DeployableBlock, inner=True), with_parts=with_parts)
+def block_redirector(context: Context, *, with_parts: bool) -> Redirector:
+    return Redirector(context, partial(DeployableBlock, inner=True), with_parts=with_parts)

@@ -10,20 +10,22 @@ from .recording import Recording
 
 MAX_KEYS = 400
 MAX_VARIANTS = 4
-"""Recordings per key, which differ in a branch on the sizes, in what a patch returned or in a replaced function."""
+"""The most recordings per key. They differ in a branch on sizes, in a patch's result or in a replaced function."""
 
 
 @dataclass
 class CacheEntry:
+    """The recordings for one cache key, and the last failure to make one."""
+
     recordings: list[Recording] = field(default_factory=list)
     is_closed: bool = False
-    """Whether the block's code has raised on symbolic sizes."""
+    """Whether the entry takes no more recordings, as after the block's code has raised on symbolic sizes."""
     _failure: tuple[Reason, Bindings, Hashable] | None = None
 
     def reason(self, version: Hashable) -> Reason | None:
-        """Why no more should be recorded.
+        """Returns the cached reason not to record again, or None.
 
-        The cause may lie in the circumstances, so it lapses with the run, or when a function that it used is replaced.
+        The cause may be temporary, so it expires with the run, or when a function that the block used is replaced.
         """
         reason, bindings, failed_in = self._failure or (None, Bindings(), None)
         return reason if failed_in == version and bindings.are_current() else None

@@ -11,7 +11,7 @@ from ...engines.base import BoundGraph, Executable
 from ...engines.derived import DerivedWeights
 from ...graph.bindings import Bindings
 from ...graph.fallback import Fallback
-from ...graph.program import Break, Piece, Program
+from ...graph.program import Break, Program, Subgraph
 from ...graph.sizes import Diverged, evaluate, free_shape
 from ...graph.spec import Spec
 from ...graph.tree import fill, flatten
@@ -19,13 +19,13 @@ from ..call import OnBreak
 from ..guards.watch import Watch
 from ..weights.addresses import PLAIN_TENSORS
 
-RunPiece = Callable[[Piece, BoundGraph, list[Any], list[torch.Tensor]], list[torch.Tensor]]
+RunSubgraph = Callable[[Subgraph, BoundGraph, list[Any], list[torch.Tensor]], list[torch.Tensor]]
 
-_CHECKED_SIZES, _MOST_TRIED_SIZES = 2, 8
+_CHECKED_SIZES, _MAX_TRIED_SIZES = 2, 8
 
 
 class Recording:
-    """Shared by all blocks of one structure."""
+    """A program with its subgraphs compiled. All blocks of one structure share it."""
 
     def __init__(
         self,
@@ -38,26 +38,28 @@ class Recording:
         """`written` are the positions of the inputs that the block writes to."""
         self.program, self.assumptions, self.bindings, self.written = program, assumptions, bindings, written
         self.has_breaks = any(isinstance(step, Break) for step in program.steps)
-        self.executables = [compile(step.graph) for step in program.steps if isinstance(step, Piece)]
+        self.executables = [compile(step.graph) for step in program.steps if isinstance(step, Subgraph)]
         self.checks = 0
-        """At how many sizes it has agreed with eager."""
+        """The number of input shapes at which the recording has matched eager."""
         self.tried: set[Hashable] = set()
 
     def is_due_for_a_check(self, shapes: Hashable) -> bool:
-        """A second size shows whether a size was recorded as a constant."""
-        unproven = self.program.any_size and self.checks < _CHECKED_SIZES and len(self.tried) < _MOST_TRIED_SIZES
+        """Returns whether to compare this call with eager. A second shape exposes a size recorded as a constant."""
+        unproven = self.program.any_size and self.checks < _CHECKED_SIZES and len(self.tried) < _MAX_TRIED_SIZES
         return unproven and shapes not in self.tried
 
 
 class Replay:
+    """A recording bound to one block. Calling it runs the subgraphs, size conditions and graph breaks in order."""
+
     def __init__(self, recording: Recording, derived: DerivedWeights) -> None:
         self.program, self.bindings, self.derived = recording.program, recording.bindings, derived
         self.watches: Sequence[Watch] = ()
-        """One for each graph break."""
-        self.courses: deque[Hashable] = deque(maxlen=_MOST_TRIED_SIZES)
-        """The shapes with which it has lately run to its end, as the journal describes them."""
-        self.reads_weights = any(step.weights for step in self.program.steps if isinstance(step, Piece))
-        self.runners: list[BoundGraph] = [executable.bind(derived) for executable in recording.executables]
+        """For each graph break, the watch on the modules that run between it and the next."""
+        self.shape_traces: deque[Hashable] = deque(maxlen=_MAX_TRIED_SIZES)
+        """The `Journal.shape_trace` of each recent replay that ran to its end."""
+        self.reads_weights = any(step.weights for step in self.program.steps if isinstance(step, Subgraph))
+        self.bound_graphs: list[BoundGraph] = [executable.bind(derived) for executable in recording.executables]
 
     def __call__(
         self,
@@ -66,16 +68,18 @@ class Replay:
         on_break: OnBreak,
         *,
         recorded_layout: bool,
-        run_piece: RunPiece = lambda piece, runner, activations, weights: runner(activations, weights),
+        run_subgraph: RunSubgraph = lambda subgraph, bound_graph, activations, weights: bound_graph(
+            activations, weights
+        ),
     ) -> Any:
-        """The outcome. With `recorded_layout` its tensors have the order of strides that eager gives them."""
+        """Runs the program and returns its outputs. With `recorded_layout`, they have eager's stride order."""
         program = self.program
         values = dict(enumerate(inputs))
-        runners = iter(self.runners)
+        bound_graphs = iter(self.bound_graphs)
         for index, step in enumerate(program.steps):
-            if isinstance(step, Piece):
+            if isinstance(step, Subgraph):
                 activations = [values[i] for i in step.inputs] + [evaluate(size, values) for size in step.sizes]
-                made = run_piece(step, next(runners), activations, [weights[i] for i in step.weights])
+                made = run_subgraph(step, next(bound_graphs), activations, [weights[i] for i in step.weights])
                 del activations
                 if recorded_layout or index + 1 < len(program.steps):
                     made = [

@@ -19,9 +19,14 @@ from ..model.compiled import COMPILED, is_compiled, is_under_compile
 REDIRECT = "_compiled_call_impl"
 
 
-class Layers:
+class Redirector:
+    """Temporarily routes the calls of a module's blocks to deployable blocks, which it keeps between calls."""
+
     def __init__(self, context: Context, deploy: Callable[[nn.Module, Context, str], Any], *, with_parts: bool) -> None:
-        """`deploy` makes the deployable module for a layer. It must give results in stock's layout."""
+        """`deploy` builds a layer's deployable block, which must return stock's memory layout.
+
+        With `with_parts`, the modules that `Policy.is_part` accepts are redirected as well as blocks.
+        """
         self._context, self._deploy, self._with_parts = context, deploy, with_parts
         self._deployed: dict[str, Any] = {}
 
@@ -36,7 +41,7 @@ class Layers:
                     if path not in self._deployed or self._deployed[path].module is not layer:
                         self._deployed[path] = self._deploy(layer, self._context, path)
                     stack.enter_context(redirected(layer, partial(_call, self._deployed[path])))
-            with self._context.copies.in_doubt():
+            with self._context.copies.untrusted_scope():
                 yield
 
     def _outermost(self, module: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]]:
@@ -52,7 +57,7 @@ class Layers:
 
 
 def redirected(layer: nn.Module, function: Callable[..., Any]) -> AbstractContextManager[None]:
-    """Inside this, `layer(...)` calls `function`. Other threads, and torch.compile, still get the layer's own code."""
+    """Returns a context in which `layer(...)` calls `function`, except in other threads and under torch.compile."""
     return swapped(layer, REDIRECT, partial(_in_one_thread, threading.get_ident(), layer, function))
 
 

@@ -20,7 +20,7 @@ class Alias:
     deployed: DeployedModel | FoundModel
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        """A copy or a pickle is of the stock model."""
+        """Makes a copy or a pickle of the alias yield the stock model."""
         return object.__new__, (type(self.stock),), self.stock.__getstate__()
 
 

@@ -1,4 +1,4 @@
-"""One call of a diffusers model that has no record. It runs as it is, and each call of a block is redirected."""
+"""Runs a diffusers model whose blocks are found by structure. The model runs as it is, with its blocks redirected."""
 
 from functools import partial
 from typing import Any
@@ -9,7 +9,7 @@ from ...graph.fallback import Reason
 from ...graph.tree import tensors_in
 from ..backends import Standalone
 from ..context import Policy
-from ..cycle.block import inner_blocks
+from ..cycle.block import block_redirector
 from ..guards.guard import check_gradients
 from ..model.discover import has_code_and_layers
 from .parts import LORA_SCALES, trust
@@ -28,7 +28,7 @@ class FoundModel(Standalone):
             weight_dicts=LORA_SCALES,
         )
         super().__init__(name, engine, policy)
-        self._layers = inner_blocks(self.context, with_parts=False)
+        self._redirector = block_redirector(self.context, with_parts=False)
 
     def run(self, model: nn.Module, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         stock = partial(getattr(type(model), method), model, *args, **kwargs)
@@ -38,7 +38,7 @@ class FoundModel(Standalone):
                 self.context.report.fall_back(_NOT_ONEFLOW)
                 self.context.report.engine = "stock"
                 return stock()
-            with self._layers.replaying_under(model, ""):
+            with self._redirector.replaying_under(model, ""):
                 return stock()
 
         sample = next((tensor for tensor in tensors_in((args, kwargs)) if tensor.is_floating_point()), None)

@@ -1,6 +1,6 @@
-"""One call of a Stable Diffusion model, whose own code runs on a proxy that is built for that call.
+"""Runs a Stable Diffusion model's own forward on a proxy that is built for each call.
 
-Nothing tells one run from the next here, so no copy of a weight is kept.
+Outside ComfyUI there is no weight version, so no weight copies are kept.
 """
 
 from dataclasses import replace
@@ -44,7 +44,7 @@ class DeployedModel(Standalone):
 
 
 def _classify(context: Context, path: str, module: nn.Module) -> Kind:
-    """Untrusted code between the blocks may call `view`, so a call that meets any keeps torch's layouts."""
+    """Classifies `module`, and turns channels last off for this call if untrusted code, which may `view`, would run."""
     kind = classify(module)
     if kind is not Kind.BLOCK and trust.check_container(module):
         context.policy = _STOCK_LAYOUT
@@ -59,13 +59,13 @@ def _check(model: nn.Module, method: str) -> Reason | None:
 
 
 def _offloader(model: nn.Module) -> Any:
-    """The function with which accelerate wraps a forward. It takes the module, and calls that one's `_old_forward`."""
+    """Returns accelerate's wrapper of the forward, or None. It takes a module, and calls its `_old_forward`."""
     forward = vars(model).get("forward")
     return forward.func if isinstance(forward, partial) and forward.func.__module__ == "accelerate.hooks" else None
 
 
 def _laid_out(result: Any) -> Any:
-    """The result is a tuple or a diffusers output, of a tensor or of the VAE's distribution."""
+    """Restores stock's layout in a tuple or a diffusers output, which holds tensors or the VAE's distribution."""
     if isinstance(result, tuple):
         return tuple(map(_laid_out, result))
     if isinstance(result, dict):

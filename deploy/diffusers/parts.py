@@ -1,4 +1,4 @@
-"""The record of Stable Diffusion's models in diffusers: their blocks and containers. And whose code may be recorded."""
+"""Lists the block and container classes of diffusers' Stable Diffusion models, and the libraries that are trusted."""
 
 import importlib.util
 from pathlib import Path

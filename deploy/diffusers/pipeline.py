@@ -1,4 +1,4 @@
-"""The public calls."""
+"""The public API for diffusers pipelines."""
 
 import copy
 import logging
@@ -18,7 +18,7 @@ log = logging.getLogger("onediff_comfy")
 
 
 def deploy_pipeline(pipeline: DiffusionPipeline, engine: str = "auto") -> DiffusionPipeline:
-    """A copy of `pipeline` whose denoisers, ControlNets and VAE run on `engine`. The original stays eager.
+    """Returns a copy of `pipeline` whose denoisers, ControlNets and VAE run on `engine`. The original stays eager.
 
     The two share their models, so whatever is done to a model through either shows in both. A component that is
     replaced later, such as the scheduler, changes only on the pipeline on which it is set.
@@ -45,5 +45,5 @@ def deploy_pipeline(pipeline: DiffusionPipeline, engine: str = "auto") -> Diffus
 
 
 def take_reports(pipeline: DiffusionPipeline) -> dict[str, Report]:
-    """What ran in graphs and what did not since the last time that this was asked, for each deployed component."""
+    """Returns and resets each deployed component's report of what ran in graphs and what did not."""
     return {name: model.deployed.take_report() for name, model in vars(pipeline).items() if isinstance(model, Alias)}

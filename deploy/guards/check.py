@@ -1,4 +1,4 @@
-"""An engine's first result for a recording must agree with the eager result before it is trusted."""
+"""Compares an engine's first results for a recording with eager's, before the recording is trusted."""
 
 import math
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ import torch
 from ...engines.base import BoundGraph
 from ...graph.fallback import OUR_FAULT, Fallback, Reason
 from ...graph.interpret import Interpreter
-from ...graph.program import Piece
+from ...graph.program import Subgraph
 from ...graph.tree import flatten
 
 NOT_FINITE = Reason(
@@ -23,7 +23,7 @@ _TOLERANCE = {torch.float16: 2e-2, torch.bfloat16: 8e-2}
 _TOLERANCE_OTHERWISE = 1e-3
 _TOLERANCE_TF32 = 1e-2
 _TOLERANCE_LOSSY = 0.3
-_FORGIVEN_EPSILONS = 2
+_ALLOWED_EPSILONS = 2
 _CHUNK = 1 << 23
 
 _norm = torch.linalg.vector_norm
@@ -54,32 +54,32 @@ def check(outcome: Any, expected: Any, inputs: Sequence[Any], *, lossy: bool) ->
 
 
 def _chunks(x: torch.Tensor) -> Sequence[torch.Tensor]:
-    """Splits along the longest axis, because fp32 temporaries of a VAE's whole tensors would set the peak of VRAM."""
+    """Splits `x` along its longest axis, since fp32 temporaries of a VAE's whole tensors would set the peak of VRAM."""
     return x.chunk(x.numel() // _CHUNK + 1, x.shape.index(max(x.shape))) if x.numel() > _CHUNK else [x]
 
 
 def _norms(ours: torch.Tensor, theirs: torch.Tensor, *residuals: torch.Tensor) -> torch.Tensor:
-    """The norms of the error, of the expected tensor, and of its difference from each of the `residuals`."""
-    rounding = _FORGIVEN_EPSILONS * torch.finfo(theirs.dtype).eps if theirs.is_floating_point() else 0
+    """Returns the norms of the error, of the expected tensor, and of its difference from each of the `residuals`."""
+    rounding = _ALLOWED_EPSILONS * torch.finfo(theirs.dtype).eps if theirs.is_floating_point() else 0
     theirs = theirs.float()
     error = (theirs - ours).abs_().sub_(theirs.abs(), alpha=rounding).relu_()
     return torch.stack([_norm(error), _norm(theirs), *(_norm(theirs - x.float()) for x in residuals)])
 
 
 def check_on_noise(
-    piece: Piece, runner: BoundGraph, activations: list[Any], weights: list[Any], *, lossy: bool
+    subgraph: Subgraph, bound_graph: BoundGraph, activations: list[Any], weights: list[Any], *, lossy: bool
 ) -> None:
-    """A black hint or an all-zero input hides most faults, so a piece that is given one is also checked on noise."""
+    """Checks a subgraph on noise if an input is constant, since a black hint or all zeros hide most faults."""
     generator = torch.Generator().manual_seed(0)
     noisy = [torch.randn(x.shape, generator=generator).to(x) if _is_flat(x) else x for x in activations]
     if any(map(is_not, noisy, activations)):
-        expected = Interpreter(piece.graph)([*noisy, *weights])
+        expected = Interpreter(subgraph.graph)([*noisy, *weights])
         if is_finite(expected):
-            check(runner(noisy, weights), expected, noisy, lossy=lossy)
+            check(bound_graph(noisy, weights), expected, noisy, lossy=lossy)
 
 
 def _is_flat(x: Any) -> bool:
-    """Whether `x` has one value, or for an image one colour."""
+    """Returns whether `x` is constant, or for an image, of one colour."""
     if not (isinstance(x, torch.Tensor) and x.is_floating_point() and x.numel() > 1 and x.element_size() > 1):
         return False
     is_image = x.ndim in (4, 5) and x.numel() > x.shape[1]

@@ -1,4 +1,4 @@
-"""Notices a patch that changes its own block in mid-call, which the pieces after it would not see."""
+"""Detects and undoes changes to a block in mid-call, such as a patch's, which later subgraphs would not see."""
 
 from collections.abc import Callable, Collection, Sequence
 from itertools import chain
@@ -7,16 +7,19 @@ from typing import Any
 
 from torch import nn
 
-from ...graph.program import Break, Piece, Program
+from ...graph.program import Break, Program, Subgraph
 from .trust import HOOKS
 from .watch import Watch
 
 Saved = list[tuple[dict[Any, Any], dict[Any, Any]]]
-"""Live tables, each with a copy."""
+"""Pairs of a dict that is in use and a snapshot of it."""
 
 
 class WeightTables:
-    """A block's tables of parameters and buffers, as they are now. Loaders replace weights between calls."""
+    """A snapshot of a block's parameter and buffer dicts.
+
+    It is taken per call, as loaders replace weights in between.
+    """
 
     def __init__(self, tables: list[dict[Any, Any]]) -> None:
         self.saved: Saved = [(table, table.copy()) for table in tables]
@@ -28,7 +31,7 @@ class WeightTables:
 
 
 class Attributes:
-    """A block's attributes, children and hooks, as they were when its guard was made."""
+    """A snapshot of a block's attributes, children and hooks, as its guard found them."""
 
     def __init__(self, modules: dict[str, nn.Module], ignored: Collection[str], containers: list[Any]) -> None:
         """`containers` are the lists, sets and dicts inside those attributes."""
@@ -38,15 +41,15 @@ class Attributes:
         self._weights = [table for m in modules.values() for table in (m._parameters, m._buffers) if table]
 
     def watches(self, program: Program, weights: Sequence[str]) -> list[Watch]:
-        """For each graph break, a watch on the modules that are at work until the next one.
+        """Returns, for each graph break, a watch on the modules that run until the next one.
 
-        Watching the whole block after each would cost as much as the patches themselves.
+        Checking the whole block after each break would cost as much as the patches themselves.
         """
         spans: dict[str, range] = {}
         breaks = 0
         for step in program.steps:
             breaks += isinstance(step, Break)
-            for path in [weights[i] for i in step.weights] if isinstance(step, Piece) else ():
+            for path in [weights[i] for i in step.weights] if isinstance(step, Subgraph) else ():
                 while path := path.rpartition(".")[0]:
                     spans[path] = range(spans[path].start if path in spans else breaks, breaks + 1)
         at_work: list[list[nn.Module]] = [[] for _ in range(breaks + 1)]
@@ -61,14 +64,14 @@ class Attributes:
         return WeightTables(self._weights)
 
     def undo(self, weights: WeightTables) -> Callable[[], None]:
-        """Takes every change back, and gives the function that makes them again."""
+        """Restores the snapshot, and returns a function that reapplies the undone changes."""
         saved = self._saved + weights.saved
         changed = self._copies([table for table, _ in saved])
         self._restore(saved)
         return lambda: self._restore(changed)
 
     def undo_own_edits(self, weights: WeightTables) -> None:
-        """Takes back what the block's own code has changed, inside its attributes too."""
+        """Undoes what the block's own code has changed, including inside container attributes."""
         self.undo(weights)
         for container, copy in self._containers:
             if _identities(container) != _identities(copy):

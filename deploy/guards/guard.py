@@ -1,4 +1,4 @@
-"""Notices any change to a block's attributes, children, hooks and classes since it was recorded."""
+"""Detects any change to a block's attributes, children, hooks and classes since it was recorded."""
 
 from collections.abc import Collection
 from functools import cached_property
@@ -26,8 +26,13 @@ _GRADIENTS = Reason(
 
 
 class Guard:
+    """A snapshot of a block's Python state. It does not cover weights (`Weights`) or global functions (`Bindings`).
+
+    `structure` is the block's part of the cache key, and `reason` says why it must not be recorded, if so.
+    """
+
     def __init__(self, modules: dict[str, nn.Module], policy: Policy, called: Collection[nn.Module] = ()) -> None:
-        """`modules` are a block and the descendants that it reads, by path. Of the `called`, the classes count."""
+        """`modules` are a block and the descendants that it reads, by path. Of `called`, only classes are guarded."""
         self._by_path, self._ignored, self._modules = modules, policy.loader_state, [*modules.values(), *called]
         self._classes = list(map(type, self._modules))
         describer = Describer({*policy.loader_state, "training"})
@@ -44,15 +49,15 @@ class Guard:
 
     @cached_property
     def attributes(self) -> Attributes:
-        """It must first be asked for while the guard holds."""
+        """The snapshot for undoing edits. The first access must happen while the guard holds."""
         return Attributes(self._by_path, self._ignored, self._containers)
 
     def holds(self) -> bool:
         return self._watch.holds() and list(map(type, self._modules)) == self._classes
 
 
-def check_circumstances(inputs: list[torch.Tensor], tensors: list[torch.Tensor], weights: Weights) -> Reason | None:
-    """The reasons to fall back that depend on the call rather than on the block. `tensors` are those of `weights`."""
+def check_call_conditions(inputs: list[torch.Tensor], tensors: list[torch.Tensor], weights: Weights) -> Reason | None:
+    """Returns a reason to fall back that depends on the call, such as autocast. `tensors` are those of `weights`."""
     if not inputs or any(type(tensor) not in PLAIN_TENSORS for tensor in inputs):
         return Reason("its inputs are not plain tensors")
     device = inputs[0].device
@@ -78,6 +83,6 @@ def check_circumstances(inputs: list[torch.Tensor], tensors: list[torch.Tensor],
 
 
 def check_gradients(model: nn.Module, arguments: Any) -> Reason | None:
-    """A training step runs wholly as stock, because checkpointing expects its recomputation to match its forward."""
+    """Returns a reason to run a training step wholly as stock: checkpointing must recompute the same forward."""
     tensors = chain(tensors_in(arguments), model.parameters()) if torch.is_grad_enabled() else ()
     return _GRADIENTS if any(tensor.requires_grad for tensor in tensors) else None

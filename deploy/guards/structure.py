@@ -1,4 +1,4 @@
-"""Everything about a block that shapes its graph. Blocks with equal structures share their recordings."""
+"""Describes everything about a block that shapes its graph. Blocks with equal structures share their recordings."""
 
 import weakref
 from collections.abc import Collection, Hashable, Mapping
@@ -53,7 +53,7 @@ class Describer:
             self.classes[kind], members = None, vars(kind)
             self.containers.append(members)
             names = [name for name, member in members.items() if callable(member) or not name.startswith("__")]
-            # An object on a class, such as a descriptor or a type variable, goes by its identity.
+            # An object on a class, such as a descriptor or a type variable, is compared by identity.
             objects = {name for name in names if hasattr(members[name], "__dict__")}
             described = self._items(members, set(names) - objects, _DEPTH), self._items(members, objects, 0)
             self._seen[id(kind)] = intern((_identity(kind), *described, *bases))
@@ -77,7 +77,7 @@ class Describer:
         if isinstance(value, tuple):
             return kind, tuple([self._value(item, depth - 1) for item in value])
         if id(value) not in self._seen:
-            self._seen[id(value)] = kind  # This describes it where it contains itself.
+            self._seen[id(value)] = kind  # A placeholder, in case the value contains itself.
             self._seen[id(value)] = self._mutable(value, depth)
         return self._seen[id(value)]
 
@@ -95,7 +95,7 @@ class Describer:
 
 
 def _identity(value: object) -> Hashable:
-    """Equal only for the same living object. An id alone could be handed to a new one."""
+    """Returns a key that is equal only for the same living object. A bare id could be reused by a new object."""
     try:
         reference = weakref.ref(value)
         hash(reference)

@@ -1,8 +1,8 @@
-"""Stops a block just before it calls untrusted code, which must never be handed our stand-ins.
+"""Stops a block just before it calls untrusted code, which must never receive our placeholders.
 
-While a block is recorded or checked it holds symbolic sizes, and options with stubs in them. Any function that it
-names may have been replaced, so each Python call is looked at as it starts. Up to that call only trusted code has
-run, so the block can start again on stock's values, and the untrusted code runs once.
+While a block is recorded or checked it holds symbolic sizes, and options with stubs in them. Any function that it names
+may have been replaced, so each Python call is inspected as it starts. Up to that call only trusted code has run, so the
+block can restart on stock's values, and the untrusted code runs once.
 """
 
 import functools
@@ -18,22 +18,22 @@ import torch
 
 from ...graph.callers import Callers, frames_below
 from ...graph.sizes import Size
-from ...graph.stops import CriticalSection, Stopped, must_wait
+from ...graph.stops import CriticalSection, Stopped, must_defer_stop
 from .trust import Trust, package_of
 
-_ASIDES = ("importlib", "logging", "warnings")
-"""Whatever these call, such as a pack's log handler, has nothing to do with the block."""
+_EXEMPT_PACKAGES = ("importlib", "logging", "warnings")
+"""Packages whose callees, such as a pack's log handler, are no part of the block."""
 
 _allowed: ContextVar[Collection[str | None] | None] = ContextVar("allowed", default=())
 
 
-class StandIn:
-    """Marks an object that a block is given in the place of a real argument."""
+class Placeholder:
+    """Marks an object that a block receives in place of a real argument."""
 
 
 @contextmanager
 def allowing(owners: Collection[str | None] | None = None) -> Iterator[None]:
-    """Lets the code of these packs run. Without `owners` it lets any run, for a call that is given real values."""
+    """Lets the code of the packs `owners` run. The default allows all code, for a call that is given real values."""
     token = _allowed.set(owners)
     try:
         yield
@@ -42,7 +42,10 @@ def allowing(owners: Collection[str | None] | None = None) -> Iterator[None]:
 
 
 def without_untrusted_code(trust: Trust, section: CriticalSection, function: Callable[[], Any]) -> Any:
-    """Calls `function`, or raises `Stopped`. Inside the critical `section`, untrusted code runs and the stop waits."""
+    """Calls `function`, and raises `Stopped` at its first call into untrusted code.
+
+    Inside the critical `section`, untrusted code does run, and the stop is deferred.
+    """
     harmless: set[str] = set()
     callers, trip, is_unwinding = Callers(trust.owner_of_frame), None, False
 
@@ -57,7 +60,7 @@ def without_untrusted_code(trust: Trust, section: CriticalSection, function: Cal
             harmless.update([file] if file[0] != "<" else [])
             return False
         allowed = _allowed.get()
-        if allowed is None or is_unwinding or trust.owner_of_frame(frame) in (None, *allowed) or _is_aside(frame):
+        if allowed is None or is_unwinding or trust.owner_of_frame(frame) in (None, *allowed) or _is_exempt(frame):
             return False
         frames = _frames_from(frame)
         if callers.is_interrupt(frames) or not (reason := callers.untrusted(frames, allowed)):
@@ -67,15 +70,15 @@ def without_untrusted_code(trust: Trust, section: CriticalSection, function: Cal
             raise trip
         return False
 
-    token = must_wait.set(lambda: section.is_active(_frames_from(sys._getframe(1))))
+    token = must_defer_stop.set(lambda: section.is_active(_frames_from(sys._getframe(1))))
     try:
         with allowing(()), _monitoring(on_call) if hasattr(sys, "monitoring") else _tracing(on_call):
             result = function()
-        if trip:  # It had to wait, or a bare `except` has swallowed it.
+        if trip:  # The stop was deferred, or a bare `except` has swallowed it.
             raise trip
         return result
     finally:
-        must_wait.reset(token)
+        must_defer_stop.reset(token)
         trip = None  # Its traceback holds this frame.
 
 
@@ -94,7 +97,10 @@ def _tracing(on_call: Callable[[FrameType], bool]) -> Iterator[None]:
 
 @contextmanager
 def _monitoring(on_call: Callable[[FrameType], bool]) -> Iterator[None]:
-    """From Python 3.12 on, a trace function slows every line down, and this costs harmless code one call."""
+    """Reports calls through `sys.monitoring`, since from Python 3.12 on a trace function slows every line down.
+
+    Trusted code is reported once and then disabled.
+    """
     monitoring, thread, tool = vars(sys)["monitoring"], threading.get_ident(), _tool()
 
     def started(code: CodeType, offset: int) -> Any:
@@ -121,17 +127,20 @@ def _frames_from(frame: FrameType | None) -> list[FrameType]:
     return frames_below(frame, lambda each: each.f_code is without_untrusted_code.__code__)
 
 
-def _is_aside(frame: FrameType) -> bool:
-    """ComfyUI and torch call installed libraries too, such as psutil and Triton. These may run on real values."""
+def _is_exempt(frame: FrameType) -> bool:
+    """Returns whether an untrusted frame may run anyway, under `_EXEMPT_PACKAGES` or as a library given real values.
+
+    ComfyUI and torch call installed libraries too, such as psutil and Triton.
+    """
     is_library = "-packages" in frame.f_globals.get("__file__", frame.f_code.co_filename)
-    if is_library and not any(map(_holds_a_stand_in, frame.f_locals.values())):
+    if is_library and not any(map(_holds_a_placeholder, frame.f_locals.values())):
         return True
-    return any(package_of(caller) in _ASIDES for caller in _frames_from(frame.f_back))
+    return any(package_of(caller) in _EXEMPT_PACKAGES for caller in _frames_from(frame.f_back))
 
 
-def _holds_a_stand_in(value: Any, depth: int = 2) -> bool:
+def _holds_a_placeholder(value: Any, depth: int = 2) -> bool:
     kind = type(value)
     if kind in (tuple, list, dict, torch.Size):
         items = value.values() if kind is dict else value
-        return depth > 0 and any(_holds_a_stand_in(item, depth - 1) for item in items)
-    return kind is Size or issubclass(kind, StandIn)
+        return depth > 0 and any(_holds_a_placeholder(item, depth - 1) for item in items)
+    return kind is Size or issubclass(kind, Placeholder)

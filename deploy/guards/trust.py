@@ -1,4 +1,4 @@
-"""Which code may be recorded or run on a proxy. Untrusted code could keep state, or branch on what no key covers."""
+"""Decides which code may be recorded or run on a proxy. Untrusted code could keep state, or branch on anything."""
 
 import contextlib
 import functools
@@ -20,11 +20,14 @@ HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 _PACK = Path(__file__).resolve().parents[2]
 _OWN = [_PACK / layer for layer in ("graph", "register_comfy", "engines", "deploy", "host")]
 _CONTEXTLIB = (contextlib.__file__, contextlib.contextmanager.__code__.co_filename)
-"""These differ in a zipped standard library, as in portable Python, where code keeps the name it was compiled under."""
+"""The two paths of `contextlib`. They differ in a zipped standard library, as in portable Python."""
 
 
 class Trust:
-    """Each `check_` method gives the reason to fall back, or None."""
+    """Classifies code as trusted or not by its source file. Each `check_` method returns a fallback reason or None.
+
+    The *owner* of untrusted code is the name of its node pack or of its file. Trusted code has the owner None.
+    """
 
     def __init__(self, *folders: Path, everything: bool = False) -> None:
         """Trusts torch, this pack and `folders`. `everything` is for a module that its owner asked us to compile."""
@@ -40,10 +43,10 @@ class Trust:
             return path.name
 
         self.untrusted = untrusted
-        """Names the pack or the file of untrusted source code, and gives None for trusted code."""
+        """Maps a source file's path to its owner."""
 
     def owner_of_code(self, code: CodeType) -> str | None:
-        """`untrusted`, unless the registry vouches for this code."""
+        """Returns the owner of `code`, or None if it is trusted or the registry vouches for it."""
         owner = self.untrusted(code.co_filename)
         return None if owner is None or is_vouched_for(code) else owner
 
@@ -60,16 +63,16 @@ class Trust:
         return self.owner_of_code(code)
 
     def owner(self, function: Any) -> str | None:
-        """The same for a function, a method or a callable object."""
+        """Returns the owner of a function, a method or a callable object."""
         while isinstance(function, functools.partial):
             function = function.func
         code = getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)
         return self.owner_of_code(code) if code else self.untrusted("")
 
     def reach(self, function: Any, bindings: Bindings, depth: int = 3) -> bool:
-        """Whether `function` and what it calls are trusted, for a recording that stands in for it.
+        """Returns whether `function` and its callees are trusted, so that a recording may replace it.
 
-        Adds the names that it uses to `bindings`. Other libraries' modules are not looked into.
+        Adds the globals that it uses to `bindings`. Other libraries' modules are not inspected.
         """
         if self.owner(function):
             return False
@@ -81,14 +84,14 @@ class Trust:
             for space, _, value in named(function.__code__, function.__globals__)
             if _has_code(value) and not self.untrusted(space.get("__file__") or torch.__file__)
         ]
-        return all([self.reach(value, bindings, depth - 1) for value in called])  # The list binds every one of them.
+        return all([self.reach(value, bindings, depth - 1) for value in called])  # No short circuit: bind them all.
 
     def check_function(self, function: Any, subject: str) -> Reason | None:
         owner = self.owner(function)
         return Untrusted(f"{subject} runs code from {owner}", pack=owner) if owner else None
 
     def check_method(self, module: nn.Module, method: Any, subject: str) -> Reason | None:
-        """Whether `method` can be called on a proxy of `module`."""
+        """Returns why `method` cannot be called on a proxy of `module`, or None."""
         if getattr(method, "__self__", None) is not module:
             owner = self.owner(method)
             return Untrusted(f"{owner or 'another node'} replaced {subject}", pack=owner)
@@ -107,7 +110,7 @@ class Trust:
         return None
 
     def check_hooks(self, modules: Iterable[nn.Module], attribute: str = "forward") -> Reason | None:
-        """Whether calling each module runs only its class's `forward`. `attribute` is where an override would be."""
+        """Returns a reason if a module has a hook, or a forward of its own stored under `attribute`."""
         for module in modules:
             if added := added_code(module, attribute):
                 owner = next(filter(None, map(self.owner, filter(callable, added))), None)
@@ -124,14 +127,14 @@ def package_of(frame: FrameType) -> str:
 
 
 def added_code(module: nn.Module, attribute: str = "forward") -> list[Any]:
-    """The instance's own forward, and its torch hooks."""
+    """Returns the forward that is set on the instance, if any, and the module's forward hooks."""
     state = vars(module)
     forward = [] if _is_restored(state.get(attribute), module) else [state[attribute]]
     return [*forward, *state["_forward_hooks"].values(), *state["_forward_pre_hooks"].values()]
 
 
 def _has_code(value: Any) -> bool:
-    """Whether `value` is a Python callable from outside the standard library."""
+    """Returns whether `value` is a Python callable from outside the standard library."""
     if isinstance(value, FunctionType):
         return value.__globals__.get("__name__", "").partition(".")[0] not in sys.stdlib_module_names
     is_object = not isinstance(value, type) and type(value).__module__.partition(".")[0] not in sys.stdlib_module_names
@@ -139,7 +142,7 @@ def _has_code(value: Any) -> bool:
 
 
 def _is_restored(forward: Any, module: nn.Module) -> bool:
-    """ComfyUI and accelerate undo a patch by storing the class's own bound method on the instance."""
+    """Returns whether `forward` is unset or the class's own, which ComfyUI and accelerate store to undo a patch."""
     if isinstance(forward, MethodType):
         return forward.__func__ is type(module).forward and vars(forward.__self__) is vars(module)
     return forward is None

@@ -1,4 +1,4 @@
-"""Notices a change in any of thousands of containers quickly, by leaving the loops to C."""
+"""Detects a change in any of thousands of containers quickly, by leaving the loops to C."""
 
 from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
@@ -10,11 +10,11 @@ from torch import Tensor, nn
 
 _READ_BY_A_CALL = {"training", "_modules", "_parameters", "_buffers", "_forward_hooks", "_forward_pre_hooks"}
 _UNREAD = frozenset(vars(nn.Module())) - _READ_BY_A_CALL
-"""torch's records for backward passes and state dicts. They are half of a module's attributes."""
+"""Module attributes that only backward passes and state dicts read. They are half of a module's attributes."""
 
 
 class Contents:
-    """The live items of some lists, sets and dicts, as one list."""
+    """A view of the current items of several lists, sets and dicts."""
 
     def __init__(self, containers: Iterable[Collection[Any]]) -> None:
         containers = list(containers)
@@ -22,12 +22,12 @@ class Contents:
         self._views = [_view(container) for container in containers if container]
 
     def now(self) -> list[Any] | None:
-        """None if a container that was empty no longer is."""
+        """Returns all the items as one list, or None if a container that was empty no longer is."""
         return None if any(self._empty) else list(chain.from_iterable(self._views))
 
 
-class _Alike:
-    """Dicts with the same names. Fetching those as tuples is several times faster than comparing the dicts."""
+class _SameKeys:
+    """A snapshot of dicts with the same keys. Fetching tuples is several times faster than comparing the dicts."""
 
     def __init__(self, states: list[dict[str, Any]], ignored: Collection[str]) -> None:
         names = [name for name in states[0] if name not in _UNREAD]
@@ -37,7 +37,7 @@ class _Alike:
         self._saved = list(map(self._values, states))
 
     def holds(self) -> bool:
-        """Raises `KeyError` if a name is gone."""
+        """Returns whether the dicts are unchanged. Raises `KeyError` if a key is gone."""
         states = self._states
         if not all(map(eq, map(self._values, states), self._saved)):
             return False
@@ -46,6 +46,8 @@ class _Alike:
 
 
 class Watch:
+    """A shallow snapshot of attribute dicts and containers. `holds` returns whether they are unchanged."""
+
     def __init__(
         self, states: list[dict[str, Any]], containers: Iterable[Collection[Any]], ignored: Collection[str]
     ) -> None:
@@ -53,7 +55,7 @@ class Watch:
         by_names = defaultdict(list)
         for state in states:
             by_names[tuple(state)].append(state)
-        self._groups, self._contents = [_Alike(group, ignored) for group in by_names.values()], Contents(containers)
+        self._groups, self._contents = [_SameKeys(group, ignored) for group in by_names.values()], Contents(containers)
         self._items = self._contents.now() or []
         # A tensor of one element equals a number, which a recording would hold as a constant.
         self._tensors = [(s, k) for s in states for k, v in s.items() if k not in ignored and isinstance(v, Tensor)]
@@ -62,7 +64,7 @@ class Watch:
     def holds(self) -> bool:
         items: Any = self._contents.now()
         try:
-            if self._items != items or not all(map(_Alike.holds, self._groups)):
+            if self._items != items or not all(map(_SameKeys.holds, self._groups)):
                 return False
         except (KeyError, RuntimeError, ValueError):  # `==` gives no single answer for a replaced tensor or array.
             return False
@@ -71,7 +73,7 @@ class Watch:
 
 
 def _getter(names: Sequence[str]) -> Callable[[dict[str, Any]], Any]:
-    """A single name is fetched twice, because a tuple compares its items by identity first, as a NaN needs."""
+    """Returns an `itemgetter` that always yields a tuple, since tuples compare by identity first, as a NaN needs."""
     if not names:
         return type
     return itemgetter(*names) if len(names) > 1 else itemgetter(*names, *names)

@@ -1,4 +1,4 @@
-"""What torch.compile has taken is left to it. It would trace our own code, and hand that code fake tensors."""
+"""Detects torch.compile, whose modules are left alone. Dynamo would trace our code and hand it fake tensors."""
 
 import torch
 from torch import nn
@@ -17,5 +17,5 @@ def is_compiled(module: object) -> bool:
 
 
 def is_under_compile() -> bool:
-    """Whether the caller is being traced, or is a frame that the compiler has skipped on its way to others."""
+    """Returns whether Dynamo is tracing the caller, or has skipped its frame on the way to others."""
     return torch.compiler.is_compiling() or bool(torch._C._dynamo.eval_frame.get_eval_frame_callback())

@@ -1,4 +1,4 @@
-"""Finds a network's blocks by its structure: they are the modules with code and layers that stand in its lists."""
+"""Finds a network's blocks by structure: the modules in its lists that have their own code and child layers."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -37,7 +37,7 @@ def _repeated(counts: Counter[type]) -> set[type]:
 def outermost(
     module: nn.Module, is_wanted: Callable[[str, nn.Module], bool], prefix: str = ""
 ) -> Iterator[tuple[str, nn.Module]]:
-    """The wanted descendants that lie in no other, with their paths."""
+    """Yields the path and module of each descendant that `is_wanted`, without looking inside those."""
     for name, child in module.named_children():
         if is_wanted(prefix + name, child):
             yield prefix + name, child

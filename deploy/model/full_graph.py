@@ -1,9 +1,9 @@
-"""A whole model call as one graph: the replays of its blocks, and the containers' few operations between them.
+"""Captures a whole model call as one graph: its blocks' replays, and the containers' few operations between them.
 
-Calling each block costs the host a fraction of a millisecond, and the GPU idles for as long after every sync. A full
-graph launches the same kernels, so the result is the same to the bit. It is bound, recorded and checked as a block is,
-against running block by block. Once it is captured, it is launched first and checked afterwards.
-Building one costs more than it saves in a short run, so it waits until its size comes back in a later run.
+Calling each block costs the CPU a fraction of a millisecond, and the GPU idles for as long after every sync. A full
+graph launches the same kernels, so the result is bitwise identical. It is bound, recorded and checked as a block is,
+against running block by block. Once it is captured, it is launched first and its guards are checked afterwards.
+Building one costs more than it saves in a short run, so that waits until its size comes back in a later run.
 """
 
 import logging
@@ -31,7 +31,7 @@ from ..cycle.block import DeployableBlock
 from ..cycle.cache import CacheEntry
 from ..cycle.recording import Recording
 from ..guards.check import check
-from ..guards.guard import check_circumstances
+from ..guards.guard import check_call_conditions
 from ..guards.structure import Describer
 from ..report import Report
 from .proxy import Deployment, proxy_of
@@ -40,7 +40,7 @@ log = logging.getLogger("onediff_comfy")
 
 MAX_FULL_GRAPHS = 24
 _CALLS_IN_A_LONG_RUN = 128
-"""A run that makes this many calls at one size earns its full graph back by itself."""
+"""The number of calls at one size after which a single run amortises a full graph."""
 _CHANGED = Reason("the model has changed")
 
 
@@ -53,13 +53,13 @@ class _Graph(CacheEntry):
 
     blocks: list[Binding] = field(default_factory=list)
     report: Report = field(default_factory=lambda: Report("", ""))
-    """What the blocks reported in the recorded call, which each replay reports again."""
+    """The blocks' report from the recorded call, which each replay adds again."""
     load: Hashable = None
-    """The load of the model's weights for which the blocks last looked at theirs."""
+    """The model's `Binding.load` at which the blocks' weights were last validated."""
 
 
 class FullGraphs:
-    """Those of one model."""
+    """One model's cache of full graphs, by call signature and input shape."""
 
     def __init__(self, context: Context) -> None:
         self._context, self._binding = context, Binding(nn.Module(), context)
@@ -73,7 +73,7 @@ class FullGraphs:
         self._storages: Storages | None = None
 
     def run(self, call: Call, build_proxy: Callable[..., nn.Module]) -> Any:
-        """`call.module` is the model. It is replaced by a proxy if the model's own code has to run."""
+        """Runs the model `call.module` as a full graph if possible, and otherwise block by block on a proxy."""
         self._drop_what_is_stale()
         is_new_run, self._version = self._version != self._context.version, self._context.version
         if is_new_run:
@@ -97,17 +97,17 @@ class FullGraphs:
         return False
 
     def _launch(self, call: Call, graph: _Graph) -> Any:
-        """Launches a capture, and runs the guard while the GPU is busy.
+        """Replays the CUDA graph, and checks the guards while the GPU is busy.
 
-        It gives None if there is no capture or a check fails. A replay has no side effects, so it can be dropped.
-        A capture reads only the memory that it was made on, so it is safe as long as none of that has been freed.
+        Returns None if there is no capture or a check fails. A replay has no side effects, so it can be discarded. A
+        capture reads only the memory that it was made on, so it is safe as long as none of that has been freed.
         """
         context, binding, recording = self._context, self._binding, next(iter(graph.recordings), None)
         replay = recording and binding.replays.get(recording)
         if not (recording and replay and self._storages and self._storages.are_alive and graph.load is not None):
             return None
-        is_captured = graph.load == binding.load and all(map(context.engine.is_captured, replay.runners))
-        if not is_captured or check_circumstances(call.tensors, [], binding.weights):
+        is_captured = graph.load == binding.load and all(map(context.engine.is_captured, replay.bound_graphs))
+        if not is_captured or check_call_conditions(call.tensors, [], binding.weights):
             return None
         if not recording.bindings.are_current():
             return None
@@ -115,11 +115,11 @@ class FullGraphs:
         (copies.finish_check if copies.are_written_in_mid_run else copies.start_check)(context.version)
         try:
             outcome = replay([*call.tensors, *call.sizes], weights, _no_breaks, recorded_layout=False)
-        except Exception:  # The ordinary cycle meets the same fault, and reports it.
+        except Exception:  # `_replay_or_record` hits the same fault, and reports it.
             return None
         holds = call.meets(recording.assumptions) and self._describe(call.module) == self._attributes
         holds = holds and binding.holds() and graph.load == binding.load
-        return self._counted(call, graph, outcome) if copies.finish_check(context.version) and holds else None
+        return self._report_replay(call, graph, outcome) if copies.finish_check(context.version) and holds else None
 
     def _replay_or_record(self, call: Call, graph: _Graph, build_proxy: Callable[..., nn.Module]) -> Any:
         was_in_use = graph.recordings and graph.load == self._binding.load
@@ -127,7 +127,7 @@ class FullGraphs:
             self._binding.forget()
             self._binding, self._attributes = Binding(_detached(call.module), self._context, is_model=True), attributes
         weights = self._binding.bind(call.tensors)
-        if self._binding.live.by_path:
+        if self._binding.layers.by_path:
             raise Fallback("some of its layers are called, and only their blocks know when that can be captured")
         if self._drop_what_is_stale():
             if was_in_use:
@@ -139,15 +139,15 @@ class FullGraphs:
         if not (recording and call.meets(recording.assumptions) and recording.bindings.are_current()):
             return self._record(call, graph, weights, build_proxy)
         try:
-            return self._counted(call, graph, self._replay(call, graph, recording, weights))
+            return self._report_replay(call, graph, self._replay(call, graph, recording, weights))
         except Exception as fault:
             graph.recordings = []
             raise Fallback(self._binding.reason_for(fault)) from None
 
     def _record(self, call: Call, graph: _Graph, weights: list[Any], build_proxy: Callable[..., nn.Module]) -> Any:
-        """The blocks' own outcome stands. Only the first size of a key pays for a check of its graph."""
+        """Records a block-by-block call and returns its outcome. Only a key's first size is checked against it."""
         recorder, graph.recordings = self._binding.recorder(call.tensors, None, may_restart=False), []
-        outcome = self._watch(call, graph, recorder, build_proxy)
+        outcome = self._record_eager(call, graph, recorder, build_proxy)
         if self._drop_what_is_stale():
             self._graphs[call.key, call.shapes] = graph
         self._binding.check_state(recorder)
@@ -166,7 +166,9 @@ class FullGraphs:
             self._fail(call, self._binding.reason_for(fault))
         return outcome
 
-    def _watch(self, call: Call, graph: _Graph, recorder: Recorder, build_proxy: Callable[..., nn.Module]) -> Any:
+    def _record_eager(
+        self, call: Call, graph: _Graph, recorder: Recorder, build_proxy: Callable[..., nn.Module]
+    ) -> Any:
         context, report = self._context, self._context.report
         graph.blocks, graph.report = [], Report(report.model, report.engine)
 
@@ -180,15 +182,15 @@ class FullGraphs:
             recorder.bindings.update(recording.bindings)
             graph.blocks.append(block)
 
-        def unwatched(block: DeployableBlock, *args: Any, **kwargs: Any) -> Any:
+        def unrecorded(block: DeployableBlock, *args: Any, **kwargs: Any) -> Any:
             with recorder.paused():
                 return block.forward(*args, **kwargs)
 
         context.report, context.on_replay = graph.report, include
         try:
-            call.module = build_proxy(lambda path, block: partial(unwatched, block))
+            call.module = build_proxy(lambda path, block: partial(unrecorded, block))
             with context.engine.uncaptured():
-                outcome = recorder.watch(lambda: call.run(_no_breaks, recorder))
+                outcome = recorder.record(lambda: call.run(_no_breaks, recorder))
         finally:
             context.report, context.on_replay = report, None
             report.add(graph.report)
@@ -206,7 +208,7 @@ class FullGraphs:
         graph.load, replay = self._binding.load, self._binding.replay_of(recording)
         return replay([*call.tensors, *call.sizes], weights, _no_breaks, recorded_layout=False)
 
-    def _counted(self, call: Call, graph: _Graph, outcome: Any) -> Any:
+    def _report_replay(self, call: Call, graph: _Graph, outcome: Any) -> Any:
         report = self._context.report
         call.describe(outcome, report)
         report.add(graph.report)
@@ -214,7 +216,7 @@ class FullGraphs:
         return outcome
 
     def _drop_what_is_stale(self) -> bool:
-        """All graphs go when a block has dropped the replays that they call."""
+        """Drops all full graphs if a block has dropped the replays that they call. Returns whether it did."""
         if is_stale := self._resets != self._context.resets:
             self._resets, self._storages = self._context.resets, None
             self._binding.replays.clear()
@@ -232,18 +234,22 @@ class FullGraphs:
 
 
 _full_graphs: EphemeronTable[FullGraphs] = EphemeronTable()
-"""By deployment."""
+"""The full graphs of each `Deployment`."""
 
 
 def run(deployment: Deployment, call: Call) -> Any:
-    """For a call of a model with no opaque patch, which leaves its arguments as they are."""
+    """Runs a model call through its full graphs. The model must have no opaque patch and mutate no argument."""
     if deployment not in _full_graphs:
         _full_graphs[deployment] = FullGraphs(deployment.context)
     return _full_graphs[deployment].run(call, partial(deployment.proxy, call.module))
 
 
 def _as_operation(block: Binding, recording: Recording, sizes: list[Any]) -> Callable[..., list[Tensor]]:
-    """Holds both weakly: an fx graph lives until the next collection, long after ComfyUI counts the weights as gone."""
+    """Wraps a block's replay as one graph operation.
+
+    The references are weak, because an fx graph lives until the next garbage collection, long after ComfyUI counts the
+    weights as freed.
+    """
     weak_block, weak_replay = weakref.proxy(block), weakref.proxy(block.replay_of(recording))
 
     def replay_block(*inputs: Tensor) -> list[Tensor]:
@@ -258,7 +264,7 @@ def _no_breaks(site: Hashable, arguments: Any) -> Any:
 
 
 def _detached(root: nn.Module) -> nn.Module:
-    """The root's class, children and weights, in an object that does not keep the root alive."""
+    """Returns a shallow copy of `root`, with its class, children and weights, that does not keep `root` alive."""
     copy = proxy_of(root, root.forward)
     for name, value in list(vars(copy).items()):
         if value is root or isinstance(value, MethodType):

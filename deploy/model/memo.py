@@ -12,14 +12,14 @@ from ..cycle.block import DeployableBlock
 
 
 class Memo:
-    """Results are read-only."""
+    """A one-entry cache of a block's result. Callers must not write to the result."""
 
     def __init__(self) -> None:
         self._last: tuple[Hashable, Tensor, Any] | None = None
         self._checksums = Checksums()
 
     def __call__(self, block: DeployableBlock, x: Tensor, *constants: Any) -> Any:
-        """The comparison waits for the device."""
+        """Returns the cached result, or calls the block. Comparing the values synchronises with the device."""
         last, has_same_weights = self._last, self._checksums.compare()
         is_same = (
             last and _is_unchanged(block.binding) and last[0] == _key(block, x, constants) and torch.equal(last[1], x)

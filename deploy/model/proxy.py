@@ -1,4 +1,4 @@
-"""A light copy of a model in which blocks are swapped for deployable modules.
+"""Builds a proxy: a shallow copy of a model in which the blocks are swapped for deployable blocks.
 
 The model's own forward runs on this proxy, and the model is never changed. A proxy is built for every call, so it
 cannot miss a layer that somebody has added or replaced.
@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 from torch import nn
 
 from ..context import Context
-from ..cycle.block import DeployableBlock, inner_blocks
+from ..cycle.block import DeployableBlock, block_redirector
 from ..layout import stock_arguments
 from .compiled import COMPILED, is_compiled
 
@@ -22,12 +22,14 @@ Module = TypeVar("Module", bound=nn.Module)
 
 
 class Kind(Enum):
+    """How a proxy treats a submodule."""
+
     BLOCK = auto()
-    """Runs as a deployable module."""
+    """A module that runs as a deployable block."""
     CONTAINER = auto()
-    """Runs as it is, on children that may be swapped."""
+    """A module that runs its own forward, on children that may be swapped."""
     OTHER = auto()
-    """Runs as it is, with its own children."""
+    """A module that runs its own forward on its original children."""
 
 
 Classify = Callable[[str, nn.Module], Kind]
@@ -35,14 +37,14 @@ Wrap = Callable[[str, DeployableBlock], Callable[..., Any]]
 
 
 def proxy_of(module: Module, forward: Callable[..., Any]) -> Module:
-    """An object of the same class, on the same weights, that calls `forward`. The hooks stay with `module`."""
+    """Returns a shallow copy of `module` that calls `forward`. The hooks stay with `module`."""
     return shallow(
         module, forward=forward, _forward_hooks=OrderedDict(), _forward_pre_hooks=OrderedDict(), _original=module
     )
 
 
 def original(module: Module) -> Module:
-    """The module of which `module` is a proxy, or else `module` itself."""
+    """Returns the module of which `module` is a proxy, or else `module` itself."""
     return vars(module).get("_original", module)
 
 
@@ -58,14 +60,14 @@ class Deployment:
     def __init__(self, context: Context, classify: Classify) -> None:
         self.context, self.classify = context, classify
         self._blocks: dict[str, DeployableBlock] = {}
-        self._layers = inner_blocks(context, with_parts=False)
+        self._redirector = block_redirector(context, with_parts=False)
 
     def redirecting(self, root: nn.Module) -> AbstractContextManager[None]:
         """Returns a context in which the blocks of `root` replay, for code that runs the model and not a proxy."""
-        return self._layers.replaying_under(root, "")
+        return self._redirector.replaying_under(root, "")
 
     def proxy(self, root: Module, wrap: Wrap = lambda path, block: block.forward, prefix: str = "") -> Module:
-        """`wrap` may put something between a container and a block."""
+        """Builds the proxy of `root`. `wrap` returns the callable that replaces each block's forward."""
         children: dict[str, nn.Module | None] = dict(root._modules)
         for name, child in root._modules.items():
             path = prefix + name
@@ -87,11 +89,11 @@ class Deployment:
         return proxy
 
     def _call_container(self, module: nn.Module, prefix: str, /, *args: Any, **kwargs: Any) -> Any:
-        with self._layers.replaying_under(module, prefix):
+        with self._redirector.replaying_under(module, prefix):
             return _call_in_stock_layout(module, *args, **kwargs)
 
     def _call_other(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        with self.context.copies.in_doubt():
+        with self.context.copies.untrusted_scope():
             return _call_in_stock_layout(module, *args, **kwargs)
 
     def _is_trusted(self, path: str, module: nn.Module) -> bool:

@@ -23,7 +23,7 @@ _segments: EphemeronTable[dict[str, Segment]] = by_module()
 
 
 class _Regrouped(nn.Module):
-    """Stands in for a `Sequential`. It is called through its segments, but indexed and iterated like the original."""
+    """A proxy for a `Sequential`. It is called through its segments, but indexed and iterated like the original."""
 
     def __init__(self, original: nn.Module, children: dict[str, Any]) -> None:
         vars(self).update(vars(original), _modules=children, _sequential=original)

@@ -1,1 +1,1 @@
-"""Where a block's weights are, how each layer is run, and the copies derived from weights."""
+"""A block's weights: their addresses, each layer's mode, and the copies derived from them."""

@@ -1,13 +1,13 @@
-"""Decides for each layer of a block whether a program reads its weights or calls it. One that it calls is *live*.
+"""Decides for each layer of a block whether a program reads its weights or calls the layer.
 
 - A layer is read if its weights are plain tensors on the device, and only its class's trusted code would run.
 - A GGUF layer is converted: its forward is recorded, and one operation produces each weight from the layer.
-- Any other trusted layer is one operation of the program, so its weights may be quantised, streamed or patched on each
+- Any other trusted layer is called as one operation, so its weights may be quantised, streamed or patched on each
   call. While it only reads weights that stay in place, the engine may capture it.
 - A layer with untrusted code, in its class, a hook or a weight function, is a graph break. So is a larger part of the
   block, such as an attention whose forward a pack has replaced.
 
-`intercept.py` turns these decisions into operations and graph breaks while the block's own code runs.
+`breaks/intercept.py` turns these decisions into operations and graph breaks while the block's own code runs.
 """
 
 from collections.abc import Iterator
@@ -31,81 +31,92 @@ from ..report import Report
 from .addresses import PLAIN_TENSORS
 
 
-class Way(IntEnum):
+class LayerMode(IntEnum):
+    """How a program runs a layer. If several modes apply, the highest wins. The last two are graph breaks."""
+
     READ = 0
     CONVERTED = 1
     CALLED = 2
-    CALLED_BY_HAND = 3
-    """Trusted code was added to it. That may keep state, so it is never captured."""
-    FOREIGN = 4
-    """Its class or its loader is untrusted. Like any layer, it is taken neither to keep nor to edit its input."""
+    CALLED_UNCAPTURED = 3
+    """A called layer with trusted hooks or weight functions. They may keep state, so it is never captured."""
+    UNTRUSTED = 4
+    """A layer whose class or loader is untrusted. Like any layer, it is assumed not to keep or mutate its input."""
     HOOKED = 5
-    """Untrusted code was added to it, or replaces a module with children. That code may keep and edit its input."""
+    """A module with untrusted hooks, or an untrusted one with children. That code may keep and mutate its input."""
 
 
-class LiveLayers:
+class LayerModes:
+    """The mode of each layer in one block.
+
+    `by_path` holds the layers that are not read. They divide into `called`, which includes `converted`, and `breaks`.
+    """
+
     def __init__(self, block: nn.Module, context: Context, device: torch.device | None = None) -> None:
         self._context, self._device, self._version = context, device, context.version
         self._kind, self._passed = type(block), len(context.passed_layers)
-        self.others: dict[str, nn.Module] = {}
+        self.read_modules: dict[str, nn.Module] = {}
         """The block and those of its descendants that are read, by path."""
         self.by_path: dict[str, nn.Module] = {}
-        self.ways: dict[str, Way] = {}
-        self._is_foreign: Any = cache(lambda kind: context.policy.trust.check_classes(kind.__mro__) is not None)
-        self._sort("", block)
-        self.called = {path: layer for path, layer in self.by_path.items() if self.ways[path] < Way.FOREIGN}
-        self.converted = {path: layer for path, layer in self.called.items() if self.ways[path] is Way.CONVERTED}
+        self.modes: dict[str, LayerMode] = {}
+        self._is_untrusted: Any = cache(lambda kind: context.policy.trust.check_classes(kind.__mro__) is not None)
+        self._classify("", block)
+        self.called = {path: layer for path, layer in self.by_path.items() if self.modes[path] < LayerMode.UNTRUSTED}
+        self.converted = {path: layer for path, layer in self.called.items() if self.modes[path] is LayerMode.CONVERTED}
         self.breaks = {path: layer for path, layer in self.by_path.items() if path not in self.called}
-        self._added = list(map(self._way_of_added_code, self.by_path.values()))
+        self._added = list(map(self._mode_of_added_code, self.by_path.values()))
         self._settings = [each for path, layer in self.breaks.items() for each in self._settings_in(path, layer)]
         self._guard: Guard | None = None
-        # A called layer's widths decide which kernels follow it. A graph break's result is checked on each call.
+        # A called layer's weight shapes decide which kernels follow it. A graph break's result is checked on each call.
         # Each mix of GGUF types gets a recording, and with it a check against the pack's own code.
         shapes = [(each.shape, gguf.format_of(each)) for layer in self.called.values() for each in layer.parameters()]
         settings = [(path, name, value) for _, name, value, path in self._settings]
-        self.structure = intern((*self.ways.items(), *shapes, *settings))
+        self.structure = intern((*self.modes.items(), *shapes, *settings))
 
-    def _sort(self, path: str, module: nn.Module) -> None:
-        way = self._way(path, module) if self._context.policy.calls_layers else Way.READ
-        if way is Way.CONVERTED or (way and path):
-            self.by_path[path], self.ways[path] = module, way
+    def _classify(self, path: str, module: nn.Module) -> None:
+        mode = self._mode(path, module) if self._context.policy.calls_layers else LayerMode.READ
+        if mode is LayerMode.CONVERTED or (mode and path):
+            self.by_path[path], self.modes[path] = module, mode
             return
-        self.others[path] = module
+        self.read_modules[path] = module
         for name, child in module._modules.items():
             if child is not None:
-                self._sort(f"{path}.{name}".lstrip("."), child)
+                self._classify(f"{path}.{name}".lstrip("."), child)
 
-    def _way(self, path: str, module: nn.Module) -> Way:
-        policy, added = self._context.policy, self._way_of_added_code(module)
+    def _mode(self, path: str, module: nn.Module) -> LayerMode:
+        policy, added = self._context.policy, self._mode_of_added_code(module)
         if module._modules:
-            return Way.HOOKED if added is Way.HOOKED or self._is_foreign(type(module)) else Way.READ
+            return LayerMode.HOOKED if added is LayerMode.HOOKED or self._is_untrusted(type(module)) else LayerMode.READ
         is_passed = (self._kind, path) in self._context.passed_layers
-        way = max(self._way_of_weights(module), added, Way.CALLED if is_passed else Way.READ)
-        return max(way, Way.FOREIGN) if way and any(map(policy.trust.owner, policy.loader_code(module))) else way
+        mode = max(self._mode_of_weights(module), added, LayerMode.CALLED if is_passed else LayerMode.READ)
+        return (
+            max(mode, LayerMode.UNTRUSTED)
+            if mode and any(map(policy.trust.owner, policy.loader_code(module)))
+            else mode
+        )
 
-    def _way_of_weights(self, layer: nn.Module) -> Way:
+    def _mode_of_weights(self, layer: nn.Module) -> LayerMode:
         if gguf.refusal(layer):
-            return Way.FOREIGN
+            return LayerMode.UNTRUSTED
         if gguf.is_packed(layer):
-            return Way.FOREIGN if self._is_foreign(type(layer)) else Way.CONVERTED
-        own = {name: each for name, each in (layer._parameters | layer._buffers).items() if each is not None}
-        if any(self._is_foreign(type(each)) for each in (layer, *own.values()) if type(each) not in PLAIN_TENSORS):
-            return Way.FOREIGN
-        weights = [self._context.source.in_use((layer, name), each) for name, each in own.items()]
-        is_readable = all(map(self._is_at_hand, weights)) and not self._context.policy.is_quantized(layer)
-        return Way.READ if is_readable else Way.CALLED
+            return LayerMode.UNTRUSTED if self._is_untrusted(type(layer)) else LayerMode.CONVERTED
+        params = {name: each for name, each in (layer._parameters | layer._buffers).items() if each is not None}
+        if any(self._is_untrusted(type(each)) for each in (layer, *params.values()) if type(each) not in PLAIN_TENSORS):
+            return LayerMode.UNTRUSTED
+        weights = [self._context.source.in_use((layer, name), each) for name, each in params.items()]
+        is_readable = all(map(self._is_resident, weights)) and not self._context.policy.is_quantized(layer)
+        return LayerMode.READ if is_readable else LayerMode.CALLED
 
-    def _way_of_added_code(self, layer: nn.Module) -> Way:
+    def _mode_of_added_code(self, layer: nn.Module) -> LayerMode:
         policy = self._context.policy
         if not (added := [*added_code(layer), *policy.functions_of(layer)]):
-            return Way.READ
-        return Way.HOOKED if any(map(policy.trust.owner, added)) else Way.CALLED_BY_HAND
+            return LayerMode.READ
+        return LayerMode.HOOKED if any(map(policy.trust.owner, added)) else LayerMode.CALLED_UNCAPTURED
 
-    def _is_at_hand(self, weight: Tensor) -> bool:
+    def _is_resident(self, weight: Tensor) -> bool:
         return type(weight) in PLAIN_TENSORS and weight.device == self._device
 
     def _settings_in(self, path: str, module: nn.Module) -> Iterator[tuple[dict[str, Any], str, Any, str]]:
-        """The plain attributes that trusted constructors set, such as `eps`, which the recorded code may have read.
+        """Yields the plain attributes that trusted constructors set, such as `eps`, which recorded code may read.
 
         A pack's own attributes are left out, because they may change with every call.
         """
@@ -118,26 +129,26 @@ class LiveLayers:
             yield from ((state, k, v, name) for k, v in state.items() if k in known and _is_constant(v))
 
     def are_current(self) -> bool:
-        """The guard covers the layers that are read. A live one may become readable with each load."""
+        """Returns whether the modes still apply. Any load may make a layer readable. `Guard` covers the read ones."""
         if self._version != self._context.version:
             self._version = self._context.version
-            self._is_foreign.cache_clear()
-            if list(map(self._way, self.by_path, self.by_path.values())) != list(self.ways.values()):
+            self._is_untrusted.cache_clear()
+            if list(map(self._mode, self.by_path, self.by_path.values())) != list(self.modes.values()):
                 return False
         return (
             self._passed == len(self._context.passed_layers)
-            and list(map(self._way_of_added_code, self.by_path.values())) == self._added
+            and list(map(self._mode_of_added_code, self.by_path.values())) == self._added
             and all(state.get(name) is value for state, name, value, _ in self._settings)
         )
 
     def call_from_now_on(self, path: str) -> None:
-        """Makes a read layer a called one in every block of this class, from its next binding on."""
+        """Makes a read layer a called layer in every block of this class, from the next `bind` on."""
         self._context.passed_layers.add((self._kind, path))
 
     @contextmanager
     def pinned(self) -> Iterator[Placement | None]:
         with ExitStack() as stack:
-            yield None if Way.CALLED_BY_HAND in self.ways.values() else self._placement(stack)
+            yield None if LayerMode.CALLED_UNCAPTURED in self.modes.values() else self._placement(stack)
 
     def _placement(self, stack: ExitStack) -> Placement | None:
         tensors: list[Tensor] = []
@@ -145,7 +156,7 @@ class LiveLayers:
             if (read := self._context.source.pin(layer, stack)) is None:
                 return None
             tensors += [part for tensor in read if tensor is not None for part in plain_parts(tensor)]
-        if not all(map(self._is_at_hand, tensors)):
+        if not all(map(self._is_resident, tensors)):
             return None
         if not (self._guard and self._guard.holds()):
             self._guard = Guard(self.called, self._context.policy)
@@ -161,7 +172,7 @@ class LiveLayers:
                 report.ran_as_python(type(layer).__name__, self._pack_of(layer))
 
     def attributed(self, reason: Reason) -> Reason:
-        """Names the pack in a reason that gives the user no cause, if that pack has replaced a part of the block."""
+        """Returns `reason`, reworded to name the pack that replaced a part of the block if it has no summary."""
         part = next((each for each in self.breaks.values() if each._modules), None)
         if part is None or reason.summary or isinstance(reason, Untrusted):
             return reason
@@ -180,7 +191,7 @@ def _is_constant(value: Any) -> bool:
 
 
 def plain_parts(tensor: Any) -> list[Tensor]:
-    """The plain tensors that make up a quantised one. A GGUF tensor with LoRAs has none: those are uploaded."""
+    """Returns the plain tensors inside a quantised one. A GGUF tensor with LoRAs stays whole: those need an upload."""
     if gguf.format_of(tensor) and not gguf.patches_of(tensor):
         return [Tensor.as_subclass(tensor, Tensor)]
     if type(tensor) in PLAIN_TENSORS or not hasattr(tensor, "__tensor_flatten__"):

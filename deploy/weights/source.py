@@ -1,4 +1,4 @@
-"""Where a model's weights come from."""
+"""The interface through which a host's loader provides a model's weights."""
 
 from collections.abc import Collection, Hashable, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
@@ -11,28 +11,28 @@ Slot = tuple[nn.Module, str]
 
 
 class WeightSource:
-    """This one gives the modules' own tensors. A host subclasses it for a loader that keeps the weights elsewhere."""
+    """Provides the modules' own parameters. A host subclasses it for a loader that keeps the weights elsewhere."""
 
-    saves_host_time = False
-    """Whether stock's layers would each fetch, unpack or patch their weights, which costs us less."""
+    saves_cpu_time = False
+    """Whether stock's layers would each fetch, unpack or patch their weights, which takes us less CPU time."""
     notes: Collection[str] = ()
-    """What the user should hear about how the weights were handled in this run."""
+    """Notes for the user about how the weights were handled in this run."""
 
     def acquire(self, root: nn.Module, x: Tensor, version: Hashable) -> AbstractContextManager[None]:
         """Holds the weights of `root` in place for one call on `x`. `version` is the host's number for this load."""
         return nullcontext()
 
-    def in_use(self, slot: Slot, own: Tensor) -> Tensor:
-        """The tensor that the module's own code computes with, where the module holds `own`."""
-        return own
+    def in_use(self, slot: Slot, param: Tensor) -> Tensor:
+        """Returns the tensor that eager code computes with in place of `param`, which is registered at `slot`."""
+        return param
 
-    def lasting(self, slots: Sequence[Slot], own: Sequence[Tensor]) -> list[Tensor | None] | None:
-        """For each slot, a tensor whose address outlasts a reload, or None for the module's own.
+    def lasting(self, slots: Sequence[Slot], params: Sequence[Tensor]) -> list[Tensor | None] | None:
+        """Returns, for each slot, a tensor whose address survives a reload, or None to use the parameter itself.
 
-        It is the one in use, or else a buffer that the caller has to fill.
+        Such a tensor is either the one in use or a buffer that the caller has to fill.
         """
         return None
 
     def pin(self, layer: nn.Module, stack: ExitStack) -> list[Any] | None:
-        """What a live layer reads, held in place until `stack` closes, or None if it would have to fetch that."""
+        """Pins a called layer's weights until `stack` closes and returns them, or None if they need fetching."""
         return [*layer._parameters.values(), *layer._buffers.values()]

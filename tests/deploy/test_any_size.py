@@ -1,4 +1,4 @@
-"""One recording serves every size, and no way of looking at a size can freeze it unnoticed.
+"""One recording serves every size, and no use of a size turns it into a constant without a condition.
 
 The check at a second size is switched off, so that only the recorded conditions protect the result.
 """
@@ -41,8 +41,8 @@ def unchecked(engine, monkeypatch):
     return lambda module: deployed(ready(module), engine, 1, any_size=True)
 
 
-def assert_right(block, *inputs):
-    for _ in range(3):  # By hand, while capturing, and from the capture.
+def assert_matches_eager(block, *inputs):
+    for _ in range(3):  # Eager launch, capture, replay.
         replays, found, wanted = block.report.replays, block(*inputs), block.module(*inputs)
         assert found.shape == wanted.shape and distance(found, wanted) < CLOSE
         assert block.report.replays == replays + 1, block.report.line()
@@ -89,7 +89,7 @@ EVERY_SIZE_DIFFERS = {
 def test_arithmetic_on_sizes_is_recorded_once(unchecked, name):
     block = unchecked(Around(ARITHMETIC[name]))
     for x in images(8):
-        assert_right(block, x)
+        assert_matches_eager(block, x)
     assert block.report.recordings == 1
 
 
@@ -97,17 +97,17 @@ def test_arithmetic_on_sizes_is_recorded_once(unchecked, name):
 def test_each_branch_is_recorded_once(unchecked, name):
     block = unchecked(Around(BRANCHES[name][0]))
     for x in images(12):
-        assert_right(block, x)
+        assert_matches_eager(block, x)
     assert block.report.recordings == BRANCHES[name][1]
 
 
 @pytest.mark.parametrize("name", EVERY_SIZE_DIFFERS)
-def test_a_size_that_is_used_as_a_plain_number_is_recorded_for_each_value(unchecked, name):
+def test_size_used_as_a_plain_int_is_specialised(unchecked, name):
     block, inputs = unchecked(Around(EVERY_SIZE_DIFFERS[name])), images(10)
     for x in inputs:
-        assert_right(block, x)
+        assert_matches_eager(block, x)
     built = block.report.recordings
-    assert_right(block, inputs[-1])
+    assert_matches_eager(block, inputs[-1])
     assert block.report.recordings == built > 1
 
 
@@ -130,30 +130,30 @@ def test_fused_blocks_at_random_sizes(unchecked, kind):
     for _ in range(12):
         batch, side, tokens = draw_size(1, 4), draw_size(2, 24), draw_size(2, 500)
         if kind is Residual:
-            assert_right(block, draw(batch, 32, side, tokens % 9 + 2), draw(batch, 16))
+            assert_matches_eager(block, draw(batch, 32, side, tokens % 9 + 2), draw(batch, 16))
         else:
-            assert_right(block, draw(batch, side**2, 64), draw(batch, tokens, 64))
+            assert_matches_eager(block, draw(batch, side**2, 64), draw(batch, tokens, 64))
     assert block.report.recordings == 1
 
 
-def test_a_sum_that_broadcasts_at_another_size(unchecked):
+def test_addition_that_broadcasts_at_another_size(unchecked):
     block = unchecked(Around(lambda x, h, other: h + other))
     for batch in (2, 1):
-        assert_right(block, draw(2, 16, 8, 8), draw(batch, 16, 4, 4))
+        assert_matches_eager(block, draw(2, 16, 8, 8), draw(batch, 16, 4, 4))
     assert block.report.recordings == 1
 
 
-def test_sizes_that_do_not_fit_raise_torchs_error_and_cost_no_recording(unchecked):
+def test_mismatched_sizes_raise_torchs_error_and_keep_the_recording(unchecked):
     block = unchecked(Around(lambda x, h, other: h + other))
-    assert_right(block, draw(2, 16, 8, 8), draw(2, 16, 4, 4))
+    assert_matches_eager(block, draw(2, 16, 8, 8), draw(2, 16, 4, 4))
     with pytest.raises(RuntimeError, match="must match the size"):
         block(draw(2, 16, 8, 8), draw(2, 16, 5, 4))
-    assert_right(block, draw(2, 16, 6, 6), draw(2, 16, 3, 3))
+    assert_matches_eager(block, draw(2, 16, 6, 6), draw(2, 16, 3, 3))
     assert block.report.recordings == 1 and not block.report.fallbacks
 
 
-def test_the_check_at_a_second_size_catches_a_size_that_was_frozen(engine):
-    module = Around(lambda x, h: h * getattr(x.shape[2], "value", x.shape[2]))  # It reaches past the tracking.
+def test_check_at_a_second_size_catches_a_size_recorded_as_a_constant(engine):
+    module = Around(lambda x, h: h * getattr(x.shape[2], "value", x.shape[2]))  # Bypasses symbolic tracking.
     block = deployed(ready(module), engine, any_size=True)
     for side in (4, 8, 12):
         x = draw(1, 16, side, 4)

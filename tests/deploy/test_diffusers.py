@@ -1,4 +1,4 @@
-"""Whole pipelines, against the same pipelines run eagerly."""
+"""Compares whole deployed pipelines with the same pipelines run eagerly."""
 
 import copy
 import json
@@ -73,7 +73,7 @@ def test_several_controlnets_in_guess_mode(engine):
 
 @each_engine
 def test_odd_sizes(engine):
-    """The first comes back at the end."""
+    """Runs several odd sizes, and then the first one again."""
     sizes = [(6, 10), (10, 14), (14, 6), (18, 22), (26, 10), (30, 34), (38, 6), (4, 42), (46, 18), (22, 50), (54, 14)]
     sizes = [*sizes, (58, 62), (66, 10), (6, 10)] if engine == "cuda" else sizes[:2]  # OneFlow builds slowly.
     eager = pipeline()
@@ -84,7 +84,7 @@ def test_odd_sizes(engine):
 
 
 class ReferenceOnly(diffusers.StableDiffusionXLPipeline):
-    """Each step shows the UNet a reference first. Replaced forwards bank what they see, and then draw on the bank."""
+    """Runs the UNet on a reference before each step. Replaced forwards store its activations and then reuse them."""
 
     def __call__(self, reference, adain, **inputs):
         hacked = [m for m in self.unet.modules() if isinstance(m, BasicTransformerBlock)]
@@ -122,7 +122,7 @@ class ReferenceOnly(diffusers.StableDiffusionXLPipeline):
 
     @staticmethod
     def _match_statistics(block, x, *args, **kwargs):
-        x.view(len(x), -1)  # Such code counts on torch's layout.
+        x.view(len(x), -1)  # Third-party code relies on contiguous tensors.
         x = type(block).forward(block, x, *args, **kwargs)
         mean = x.mean((2, 3), keepdim=True)
         if block.bank:
@@ -189,7 +189,7 @@ def test_cpu_offload(offload):
 
 
 def test_a_text_encoder_does_not_keep_blocks_out_of_graphs():
-    """Building one makes transformers add a method to torch.nn.Module."""
+    """Building a text encoder makes transformers add a method to torch.nn.Module."""
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1, "num_hidden_layers": 1}
     transformers.CLIPTextModel(transformers.CLIPTextConfig(**sizes))
     fast = deploy_pipeline(pipeline(), "cuda")
@@ -197,7 +197,7 @@ def test_a_text_encoder_does_not_keep_blocks_out_of_graphs():
     assert_all_in_graphs(fast, "cuda")
 
 
-def test_the_original_is_left_as_it_was():
+def test_original_pipeline_is_unchanged():
     eager = pipeline()
     modules = [m for name in ("unet", "controlnet", "vae") for m in getattr(eager, name).modules()]
     before, states = img2img(eager), [(type(m), dict(vars(m)), dict(m._modules)) for m in modules]
@@ -236,7 +236,7 @@ def test_saving_and_copying_give_stock_models(tmp_path):
         assert torch.equal(other.conv_in.weight.to(fast.unet.conv_in.weight), fast.unet.conv_in.weight)
 
 
-def test_without_an_engine_auto_is_eager_and_says_so_once_and_a_named_engine_is_an_error(monkeypatch, caplog):
+def test_missing_engine_warns_once_under_auto_and_raises_if_named(monkeypatch, caplog):
     for engine in REAL_ENGINES.values():
         monkeypatch.setattr(type(engine), "why_unavailable", lambda *_: "there is none here")
     eager = pipeline()
@@ -249,7 +249,7 @@ def test_without_an_engine_auto_is_eager_and_says_so_once_and_a_named_engine_is_
 @pytest.mark.parametrize(
     ("kind", "why"), [(diffusers.ModelMixin, "has no list of blocks"), (torch.nn.Identity, "is no diffusers model")]
 )
-def test_an_unsupported_component_stays_as_it_is(caplog, kind, why):
+def test_unsupported_component_stays_eager(caplog, kind, why):
     eager = pipeline()
     eager.vae = kind()
     assert deploy_pipeline(eager).vae is eager.vae

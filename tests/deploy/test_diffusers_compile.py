@@ -48,7 +48,7 @@ def test_a_whole_unet_with_nested_arguments(engine):
     assert compiled.config is module.config and compiled.dtype == module.dtype
 
 
-def test_a_module_that_branches_on_values_runs_eagerly_and_says_so(caplog):
+def test_data_dependent_branch_falls_back_with_a_warning(caplog):
     class Branching(nn.Module):
         def forward(self, x):
             return x + 1 if x.sum() > 0 else x - 1

@@ -24,8 +24,8 @@ class Pair:
         args, kwargs = unet_inputs()
         return pipe.unet(*args, **kwargs, **options).sample
 
-    def follows(self, changed=True, **options):
-        """Gives the reasons for which blocks fell back."""
+    def assert_change_takes_effect(self, changed=True, **options):
+        """Returns the reasons for which blocks fell back."""
         take_reports(self.fast)
         found, wanted = self.call(self.fast, **options), self.call(self.eager, **options)
         assert distance(found, wanted) < TOLERANCE and found.stride() == wanted.stride()
@@ -61,7 +61,7 @@ def test_a_lora_is_loaded_scaled_fused_and_unloaded(pair):
     assert not pair.follows(changed=False)
 
 
-def test_weights_are_written_unannounced(pair):
+def test_in_place_weight_writes_take_effect(pair):
     for name in ("conv1.weight", "attn1.to_v.weight", "attn2.to_v.weight"):
         for path, weight in pair.eager.unet.named_parameters():
             if path.endswith(name):
@@ -69,7 +69,7 @@ def test_weights_are_written_unannounced(pair):
         assert not pair.follows() and not pair.report.recordings
 
 
-def test_weights_move(pair):
+def test_moved_weights_take_effect(pair):
     pair.fast.unet.to("cpu").to(DEVICE, memory_format=torch.channels_last)
     pair.fast.unet.conv_in.weight.data = -pair.fast.unet.conv_in.weight.data
     assert distance(pair.call(pair.fast), pair.call(pair.eager)) < TOLERANCE < distance(pair.call(pair.fast), pair.last)
@@ -130,7 +130,7 @@ def test_gradients_flow(pair):
 
 
 def test_hotswapped_loras_stay_in_the_same_graphs(pair):
-    """peft then keeps each scale as a tensor in a dict, and writes to it."""
+    """With hotswapping, peft keeps each scale as a tensor in a dict, and writes to it."""
     pair.fast.enable_lora_hotswap(target_rank=8)
     pair.fast.load_lora_weights(lora(), adapter_name="style")
     assert not pair.follows()
@@ -148,7 +148,7 @@ def test_scales_that_turn_back_into_equal_numbers_are_not_shared_between_blocks(
     pair.fast.load_lora_weights(lora(), adapter_name="style")
     scales = [module.scaling for module in pair.eager.unet.modules() if hasattr(module, "scaling")]
     for number, scale in enumerate(scales):
-        scale["style"].fill_(1 + number / 32)  # With larger ones, stock in fp16 is itself 1e-2 off.
+        scale["style"].fill_(1 + number / 32)  # With larger scales, stock in fp16 is itself 1e-2 off.
     assert not pair.follows()
     for scale in scales:
         scale["style"] = float(scale["style"])

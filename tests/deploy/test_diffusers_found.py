@@ -1,4 +1,4 @@
-"""Pipelines whose models have no record, against the same pipelines run eagerly."""
+"""Compares pipelines whose blocks are found by structure with the same pipelines run eagerly."""
 
 import diffusers
 import peft
@@ -102,7 +102,7 @@ def test_a_union_controlnet_follows_its_mode():
 
 @pytest.mark.oneflow
 @pytest.mark.skipif(torch.cuda.is_available(), reason="OneFlow runs here on a CPU")
-def test_oneflow_leaves_such_a_model_as_it_is_and_says_so():
+def test_oneflow_runs_a_discovered_model_as_stock_and_reports_it():
     eager = flux()
     fast = deploy_pipeline(eager, "oneflow")
     assert torch.equal(draw(fast), draw(eager))

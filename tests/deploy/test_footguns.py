@@ -49,8 +49,8 @@ def image():
     return draw(1, 16, 4, 4)
 
 
-def follows(engine, change, *, stock_because=None, version=1):
-    """A change after the first replays takes effect on the next call."""
+def assert_change_takes_effect(engine, change, *, stock_because=None, version=1):
+    """Asserts that a change made after the first replays takes effect on the next call."""
     block, x = deployed(ready(Block()), engine, version), image()
     before = [block(x), block(x)][1]
     assert block.report.replays == 2
@@ -62,8 +62,8 @@ def follows(engine, change, *, stock_because=None, version=1):
     assert (stock_because or "") in block.report.line()
 
 
-def stays_eager(engine, body, reason, **policy):
-    """Something that cannot be replayed runs on torch, once a call, and is reported."""
+def assert_stays_eager(engine, body, reason, **policy):
+    """Asserts that a `body` that cannot be replayed runs eagerly, once per call, and reports `reason`."""
     ours = ready(Block(body))
     theirs, block = copy.deepcopy(ours), deployed(ours, engine, 1, **policy)
     for call in range(3):
@@ -78,19 +78,23 @@ def stays_eager(engine, body, reason, **policy):
     assert reason in block.report.line()
 
 
-# Silent: the block changes after it was recorded.
+# Silent failures: the block changes after it was recorded.
 
 
 def test_a_replaced_weight(engine):
-    follows(engine, lambda m: setattr(m.conv, "weight", nn.Parameter(-m.conv.weight, requires_grad=False)))
+    assert_change_takes_effect(
+        engine, lambda m: setattr(m.conv, "weight", nn.Parameter(-m.conv.weight, requires_grad=False))
+    )
 
 
 def test_a_weight_moved_to_new_memory(engine):
-    follows(engine, lambda m: setattr(m.conv.weight, "data", -m.conv.weight))
+    assert_change_takes_effect(engine, lambda m: setattr(m.conv.weight, "data", -m.conv.weight))
 
 
 def test_a_weight_with_new_strides_at_the_old_address(engine):
-    follows(engine, lambda m: setattr(m.conv.weight, "data", m.conv.weight.transpose(0, 1)), version=None)
+    assert_change_takes_effect(
+        engine, lambda m: setattr(m.conv.weight, "data", m.conv.weight.transpose(0, 1)), version=None
+    )
     block, x = deployed(ready(Block()), engine, 1), image()
     block(x)
     block.module.conv.weight.data, block.context.version = block.module.conv.weight[:8], 2
@@ -98,12 +102,12 @@ def test_a_weight_with_new_strides_at_the_old_address(engine):
     assert block(x).shape[1] == 8 and block.report.replays == 2
 
 
-def test_a_weight_written_in_place_when_nobody_can_tell(engine):
-    follows(engine, lambda m: m.conv.weight.neg_(), version=None)
+def test_in_place_weight_write_without_a_version(engine):
+    assert_change_takes_effect(engine, lambda m: m.conv.weight.neg_(), version=None)
 
 
 def test_a_removed_bias(engine):
-    follows(engine, lambda m: setattr(m.conv, "bias", None))
+    assert_change_takes_effect(engine, lambda m: setattr(m.conv, "bias", None))
 
 
 @pytest.mark.parametrize(
@@ -119,12 +123,12 @@ def test_a_removed_bias(engine):
     ids=["number", "list", "dict", "padding mode", "child", "class of a child"],
 )
 def test_a_changed_attribute(engine, change):
-    follows(engine, change)
+    assert_change_takes_effect(engine, change)
 
 
 def test_a_changed_training_flag(engine, monkeypatch):
     monkeypatch.setattr(Block, "plain", lambda m, x: m.conv(x) * (-1 if m.conv.training else 1))
-    follows(engine, lambda m: m.conv.train())
+    assert_change_takes_effect(engine, lambda m: m.conv.train())
 
 
 @pytest.mark.parametrize("where", ["class", "class's dict", "nested dict"])
@@ -160,11 +164,11 @@ def test_a_block_that_edits_an_argument(engine, kind):
 
 
 def test_a_forward_replaced_on_the_class(engine, monkeypatch):
-    follows(engine, lambda m: monkeypatch.setattr(nn.SiLU, "forward", lambda self, x: x * 2))
+    assert_change_takes_effect(engine, lambda m: monkeypatch.setattr(nn.SiLU, "forward", lambda self, x: x * 2))
 
 
 def test_a_replaced_global_function(engine, monkeypatch):
-    follows(engine, lambda m: monkeypatch.setattr(F, "silu", lambda x, inplace: x * 2))
+    assert_change_takes_effect(engine, lambda m: monkeypatch.setattr(F, "silu", lambda x, inplace: x * 2))
 
 
 @pytest.mark.parametrize(
@@ -177,7 +181,7 @@ def test_a_replaced_global_function(engine, monkeypatch):
     ids=["forward", "hook", "pre-hook"],
 )
 def test_code_attached_to_an_instance(engine, change):
-    follows(engine, change, stock_because="has a torch hook or a replaced forward")
+    assert_change_takes_effect(engine, change, stock_because="has a torch hook or a replaced forward")
 
 
 def test_a_global_hook(engine):
@@ -188,7 +192,7 @@ def test_a_global_hook(engine):
 
     try:
         add = nn.modules.module.register_module_forward_hook
-        follows(engine, lambda m: handles.append(add(hook)), stock_because="global torch hook")
+        assert_change_takes_effect(engine, lambda m: handles.append(add(hook)), stock_because="global torch hook")
     finally:
         handles[0].remove()
 
@@ -200,10 +204,10 @@ def test_a_weight_that_became_a_tensor_subclass(engine):
     def change(m):
         m.conv._parameters["weight"] = m.conv.weight.neg_().as_subclass(Packed)
 
-    follows(engine, change, stock_because="Packed objects")
+    assert_change_takes_effect(engine, change, stock_because="Packed objects")
 
 
-# Silent: the call differs from the recorded one.
+# Silent failures: the call differs from the recorded one.
 
 
 def test_a_number_among_the_arguments(engine):
@@ -249,7 +253,7 @@ def test_gradients(engine):
     assert "gradients" in block.report.line()
 
 
-# Silent: the block does something that a graph would freeze or leave out.
+# Silent failures: the block does something that a graph would freeze or leave out.
 
 
 def counts(m, x):
@@ -286,7 +290,7 @@ UNREPEATABLE = {
 
 @pytest.mark.parametrize("name", UNREPEATABLE)
 def test_what_cannot_be_replayed_stays_eager(engine, name):
-    stays_eager(engine, *UNREPEATABLE[name])
+    assert_stays_eager(engine, *UNREPEATABLE[name])
 
 
 def test_state_that_a_call_overwrites_with_the_same_value(engine):
@@ -297,7 +301,7 @@ def test_state_that_a_call_overwrites_with_the_same_value(engine):
 
 
 def test_an_untrusted_class_is_not_recorded(engine):
-    stays_eager(engine, None, "Block runs code from test_footguns.py", trust=Trust())
+    assert_stays_eager(engine, None, "Block runs code from test_footguns.py", trust=Trust())
 
 
 def test_an_untrusted_function_is_not_recorded(engine, monkeypatch):
@@ -314,10 +318,10 @@ def test_a_write_in_place_to_a_temporary_is_replayed(engine):
     assert block.report.replays == 2
 
 
-# Silent: results outlive the call.
+# Silent failures: results outlive the call.
 
 
-def test_results_are_the_callers_to_keep_and_to_edit(engine):
+def test_caller_may_keep_and_mutate_the_outputs(engine):
     block = deployed(ready(Block(lambda m, x: (m.conv(x), x.transpose(2, 3).contiguous()))), engine)
     x, y = image(), image()
     block(x)
@@ -330,7 +334,7 @@ def test_results_are_the_callers_to_keep_and_to_edit(engine):
     assert torch.equal(x, original) and block.report.replays == 3
 
 
-# Loud, or caught by the first-result check.
+# Failures that raise, or are caught by the first-result check.
 
 
 @pytest.mark.parametrize(
@@ -343,18 +347,18 @@ def test_results_are_the_callers_to_keep_and_to_edit(engine):
     ],
     ids=["wrong", "nan", "shape", "crash"],
 )
-def test_a_faulty_engine_is_never_believed(engine, monkeypatch, run, reason):
+def test_faulty_engine_falls_back_to_eager(engine, monkeypatch, run, reason):
     class Faulty(Executable):
         def bind(self, derived):
             return run
 
     monkeypatch.setattr(engine, "compile", lambda graph: Faulty())
-    stays_eager(engine, None, reason)
+    assert_stays_eager(engine, None, reason)
 
 
 @pytest.mark.parametrize("update", [0.05, 0.004])
 @pytest.mark.parametrize("outlier", [1, 1e4], ids=["even channels", "a massive channel"])
-def test_a_kernel_that_drops_a_small_update_is_not_believed(monkeypatch, update, outlier):
+def test_check_rejects_a_kernel_that_drops_a_small_residual_update(monkeypatch, update, outlier):
     def block_with(kernel):
         engine = CudaEngineOnCpu()
         monkeypatch.setattr(engine, "kernels", lambda: {fused.modulate: kernel})
@@ -373,7 +377,7 @@ def test_a_kernel_that_drops_a_small_update_is_not_believed(monkeypatch, update,
 
 
 @pytest.mark.parametrize("level", [0.0, -1.0], ids=["zeros", "black"])
-def test_a_fault_that_a_flat_input_hides_is_found(engine, monkeypatch, level):
+def test_check_on_noise_finds_a_fault_that_a_constant_input_hides(engine, monkeypatch, level):
     class Mirroring(Executable):
         def bind(self, derived):
             return lambda inputs, weights: [inputs[0].flip(-1) * 2]
@@ -384,7 +388,7 @@ def test_a_fault_that_a_flat_input_hides_is_found(engine, monkeypatch, level):
     assert torch.equal(block(x), x * 2) and "did not match torch's" in block.report.line()
 
 
-def test_a_first_result_that_cannot_be_checked_is_not_trusted(engine):
+def test_recording_is_not_kept_if_the_eager_result_is_not_finite(engine):
     block, x = deployed(ready(Block()), engine), image()
     assert block(x * torch.inf).isnan().any() and block.report.recordings == 0
     assert distance(block(x), block.module(x)) < CLOSE and block.report.recordings == 1

@@ -1,4 +1,4 @@
-"""A recording that is given up leaves no trace, so the block's own code then has its effects once."""
+"""An aborted recording is rolled back, so the block's side effects happen exactly once."""
 
 import copy
 
@@ -48,7 +48,7 @@ def keeps_an_equal_size(self, x, notes):
     "body",
     [keeps_a_frame, counts_and_then_writes, draws_and_then_hashes_a_size, edits_its_argument, keeps_an_equal_size],
 )
-def test_each_effect_happens_once(body):
+def test_side_effects_happen_once_across_restarts(body):
     ours = deployed(Block(body), CudaEngineOnCpu(), any_size=True)
     stock, notes = copy.deepcopy(ours.module), ([], [])
     for call in range(3):
@@ -67,7 +67,7 @@ class Frames:
         self.values, self.count = values, count
 
 
-def test_integers_and_objects_among_the_arguments_follow_the_size():
+def test_integer_and_slotted_object_arguments_are_symbolic():
     def body(self, pair, frames, cut):
         pair[0][:, :cut] *= frames.values.repeat_interleave(frames.count, 1)[:, :cut]
         return pair[0] + pair[1]

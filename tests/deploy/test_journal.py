@@ -1,4 +1,4 @@
-"""A block that starts again is given what its graph breaks did, whatever has been written in place since."""
+"""A restarted block gets its graph breaks' saved results, even after in-place writes to them."""
 
 import copy
 from functools import partial
@@ -74,7 +74,7 @@ BODIES = [
 ]
 
 
-def follow_stock(block, engine):
+def run_against_stock(block, engine):
     stock = copy.deepcopy(block)
     ours = deployed(block, engine, any_size=True, calls_layers=True, trust=Trust(Path(__file__)))
     for tokens in (5, 5, 6, 4, 9, 9):
@@ -89,39 +89,39 @@ def follow_stock(block, engine):
 @pytest.mark.parametrize("ending", [returns, writes_into_its_argument, branches_on_its_size, reads_a_value])
 @pytest.mark.parametrize("body", BODIES)
 def test_each_write_takes_effect_once(body, ending):
-    report = follow_stock(ready(Block(body, ending)), CudaEngineOnCpu())
+    report = run_against_stock(ready(Block(body, ending)), CudaEngineOnCpu())
     assert report.replays == (0 if ending is reads_a_value else 6), report.line()
 
 
 @pytest.mark.parametrize("room", [0, 400, 800])
 @pytest.mark.parametrize("body", BODIES)
-def test_so_it_does_where_there_is_no_room_to_go_on(body, room, monkeypatch):
+def test_each_write_takes_effect_once_when_the_journal_runs_out_of_memory(body, room, monkeypatch):
     monkeypatch.setattr(journal, "_ALWAYS_KEPT", 0)
     engine, nbytes = CudaEngineOnCpu(), room * draw(1).itemsize / 4
     engine.spare_memory = lambda: nbytes
-    assert "VRAM is too short" in follow_stock(ready(Block(body, returns)), engine).line()
+    assert "VRAM is too short" in run_against_stock(ready(Block(body, returns)), engine).line()
 
 
 @pytest.mark.parametrize("ending", [returns, writes_into_its_argument, reads_a_value])
-def test_a_hook_may_use_its_buffer_again(ending):
+def test_hook_that_reuses_its_output_buffer_falls_back(ending):
     block, hook = (
         ready(Block(lambda self, x: self.first(x).cos() + self.second(x), ending)),
         foreign_layers.IntoOneBuffer(),
     )
     for layer in (block.first, block.second):
         layer.register_forward_hook(hook)
-    assert "the same memory" in follow_stock(block, CudaEngineOnCpu()).line()
+    assert "the same memory" in run_against_stock(block, CudaEngineOnCpu()).line()
 
 
-def test_a_hook_may_return_one_constant_again():
+def test_hook_that_returns_the_same_constant_still_replays():
     block, constant = ready(Block(lambda self, x: self.first(x).cos() + self.second(x), returns)), draw(1, 1, 8)
     for layer in (block.first, block.second):
         layer.register_forward_hook(partial(foreign_layers.replace_the_result, constant))
-    assert follow_stock(block, CudaEngineOnCpu()).replays == 6
+    assert run_against_stock(block, CudaEngineOnCpu()).replays == 6
 
 
 def replaying_without_results(engine):
-    """A block that has replayed once, so that its next call frees its layers' results."""
+    """Returns a block that has replayed once, so that its next call frees its layers' results."""
     block = ready(Block(writes_into_a_result, returns))
     ours, x = deployed(block, engine, any_size=True, calls_layers=True, trust=Trust(Path(__file__))), draw(2, 5, 8)
     with torch.inference_mode():
@@ -131,7 +131,7 @@ def replaying_without_results(engine):
 
 
 @pytest.mark.parametrize("error", [RuntimeError("a fault"), torch.cuda.OutOfMemoryError("out of memory")])
-def test_torch_finishes_a_replay_that_cannot_start_again(error, monkeypatch):
+def test_replay_that_cannot_restart_finishes_eagerly(error, monkeypatch):
     block, ours, x = replaying_without_results(CudaEngineOnCpu())
     run = CudaBoundGraph._run
 
@@ -147,7 +147,7 @@ def test_torch_finishes_a_replay_that_cannot_start_again(error, monkeypatch):
     assert ours.report.replays == 1 and "the engine" in ours.report.line()
 
 
-def test_a_layer_that_changes_the_shape_of_its_result_still_gives_stocks():
+def test_layer_that_changes_its_output_shape_matches_stock():
     block, ours, x = replaying_without_results(CudaEngineOnCpu())
     block.third.keeps_one_token = True
     with torch.inference_mode():
@@ -171,8 +171,8 @@ def reads_another_view_of_it(self, x):
 
 
 @pytest.mark.parametrize("body", [views_a_result_for_a_hook, reads_the_viewed_result_again, reads_another_view_of_it])
-def test_a_hook_is_given_a_copy_of_a_view_only_if_nothing_else_reads_that_memory(body):
+def test_view_passed_to_a_hook_replays_only_if_it_has_no_live_alias(body):
     block = ready(Block(body, returns))
     block.second.register_forward_pre_hook(foreign_layers.halve_the_input)
-    report = follow_stock(block, CudaEngineOnCpu())
+    report = run_against_stock(block, CudaEngineOnCpu())
     assert report.replays == (6 if body is views_a_result_for_a_hook else 0), report.line()

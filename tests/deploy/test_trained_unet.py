@@ -40,8 +40,8 @@ def stock(folder):
 
 
 @pytest.mark.parametrize("engine", ENGINES)
-def test_its_pictures_are_stocks(folder, stock, engine, monkeypatch):
+def test_images_match_stock(folder, stock, engine, monkeypatch):
     make_cuda_runnable(monkeypatch)
     ours = pictures(folder, DTYPE, engine)
-    assert ours.std() > 0.1 and ours.diff(dim=-1).abs().mean() < ours.std() / 2  # They are neither blank nor noise.
+    assert ours.std() > 0.1 and ours.diff(dim=-1).abs().mean() < ours.std() / 2  # Neither blank nor noise.
     assert -10 * (ours - stock).square().mean().log10() > (45 if DEVICE == "cuda" else 90)

@@ -1,4 +1,4 @@
-"""The collector's state belongs to a process, so these run in one of their own."""
+"""Tests the garbage collector's handling in a subprocess, because its state is global to a process."""
 
 import subprocess
 import sys
@@ -24,6 +24,6 @@ print(gc.isenabled(), gc.get_freeze_count() > len(built))
 """
 
 
-def test_the_objects_of_a_build_are_old_at_once_and_what_another_pack_froze_stays_so():
+def test_build_objects_join_the_oldest_generation_and_frozen_objects_stay_frozen():
     done = subprocess.run([sys.executable, "-c", SCRIPT], cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert done.stdout == "True 0 {0} True\nTrue True\n", done.stderr

@@ -23,7 +23,7 @@ def state():
         lambda state: state.update(renamed=state.pop("loaded")),
     ],
 )
-def test_it_notices_a_changed_attribute(state, edit):
+def test_watch_detects_a_changed_attribute(state, edit):
     watch = Watch([{"other": 0}, state], [], {"loaded"})
     assert watch.holds()
     edit(state)
@@ -38,7 +38,7 @@ def test_an_ignored_attribute_may_take_any_value(state, value):
 
 
 @pytest.mark.parametrize("items, edited", [([], [1]), ([1], []), ([1], [2]), ([torch.ones(1)], [1.0])])
-def test_it_notices_a_changed_container(items, edited):
+def test_watch_detects_a_changed_container(items, edited):
     watch = Watch([], [items], ())
     assert watch.holds()
     items[:] = edited

@@ -26,7 +26,7 @@ def block_of(function):
     return deployed(Function(function), CudaEngineOnCpu(), any_size=True)
 
 
-def assert_follows(function, lengths=(6, 6, 9, 12)):
+def assert_matches_eager(function, lengths=(6, 6, 9, 12)):
     block = block_of(function)
     for length in lengths:
         ours = [draw(2, length, 8) for _ in range(2)]
@@ -82,8 +82,8 @@ def into_an_argument(x, y):
 @pytest.mark.parametrize(
     "function", [through_a_view, assigned, in_slices, read_through_an_older_view, through_a_reshape, into_an_argument]
 )
-def test_it_is_replayed_at_any_size(function):
-    assert assert_follows(function).report.recordings == 1
+def test_in_place_write_replays_at_any_size(function):
+    assert assert_matches_eager(function).report.recordings == 1
 
 
 VIEWS = [
@@ -114,7 +114,7 @@ def test_random_views_and_writes(seed):
             total = total + choose(tensors).mean()
         return total + tensors[1] + x
 
-    assert_follows(function, (6, 6, 6))
+    assert_matches_eager(function, (6, 6, 6))
 
 
 @pytest.mark.parametrize("seed", range(60))
@@ -130,7 +130,7 @@ def test_random_updates_of_slices(seed):
                 target[:, part] = values
         return torch.stack(tensors)
 
-    assert_follows(function, (6, 6, 6))
+    assert_matches_eager(function, (6, 6, 6))
 
 
 def test_a_chain_of_slice_writes_into_a_new_tensor_copies_nothing():
@@ -139,7 +139,7 @@ def test_a_chain_of_slice_writes_into_a_new_tensor_copies_nothing():
     assert len(calls(graph, "with_part", "put_part", "update_part")) == len(calls(graph, "update_part")) == 3
 
 
-def test_an_argument_that_shares_memory_with_another_is_written_once_by_stock():
+def test_write_to_an_aliased_argument_falls_back_and_happens_once():
     function, arguments, reason = into_an_argument, lambda x: (x, x[:]), "shares memory"
     block, x = block_of(function), draw(2, 6, 8)
     stock = x.clone()

@@ -10,7 +10,7 @@ def draw(shape, dtype):
 
 
 @pytest.mark.parametrize("lengths", [(8, 64), (3, 1, 10)], ids=["whole words", "odd bytes"])
-def test_a_mirror_copies_exactly_its_tensors(lengths):
+def test_mirror_copies_its_tensors_and_nothing_around_them(lengths):
     originals = [draw(length, torch.float16) for length in lengths]
     buffers = [torch.zeros(length + 8, dtype=torch.float16, device=DEVICE) for length in lengths]
     copies = [buffer[4:-4] for buffer in buffers]

@@ -21,7 +21,7 @@ def hashed(request, monkeypatch):
 
 
 @pytest.mark.parametrize(("start", "nbytes"), [(0, 40960), (0, 1), (0, 1002), (3, 2048), (16, 16)])
-def test_any_flipped_bit_shows_and_no_neighbour_does(start, nbytes):
+def test_checksum_detects_a_flipped_bit_and_ignores_adjacent_memory(start, nbytes):
     memory, draw = torch.randint(256, (start + nbytes + 1,), dtype=torch.uint8).to(DEVICE), random.Random(nbytes)
     inside, others = memory[start:-1], [torch.ones(3, 5, device=DEVICE).T, memory[:0]]
     checksums = Checksums.joined([Checksums(others), Checksums(), Checksums([inside])])
@@ -34,7 +34,7 @@ def test_any_flipped_bit_shows_and_no_neighbour_does(start, nbytes):
     assert checksums.compare()()
 
 
-def test_writes_that_keep_the_sum_of_a_matrix_show():
+def test_checksum_detects_permutations_and_negation():
     weight = torch.randn(16, 2048, generator=torch.Generator().manual_seed(0)).to(DEVICE)
     checksums, original = Checksums([weight]), weight.clone()
     swapped_rows = [original[[b if i == a else a if i == b else i for i in range(16)]] for a, b in [(0, 1), (0, 2)]]
