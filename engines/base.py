@@ -3,7 +3,7 @@
 An engine is given one subgraph of a recording as a `torch.fx.Graph`:
 
 - Placeholders come first: the activations, then the weights. A weight's `meta["weight"]` is its name in the block.
-  For an engine with `live_layers`, a weight may be a layer, which has no spec and is only passed to `call_layer`
+  For an engine with `calls_layers`, a weight may be a layer, which has no spec and is only passed to `call_layer`
   or `produce_weight`.
 - For an engine with `any_size`, the activations end with integers, and some nodes compute or check sizes. A call
   whose sizes fail a check raises `Diverged`.
@@ -62,7 +62,7 @@ class Engine(ABC):
     lossy = False
     any_size = False
     """Whether a compiled graph takes other sizes than the recorded ones."""
-    live_layers = False
+    calls_layers = False
     """Whether a graph may call a layer as one opaque operation, instead of reading its weights."""
 
     @property

@@ -122,7 +122,7 @@ class Accelerator:
             any_size=True,
             is_repeated=family.runs_every_step,
             loader_state=LOADER_STATE | family.labels,
-            calls_layers=self.engine.live_layers,
+            calls_layers=self.engine.calls_layers,
             is_quantized=layers.is_quantized,
             layer_functions=layers.layer_functions,
             functions_of=layers.weight_functions,
@@ -187,7 +187,7 @@ class Accelerator:
                 self._admission.start_run(request, self.report)
             self._admission.check_run()
             deployment = self._acquire(stack, request)
-            if not deployment.context.source.saves_host_time:
+            if not deployment.context.source.saves_cpu_time:
                 self._admission.check_graphs(request)
             stack.enter_context(allocations.unrecorded())
             stack.enter_context(self.family.prepared(request.root))
@@ -231,7 +231,7 @@ class Accelerator:
         if context.version != version:
             context.recorded.clear()
             if self._policy.is_repeated:  # Whether a capture pays depends on the size.
-                context.gainless.clear()
+                context.unprofitable.clear()
         context.policy, context.report, context.version = self._policy, self.report, version
         try:
             stack.enter_context(context.source.acquire(root, request.x.new_empty(0, dtype=self.dtype), version))

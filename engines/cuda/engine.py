@@ -31,7 +31,7 @@ _DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 
 class CudaEngine(Engine):
     name = "cuda"
-    any_size = live_layers = True
+    any_size = calls_layers = True
 
     def __init__(self) -> None:
         self._capturing: Capturing | None = lambda device, nbytes: nullcontext()

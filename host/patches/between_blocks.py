@@ -44,7 +44,7 @@ def _wrapped(patch: Any, context: Context) -> Any:
         return patch
 
     def call(*args: Any) -> Any:
-        with context.copies.in_doubt():
+        with context.copies.untrusted_scope():
             if len(args) == 1 and isinstance(args[0], dict):
                 return patch(stock_arguments((), args[0])[1])
             return patch(*stock_arguments(args, {})[0])
@@ -58,7 +58,7 @@ def _wrapped_handler(handler: Any, context: Context) -> Any:
 
     def call(layer: Any, *args: Any) -> Any:
         context.report.notes.add(f"{owner} runs each {type(layer).__name__} itself")
-        with context.copies.in_doubt():
+        with context.copies.untrusted_scope():
             return handler(original(layer), *stock_arguments(args, {})[0])
 
     return call

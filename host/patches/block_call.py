@@ -107,7 +107,7 @@ class BlockCall(CallWithOptions):
         finally:
             self._run = None
 
-    def on_last_answer(self) -> None:
+    def on_playback_end(self) -> None:
         if isinstance(self._run, _Resumed):
             self._run.remove_stubs()
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ...deploy.call import Call
-from ...deploy.guards.tripwire import StandIn
+from ...deploy.guards.tripwire import Placeholder
 from ...deploy.report import Report
 from ...graph.fallback import Fallback
 from ...graph.tree import Constant, flatten
@@ -16,7 +16,7 @@ from .slots import Patch, Site
 _ABSENT = Constant("absent")
 
 
-class WatchedOptions(dict[str, Any], StandIn):
+class WatchedOptions(dict[str, Any], Placeholder):
     """It notes what is `written` to it, and which other values were looked up, unless the call's key covers them."""
 
     def __init__(self, shown: Mapping[str, Any], covered: Collection[str], call: "CallWithOptions") -> None:

@@ -64,7 +64,7 @@ class DynamicLayers(WeightSource):
             _require_dynamic_vram()
             self._looked_at = version
             premerged.follow(root, version)
-            self.saves_host_time, self.notes = bool(premerged.layers), premerged.notes
+            self.saves_cpu_time, self.notes = bool(premerged.layers), premerged.notes
             if any(map(_is_about_to_round, root.modules())):
                 raise Fallback(MERGES)
         return premerged.streaming()
@@ -157,7 +157,7 @@ class DynamicWeights(DynamicLayers):
         _require_dynamic_vram()
         paged = [module for module in root.modules() if "_v" in vars(module)]
         self._layers = list(filter(_is_read, paged))
-        self._states, self.saves_host_time = list(map(vars, self._layers)), len(self._layers) == len(paged)
+        self._states, self.saves_cpu_time = list(map(vars, self._layers)), len(self._layers) == len(paged)
         self._will_round = any(_is_about_to_round(layer) for layer in paged if not _is_read(layer))
         if not self._layers:
             return

@@ -27,7 +27,7 @@ class LoadedWeights(WeightSource):
             tables = [table for module in root.modules() for table in (module._parameters, module._buffers)]
             self._labels = set(filter(gguf.is_label, {type(each) for table in tables for each in table.values()}))
             self._tables = [table for table in tables if self._labels.intersection(map(type, table.values()))]
-            self._version, self.saves_host_time = version, bool(self._labels)
+            self._version, self.saves_cpu_time = version, bool(self._labels)
         labelled = [each for table in self._tables for each in table.values() if type(each) in self._labels]
         dense = [(tensor, type(tensor)) for tensor in labelled if gguf.is_dense(tensor)]
         for tensor, _ in dense:

@@ -7,7 +7,7 @@ from unittest.mock import patch as replaced
 import pytest
 import torch
 
-from onediff_comfy.deploy.weights.layer_modes import LiveLayers
+from onediff_comfy.deploy.weights.layer_modes import LayerModes
 from onediff_comfy.engines.cuda.called_layers import LiveBoundGraph
 from onediff_comfy.host import pace
 from onediff_comfy.host.weights import dynamic as dynamic_weights
@@ -32,7 +32,7 @@ def events(monkeypatch):
     """Takes every linear layer for a quantised one, counts captures and replays, and lists each call's placement."""
     for module in (layers, dynamic_weights):
         monkeypatch.setattr(module, "is_quantized", lambda layer: hasattr(layer, "in_features"))
-    counts, held = Counter(), LiveLayers.pinned
+    counts, held = Counter(), LayerModes.pinned
     counts.placements = []
     for name in ("capture_begin", "replay"):
 
@@ -48,7 +48,7 @@ def events(monkeypatch):
             counts.placements.append(placement)
             yield placement
 
-    monkeypatch.setattr(LiveLayers, "pinned", listed)
+    monkeypatch.setattr(LayerModes, "pinned", listed)
     return counts
 
 

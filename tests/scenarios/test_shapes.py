@@ -44,7 +44,7 @@ def test_after_two_sizes_no_size_batch_or_prompt_runs_stock_code(rig, monkeypatc
         return decoded(picture(FAST, sag(), size=size, batch=batch, **options))
 
     def count_eager_calls():
-        for name in ("_eager", "_watch"):
+        for name in ("_eager", "_record_eager"):
             monkeypatch.setattr(DeployableBlock, name, counted(getattr(DeployableBlock, name)))
 
     def counted(method):

@@ -101,7 +101,7 @@ def waiting_for_a_decode(model, vae):
 
 
 def test_a_call_that_waits_for_another_threads_call_ends(rig, monkeypatch):
-    monkeypatch.setattr(turns, "_PATIENCE", 0.01)
+    monkeypatch.setattr(turns, "_LOCK_TIMEOUT", 0.01)
     vae = node.VaeSpeedup(vae=checkpoint()[2])
     workflow = drawn_by("flux", IN_FP32, FAST, lambda model: waiting_for_a_decode(model, vae))
     (run,) = rig.follows(workflow, in_graphs=False)
