@@ -222,4 +222,7 @@ def during_runs(model, change):
 @custom_node
 def resident(model):
     """Disables dynamic VRAM for the model, also in stock, since it bypasses a layer's weight and torch's forward."""
-    return model.clone(disable_dynamic=True) if hasattr(model, "is_dynamic") else model
+    from onediff_comfy.runner.standins.weights import eager_layers
+
+    with eager_layers():  # A lazy layer would keep the file's dtype, and outside dynamic VRAM nothing casts it.
+        return model.clone(disable_dynamic=True) if hasattr(model, "is_dynamic") else model
