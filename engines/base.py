@@ -49,7 +49,7 @@ class Executable(ABC):
     fuses = True
     saves_launches = True
     """Whether a CUDA graph is worth capturing at the recorded size."""
-    needs_rehearsal = False
+    needs_warm_up = False
     """Whether the graph calls code that needs a warm-up run before capture, which keeps it out of a full graph."""
 
     @abstractmethod

@@ -175,7 +175,7 @@ class FullGraphs:
         def include(block: Binding, recording: Recording, inputs: list[Any], outcome: Any) -> None:
             if recording.has_breaks or recording.written:
                 recorder.fall_back(Reason("a block has a graph break, or writes to an argument"))
-            if any(executable.needs_rehearsal for executable in recording.executables):
+            if any(executable.needs_warm_up for executable in recording.executables):
                 recorder.fall_back(Reason("a block calls another library, which only its own capture can try out"))
             tensors = [value for value in inputs if isinstance(value, Tensor)]
             recorder.include(_as_operation(block, recording, inputs[len(tensors) :]), tensors, flatten(outcome)[1])

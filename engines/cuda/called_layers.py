@@ -48,7 +48,7 @@ def needs_warm_up(graph: fx.Graph) -> bool:
 
 
 class CalledLayersExecutable(CudaExecutable):
-    needs_rehearsal = True
+    needs_warm_up = True
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
