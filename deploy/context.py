@@ -71,7 +71,7 @@ class Context:
     copies: Copies = field(default_factory=Copies)
     stateful: set[type] = field(default_factory=set)
     """The classes of redirected blocks that were seen to change their own state."""
-    passed_layers: set[tuple[type, str]] = field(default_factory=set)
+    forced_called_layers: set[tuple[type, str]] = field(default_factory=set)
     """By block class and path, the layers that are passed to a called layer, and so are called themselves."""
     recorded: Counter[Hashable] = field(default_factory=Counter)
     """How often each structure has been recorded for the present version."""

@@ -9,7 +9,7 @@ on, the results of unhooked layers are freed as in stock. Those layers are calle
 changes the dtype or shape of its result, or mutates the block.
 """
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 from torch import Tensor
@@ -47,6 +47,8 @@ class Journal:
         self._results = BreakResults()
         self._weights = WeightTables([])
         self._pending_watch: Watch | None = None
+        self._redo: Callable[[], None] | None = None
+        """Reapplies the patches' edits of the block. It outlives an attempt that ends before its playback does."""
         self.block_was_edited = False
         self.has_freed_results = False
         """Whether results were freed, so that another attempt would have to call their layers again."""
@@ -65,9 +67,9 @@ class Journal:
 
         The caller of a `replay` must call `check_last_patch` at its end. With `is_last`, no results are saved.
         """
-        earlier, redo = self._results.rewind(self._call.tensors), None
-        if earlier and not self._is_unchanged(self._guard):
-            redo = self._guard.attributes.undo(self._weights)
+        earlier = self._results.rewind(self._call.tensors)
+        if earlier and not self._redo and not self._is_unchanged(self._guard):
+            self._redo = self._guard.attributes.undo(self._weights)
         if is_last:
             self._results = BreakResults()
 
@@ -79,8 +81,10 @@ class Journal:
                 result = saved.play(editable(arguments) if is_last else self._expose(site, arguments))
             else:
                 result = self._invoke(site, arguments)
-            if redo and not earlier:  # An edit that mattered before this break would have ended the replay there.
-                redo()
+            # The edits return after the last saved break. One that mattered earlier would have ended the replay there.
+            if self._redo and not earlier:
+                self._redo()
+                self._redo = None
             if not earlier:
                 self._call.on_playback_end()
             return result

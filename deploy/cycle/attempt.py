@@ -5,6 +5,7 @@ from contextlib import nullcontext
 from typing import Any
 
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from ...graph.addresses import storage_address
 from ...graph.fallback import Fallback, Reason
@@ -16,7 +17,7 @@ from ..context import Context
 from .binding import Binding
 
 _TOO_LARGE_TO_COPY = 256 << 20
-"""Inputs of this many bytes are not copied: a second copy of a VAE's largest tensor would set the peak of VRAM."""
+"""Calls with this many bytes of inputs skip the layout copy and the second size's check, which would set peak VRAM."""
 
 OutcomeAndWrites = tuple[Any, dict[int, Tensor]]
 """The outcome from `Call.run`, and the new value of each input that the block mutates, by position."""
@@ -66,6 +67,4 @@ class Attempt:
         if not outcome[1]:
             return result
         targets = {id(value): self.inputs[position].copy_(value) for position, value in outcome[1].items()}
-        if type(result) in (tuple, list):
-            return type(result)([targets.get(id(value), value) for value in result])
-        return targets.get(id(result), result)
+        return tree_map_only(Tensor, lambda value: targets.get(id(value), value), result)

@@ -59,7 +59,7 @@ class DeployableBlock:
         self.module, self.context, self.name = module, context, name
         self.binding = Binding(module, context, is_inner=inner)
         self._channels_last = context.policy.channels_last and not inner
-        self._is_in_a_chain = not inner
+        self._is_top_level = not inner
         """Whether the block replays even with no gain, as its neighbours share its layout and often a full graph."""
         self._redirector = block_redirector(context, with_parts=True)
         self._break_redirector = Redirector(
@@ -83,7 +83,7 @@ class DeployableBlock:
         reason = self._report_fallback(reason)
         if self._channels_last:
             args, kwargs = stock_arguments(args, kwargs)
-        tries_parts = isinstance(reason, Untrusted) or not (self._is_in_a_chain or reason in (NO_GAIN, *TRANSIENT))
+        tries_parts = isinstance(reason, Untrusted) or not (self._is_top_level or reason in (NO_GAIN, *TRANSIENT))
         with (
             self._redirector.replaying_under(self.module, self.name + ".")
             if tries_parts
@@ -123,7 +123,7 @@ class DeployableBlock:
         yield cache.entries[key, call.shapes], False
 
     def _dispatch(self, attempt: Attempt) -> OutcomeAndWrites:
-        without_symbols = None
+        failed_symbolic_entry = None
         for entry, any_size in self._entries(attempt.call):
             try:
                 outcome = self._dispatch_entry(attempt, entry, any_size)
@@ -137,10 +137,10 @@ class DeployableBlock:
                 is_a_stop = isinstance(error, (Fallback, self.context.policy.cancellations))
                 if not any_size or is_a_stop or is_out_of_memory(error):
                     raise
-                without_symbols = entry
+                failed_symbolic_entry = entry
                 continue
-            if without_symbols:  # The inputs were valid, so the error came from the symbolic sizes.
-                without_symbols.is_closed = True
+            if failed_symbolic_entry:  # The inputs were valid, so the error came from the symbolic sizes.
+                failed_symbolic_entry.is_closed = True
             return outcome
         raise Fallback(
             "a patch keeps changing the shapes that it returns, or the block reads an option that changes",
@@ -183,7 +183,7 @@ class DeployableBlock:
             outcome = self._replay(attempt, recording, eager if eager and is_finite(eager) else None)
             if not (reason := attempt.fault):
                 return outcome
-            eager = outcome
+            eager = outcome  # The replay has finished its subgraphs eagerly.
         except Diverged:
             raise
         except Exception as fault:
@@ -217,7 +217,7 @@ class DeployableBlock:
         return outcome
 
     def _is_profitable(self, recording: Recording) -> bool:
-        if self._is_in_a_chain and not self.binding.layers.by_path:
+        if self._is_top_level and not self.binding.layers.by_path:
             return True
         is_repeated = self.context.policy.is_repeated
         return any(each.fuses or (each.saves_launches and is_repeated) for each in recording.executables)

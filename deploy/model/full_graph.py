@@ -1,8 +1,9 @@
 """Captures a whole model call as one graph: its blocks' replays, and the containers' few operations between them.
 
 Calling each block costs the CPU a fraction of a millisecond, and the GPU idles for as long after every sync. A full
-graph launches the same kernels, so the result is bitwise identical. It is bound, recorded and checked as a block is,
-against running block by block. Once it is captured, it is launched first and its guards are checked afterwards.
+graph launches the same kernels, so the result is bitwise identical. It is bound and recorded as a block is, and
+checked against running block by block once for each call signature.
+Once it is captured, it is launched first and its guards are checked afterwards.
 Building one costs more than it saves in a short run, so that waits until its size comes back in a later run.
 """
 
@@ -112,7 +113,7 @@ class FullGraphs:
         if not recording.bindings.are_current():
             return None
         copies, weights = context.copies, binding.weights.placed() if replay.reads_weights else []
-        (copies.finish_check if copies.are_written_in_mid_run else copies.start_check)(context.version)
+        (copies.finish_check if copies.weights_changed_during_run else copies.start_check)(context.version)
         try:
             outcome = replay([*call.tensors, *call.sizes], weights, _no_breaks, recorded_layout=False)
         except Exception:  # `_replay_or_record` hits the same fault, and reports it.

@@ -28,7 +28,7 @@ class Copies:
     """Verifies the weight copies of all of a model's blocks together, and has stale ones rewritten."""
 
     def __init__(self) -> None:
-        self.are_written_in_mid_run = False
+        self.weights_changed_during_run = False
         self._version: Hashable = None
         self._owners: weakref.WeakSet[CopyOwner] = weakref.WeakSet()
         self._checksums: tuple[list[Checksums], Checksums] = [], Checksums()
@@ -39,7 +39,7 @@ class Copies:
     def add(self, owner: CopyOwner, version: Hashable) -> None:
         """Registers a block whose copies are current for `version`. The others rewrite theirs before using them."""
         if version != self._version:
-            self._version, self.are_written_in_mid_run = version, False
+            self._version, self.weights_changed_during_run = version, False
             self._owners.clear()
         self._owners.add(owner)
 
@@ -95,7 +95,7 @@ class Copies:
         self.start_check(version)
         assert self._pending_check
         if not (were_current := self._pending_check()):
-            self.are_written_in_mid_run = True
+            self.weights_changed_during_run = True
             for owner in list(self._owners):
                 owner.rewrite_copies()
         self._pending_check = (lambda: True) if self._reuses_check else None

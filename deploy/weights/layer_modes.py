@@ -53,7 +53,7 @@ class LayerModes:
 
     def __init__(self, block: nn.Module, context: Context, device: torch.device | None = None) -> None:
         self._context, self._device, self._version = context, device, context.version
-        self._kind, self._passed = type(block), len(context.passed_layers)
+        self._kind, self._passed = type(block), len(context.forced_called_layers)
         self.read_modules: dict[str, nn.Module] = {}
         """The block and those of its descendants that are read, by path."""
         self.by_path: dict[str, nn.Module] = {}
@@ -86,8 +86,8 @@ class LayerModes:
         policy, added = self._context.policy, self._mode_of_added_code(module)
         if module._modules:
             return LayerMode.HOOKED if added is LayerMode.HOOKED or self._is_untrusted(type(module)) else LayerMode.READ
-        is_passed = (self._kind, path) in self._context.passed_layers
-        mode = max(self._mode_of_weights(module), added, LayerMode.CALLED if is_passed else LayerMode.READ)
+        is_forced = (self._kind, path) in self._context.forced_called_layers
+        mode = max(self._mode_of_weights(module), added, LayerMode.CALLED if is_forced else LayerMode.READ)
         return (
             max(mode, LayerMode.UNTRUSTED)
             if mode and any(map(policy.trust.owner, policy.loader_code(module)))
@@ -136,14 +136,14 @@ class LayerModes:
             if list(map(self._mode, self.by_path, self.by_path.values())) != list(self.modes.values()):
                 return False
         return (
-            self._passed == len(self._context.passed_layers)
+            self._passed == len(self._context.forced_called_layers)
             and list(map(self._mode_of_added_code, self.by_path.values())) == self._added
             and all(state.get(name) is value for state, name, value, _ in self._settings)
         )
 
     def call_from_now_on(self, path: str) -> None:
         """Makes a read layer a called layer in every block of this class, from the next `bind` on."""
-        self._context.passed_layers.add((self._kind, path))
+        self._context.forced_called_layers.add((self._kind, path))
 
     @contextmanager
     def pinned(self) -> Iterator[Placement | None]:

@@ -124,7 +124,7 @@ class CudaBoundGraph:
             if state and state.capture and self._may_use_graphs:
                 return state.capture(tensors)
             if state and state.tried and plan.is_full_graph:
-                raise Fallback("there is no room for a full graph")
+                raise Fallback("the full graph could not be captured")
             outputs = _unaliased(run(tensors), self._executable.borrowed, [*tensors, *weights])
             if state and not state.outputs:
                 state.outputs = [Spec.of(output) for output in outputs]
@@ -189,6 +189,7 @@ class CudaBoundGraph:
         tensors: list[Tensor],
         around: AbstractContextManager[Any],
     ) -> bool:
+        """Captures `run`. A subclass may decline, and then returns False."""
         with around:
             capture.record(run)
         return True
@@ -224,7 +225,10 @@ def _call_into(buffers: dict[fx.Node, Tensor], step: Step, args: Any, kwargs: An
 
 
 def _unaliased(outputs: list[Tensor], borrowed: Sequence[int], arguments: Sequence[Tensor]) -> list[Tensor]:
-    """Clones the outputs that alias an argument or another output, as they may once passes have removed copies."""
+    """Clones the outputs that are not dense, or that alias an argument or another output after the passes.
+
+    The outputs at the positions `borrowed` are only read by a graph break, and stay as they are.
+    """
     taken = {storage_address(tensor) for tensor in arguments if isinstance(tensor, Tensor)}
     for at, output in enumerate(outputs):
         address = storage_address(output)

@@ -91,7 +91,10 @@ class DynamicLayers(WeightSource):
         return [*(layer._parameters | layer._buffers | uploaded).values()]
 
     def lasting(self, slots: Sequence[Slot], own: Sequence[Tensor]) -> list[Tensor | None]:
-        """Returns stable addresses. Small weights, such as a norm's, move at every load, so they get buffers."""
+        """Returns for each weight a tensor at a stable address, or None if the parameter itself is to be read.
+
+        Small weights, such as a norm's, move at every load, so they get buffers.
+        """
         found: list[Tensor | None] = []
         for slot, tensor in zip(slots, own, strict=True):
             if (used := self.in_use(slot, tensor)) is not tensor:
@@ -117,7 +120,7 @@ class DynamicWeights(DynamicLayers):
         """The range of the virtual buffer that holds all of `_layers`."""
         self._listed_version: Hashable = None
         self._signature: Any = None
-        self._stock_ran_merge = self._will_round = False
+        self._fell_back_for_merge = self._will_round = False
 
     @contextmanager
     def acquire(self, root: nn.Module, x: Tensor, version: Hashable) -> Iterator[None]:
@@ -175,12 +178,12 @@ class DynamicWeights(DynamicLayers):
         import comfy.ops
 
         if not moved and all(map(_SIGNATURE, self._states)):
-            self._stock_ran_merge = False
+            self._fell_back_for_merge = False
             return
         stale = self._layers if moved else [layer for layer in self._layers if layer._v_signature is None]
         # A layer that stock never calls stays stale, so never fall back for a merge twice in a row.
-        self._stock_ran_merge = not self._stock_ran_merge and any(map(_is_about_to_round, stale))
-        if self._stock_ran_merge:
+        self._fell_back_for_merge = not self._fell_back_for_merge and any(map(_is_about_to_round, stale))
+        if self._fell_back_for_merge:
             raise Fallback(MERGES)
         for layer in stale:
             comfy.ops.uncast_bias_weight(layer, *comfy.ops.cast_bias_weight(layer, x, offloadable=True))

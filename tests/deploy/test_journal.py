@@ -176,3 +176,15 @@ def test_view_passed_to_a_hook_replays_only_if_it_has_no_live_alias(body):
     block.second.register_forward_pre_hook(foreign_layers.halve_the_input)
     report = run_against_stock(block, CudaEngineOnCpu())
     assert report.replays == (6 if body is views_a_result_for_a_hook else 0), report.line()
+
+
+def test_hooks_edit_of_the_block_survives_an_attempt_that_ends_before_its_playback(monkeypatch):
+    def abandon_one_attempt(self, *args, reader=journal.Journal.reader, **kwargs):
+        reader(self)
+        return reader(self, *args, **kwargs)
+
+    monkeypatch.setattr(journal.Journal, "reader", abandon_one_attempt)
+    block = ready(Block(writes_into_a_result, reads_a_value))
+    block.third.register_forward_pre_hook(partial(foreign_layers.raise_epsilon, block.norm))
+    run_against_stock(block, CudaEngineOnCpu())
+    assert block.norm.eps == pytest.approx(3, abs=1e-3)

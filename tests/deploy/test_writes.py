@@ -145,3 +145,11 @@ def test_write_to_an_aliased_argument_falls_back_and_happens_once():
     stock = x.clone()
     assert torch.equal(block(*arguments(x)), function(*arguments(stock))) and torch.equal(x, stock)
     assert reason in block.report.line()
+
+
+def test_a_mutated_argument_is_returned_as_itself_inside_a_nested_result():
+    block = block_of(lambda x, y: {"hidden": [x.add_(y)]})
+    for _ in range(2):
+        x = draw(2, 6, 8)
+        assert block(x, draw(2, 6, 8))["hidden"][0] is x
+    assert block.report.replays == 2

@@ -28,3 +28,7 @@ def halve_the_input(layer, args):
 
 def replace_the_result(constant, layer, args, result):
     return constant.expand_as(result)
+
+
+def raise_epsilon(norm, layer, args):
+    norm.eps += 0.5

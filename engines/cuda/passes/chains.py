@@ -15,7 +15,7 @@ from ....graph.effects import name_of
 from ....graph.spec import spec
 from .. import fused, tunables
 from ..kernels.convolve_chain import PLANE
-from .images import convolution, doubled
+from .images import convolution, input_of_2x_upsample
 from .patterns import on_all_axes, same_shape, same_type, terms
 from .two_level import Wins
 
@@ -58,7 +58,7 @@ def _fits(node: Any) -> bool:
 def _longest_chain(first: fx.Node) -> tuple[fx.Node, list[_Link]]:
     """Returns the input and the links of the chain that starts at the convolution `first`."""
     source = convolution(first)[0]
-    x = (len(source.users) == 1 and doubled(source)) or source
+    x = (len(source.users) == 1 and input_of_2x_upsample(source)) or source
     results, parts = [x], [x]
     links = [_link(first, x, results)]
     while following := _next_convolution(result := links[-1].nodes[-1], [] if links[-1].layer.upsamples else parts):
@@ -76,10 +76,10 @@ def _longest_chain(first: fx.Node) -> tuple[fx.Node, list[_Link]]:
 
 def _next_convolution(result: fx.Node, parts: list[fx.Node]) -> fx.Node | None:
     """Returns a convolution that reads `result`: as it is, upsampled, or concatenated to the `parts`."""
-    is_whole = all(spec(part).shape[1] % PLANE == 0 for part in (*parts, result))
+    is_aligned = all(spec(part).shape[1] % PLANE == 0 for part in (*parts, result))
     for user in result.users:
-        is_dense = is_call(user, "cat") and parts and is_whole and _joined(user) == [*parts, result]
-        is_between = len(user.users) == 1 and (is_dense or doubled(user) is result)
+        is_dense = is_call(user, "cat") and parts and is_aligned and _joined(user) == [*parts, result]
+        is_between = len(user.users) == 1 and (is_dense or input_of_2x_upsample(user) is result)
         reader, source = (next(iter(user.users)), user) if is_between else (user, result)
         if _fits(reader) and convolution(reader)[0] is source:
             return reader

@@ -17,7 +17,7 @@ def fold_upsampling(graph: fx.Graph) -> None:
         if not (is_private(large, "interpolate") and is_weight(weight) and same_type(node, large, weight, bias)):
             continue
         x, size, factor, mode = arguments(large, "input", size=None, scale_factor=None, mode="nearest")
-        fits = doubled(large) or (factor is None and isinstance(size, (tuple, list)) and mode == "nearest")
+        fits = input_of_2x_upsample(large) or (factor is None and isinstance(size, (tuple, list)) and mode == "nearest")
         is_plain = spec(weight).shape[2:] == (3, 3) and all(on_all_axes(each) == 1 for each in geometry)
         if fits and is_plain and len(spec(x).shape) == 4:
             replace(node, fused.upsample_convolve, x, size, weight, insert(node, constants.quarters, weight), bias)
@@ -89,7 +89,7 @@ def join_channels(graph: fx.Graph) -> None:
             replace(node, fused.join_channels, parts)
 
 
-def doubled(node: fx.Node) -> fx.Node | None:
+def input_of_2x_upsample(node: fx.Node) -> fx.Node | None:
     """Returns the input of `node` if that is a nearest-neighbour upsampling by two."""
     if not is_call(node, "interpolate"):
         return None
