@@ -353,7 +353,10 @@ class Recorder(TorchFunctionMode):
         return bool(op.args[1] == fx.node.map_aggregate(index, lambda each: getattr(each, "expression", each)))
 
     def _result(self, name: str, tensor: torch.Tensor, sources: list[torch.Tensor], reads: list[Value]) -> Value:
-        if tensor.device != self._device and not (tensor.is_cpu and all(source.is_cpu for source in sources)):
+        # A replay builds on the device what the block builds from scratch on the CPU, so those specs name the device.
+        pairs = zip(sources, reads, strict=True)
+        is_from_scratch = tensor.is_cpu and all(x.is_cpu and value.spec.device == self._device for x, value in pairs)
+        if tensor.device != self._device and not is_from_scratch:
             raise Fallback(f"the operation {name} leaves {self._device}")
         for source, value in zip(sources, reads, strict=True):
             # Tensors with no values all have the address 0.
