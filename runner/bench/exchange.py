@@ -1,4 +1,4 @@
-"""Passes one side's result from its subprocess to the parent through a folder, as JSON plus one .npy file per array."""
+"""Passes one side's result from its process to the parent through a folder, as JSON plus one .npy file per array."""
 
 import dataclasses
 import itertools

@@ -51,14 +51,14 @@ def lora():
 
 def test_a_lora_is_loaded_scaled_fused_and_unloaded(pair):
     pair.fast.load_lora_weights(lora(), adapter_name="style")
-    assert not pair.follows()
-    assert not pair.follows(cross_attention_kwargs={"scale": 0.3})
+    assert not pair.assert_change_takes_effect()
+    assert not pair.assert_change_takes_effect(cross_attention_kwargs={"scale": 0.3})
     pair.fast.set_adapters("style", 0.7)
-    assert not pair.follows()
+    assert not pair.assert_change_takes_effect()
     pair.fast.fuse_lora(components=["unet"], lora_scale=2.0)
-    assert not pair.follows()
+    assert not pair.assert_change_takes_effect()
     pair.fast.unload_lora_weights()
-    assert not pair.follows(changed=False)
+    assert not pair.assert_change_takes_effect(changed=False)
 
 
 def test_in_place_weight_writes_take_effect(pair):
@@ -66,7 +66,7 @@ def test_in_place_weight_writes_take_effect(pair):
         for path, weight in pair.eager.unet.named_parameters():
             if path.endswith(name):
                 weight.data.neg_()
-        assert not pair.follows() and not pair.report.recordings
+        assert not pair.assert_change_takes_effect() and not pair.report.recordings
 
 
 def test_moved_weights_take_effect(pair):
@@ -78,7 +78,7 @@ def test_moved_weights_take_effect(pair):
 
 def test_fused_projections_stay_in_graphs(pair):
     pair.fast.unet.fuse_qkv_projections()
-    assert not pair.follows(changed=False)
+    assert not pair.assert_change_takes_effect(changed=False)
 
 
 def test_an_unknown_attention_processor_runs_once_a_call(pair):
@@ -90,10 +90,10 @@ def test_an_unknown_attention_processor_runs_once_a_call(pair):
             return -super().__call__(*args, **kwargs)
 
     pair.fast.unet.set_attn_processor(processor := Counting())
-    assert "Counting runs code from test_diffusers_edits.py" in pair.follows()
+    assert "Counting runs code from test_diffusers_edits.py" in pair.assert_change_takes_effect()
     assert processor.calls == 2 * len(pair.eager.unet.attn_processors) and pair.report.in_graphs
     pair.eager.unet.set_attn_processor(AttnProcessor2_0())
-    assert not pair.follows()
+    assert not pair.assert_change_takes_effect()
 
 
 @pytest.mark.parametrize("path", ["", "up_blocks.0", "up_blocks.0.resnets.0", "up_blocks.0.resnets.0.conv2"])
@@ -106,17 +106,17 @@ def test_a_torch_hook_sees_the_real_module_and_torchs_layout(pair, path):
         tensor.neg_()
 
     with module.register_forward_hook(negate):
-        assert "torch hook" in pair.follows()
+        assert "torch hook" in pair.assert_change_takes_effect()
     assert seen == [True, True]
-    assert not pair.follows()
+    assert not pair.assert_change_takes_effect()
 
 
 def test_the_unets_forward_is_replaced(pair):
     forward = pair.fast.unet.forward
     pair.fast.unet.forward = lambda sample, *args, **kwargs: forward(-sample, *args, **kwargs)
-    assert "replaced forward" in pair.follows()
+    assert "replaced forward" in pair.assert_change_takes_effect()
     pair.fast.unet.forward = forward
-    assert not pair.follows()
+    assert not pair.assert_change_takes_effect()
 
 
 def test_gradients_flow(pair):
@@ -133,14 +133,14 @@ def test_hotswapped_loras_stay_in_the_same_graphs(pair):
     """With hotswapping, peft keeps each scale as a tensor in a dict, and writes to it."""
     pair.fast.enable_lora_hotswap(target_rank=8)
     pair.fast.load_lora_weights(lora(), adapter_name="style")
-    assert not pair.follows()
+    assert not pair.assert_change_takes_effect()
     other = {name: -2 * weight if "lora_B" in name else weight for name, weight in lora().items()}
     pair.fast.load_lora_weights(other, adapter_name="style", hotswap=True)
-    assert not pair.follows() and not pair.report.recordings
-    assert not pair.follows(cross_attention_kwargs={"scale": 0.25})
-    assert not pair.follows(cross_attention_kwargs={"scale": 0.75}) and not pair.report.recordings
+    assert not pair.assert_change_takes_effect() and not pair.report.recordings
+    assert not pair.assert_change_takes_effect(cross_attention_kwargs={"scale": 0.25})
+    assert not pair.assert_change_takes_effect(cross_attention_kwargs={"scale": 0.75}) and not pair.report.recordings
     pair.fast.set_adapters("style", 0.5)
-    assert not pair.follows()
+    assert not pair.assert_change_takes_effect()
 
 
 def test_scales_that_turn_back_into_equal_numbers_are_not_shared_between_blocks(pair):
@@ -149,7 +149,7 @@ def test_scales_that_turn_back_into_equal_numbers_are_not_shared_between_blocks(
     scales = [module.scaling for module in pair.eager.unet.modules() if hasattr(module, "scaling")]
     for number, scale in enumerate(scales):
         scale["style"].fill_(1 + number / 32)  # With larger scales, stock in fp16 is itself 1e-2 off.
-    assert not pair.follows()
+    assert not pair.assert_change_takes_effect()
     for scale in scales:
         scale["style"] = float(scale["style"])
-    assert not pair.follows(changed=False)
+    assert not pair.assert_change_takes_effect(changed=False)

@@ -8,6 +8,7 @@ SLOW_FILES = (
     "deploy/test_trained_unet.py",
     "engines/oneflow/test_process.py",
     "runner/test_installed.py",
+    "scenarios/test_compiled.py",
     "scenarios/test_random_sequences.py",
     "scenarios/test_trained_weights.py",
     "server",
