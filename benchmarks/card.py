@@ -79,7 +79,7 @@ def _rates(shapes: list[tuple[int, int]], rounds: int) -> tuple[float, float]:
     gemms = [(draw(_TOKENS, k), draw(n, k)) for k, n in shapes]
     flops = sum(2 * _TOKENS * k * n for k, n in shapes)
     capture = Capture([], [], Workspace(draw(1).device), has_images=False)
-    eager = _tflops(lambda: capture.run_eagerly(multiply, []), flops, 20)
+    eager = _tflops(multiply, flops, 20)
     capture.record(multiply)
     return eager, _tflops(lambda: capture([]), flops, rounds)
 
