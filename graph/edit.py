@@ -25,6 +25,11 @@ def is_private(node: Any, *names: str) -> TypeGuard[fx.Node]:
     return is_call(node, *names) and len(node.users) == 1
 
 
+def only_user(node: fx.Node) -> Any:
+    """Returns the node's single user, or None if it has none or several."""
+    return next(iter(node.users)) if len(node.users) == 1 else None
+
+
 def is_weight(node: Any) -> bool:
     return isinstance(node, fx.Node) and "weight" in node.meta
 
@@ -54,10 +59,10 @@ def replace(old: fx.Node, function: Callable[..., Any], *args: Any) -> fx.Node:
     return new
 
 
-def replace_all(olds: Sequence[fx.Node], function: Callable[..., Any], *args: Any) -> None:
-    """Replaces several calls, in graph order, by one that returns their results and runs where the first did."""
-    together = insert(olds[0], function, *args)
-    parts = [insert(olds[0], operator.getitem, together, index, like=old) for index, old in enumerate(olds)]
+def replace_all(olds: Sequence[fx.Node], function: Callable[..., Any], *args: Any, at: int = 0) -> None:
+    """Replaces several calls, in graph order, by one that returns their results and runs where `olds[at]` did."""
+    together = insert(olds[at], function, *args)
+    parts = [insert(olds[at], operator.getitem, together, index, like=old) for index, old in enumerate(olds)]
     for old, part in reversed(list(zip(olds, parts, strict=True))):
         substitute(old, part)
 

@@ -66,9 +66,14 @@ class ConvLayer(NamedTuple):
     is_output: bool = False
 
 
+def last_residual_reads(layers: Sequence[ConvLayer]) -> dict[int, int]:
+    """Maps each result that is a residual to the last layer that adds it, after which it can be freed."""
+    return {index: number for number, layer in enumerate(layers, 1) for _, index in layer.residuals}
+
+
 def convolve_chain(x: Tensor, layers: Sequence[ConvLayer]) -> list[Tensor]:
     """Runs a chain of convolutions, and returns the results of the layers marked `is_output`."""
-    last_reads = {index: number for number, layer in enumerate(layers, 1) for _, index in layer.residuals}
+    last_reads = last_residual_reads(layers)
     kept, outputs = {0: x}, []
     for number, layer in enumerate(layers, 1):
         x = F.interpolate(x, scale_factor=2.0) if layer.upsamples else x

@@ -30,7 +30,9 @@ def family_of(
 
     # A patch may swap a block's class at any time, so a block is also identified by its path.
     meter, paths = Meter(), {path for path, _ in outermost(network, lambda _, module: type(module) in kinds)}
-    paths, kinds = paths if kinds else {""}, {*kinds, Segment}
+    if not kinds:
+        paths.add("")  # The network itself is the block.
+    kinds.add(Segment)
     return Family(
         name,
         recognises=lambda network: True,

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..fused import ConvLayer
+from ..fused import ConvLayer, last_residual_reads
 from . import launch
 from .launch import Kernel, cdiv, pixels, require
 
@@ -45,7 +45,7 @@ def convolve_chain(x: Tensor, layers: Sequence[ConvLayer], *, in_half: bool = Tr
     grid = (min(cdiv(count, _ROWS), cdiv(8 * launch.card().sms, planes)) * planes, 1, 1)
     for stores in (False, True):
         _to_half(grid, x, *source, count * PLANE, count, channels, STORES=stores)
-    last_reads = {index: number for number, layer in enumerate(layers, 1) for _, index in layer.residuals}
+    last_reads = last_residual_reads(layers)
     kept = {0: (x, source.peaks)}
     for number, layer in enumerate(layers, 1):
         columns, is_last = len(layer.weight), number == len(layers)

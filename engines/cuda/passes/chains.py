@@ -3,19 +3,18 @@
 It runs before the other fusions, and takes a chain only if the autotuner prefers our kernel for it.
 """
 
-import operator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import fx
 
-from ....graph.edit import arguments, calls, insert, is_call, substitute
+from ....graph.edit import arguments, calls, is_call, only_user, replace_all
 from ....graph.effects import name_of
 from ....graph.spec import spec
 from .. import fused, tunables
 from ..kernels.convolve_chain import PLANE
-from .images import convolution, input_of_2x_upsample
+from .images import convolution, input_of_2x_upsample, rectifier_slope
 from .patterns import on_all_axes, same_shape, same_type, terms
 from .two_level import Wins
 
@@ -38,12 +37,8 @@ def take_chains(graph: fx.Graph, wins: Wins) -> None:
         inside = {node for link in links for node in link.nodes}
         layers = [link.layer._replace(is_output=not inside.issuperset(link.nodes[-1].users)) for link in links]
         if layers[-1].is_output and wins(tunables.chain([spec(each.weight).shape for each in layers])):
-            end = links[-1].nodes[-1]
-            chain = insert(end, fused.convolve_chain, x, layers)
             olds = [link.nodes[-1] for link, layer in zip(links, layers, strict=True) if layer.is_output]
-            news = [insert(end, operator.getitem, chain, index, like=old) for index, old in enumerate(olds)]
-            for old, new in reversed(list(zip(olds, news, strict=True))):
-                substitute(old, new)
+            replace_all(olds, fused.convolve_chain, x, layers, at=-1)
 
 
 def _fits(node: Any) -> bool:
@@ -80,7 +75,7 @@ def _next_convolution(result: fx.Node, parts: list[fx.Node]) -> fx.Node | None:
     for user in result.users:
         is_dense = is_call(user, "cat") and parts and is_aligned and _joined(user) == [*parts, result]
         is_between = len(user.users) == 1 and (is_dense or input_of_2x_upsample(user) is result)
-        reader, source = (next(iter(user.users)), user) if is_between else (user, result)
+        reader, source = (only_user(user), user) if is_between else (user, result)
         if _fits(reader) and convolution(reader)[0] is source:
             return reader
     return None
@@ -96,12 +91,12 @@ def _link(node: fx.Node, previous: fx.Node, results: list[fx.Node]) -> _Link:
     source, weight, bias, *_ = convolution(node)
     nodes = [node] if source is previous else [source, node]
     layer = fused.ConvLayer(is_call(nodes[0], "interpolate"), weight, bias)
-    if (user := _only_user(node)) and (activation := _activation(user, node)):
+    if (user := only_user(node)) and (activation := _activation(user, node)):
         layer = layer._replace(**activation)
         nodes.append(user)
-    while len(layer.residuals) < 2 and spec(node).shape[1] % 4 == 0 and (user := _only_user(nodes[-1])):
+    while len(layer.residuals) < 2 and spec(node).shape[1] % 4 == 0 and (user := only_user(nodes[-1])):
         is_scaled = is_call(user, "mul") and type(user.args[-1]) is float and not user.kwargs
-        gain, term, total = (user.args[-1], user, _only_user(user)) if is_scaled else (1.0, nodes[-1], user)
+        gain, term, total = (user.args[-1], user, only_user(user)) if is_scaled else (1.0, nodes[-1], user)
         other: Any = is_call(total, "add") and dict(terms(total)).get(term)
         taken = [results[index] for _, index in layer.residuals]
         if other not in results or other in taken or not same_shape(node, other):
@@ -111,15 +106,9 @@ def _link(node: fx.Node, previous: fx.Node, results: list[fx.Node]) -> _Link:
     return _Link(layer, nodes)
 
 
-def _only_user(node: fx.Node) -> Any:
-    return next(iter(node.users)) if len(node.users) == 1 else None
-
-
 def _activation(node: fx.Node, x: fx.Node) -> dict[str, Any]:
     """Returns the fields of `ConvLayer` that describe `node` as an activation of `x`, or none."""
-    if is_call(node, "relu"):
-        return {"slope": 0.0}
-    if is_call(node, "leaky_relu") and type(slope := arguments(node, "input", negative_slope=0.01)[1]) is float:
+    if (slope := rectifier_slope(node)) is not None:
         return {"slope": slope}
     if is_call(node, "prelu") and node.args[0] is x and same_type(node, slope := arguments(node, "input", "weight")[1]):
         return {"slope": slope}

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from ....graph.edit import arguments, calls, insert, is_call, is_private, replace
+from ....graph.edit import arguments, calls, insert, is_call, is_private, only_user, replace
 from ....graph.effects import name_of
 from ....graph.spec import is_tensor, spec
 from .. import fused
@@ -110,7 +110,7 @@ def _rotated_by_torch(graph: fx.Graph) -> Iterator[tuple[fx.Node, Any, Any]]:
             continue
         if is_call(x, "to") and spec(x).dtype == torch.float32:
             x = x.all_input_nodes[0]
-        if len(result.users) == 1 and is_call(cast := next(iter(result.users)), "type_as") and cast.args[0] is result:
+        if is_call(cast := only_user(result), "type_as") and cast.args[0] is result:
             result = cast
         yield result, x, firsts[0]
 

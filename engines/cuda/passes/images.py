@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from ....graph.edit import arguments, calls, insert, is_call, is_private, is_weight, replace
+from ....graph.edit import arguments, calls, insert, is_call, is_private, is_weight, only_user, replace
 from ....graph.spec import spec
 from .. import constants, fused
 from .patterns import on_all_axes, same_shape, same_type, terms
@@ -64,8 +64,8 @@ def fuse_group_norms(graph: fx.Graph) -> None:
 def fuse_rectifiers(graph: fx.Graph) -> None:
     """Fuses a ReLU or leaky ReLU into `add_bias`. This must follow the passes that take `add_bias` apart."""
     for node in calls(graph, "relu", "leaky_relu"):
-        x, slope = arguments(node, "input", negative_slope=0.01) if is_call(node, "leaky_relu") else (node.args[0], 0.0)
-        if is_private(x, "add_bias") and len(x.args) == 4 and type(slope) is float:
+        (x,), slope = arguments(node, "input"), rectifier_slope(node)
+        if is_private(x, "add_bias") and len(x.args) == 4 and slope is not None:
             replace(node, fused.add_bias, *x.args, slope)
 
 
@@ -97,10 +97,16 @@ def input_of_2x_upsample(node: fx.Node) -> fx.Node | None:
     return x if on_all_axes(factor) == 2 and mode in ("nearest", "nearest-exact") else None
 
 
+def rectifier_slope(node: fx.Node) -> float | None:
+    """Returns the negative slope of a ReLU or leaky ReLU, or None for any other node."""
+    if is_call(node, "leaky_relu") and type(slope := arguments(node, "input", negative_slope=0.01)[1]) is float:
+        return slope
+    return 0.0 if is_call(node, "relu") else None
+
+
 def with_silu(node: fx.Node) -> fx.Node:
     """Returns the SiLU that is the only user of `node`, or else `node` itself."""
-    user = next(iter(node.users), None)
-    return user if len(node.users) == 1 and is_call(user, "silu") else node
+    return user if is_call(user := only_user(node), "silu") else node
 
 
 def convolution(node: fx.Node) -> list[Any]:

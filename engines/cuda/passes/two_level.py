@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from ....graph.edit import arguments, calls, insert, is_call, is_private, replace
+from ....graph.edit import arguments, calls, insert, is_call, is_private, only_user, replace
 from ....graph.spec import spec
 from .. import fused, tunables
 from ..kernels.launch import HALF
@@ -70,9 +70,9 @@ def take_convolutions(graph: fx.Graph, wins: Wins) -> None:
 
 
 def _take_with_epilogue(node: fx.Node, x: fx.Node, weight: fx.Node, stride: int, padding: int) -> None:
-    user = next(iter(node.users), None)
-    is_biased = len(node.users) == 1 and is_call(user, "add_bias") and user.args[0] is node and len(user.args) == 4
-    last, epilogue = (user, user.args[1:]) if user and is_biased else (node, (None, None, None))
+    user = only_user(node)
+    is_biased = is_call(user, "add_bias") and user.args[0] is node and len(user.args) == 4
+    last, epilogue = (user, user.args[1:]) if is_biased else (node, (None, None, None))
     replace(last, fused.two_level_convolve, x, weight, stride, padding, *epilogue)
 
 
