@@ -308,7 +308,7 @@ class Recorder(TorchFunctionMode):
                 reads.append(self._value(argument))
                 return reads[-1]
             if type(argument) is Size:
-                return argument.expression
+                return argument.expression if isinstance(argument, int) else argument.specialize()
             if type(argument) in PLAIN:
                 return argument
             raise Fallback(f"the operation {name} is given a {type(argument).__name__}")

@@ -67,24 +67,29 @@ def expect(found: Any, wanted: Any) -> None:
 
 
 class Size(torch.SymInt):
-    """A symbolic integer with its concrete value. The recorder substitutes the value before an operation runs.
+    """A symbolic integer, or a quotient of such, with its concrete value. The recorder runs operations on the value.
 
-    It derives from `SymInt` because torch's argument parser accepts one for any integer.
+    It derives from `SymInt` because torch's argument parser accepts one for any number.
     """
 
-    def __init__(self, value: int, expression: Expression, assume: Callable[[Formula], None]) -> None:
+    def __init__(self, value: Any, expression: Expression, assume: Callable[[Formula], None]) -> None:
         self.value, self.expression, self._assume = value, expression, assume
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        """Reports `int`, so that `isinstance(size, int)` in recorded code takes the same branch as in eager."""
-        return int
+        """Reports the value's type, so that `isinstance` in recorded code takes the same branch as in eager."""
+        return type(self.value)
 
-    def __index__(self) -> int:
+    def specialize(self) -> Any:
+        """Returns the concrete value, and adds the condition that it stays the same."""
         self._assume(Formula(expect, (self.expression, self.value)))
         return self.value
 
-    __int__ = __index__
+    def __index__(self) -> int:
+        return operator.index(self.specialize())
+
+    def __int__(self) -> int:
+        return (self if type(self.value) is int else self.apply(int, self)).specialize()
 
     def __hash__(self) -> int:
         """Raises, because a cache would keep the size beyond the recording. einops then skips its cache."""
@@ -94,12 +99,15 @@ class Size(torch.SymInt):
         return self != 0
 
     def apply(self, function: Callable[..., Any], *operands: Any) -> Any:
-        """Applies `function` to sizes. An integer result stays symbolic, and any other becomes a condition."""
+        """Applies `function` to sizes. An integer or a quotient stays symbolic, and any other result is specialised.
+
+        Window attention finds its batch size as `int(windows / (height * width / area))`, which holds at every size.
+        """
         if not all(type(operand) in (Size, int, float, bool) for operand in operands):
             return NotImplemented
         result = function(*[o.value if type(o) is Size else o for o in operands])
         formula = Formula(function, tuple(o.expression if type(o) is Size else o for o in operands))
-        if type(result) is int:
+        if type(result) is int or function is operator.truediv:
             return Size(result, formula, self._assume)
         self._assume(Formula(expect, (formula, result)))
         return result
@@ -113,4 +121,5 @@ def _install(name: str, function: Callable[..., Any]) -> None:
 for _name in "add sub mul floordiv truediv mod pow lshift rshift and or xor eq ne lt le gt ge neg pos abs".split():
     _install(_name, getattr(operator, f"__{_name}__"))
 for _name in "repr str format float round ceil floor trunc divmod rdivmod invert".split():
-    setattr(Size, f"__{_name}__", lambda size, *args, name=_name: getattr(int(size), f"__{name}__")(*args))
+    setattr(Size, f"__{_name}__", lambda size, *args, name=_name: getattr(size.specialize(), f"__{name}__")(*args))
+Size.as_integer_ratio = lambda size: size.specialize().as_integer_ratio()  # type: ignore[method-assign]

@@ -230,11 +230,12 @@ class _SubgraphBuilder:
             self._name(op.result, node)
 
     def _size(self, size: Any) -> Any:
-        """Returns the node for a size: a placeholder if it is known before the subgraph runs, else a computation."""
+        """Returns the node for a size: a placeholder for an integer known before the subgraph, else a computation."""
         if not isinstance(size, (Dim, Formula)):
             return size
         if size not in self._sizes:
-            if not _reads(size, self._made):
+            is_quotient = isinstance(size, Formula) and size.function is operator.truediv
+            if not (is_quotient or _reads(size, self._made)):
                 with self._graph.inserting_before(self._after_sizes):
                     node = self._graph.placeholder(f"size{len(self._sizes)}")
             elif isinstance(size, Dim):

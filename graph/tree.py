@@ -97,7 +97,7 @@ def tensors_in(value: Any) -> list[torch.Tensor]:
 
 
 def fill(shape: Any, values: Sequence[Any] | dict[int, Any]) -> Any:
-    """Rebuilds a value from its outline and its tensors. Symbolic sizes come back as integers."""
+    """Rebuilds a value from its outline and its tensors. Symbolic sizes come back as plain numbers."""
     kind, content = shape
     if kind is torch.Tensor:
         return values[content]
@@ -119,7 +119,7 @@ def fill(shape: Any, values: Sequence[Any] | dict[int, Any]) -> Any:
 
 
 def concrete(value: Any) -> Any:
-    """Returns `value` with an integer for each `Size`. A container that holds none is not copied."""
+    """Returns `value` with a plain number for each `Size`. A container that holds none is not copied."""
     kind: Any = type(value)
     if kind is Size:
         return value.value

@@ -154,7 +154,7 @@ class _Pass:
                 recorder.fall_back(BIND_AGAIN)
             else:
                 passed = tuple(map(_as_leaf, args)), {name: _as_leaf(each) for name, each in kwargs.items()}
-                form, inputs = flatten((*passed, Constant(function)) if function else passed, int)
+                form, inputs = flatten((*passed, Constant(function)) if function else passed, Size.specialize)
                 return recorder.call_as_one_operation(call_layer, layer, Constant(form), *inputs, is_layer=True)[0]
             return function(layer, *args, **kwargs) if function else layer._call_impl(*args, **kwargs)
 

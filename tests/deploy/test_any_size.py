@@ -63,11 +63,13 @@ ARITHMETIC = {
     "isinstance": lambda x, h: h * (2 if isinstance(x.shape[2], int) else 3),
     "einops": lambda x, h: rearrange(h, "b c h w -> b (h w) c") + 1,
     "product": lambda x, h: h.reshape(math.prod(h.shape[:2]), -1) + 1,
+    "a truncated quotient": lambda x, h: h * int(h.numel() / (x.shape[0] * h.shape[2] * h.shape[3] / 2)),
 }
 BRANCHES = {
     "odd": (lambda x, h: h * (1 if x.shape[2] % 2 else -1), 2),
     "of a temporary": (lambda x, h: h * (1 if h.shape[3] > 3 else -1), 2),
     "two sizes": (lambda x, h: h * (1 if x.shape[2] < x.shape[3] else -1), 2),
+    "a quotient": (lambda x, h: h * (1 if x.shape[2] / x.shape[3] < 1 else -1), 2),
     "max": (lambda x, h: h * max(h.shape[2], 4), 2),
     "len": (lambda x, h: h * len(x), 3),
     "range": (lambda x, h: sum(h[i] for i in range(h.shape[0])) + 0, 3),
@@ -76,6 +78,10 @@ BRANCHES = {
 }
 EVERY_SIZE_DIFFERS = {
     "float": lambda x, h: h * (x.shape[2] * x.shape[3]) ** -0.5,
+    "a quotient as an operand": lambda x, h: h * (x.shape[2] / x.shape[3]),
+    "a quotient's type": lambda x, h: h * (x.shape[2] / 4 if isinstance(x.shape[2] / 4, float) else 0),
+    "a rounded quotient": lambda x, h: h * (math.ceil(x.shape[2] / 2) + round(x.shape[3] / 3)),
+    "a fraction": lambda x, h: h * (x.shape[2] / 8).as_integer_ratio()[1],
     "sqrt": lambda x, h: h * math.sqrt(x.numel()),
     "hash": lambda x, h: h * {x.shape[2]: 1}.get(5, -1),
     "text": lambda x, h: h * len(f"{x.shape[2] * x.shape[3]:b}{x.shape}"),
