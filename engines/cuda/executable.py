@@ -36,9 +36,8 @@ from .switches import switches
 MAX_SIZES = 24
 SHORT_OF_VRAM = Note("some kernels are launched one by one because VRAM is short", VRAM_IS_SHORT, costs_speed=True)
 
-_TAKE_IMAGES = (
-    "convolve convolve_chain pointwise two_level_convolve upsample_convolve norm_groups norm_channels".split()
-)
+_TAKE_IMAGES = """convolve convolve_chain narrow_convolve pointwise two_level_convolve upsample_convolve norm_groups
+    norm_channels""".split()
 
 _launches_eagerly = ContextVar("launches_eagerly", default=False)
 

@@ -96,6 +96,11 @@ def convolve(x: Tensor, weight: Tensor, *geometry: Any) -> Tensor:
     return (F.conv2d if x.ndim == 4 else F.conv3d)(x.contiguous(), weight.contiguous(), None, *geometry)
 
 
+def narrow_convolve(x: Tensor, weight: Tensor) -> Tensor:
+    """Convolves a few channels with a large square kernel of odd size, and keeps the image's size."""
+    return convolve(x, weight, 1, weight.shape[3] // 2)
+
+
 def convolve_frames(blank: int, parts: Sequence[Tensor], weight: Tensor, *geometry: Any) -> Tensor:
     """Convolves a video that consists of `blank` zero frames followed by `parts`."""
     return convolve(F.pad(torch.cat(list(parts), 2), (0, 0, 0, 0, blank, 0)), weight, *geometry)

@@ -69,6 +69,10 @@ def _chain_sample(draw: Draw, kind: str, channels: int) -> tuple[Any, ...]:
     return x, [*layers[:-1], layers[-1]._replace(joins=False, is_output=True)]
 
 
+def _narrow_sample(draw: Draw, channels: int, size: int) -> tuple[Any, ...]:
+    return draw(1, 4 * launch.card().sms, 512, channels).movedim(3, 1), draw(channels, channels, size, size)
+
+
 def _attention_sample(draw: Draw, head_dim: int, keys: int, masked: str) -> tuple[Any, ...]:
     """Returns attention's arguments, with enough heads to give each SM eight tiles of queries."""
     heads = launch.cdiv(launch.card().sms, 4)
@@ -101,6 +105,7 @@ GEMM = Tunable("GEMM {}x{}x{}", fused.two_level_linear, _gemm_sample, _TILES)
 CONVOLUTION = Tunable("convolution of {} channels", fused.two_level_convolve, _convolution_sample, _TILES)
 VIDEO = Tunable("video convolution of {} channels", fused.two_level_convolve_frames, _video_sample, _TILES)
 CHAIN = Tunable("{} of {} channels", fused.convolve_chain, _chain_sample, _ACCUMULATORS)
+NARROW = Tunable("convolution of {0} channels, {1}x{1}", fused.narrow_convolve, _narrow_sample, {"folded": {}})
 ATTENTION = Tunable("attention with heads of {} over {} keys{}", fused.attention, _attention_sample, _ATTENTIONS)
 GROUPED = Tunable("cross-attention projections", fused.grouped_linear, _grouped_sample, {"one launch": {}})
 PROJECTIONS = Tunable("{} projections {}x{}x{}", fused.linears, _projections_sample, {"stacked": {}})
@@ -163,6 +168,7 @@ CLASSES: dict[Function, Callable[..., ShapeClass]] = {
     fused.two_level_convolve: lambda x, weight, *_: convolution(weight.dtype, weight.shape),
     fused.two_level_convolve_frames: lambda blank, parts, weight, *_: convolution(weight.dtype, weight.shape),
     fused.convolve_chain: lambda x, layers: chain([layer.weight.shape for layer in layers]),
+    fused.narrow_convolve: lambda x, weight: ShapeClass(NARROW, x.dtype, tuple(weight.shape[1:3])),
     fused.attention: _attention_class,
     fused.grouped_linear: lambda x, *_: ShapeClass(GROUPED, x.dtype),
     fused.linears: _projections_class,
@@ -173,6 +179,7 @@ CLASSES: dict[Function, Callable[..., ShapeClass]] = {
 LIBRARY: dict[Function, Function] = {operation: operation for operation in CLASSES} | {
     fused.two_level_geglu: KERNELS[fused.linear_geglu],
     fused.two_level_convolve: _cudnn,
+    fused.narrow_convolve: lambda x, weight: KERNELS[fused.convolve](x, weight, 1, weight.shape[3] // 2),
     fused.two_level_convolve_frames: KERNELS[fused.convolve_frames],
 }
 """Maps each tuned operation to the implementation that runs when our kernel is slower or does not fit."""

@@ -38,7 +38,7 @@ def test_an_architecture_gives_stocks_picture(comfyui, engine_in_use, name):
     found = compare(comfyui, name)
     assert found.error < (2e-3 if torch.cuda.is_available() else 1e-5)
     assert not any("engine" in reason for reason in found.reasons)
-    assert name not in COMMON or found.share > 0.6, found
+    assert name not in COMMON or (found.share > 0.6 and found.recordings[1] == 0), found
 
 
 @custom_node
@@ -76,6 +76,11 @@ def test_dense_blocks_and_the_last_layers_are_chains(rig, compiled):
 def test_window_attention_is_fused(rig, compiled):
     (report,) = follows(rig, upscaled("SwinIR"))
     assert report.replays and compiled["window_attention"] and not compiled["softmax"]
+
+
+def test_a_large_kernel_on_few_channels_is_folded(rig, compiled):
+    (report,) = follows(rig, upscaled("RealPLKSR"))
+    assert report.replays and compiled["narrow_convolve"] == 1
 
 
 @pytest.mark.parametrize("name", ["ESRGAN", "Compact", "SPAN"])

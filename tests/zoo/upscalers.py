@@ -62,7 +62,7 @@ UPSCALERS = {
     "RCAN": Upscaler({"scale": 2, "n_resgroups": 2, "n_resblocks": 2, "n_feats": 32}),
     "RGT": Upscaler(_dat_args(64, 4, 2, 2, split_size=[2, 4])),
     "RealCUGAN": Upscaler({}, path="RealCUGAN.UpCunet2x"),
-    "RealPLKSR": Upscaler({"dim": 32, "n_blocks": 2, "upscaling_factor": 2, "kernel_size": 5}, {}, "PLKSR.RealPLKSR"),
+    "RealPLKSR": Upscaler({"dim": 32, "n_blocks": 2, "upscaling_factor": 2, "kernel_size": 9}, {}, "PLKSR.RealPLKSR"),
     "RetinexFormer": Upscaler({"n_feat": 8, "stage": 1}),
     "SAFMN": Upscaler({"dim": 16, "n_blocks": 2, "upscaling_factor": 2}),
     "SAFMNBCIE": Upscaler({"dim": 16, "n_blocks": 2, "num_layers": 2}),

@@ -18,6 +18,7 @@ from .join_heads import join_heads
 from .linear_fp8 import linear_fp8
 from .linear_geglu import linear_geglu, linear_geglu_fp8
 from .modulate import modulate, modulate_slices
+from .narrow_convolve import narrow_convolve
 from .norm_channels import norm_channels, norm_pixels
 from .norm_groups import norm_groups
 from .norm_rows import norm_biased_rows, norm_rows
@@ -52,6 +53,7 @@ KERNELS: dict[Callable[..., Any], Callable[..., Any]] = {
     fused.mirror_frames: mirror_frames,
     fused.modulate: modulate,
     fused.modulate_slices: modulate_slices,
+    fused.narrow_convolve: narrow_convolve,
     fused.norm_biased_rows: norm_biased_rows,
     fused.norm_channels: norm_channels,
     fused.norm_groups: norm_groups,

@@ -16,6 +16,8 @@ PLANE = 32
 """The channels in one plane of a feature map. Only full planes can be concatenated."""
 
 _ROWS = 128
+_REGISTERS = {(32, False): 168, (32, True): 255, (16, False): 128, (16, True): 168}
+"""The register limit by tile width and fp16 accumulation. Three programs share an SM at 168, and four at 128."""
 _to_half, _prepare, _convolve = Kernel("planes_to_half"), Kernel("prepare_layer"), Kernel("dense_convolve")
 
 
@@ -100,11 +102,19 @@ def _launch(
         weight, bias, slopes, source.scales, source.peaks, first_peaks, second_peaks, halves, columns, target.scales,
         outputs, channels, int(layer.bias is not None), *slope, *gains, BLOCK=128,
     )  # fmt: skip
-    # With 168 registers, three programs share an SM.
-    _convolve(
-        (cdiv(sizes[0], _ROWS - 2) * across, 1, 1),
-        source.values, halves, columns, first, second, columns if out is None else out, *target,
-        source.values.stride(0), sizes[0] * PLANE, *sizes, planes, cdiv(outputs, 4), int(layer.upsamples),
-        ACTIVATIONS.index(layer.activation), *gains, int(out is not None), int(target.values.numel() > 0),
-        IN_HALF=in_half, maxnreg=255 if in_half else 168,
-    )  # fmt: skip
+    full = _full_planes(outputs)
+    for first_tile, tiles, tile_width in ((0, full, PLANE), (full, across - full, PLANE // 2)):
+        if tiles:
+            _convolve(
+                (cdiv(sizes[0], _ROWS - 2) * tiles, 1, 1),
+                source.values, halves, columns, first, second, columns if out is None else out, *target,
+                source.values.stride(0), sizes[0] * PLANE, *sizes, _full_planes(channels), planes, first_tile, tiles,
+                cdiv(outputs, 4), int(layer.upsamples), ACTIVATIONS.index(layer.activation), *gains,
+                int(out is not None), int(target.values.numel() > 0),
+                COLUMNS=tile_width, IN_HALF=in_half, maxnreg=_REGISTERS[tile_width, in_half],
+            )  # fmt: skip
+
+
+def _full_planes(channels: int) -> int:
+    """Returns the number of planes that are more than half occupied."""
+    return cdiv(channels, PLANE // 2) // 2

@@ -1,5 +1,6 @@
 """Runs convolutions in channels last, and fuses each one's bias into the following operation."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -28,10 +29,12 @@ def split_convolutions(graph: fx.Graph) -> None:
         x, weight, bias, *geometry = convolution(node)
         if len(spec(x).shape) != 4 or not same_type(node, x, weight, bias or weight):
             continue
-        stride, padding, _, groups = map(on_all_axes, geometry)
+        stride, padding, dilation, groups = map(on_all_axes, geometry)
         has_tf32 = spec(x).dtype == torch.float32 and spec(x).device.type == "cuda"  # A GEMM would lose that.
         if not has_tf32 and spec(weight).shape[2:] == (1, 1) and (stride, padding, groups) == (1, 0, 1):
             call: tuple[Any, ...] = (fused.pointwise, x, weight)
+        elif _is_narrow(spec(weight).shape, padding) and stride == dilation == groups == 1:
+            call = (fused.narrow_convolve, x, weight)
         else:
             laid = insert(node, constants.channels_last, weight, like=weight) if is_weight(weight) else weight
             call = (fused.convolve, x, laid, *geometry)
@@ -117,6 +120,12 @@ def without_bias(node: fx.Node) -> tuple[Any, Any]:
     if is_private(node, "add_bias") and node.args[2:] == (None, None):
         return node.args[0], node.args[1]
     return node, None
+
+
+def _is_narrow(weight: Sequence[int], padding: Any) -> bool:
+    """Returns whether a convolution keeps the size and the few channels of its input, and has a large kernel."""
+    outputs, inputs, height, width = weight
+    return outputs == inputs <= 16 and height == width >= 9 and width % 2 == 1 and padding == width // 2
 
 
 def _without_shift(node: fx.Node) -> tuple[fx.Node, fx.Node | None]:

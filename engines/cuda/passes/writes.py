@@ -13,7 +13,8 @@ from .patterns import same_shape, same_type
 _VIEWS = ("__getitem__", "getitem", "narrow", "chunk", "split")
 _IN_PLACE = {name: getattr(Tensor, name + "_") for name in ("add", "sub", "mul", "div", "addcmul")}
 _MAKE_A_NEW_TENSOR = """add sub mul div addcmul neg __radd__ __rsub__ __rmul__ size linear layer_norm rms_norm add_bias
-    convolve convolve_chain merge_axes two_level_linear attention scaled_dot_product_attention""".split()
+    convolve convolve_chain narrow_convolve merge_axes two_level_linear attention
+    scaled_dot_product_attention""".split()
 
 
 def chain_writes(graph: fx.Graph) -> None:

@@ -1,8 +1,11 @@
 """3x3 convolutions of fp32 models on fp16 operands, which have as many significant bits as cuDNN's TF32.
 
-A feature map is stored as planes of 32 channels, so concatenating maps is appending planes. Each channel has a
-power-of-two scale and a measured peak. A layer's weights absorb the scales of its input, and the peaks bound its output
-before it is computed. Inputs are thus below 256 and weights below 2, and a run of 32 terms cannot overflow fp16.
+A feature map is stored as planes of 32 channels, so concatenating maps is appending planes. If the last plane has at
+most 16 channels, its upper half is neither computed nor read.
+
+Each channel has a power-of-two scale and a measured peak. A layer's weights absorb the scales of its input, and the
+peaks bound its output before it is computed. Inputs are thus below 256 and weights below 2, and a run of 32 terms
+cannot overflow fp16.
 """
 
 import triton
@@ -101,25 +104,25 @@ def _activated(x, activation, slope):
 
 
 @triton.jit
-def _quarters(x):
+def _quarters(x, COLUMNS: tl.constexpr):
     """Splits a tile into the four pixels of each group, which the MMA layout keeps in one thread."""
-    even, odd = x.reshape(2, 4, 2, 8, PLANE).permute(1, 3, 4, 0, 2).reshape(32, PLANE, 2, 2).split()
+    even, odd = x.reshape(2, 4, 2, 8, COLUMNS).permute(1, 3, 4, 0, 2).reshape(32, COLUMNS, 2, 2).split()
     first, third = even.split()
     second, fourth = odd.split()
     return first, second, third, fourth
 
 
 @triton.jit
-def _sum_of_taps(left, middle, right, position, width):
+def _sum_of_taps(left, middle, right, position, width, COLUMNS: tl.constexpr):
     """Adds each pixel's own sum, its left neighbour's `left` and its right neighbour's `right`."""
-    l0, l1, l2, l3 = _quarters(tl.where((position < width - 1)[:, None], left, 0.0))
-    r0, r1, r2, r3 = _quarters(tl.where((position > 0)[:, None], right, 0.0))
+    l0, l1, l2, l3 = _quarters(tl.where((position < width - 1)[:, None], left, 0.0), COLUMNS)
+    r0, r1, r2, r3 = _quarters(tl.where((position > 0)[:, None], right, 0.0), COLUMNS)
     # A flat gather is one pass through shared memory, whereas a 2D one would change the layout of the whole epilogue.
-    edges, at = tl.join(l3, r0).permute(1, 0, 2).ravel(), tl.arange(0, 64 * PLANE)
+    edges, at = tl.join(l3, r0).permute(1, 0, 2).ravel(), tl.arange(0, 64 * COLUMNS)
     edges = tl.gather(edges, at // 64 * 64 + (at + at % 2 * 4 + 62) % 64, 0)
-    before, after = edges.reshape(PLANE, 32, 2).permute(1, 0, 2).split()
+    before, after = edges.reshape(COLUMNS, 32, 2).permute(1, 0, 2).split()
     sides = tl.join(tl.join(before + r1, l1 + r3), tl.join(l0 + r2, l2 + after))
-    return middle + sides.reshape(4, 8, PLANE, 2, 2).permute(3, 0, 4, 1, 2).reshape(ROWS, PLANE)
+    return middle + sides.reshape(4, 8, COLUMNS, 2, 2).permute(3, 0, 4, 1, 2).reshape(ROWS, COLUMNS)
 
 
 @triton.jit
@@ -131,28 +134,15 @@ def _accumulated(total, terms, weight, IN_HALF: tl.constexpr):
     return total
 
 
-@kernel(variants(IN_HALF=False, maxnreg=168), variants(IN_HALF=True, maxnreg=255), targets=(80,))
-def dense_convolve(
-    x: Halves, weight: Halves, columns: Floats, first: Floats, second: Floats, out: Floats, halves: Halves,
-    scales: Floats, peaks: Floats, x_plane: Stride, out_plane: Stride, pixels: Int, height: Int, width: Int,
-    planes: Int, quads: Int, doubles: Int, activation: Int, residuals: Int, first_gain: Float, second_gain: Float,
-    stores_floats: Int, stores_halves: Int, IN_HALF: tl.constexpr,
+@triton.jit
+def _accumulate_planes(
+    left, middle, right, x, weight, x_plane, line, position, height, width, doubles, start, stop,
+    DEPTH: tl.constexpr, IN_HALF: tl.constexpr,
 ):  # fmt: skip
-    """Computes one plane for `ROWS - 2` pixels. fp32 tensors have `4 * quads` channels, and `doubles` upsamples `x`.
-
-    A plane is too narrow to pay for loading its input nine times. So each tile of `x` is multiplied by the weights of
-    all three horizontal taps, and the three sums are shifted into place at the end.
-    """
-    across, row, lane = tl.cdiv(4 * quads, PLANE), tl.arange(0, ROWS), tl.arange(0, PLANE)
-    offset = (row % 64 // 16 * 8 + row % 8) * 4 + row // 64 * 2 + row // 8 % 2
-    tile, pixel = tl.program_id(0) % across, tl.program_id(0) // across * (ROWS - 2) - 1 + offset
-    wrapped = tl.where(pixel < 0, pixels - 1, tl.where(pixel < pixels, pixel, 0)).to(tl.uint32)
-    line, position = (wrapped // width.to(tl.uint32)).to(tl.int32), (wrapped % width.to(tl.uint32)).to(tl.int32)
-    y, x = line % height, x + lane[None, :]
-    weight += tile * planes * 9 * PLANE * PLANE + lane[None, :] * PLANE + lane[:, None]
-    left = tl.zeros((ROWS, PLANE), tl.float32)
-    middle, right = left, left
-    for step in range(3 * planes):
+    """Accumulates the first `DEPTH` channels of the planes from `start` to `stop`, one row of taps at a time."""
+    y, lane = line % height, tl.arange(0, DEPTH)
+    x, weight = x + lane[None, :], weight + lane[:, None]
+    for step in range(3 * start, 3 * stop):
         down, taps = step % 3 - 1, weight + step * 3 * PLANE * PLANE
         source = ((line + down) >> doubles) * (width >> doubles) + (position >> doubles)
         inside = (y + down >= 0) & (y + down < height)
@@ -160,9 +150,46 @@ def dense_convolve(
         left = _accumulated(left, terms, taps, IN_HALF)
         middle = _accumulated(middle, terms, taps + PLANE * PLANE, IN_HALF)
         right = _accumulated(right, terms, taps + 2 * PLANE * PLANE, IN_HALF)
+    return left, middle, right
+
+
+@kernel(
+    variants(COLUMNS=32, IN_HALF=False, maxnreg=168),
+    variants(COLUMNS=32, IN_HALF=True, maxnreg=255),
+    variants(COLUMNS=16, IN_HALF=False, maxnreg=128),
+    variants(COLUMNS=16, IN_HALF=True, maxnreg=168),
+    targets=(80,),
+)
+def dense_convolve(
+    x: Halves, weight: Halves, columns: Floats, first: Floats, second: Floats, out: Floats, halves: Halves,
+    scales: Floats, peaks: Floats, x_plane: Stride, out_plane: Stride, pixels: Int, height: Int, width: Int,
+    full_planes: Int, planes: Int, first_tile: Int, across: Int, quads: Int, doubles: Int, activation: Int,
+    residuals: Int, first_gain: Float, second_gain: Float, stores_floats: Int, stores_halves: Int,
+    COLUMNS: tl.constexpr, IN_HALF: tl.constexpr,
+):  # fmt: skip
+    """Computes `COLUMNS` channels of one of `across` planes for `ROWS - 2` pixels.
+
+    fp32 tensors have `4 * quads` channels, and `doubles` upsamples `x`. A plane is too narrow to pay for loading its
+    input nine times. So each tile of `x` is multiplied by the weights of all three horizontal taps, and the three sums
+    are shifted into place at the end.
+    """
+    row, lane = tl.arange(0, ROWS), tl.arange(0, COLUMNS)
+    offset = (row % 64 // 16 * 8 + row % 8) * 4 + row // 64 * 2 + row // 8 % 2
+    tile, pixel = first_tile + tl.program_id(0) % across, tl.program_id(0) // across * (ROWS - 2) - 1 + offset
+    wrapped = tl.where(pixel < 0, pixels - 1, tl.where(pixel < pixels, pixel, 0)).to(tl.uint32)
+    line, position = (wrapped // width.to(tl.uint32)).to(tl.int32), (wrapped % width.to(tl.uint32)).to(tl.int32)
+    weight += tile * planes * 9 * PLANE * PLANE + lane[None, :] * PLANE
+    zeros = tl.zeros((ROWS, COLUMNS), tl.float32)
+    left, middle, right = _accumulate_planes(
+        zeros, zeros, zeros, x, weight, x_plane, line, position, height, width, doubles, 0, full_planes, PLANE, IN_HALF
+    )
+    left, middle, right = _accumulate_planes(
+        left, middle, right, x, weight, x_plane, line, position, height, width, doubles, full_planes, planes,
+        PLANE // 2, IN_HALF,
+    )  # fmt: skip
     column, columns = tile * PLANE + lane, columns + tile * 4 * PLANE + lane[None, :]
     scale, bias, slope, factor = tl.load(columns), tl.load(columns + 32), tl.load(columns + 64), tl.load(columns + 96)
-    total = _activated(_sum_of_taps(left, middle, right, position, width) * scale + bias, activation, slope)
+    total = _activated(_sum_of_taps(left, middle, right, position, width, COLUMNS) * scale + bias, activation, slope)
     is_row = ((offset > 0) & (offset < ROWS - 1) & (pixel < pixels))[:, None]
     at, inside = pixel[:, None].to(tl.int64) * quads * 4 + column[None, :], is_row & (column < 4 * quads)[None, :]
     if residuals > 0:

@@ -31,7 +31,7 @@ def exact(x, layers):
 
 @pytest.mark.parametrize(
     "name, in_half",
-    [*((name, True) for name in chain_cases("cpu")), ("single pixels", False)],
+    [*((name, True) for name in chain_cases("cpu")), ("single pixels", False), ("uneven channels", False)],
 )
 def test_the_kernel_has_the_error_of_tf32(kernel, name, in_half):
     x, layers = chain_cases(DEVICE)[name]
