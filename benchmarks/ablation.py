@@ -7,19 +7,24 @@ import argparse
 import functools
 import runpy
 import statistics
+import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
 
 runpy.run_path(str(Path(__file__).parents[1] / "__main__.py"))["import_clone"]()
 
+import card  # noqa: E402
 import worker  # noqa: E402
 from suites import WORKLOADS  # noqa: E402
 
 Switch = Callable[[], AbstractContextManager[Any]]
+
+_LINEAR_GEGLU = "onediff_comfy.engines.cuda.kernels.linear_geglu"
 
 
 def _passes() -> dict[str, Callable[..., None]]:
@@ -49,6 +54,9 @@ def _kernels() -> dict[str, Switch]:
     from onediff_comfy.engines.cuda.autotune import TORCH
 
     def without(tunable: Any, candidate: str) -> AbstractContextManager[Any]:
+        if tunable is tunables.CHAIN:
+            return patch("onediff_comfy.engines.cuda.passes.chains.take_chains", lambda graph, wins: None)
+
         def timings(device: Any, shape: Any, under_fast: bool, timed: Any = choice._timings) -> Any:
             times = timed(device, shape, under_fast)
             return {name: ms for name, ms in times.items() if (shape.tunable, name) != (tunable, candidate)}
@@ -58,11 +66,7 @@ def _kernels() -> dict[str, Switch]:
     from onediff_comfy.deploy.backends import ENGINES
 
     chosen = {(shape.tunable, name) for (shape, _), name in ENGINES["cuda"]._choices._winners.items() if name != TORCH}
-    return {
-        f"{tunable.operation.__name__}: {name}": functools.partial(without, tunable, name)
-        for tunable, name in chosen
-        if tunable is not tunables.CHAIN
-    }
+    return {f"{each.operation.__name__}: {name}": functools.partial(without, each, name) for each, name in chosen}
 
 
 def build(name: str) -> None:
@@ -77,11 +81,11 @@ def build(name: str) -> None:
     worker._run(name, steps=3)
 
 
-def time_ms(name: str) -> dict[str, float]:
+def measure(name: str) -> dict[str, float]:
+    card.reset_peak()
     run = worker._run(name)
-    times = {"step": statistics.median(run["steps"] or [run["nodes_s"]["base"]])}
-    times |= {"decode": run["nodes_s"]["decode picture"]} if "decode picture" in run["nodes_s"] else {}
-    return {part: 1000 * seconds for part, seconds in times.items()}
+    found = {"step, ms": 1000 * statistics.median(run["steps"] or [run["nodes_s"]["base"]]), "peak, GiB": card.peak()}
+    return found | ({"decode, ms": 1000 * seconds} if (seconds := run["nodes_s"].get("decode picture")) else {})
 
 
 def switches(name: str) -> dict[str, Switch]:
@@ -99,19 +103,31 @@ def switches(name: str) -> dict[str, Switch]:
     with _wrapping_passes(watched):
         build(name)
     found = {label: functools.partial(_without_pass, each) for label, each in _passes().items() if each in effective}
+    if "tokens.fuse_geglu" in found:
+        found["linear_geglu"] = lambda: patch.object(sys.modules[_LINEAR_GEGLU], "_fits", lambda *operands: False)
+    if name == "ltx_vae":
+        found["record"] = _without_the_ltx_record
     return found | _kernels()
+
+
+@contextmanager
+def _without_the_ltx_record() -> Iterator[None]:
+    worker.tidy("ltx_vae")  # ComfyUI would otherwise reuse the VAE that our node has made.
+    with patch("onediff_comfy.host.models.ltx_vae.vae", lambda: SimpleNamespace(recognises=lambda network: False)):
+        yield
+    worker.tidy("ltx_vae")
 
 
 def ablate(name: str, only: list[str]) -> None:
     cases = {label: off for label, off in switches(name).items() if not only or label in only}
-    times = {"before": time_ms(name)}
+    times = {"before": measure(name)}
     for label, off in (cases | {"after": nullcontext}).items():
         with off():
             build(name)
-            times[label] = time_ms(name)
+            times[label] = measure(name)
     baseline = {part: min(times[each][part] for each in ("before", "after")) for part in times["before"]}
     for label, parts in times.items():
-        cells = [f"{part} {ms:.2f} ms ({ms / baseline[part] - 1:+.1%})" for part, ms in parts.items()]
+        cells = [f"{part}: {value:.2f} ({value / baseline[part] - 1:+.1%})" for part, value in parts.items() if value]
         print(f"| {name} | {label} | {' | '.join(cells)} |", flush=True)
     worker.tidy(name)
 
