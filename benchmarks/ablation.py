@@ -100,7 +100,7 @@ def switches(name: str) -> dict[str, Switch]:
 
         return call
 
-    with _wrapping_passes(watched):
+    with _wrapping_passes(watched), patch("onediff_comfy.engines.cuda.choice.Choices.forget"):  # Each run calls it.
         build(name)
     found = {label: functools.partial(_without_pass, each) for label, each in _passes().items() if each in effective}
     if "tokens.fuse_geglu" in found:

@@ -21,7 +21,7 @@ from .autotune import TORCH, Timings
 from .dispatch import Function, log_refusal
 from .fused import Unfit
 from .kernels import KERNELS, launch
-from .tunables import CHAIN, CLASSES, LIBRARY, TYPICAL, ShapeClass
+from .tunables import CHAIN, CLASSES, LIBRARY, NARROW, TYPICAL, ShapeClass
 
 log = logging.getLogger("onediff_comfy")
 
@@ -99,7 +99,8 @@ def _fastest(timings: Timings) -> str:
 @functools.cache
 def _timings(device: torch.device, shape: ShapeClass, under_fast: bool) -> Timings:
     with torch.cuda.device(device.index if device.type == "cuda" else -1):
-        if not launch.has_fast_dot(torch.float16 if shape.tunable is CHAIN and device.type == "cuda" else shape.dtype):
+        takes_fp32 = shape.tunable in (CHAIN, NARROW) and device.type == "cuda"
+        if not launch.has_fast_dot(torch.float16 if takes_fp32 else shape.dtype):
             return {TORCH: 0.0}
         table = _table(file := _file(device))
         label = f"{shape}{' under --fast' * under_fast}"

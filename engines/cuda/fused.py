@@ -193,10 +193,6 @@ def norm_rows(x: Tensor, residual: Tensor | None, gamma: Tensor, beta: Tensor, e
     return x, F.layer_norm(x, x.shape[-1:], gamma, beta, eps)
 
 
-def norm_biased_rows(x: Tensor, bias: Tensor, gamma: Tensor, beta: Tensor, eps: float) -> Tensor:
-    return norm_rows(x, bias, gamma, beta, eps)[1]
-
-
 def norm_rows_fp8(
     x: Tensor, residual: Tensor | None, gamma: Tensor, beta: Tensor, eps: float, scale: Tensor
 ) -> tuple[Tensor, Tensor]:

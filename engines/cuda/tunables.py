@@ -126,7 +126,7 @@ def chain(weights: Sequence[Sequence[int]]) -> ShapeClass:
     """Classifies a chain of fp32 convolutions by the shapes of its weights."""
     is_dense = any(later[1] != earlier[0] for earlier, later in pairwise(weights))
     kind = _DENSE if is_dense else _CHAINED if len(weights) > 1 else "convolution"
-    return ShapeClass(CHAIN, torch.float32, (kind, min(512, launch.power_of_two(max(64, weights[0][1])))))
+    return ShapeClass(CHAIN, torch.float32, (kind, min(512, launch.power_of_two(max(64, *weights[0][:2])))))
 
 
 def attention(dtype: torch.dtype, head_dim: int, keys: int, is_masked: bool = False) -> ShapeClass:

@@ -93,8 +93,6 @@ def cases(dtype, device):
         "groups on a flat area": norm(flat, 4),
         "rows": (fused.norm_rows, (draw(2, 5, 80), None, draw(80), draw(80), 1e-5)),
         "rows and residual": (fused.norm_rows, (draw(3, 640) + 9, draw(640, 3).T, draw(640), draw(640), 1e-5)),
-        "rows and a vector": (fused.norm_rows, (draw(2, 3, 328), draw(328), draw(328), draw(328), 1e-5)),
-        "biased rows": (fused.norm_biased_rows, (draw(2, 3, 1280), draw(1280) + 3, draw(1280), draw(1280), 1e-5)),
         "geglu": (fused.geglu, (draw(2, 3, 2400, scale=3),)),
         "GEMM and geglu": (fused.linear_geglu, (draw(3, 50, 80), draw(512, 80, scale=0.2), draw(512))),
         "GEMM and geglu in whole tiles": (fused.linear_geglu, (draw(300, 80), draw(512, 80, scale=0.2), draw(512))),

@@ -21,7 +21,7 @@ from .modulate import modulate, modulate_slices
 from .narrow_convolve import narrow_convolve
 from .norm_channels import norm_channels, norm_pixels
 from .norm_groups import norm_groups
-from .norm_rows import norm_biased_rows, norm_rows
+from .norm_rows import norm_rows
 from .quantize import quantize
 from .rotate import rotate
 from .stacked_linears import stacked_linears
@@ -54,7 +54,6 @@ KERNELS: dict[Callable[..., Any], Callable[..., Any]] = {
     fused.modulate: modulate,
     fused.modulate_slices: modulate_slices,
     fused.narrow_convolve: narrow_convolve,
-    fused.norm_biased_rows: norm_biased_rows,
     fused.norm_channels: norm_channels,
     fused.norm_groups: norm_groups,
     fused.norm_pixels: norm_pixels,

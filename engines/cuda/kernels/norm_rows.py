@@ -15,27 +15,15 @@ def norm_rows(
 ) -> tuple[Tensor, Tensor]:
     x = x.contiguous()
     total = x if residual is None else torch.empty_like(x)
-    return total, _launch(x, residual, gamma, beta, eps, total, fp8_scale)
-
-
-def norm_biased_rows(x: Tensor, bias: Tensor, gamma: Tensor, beta: Tensor, eps: float) -> Tensor:
-    x = x.contiguous()
-    return _launch(x, bias, gamma, beta, eps, x, None)
-
-
-def _launch(
-    x: Tensor, residual: Tensor | None, gamma: Tensor, beta: Tensor, eps: float, total: Tensor, fp8_scale: Tensor | None
-) -> Tensor:
-    """Returns the LayerNorm of `x + residual`, and stores that sum in `total` unless `total` is `x`."""
     width, added = x.shape[-1], x if residual is None else residual.contiguous()
     require(len(gamma) == width <= _MAX_CHANNELS, "there are too many channels, or the norm's weight has another shape")
-    require(added.shape in (x.shape, gamma.shape), "the residual's shape differs from the output's")
+    require(added.shape == x.shape, "the residual's shape differs from the output's")
     out = torch.empty_like(x, dtype=x.dtype if fp8_scale is None else FP8)
     padded = max(256, power_of_two(cdiv(4 * width, 5)))
     _norm_rows(
         (x.numel() // width, 1, 1),
         x, added, gamma.contiguous(), beta.contiguous(), total, out, x if fp8_scale is None else fp8_scale,
-        width, width * (added.ndim > 1), int(residual is not None), int(total is not x), float(eps),
+        width, int(residual is not None), float(eps),
         WIDTH=padded, num_warps=max(1, padded // 1024),
     )  # fmt: skip
-    return out
+    return total, out

@@ -11,7 +11,6 @@ from . import (
     heads,
     images,
     modulation,
-    residuals,
     strips,
     tidy,
     tokens,
@@ -60,7 +59,7 @@ FUSIONS = (
     tokens.fuse_attention,
     windows.fuse_window_attention,
 )
-FINISHING = (residuals.sum_in_epilogues, writes.chain_writes, activations.activate_in_place)
+FINISHING = (writes.chain_writes, activations.activate_in_place)
 """Passes that introduce in-place writes, and so run after all others."""
 
 

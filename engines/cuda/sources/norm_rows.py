@@ -12,10 +12,10 @@ Scale = tl.constexpr("*{S}")
 
 
 @triton.jit
-def _summed(x, residual, total, column, width, has_residual, has_total):
+def _summed(x, residual, total, column, width, has_residual):
     value = tl.load(x + column, column < width, 0.0).to(tl.float32)
     value += tl.load(residual + column, (column < width) & (has_residual != 0), 0.0).to(tl.float32)
-    tl.store(total + column, value, (column < width) & (has_total != 0))
+    tl.store(total + column, value, (column < width) & (has_residual != 0))
     return value
 
 
@@ -37,12 +37,12 @@ def _store(out, normal, gamma, beta, fp8_scale, column, width):
 )
 def norm_rows(
     x: Tensor, residual: Tensor, gamma: Tensor, beta: Tensor, total: Tensor, out: Other, fp8_scale: Scale,
-    width: Channels, residual_row: Channels, has_residual: Int, has_total: Int, eps: Float, WIDTH: tl.constexpr,
+    width: Channels, has_residual: Int, eps: Float, WIDTH: tl.constexpr,
 ):  # fmt: skip
     row, left, right = tl.program_id(0).to(tl.int64), tl.arange(0, WIDTH), WIDTH + tl.arange(0, WIDTH // 4)
-    x, residual, total, out = x + row * width, residual + row * residual_row, total + row * width, out + row * width
-    first = _summed(x, residual, total, left, width, has_residual, has_total)
-    second = _summed(x, residual, total, right, width, has_residual, has_total)
+    x, residual, total, out = x + row * width, residual + row * width, total + row * width, out + row * width
+    first = _summed(x, residual, total, left, width, has_residual)
+    second = _summed(x, residual, total, right, width, has_residual)
     mean = (tl.sum(first, 0) + tl.sum(second, 0)) / width
     first, second = tl.where(left < width, first - mean, 0.0), tl.where(right < width, second - mean, 0.0)
     factor = tl.rsqrt((tl.sum(first * first, 0) + tl.sum(second * second, 0)) / width + eps)

@@ -7,7 +7,6 @@ from torch import nn
 
 from onediff_comfy.engines.cuda.passes import fuse
 from onediff_comfy.engines.cuda.passes.activations import activate_in_place
-from onediff_comfy.engines.cuda.passes.residuals import add_linear, sum_in_epilogues
 from onediff_comfy.engines.cuda.passes.writes import chain_writes
 from onediff_comfy.graph.effects import name_of
 from onediff_comfy.graph.interpret import Interpreter
@@ -19,7 +18,6 @@ def fused_calls(function, *inputs):
     """Fuses the traced function, checks its result, and returns the counts of the remaining calls."""
     graph, activations, weights = trace(function, *inputs)
     fuse(graph, lambda shape: False)
-    sum_in_epilogues(graph)
     chain_writes(graph)
     activate_in_place(graph)
     graph.lint()
@@ -45,44 +43,6 @@ def test_a_transformer_layer_is_fused():
     assert calls["norm_rows"] == 3 and calls["add"] == 1 and calls["linear"] == 2
     assert calls["linears"] == calls["grouped_linear"] == calls["linear_geglu"] == 1
     assert calls["attention"] == 2
-
-
-class Stream(nn.Module):
-    def __init__(self, start, keep):
-        super().__init__()
-        self.start, self.keep, self.first = start, keep, nn.Linear(16, 16)
-        self.layers = nn.ModuleList(nn.Sequential(nn.LayerNorm(16), nn.Linear(16, 16)) for _ in range(5))
-
-    def forward(self, x):
-        streams = [self.start(self.first, x)]
-        for number, layer in enumerate(self.layers):
-            streams.append(streams[-1] + layer(streams[-1]) if number % 2 else layer(streams[-1]) + streams[-1])
-        return streams[-1], self.keep(streams)
-
-
-@pytest.mark.parametrize(
-    ("start", "keep", "in_place"),
-    [
-        (lambda layer, x: layer(x), lambda streams: streams[4].mT, 4),
-        (lambda layer, x: layer(x), lambda streams: streams[2].mT, 2),
-        (lambda layer, x: layer(x), lambda streams: streams[0].mT, 0),
-        (lambda layer, x: x, lambda streams: streams[4].mT, 0),
-        (lambda layer, x: x.view(2, 3, 16), lambda streams: streams[4].mT, 0),
-    ],
-    ids=["whole chain", "read in the middle", "start read later", "an argument", "a view of an argument"],
-)
-def test_layers_add_to_a_residual_stream_in_place_only_where_nothing_else_reads_it(start, keep, in_place):
-    x = draw(2, 3, 16)
-    before = x.clone()
-    calls = fused_calls(ready(Stream(start, keep)), x)
-    assert (calls["add_linear"], calls["norm_biased_rows"]) == (in_place, max(0, in_place - 1))
-    assert torch.equal(x, before)
-
-
-def test_a_stream_that_broadcasts_at_another_size_is_not_written():
-    stream, x, weight = draw(1, 3, 16), draw(2, 3, 8), draw(16, 8)
-    expected = stream + F.linear(x, weight)
-    assert distance(add_linear(stream, x, weight), expected) < CLOSE
 
 
 @pytest.mark.parametrize(("width", "operation"), [(256, "attention"), (384, "wide_attention")])
