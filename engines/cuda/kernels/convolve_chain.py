@@ -108,10 +108,11 @@ def _launch(
             _convolve(
                 (cdiv(sizes[0], _ROWS - 2) * tiles, 1, 1),
                 source.values, halves, columns, first, second, columns if out is None else out, *target,
-                source.values.stride(0), sizes[0] * PLANE, *sizes, _full_planes(channels), planes, first_tile, tiles,
+                source.values.stride(0), sizes[0] * PLANE, *sizes, planes, first_tile, tiles,
                 cdiv(outputs, 4), int(layer.upsamples), ACTIVATIONS.index(layer.activation), *gains,
                 int(out is not None), int(target.values.numel() > 0),
-                COLUMNS=tile_width, IN_HALF=in_half, maxnreg=_REGISTERS[tile_width, in_half],
+                COLUMNS=tile_width, HAS_TAIL=_full_planes(channels) < planes, IN_HALF=in_half,
+                maxnreg=_REGISTERS[tile_width, in_half],
             )  # fmt: skip
 
 

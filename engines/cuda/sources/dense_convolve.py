@@ -154,24 +154,24 @@ def _accumulate_planes(
 
 
 @kernel(
-    variants(COLUMNS=32, IN_HALF=False, maxnreg=168),
-    variants(COLUMNS=32, IN_HALF=True, maxnreg=255),
-    variants(COLUMNS=16, IN_HALF=False, maxnreg=128),
-    variants(COLUMNS=16, IN_HALF=True, maxnreg=168),
+    variants(COLUMNS=32, HAS_TAIL=(False, True), IN_HALF=False, maxnreg=168),
+    variants(COLUMNS=32, HAS_TAIL=(False, True), IN_HALF=True, maxnreg=255),
+    variants(COLUMNS=16, HAS_TAIL=(False, True), IN_HALF=False, maxnreg=128),
+    variants(COLUMNS=16, HAS_TAIL=(False, True), IN_HALF=True, maxnreg=168),
     targets=(80,),
 )
 def dense_convolve(
     x: Halves, weight: Halves, columns: Floats, first: Floats, second: Floats, out: Floats, halves: Halves,
     scales: Floats, peaks: Floats, x_plane: Stride, out_plane: Stride, pixels: Int, height: Int, width: Int,
-    full_planes: Int, planes: Int, first_tile: Int, across: Int, quads: Int, doubles: Int, activation: Int,
+    planes: Int, first_tile: Int, across: Int, quads: Int, doubles: Int, activation: Int,
     residuals: Int, first_gain: Float, second_gain: Float, stores_floats: Int, stores_halves: Int,
-    COLUMNS: tl.constexpr, IN_HALF: tl.constexpr,
+    COLUMNS: tl.constexpr, HAS_TAIL: tl.constexpr, IN_HALF: tl.constexpr,
 ):  # fmt: skip
     """Computes `COLUMNS` channels of one of `across` planes for `ROWS - 2` pixels.
 
-    fp32 tensors have `4 * quads` channels, and `doubles` upsamples `x`. A plane is too narrow to pay for loading its
-    input nine times. So each tile of `x` is multiplied by the weights of all three horizontal taps, and the three sums
-    are shifted into place at the end.
+    fp32 tensors have `4 * quads` channels, `doubles` upsamples `x`, and with `HAS_TAIL` its last plane is half empty.
+    A plane is too narrow to pay for loading its input nine times. So each tile of `x` is multiplied by the weights of
+    all three horizontal taps, and the three sums are shifted into place at the end.
     """
     row, lane = tl.arange(0, ROWS), tl.arange(0, COLUMNS)
     offset = (row % 64 // 16 * 8 + row % 8) * 4 + row // 64 * 2 + row // 8 % 2
@@ -179,14 +179,15 @@ def dense_convolve(
     wrapped = tl.where(pixel < 0, pixels - 1, tl.where(pixel < pixels, pixel, 0)).to(tl.uint32)
     line, position = (wrapped // width.to(tl.uint32)).to(tl.int32), (wrapped % width.to(tl.uint32)).to(tl.int32)
     weight += tile * planes * 9 * PLANE * PLANE + lane[None, :] * PLANE
-    zeros = tl.zeros((ROWS, COLUMNS), tl.float32)
+    zeros, full = tl.zeros((ROWS, COLUMNS), tl.float32), planes - 1 if HAS_TAIL else planes
     left, middle, right = _accumulate_planes(
-        zeros, zeros, zeros, x, weight, x_plane, line, position, height, width, doubles, 0, full_planes, PLANE, IN_HALF
+        zeros, zeros, zeros, x, weight, x_plane, line, position, height, width, doubles, 0, full, PLANE, IN_HALF
     )
-    left, middle, right = _accumulate_planes(
-        left, middle, right, x, weight, x_plane, line, position, height, width, doubles, full_planes, planes,
-        PLANE // 2, IN_HALF,
-    )  # fmt: skip
+    if HAS_TAIL:  # Even an empty loop would cost a tenth of the time.
+        left, middle, right = _accumulate_planes(
+            left, middle, right, x, weight, x_plane, line, position, height, width, doubles, full, planes,
+            PLANE // 2, IN_HALF,
+        )  # fmt: skip
     column, columns = tile * PLANE + lane, columns + tile * 4 * PLANE + lane[None, :]
     scale, bias, slope, factor = tl.load(columns), tl.load(columns + 32), tl.load(columns + 64), tl.load(columns + 96)
     total = _activated(_sum_of_taps(left, middle, right, position, width, COLUMNS) * scale + bias, activation, slope)
