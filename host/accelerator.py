@@ -150,7 +150,6 @@ class Accelerator:
     def report(self) -> Report:
         if self._report is None or not self.has_run:
             self._report = Report(self.family.name, self.engine.name, device=self.device.type, title=self.family.title)
-            self._report.graphs_are_off = self.engine.graphs_are_off
             self._report.notes.update(_unapplied_boosters(self.family, self.settings, self.engine))
             self._run, self._logged_counts = current_run(), None
             tracking.track(self.settings.node_id, self._report)

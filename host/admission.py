@@ -85,6 +85,7 @@ class Admission:
         """Sets the VRAM allowance, and leaves the run to stock if the GPU would only wait for our graph breaks."""
         root, pacing = request.root, request.pacing
         self.allowance = budget.allow(self._engine, self._family.name, root, request.x.device, request.activations())
+        report.graphs_are_off = self._engine.graphs_are_off
         unconverted = {layer: reason for layer in root.modules() if (reason := gguf.refusal(layer))}
         report.notes.update(map(_gguf_note, unconverted.values()))
         self._refusal = None

@@ -170,7 +170,7 @@ def test_the_unet_keeps_our_kernels_beside_a_controlnet_too_large(rig, engine_in
     assert "without CUDA graphs" in run.unet.line() and "VRAM is short" in run.unet.line()
     assert engine_in_use.held_memory() < 1 << 14  # Only address tables remain.
     (run,) = rig.follows(controlled("a"), baseline=controlled("conv"))
-    assert "VRAM is short" not in run.unet.line()
+    assert "VRAM is short" not in run.unet.line() and "without CUDA graphs" not in run.unet.line()
 
 
 def test_a_run_whose_unet_does_not_fit_pins_no_model(rig, engine_in_use, monkeypatch):

@@ -73,6 +73,13 @@ def test_dense_blocks_and_the_last_layers_are_chains(rig, compiled):
     assert compiled["convolve_chain"] == 2 and not any(map(compiled.get, ("cat", "join_channels", "interpolate")))
 
 
+def test_the_status_after_free_memory_goes_by_the_new_budget(rig):
+    follows(rig, upscaled("ESRGAN"))
+    rig.comfyui.free_memory()
+    (report,) = follows(rig, upscaled("ESRGAN", size=(32, 40)))
+    assert "of the work sped up" in report.line()
+
+
 def test_window_attention_is_fused(rig, compiled):
     (report,) = follows(rig, upscaled("SwinIR"))
     assert report.replays and compiled["window_attention"] and not compiled["softmax"]

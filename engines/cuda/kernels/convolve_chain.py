@@ -103,12 +103,12 @@ def _launch(
         outputs, channels, int(layer.bias is not None), *slope, *gains, BLOCK=128,
     )  # fmt: skip
     full = _full_planes(outputs)
-    for first_tile, tiles, tile_width in ((0, full, PLANE), (full, across - full, PLANE // 2)):
+    for tiles, tile_width in ((full, PLANE), (across - full, PLANE // 2)):
         if tiles:
             _convolve(
                 (cdiv(sizes[0], _ROWS - 2) * tiles, 1, 1),
                 source.values, halves, columns, first, second, columns if out is None else out, *target,
-                source.values.stride(0), sizes[0] * PLANE, *sizes, planes, first_tile, tiles,
+                source.values.stride(0), sizes[0] * PLANE, *sizes, planes,
                 cdiv(outputs, 4), int(layer.upsamples), ACTIVATIONS.index(layer.activation), *gains,
                 int(out is not None), int(target.values.numel() > 0),
                 COLUMNS=tile_width, HAS_TAIL=_full_planes(channels) < planes, IN_HALF=in_half,

@@ -163,19 +163,23 @@ def _accumulate_planes(
 def dense_convolve(
     x: Halves, weight: Halves, columns: Floats, first: Floats, second: Floats, out: Floats, halves: Halves,
     scales: Floats, peaks: Floats, x_plane: Stride, out_plane: Stride, pixels: Int, height: Int, width: Int,
-    planes: Int, first_tile: Int, across: Int, quads: Int, doubles: Int, activation: Int,
+    planes: Int, quads: Int, doubles: Int, activation: Int,
     residuals: Int, first_gain: Float, second_gain: Float, stores_floats: Int, stores_halves: Int,
     COLUMNS: tl.constexpr, HAS_TAIL: tl.constexpr, IN_HALF: tl.constexpr,
 ):  # fmt: skip
-    """Computes `COLUMNS` channels of one of `across` planes for `ROWS - 2` pixels.
+    """Computes one full plane, or with 16 `COLUMNS` the half-empty last one, for `ROWS - 2` pixels.
 
     fp32 tensors have `4 * quads` channels, `doubles` upsamples `x`, and with `HAS_TAIL` its last plane is half empty.
     A plane is too narrow to pay for loading its input nine times. So each tile of `x` is multiplied by the weights of
     all three horizontal taps, and the three sums are shifted into place at the end.
     """
-    row, lane = tl.arange(0, ROWS), tl.arange(0, COLUMNS)
+    across, row, lane = tl.cdiv(quads, 4) // 2, tl.arange(0, ROWS), tl.arange(0, COLUMNS)
     offset = (row % 64 // 16 * 8 + row % 8) * 4 + row // 64 * 2 + row // 8 % 2
-    tile, pixel = first_tile + tl.program_id(0) % across, tl.program_id(0) // across * (ROWS - 2) - 1 + offset
+    if COLUMNS == PLANE:
+        tile, strip = tl.program_id(0) % across, tl.program_id(0) // across
+    else:
+        tile, strip = across, tl.program_id(0)
+    pixel = strip * (ROWS - 2) - 1 + offset
     wrapped = tl.where(pixel < 0, pixels - 1, tl.where(pixel < pixels, pixel, 0)).to(tl.uint32)
     line, position = (wrapped // width.to(tl.uint32)).to(tl.int32), (wrapped % width.to(tl.uint32)).to(tl.int32)
     weight += tile * planes * 9 * PLANE * PLANE + lane[None, :] * PLANE
@@ -183,7 +187,7 @@ def dense_convolve(
     left, middle, right = _accumulate_planes(
         zeros, zeros, zeros, x, weight, x_plane, line, position, height, width, doubles, 0, full, PLANE, IN_HALF
     )
-    if HAS_TAIL:  # Even an empty loop would cost a tenth of the time.
+    if HAS_TAIL:
         left, middle, right = _accumulate_planes(
             left, middle, right, x, weight, x_plane, line, position, height, width, doubles, full, planes,
             PLANE // 2, IN_HALF,
