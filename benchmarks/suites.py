@@ -98,7 +98,9 @@ def _gguf_loader(size: str, family: str, kind: str) -> Prompt:
 
 
 def _gguf(family: str, kind: str, loras: int = 0, side: int = 0) -> Workload:
-    return Workload(f"{family} as {kind}", partial(_with_loras, family, "", kind, loras, side), is_alone=True)
+    title = f"{_NAMES[family]} as GGUF {kind}" + (f" at {side}x{side}" if side else "")
+    title += f" with {loras} LoRAs" if loras > 1 else " with a LoRA" if loras else ""
+    return Workload(title, partial(_with_loras, family, "", kind, loras, side), is_alone=True)
 
 
 def _wan_gguf(size: str, seed: int) -> Prompt:
@@ -157,6 +159,7 @@ _FP8 = "quantization_booster", node(
     conv_compute_density_threshold=100, linear_compute_density_threshold=300,
 )  # fmt: skip
 _NAG = node("NAGuidance", nag_scale=5.0, nag_alpha=0.5, nag_tau=1.5)
+_NAMES = {"flux": "Flux.1", "z_image": "Z-Image", "qwen_image": "Qwen-Image", "cosmos": "Cosmos", "sd3": "SD3"}
 _TOKENS_AND_CFG = {"flux": (512, 1), "z_image": (64, 1), "qwen_image": (64, 1), "cosmos": (512, 4), "sd3": (154, 4)}
 
 SUITES: dict[str, dict[str, Workload]] = {
@@ -165,8 +168,8 @@ SUITES: dict[str, dict[str, Workload]] = {
         for number, queue in enumerate(queues.DAY)
     },
     "steps": {
-        "plain": _step("Plain SDXL"),
-        "headline": _step("SAG + ControlNet", sag_and_controlnet=True),
+        "plain": _step("SDXL"),
+        "headline": _step("SDXL with SAG and a ControlNet", sag_and_controlnet=True),
         "pag": _step("PAG", patch=("PerturbedAttentionGuidance", {"scale": 3.0})),
         "freeu": _step("FreeU", patch=("FreeU_V2", {"b1": 1.3, "b2": 1.4, "s1": 0.9, "s2": 0.2})),
         "opaque": _step("A Python patch in 70 layers", patch=("ImagePrompt", {})),
@@ -184,7 +187,9 @@ SUITES: dict[str, dict[str, Workload]] = {
         "fp8": _step("fp8, lossy", booster=_FP8),
     },
     "transformers": {
-        family + form: Workload(family + form, partial(_transformer, family, form, *settings), is_alone=True)
+        family + form: Workload(
+            _NAMES[family] + form.replace("_", " in "), partial(_transformer, family, form, *settings), is_alone=True
+        )
         for family, settings in _TOKENS_AND_CFG.items()
         for form in ("", "_int8", "_fp8")
     },

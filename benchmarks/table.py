@@ -1,5 +1,6 @@
-"""Formats a benchmark's results as Markdown or as a chart: python benchmarks/table.py benchmark.json > chart.svg"""
+"""Formats benchmark results as Markdown or as a chart: python benchmarks/table.py RESULTS.json ... > chart.svg"""
 
+import html
 import json
 import sys
 from collections.abc import Iterator
@@ -58,20 +59,26 @@ def _formatted(value: Any) -> str:
     return f"{value:.4g}" if isinstance(value, float) else str(value)
 
 
-def chart(results: dict[str, Any]) -> str:
-    bars = sorted(
-        (name, side, each["ms"]) for side, workloads in results["sides"].items() for name, each in workloads.items()
-    )
-    parts, scale = [], 420 / max(ms for *_, ms in bars)
-    for line, (name, side, ms) in enumerate(bars, 1):
-        colour = "#1a7f37" if side == "ours" else "#9aa0a6"
-        parts.append(f'<text x="192" y="{22 * line}" text-anchor="end">{name}, {side}</text>')
-        parts.append(f'<rect x="200" y="{22 * line - 13}" width="{ms * scale:.0f}" height="16" fill="{colour}"/>')
-        parts.append(f'<text x="{206 + ms * scale:.0f}" y="{22 * line}">{ms:.0f} ms</text>')
-    size = f'width="690" height="{22 * len(bars) + 12}"'
+def chart(*runs: dict[str, Any]) -> str:
+    """Returns an SVG with one bar for each workload: the speedup of the row `ours` over the row `stock`."""
+    bars = [
+        (ours["title"], sides["stock"][name]["ms"] / ours["ms"])
+        for sides in (results["sides"] for results in runs)
+        for name, ours in sides["ours"].items()
+    ]
+    left, scale, bottom = 290, 350 / max(speedup for _, speedup in bars), 24 * len(bars) + 10
+    parts = []
+    for line, (title, speedup) in enumerate(bars, 1):
+        y, width = 24 * line, round(speedup * scale)
+        parts.append(f'<text x="{left - 8}" y="{y}" text-anchor="end">{html.escape(title)}</text>')
+        parts.append(f'<rect x="{left}" y="{y - 13}" width="{width}" height="17" fill="#1a7f37"/>')
+        parts.append(f'<text x="{left + width + 6}" y="{y}">{speedup:.2f}</text>')
+    parts.append(f'<path d="M{left + scale:.0f} 6V{bottom}" stroke="black" stroke-dasharray="3"/>')
+    parts.append(f'<text x="{left + scale:.0f}" y="{bottom + 15}" text-anchor="middle">stock\'s speed</text>')
+    size = f'width="690" height="{bottom + 24}"'
     head = f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="13">'
     return "\n".join([head, f'<rect {size} fill="white"/>', *parts, "</svg>"])
 
 
 if __name__ == "__main__":
-    print(chart(json.loads(Path(sys.argv[1]).read_text())))
+    print(chart(*(json.loads(Path(file).read_text()) for file in sys.argv[1:])))

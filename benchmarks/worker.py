@@ -156,7 +156,7 @@ def measure(name: str) -> dict[str, Any]:
         left_over = card.peak()
     options, first = _side.options, _run(name)
     entry = {"first_s": first["seconds"], "first_nodes_s": first["nodes_s"], "status": first["status"]}
-    runs = [first]
+    entry["title"], runs = WORKLOADS[name].title, [first]
     if WORKLOADS[name].is_warmed:
         card.reset_peak()
         runs = [_run(name), _run(name)]

@@ -16,7 +16,7 @@ from ...graph.fallback import Fallback, first_line
 FILE = Path(__file__).with_name("kernels.xz")
 HOPPER = 90
 """Hopper's compute capability. Builds for it use instructions that no other architecture has."""
-_FEW_VARIANTS = 6
+_FEW_VARIANTS = 8
 
 
 class TensorMap(TypedDict):

@@ -190,6 +190,8 @@ def _in_upscalers(draw: Any) -> Iterator[Case]:
     last = fused.ConvLayer(False, draw(32, 64, 3, 3) / 24, draw(32), residuals=[(0.2, 0)], is_output=True)
     if launch.allows_tf32():
         yield fused.convolve_chain, draw(2, 32, 9, 15), [first, last]
+        widen, keep = (fused.ConvLayer(False, draw(48, inputs, 3, 3) / 20, draw(48)) for inputs in (32, 48))
+        yield fused.convolve_chain, draw(1, 32, 9, 15), [widen, keep._replace(is_output=True)]
 
 
 def _in_fp8(draw: Any) -> Iterator[Case]:

@@ -93,7 +93,7 @@ def test_no_kernel_that_accumulates_in_fp16_spills(generation, tmp_path):
         for variant, build in builds_for(generation).items()
         if variant.startswith(kernels) or "IN_HALF=True" in variant
     }
-    assert len(builds) == 29
+    assert len(builds) == 32
     for variant, build in builds.items():
         assert "f16.f16.f16.f16" in build["ptx"], variant
         done = assembled(build, f"sm_{generation}", tmp_path / "kernel.ptx", "--verbose")
