@@ -91,6 +91,9 @@ class Size(torch.SymInt):
     def __int__(self) -> int:
         return (self if type(self.value) is int else self.apply(int, self)).specialize()
 
+    def as_integer_ratio(self) -> Any:
+        return self.specialize().as_integer_ratio()
+
     def __hash__(self) -> int:
         """Raises, because a cache would keep the size beyond the recording. einops then skips its cache."""
         raise TypeError("unhashable type: a symbolic size")
@@ -122,4 +125,3 @@ for _name in "add sub mul floordiv truediv mod pow lshift rshift and or xor eq n
     _install(_name, getattr(operator, f"__{_name}__"))
 for _name in "repr str format float round ceil floor trunc divmod rdivmod invert".split():
     setattr(Size, f"__{_name}__", lambda size, *args, name=_name: getattr(size.specialize(), f"__{name}__")(*args))
-Size.as_integer_ratio = lambda size: size.specialize().as_integer_ratio()  # type: ignore[method-assign]

@@ -176,7 +176,8 @@ CLASSES: dict[Function, Callable[..., ShapeClass]] = {
 }
 """Maps each tuned operation to the function that classifies its arguments."""
 
-LIBRARY: dict[Function, Function] = {operation: operation for operation in CLASSES} | {
+LIBRARY: dict[Function, Function] = {
+    **{operation: operation for operation in CLASSES},
     fused.two_level_geglu: KERNELS[fused.linear_geglu],
     fused.two_level_convolve: _cudnn,
     fused.narrow_convolve: lambda x, weight: KERNELS[fused.convolve](x, weight, 1, weight.shape[3] // 2),
