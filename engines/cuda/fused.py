@@ -151,6 +151,12 @@ def add_bias(
     return total if slope == 1 else F.leaky_relu(total, slope) if slope else F.relu(total)
 
 
+def sigmoid_gate(x: Tensor, residual: Tensor, offset: float) -> tuple[Tensor, Tensor]:
+    """Returns the gate `sigmoid(x) - offset`, and `(x + residual) * gate`."""
+    gate = x.sigmoid() - offset
+    return gate, (x + residual) * gate
+
+
 def _biased(x: Tensor, bias: Tensor | None) -> Tensor:
     return x if bias is None else x + _per_channel(bias, x)
 

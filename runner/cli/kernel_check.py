@@ -135,6 +135,7 @@ def cases(device: torch.device) -> Iterator[Case]:
 def _on_images(draw: Any) -> Iterator[Case]:
     image, weight, channels = draw(2, 80, 5, 7), draw(80, 80, 3, 3) / 27, draw(80)
     yield fused.add_bias, image, channels, draw(2, 80, 5, 7), draw(80)
+    yield fused.sigmoid_gate, image, draw(2, 80, 5, 7), 0.5
     yield fused.norm_groups, image, channels, draw(2, 80, 1, 1), 8, draw(80), draw(80), 1e-5, True
     yield fused.upsample_convolve, image, None, weight, constants.quarters(weight), channels
     for width in (24, 48, 96, 192, 384, 640, 1280):

@@ -90,6 +90,11 @@ def test_a_large_kernel_on_few_channels_is_folded(rig, compiled):
     assert report.replays and compiled["narrow_convolve"] == 1
 
 
+def test_spans_gate_is_fused(rig, compiled):
+    (report,) = follows(rig, upscaled("SPAN"))
+    assert report.replays and compiled["sigmoid_gate"] == 1 and not compiled["sigmoid"]
+
+
 @pytest.mark.parametrize("name", ["ESRGAN", "Compact", "SPAN"])
 def test_a_hook_on_a_late_layer_takes_effect(rig, name):
     plain, _ = follows(rig, upscaled(name), upscaled(name, "hook"))

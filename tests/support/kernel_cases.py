@@ -83,6 +83,8 @@ def cases(dtype, device):
         "bias and a ReLU": (fused.add_bias, (image(1, 16, 3, 7), draw(16), draw(1, 16, 3, 7), None, 0.0)),
         "bias and a gain": (fused.add_bias, (image(1, 16, 3, 7), draw(16), draw(1, 16, 3, 7), draw(16), 1.0, 0.2)),
         "bias and residuals": (fused.add_bias, (image(1, 32, 9, 5), draw(32), draw(1, 32, 9, 5), draw(32))),
+        "sigmoid gate": (fused.sigmoid_gate, (image(2, 48, 5, 7) * 4, draw(2, 48, 5, 7), 0.5)),
+        "saturated sigmoid gate": (fused.sigmoid_gate, (draw(1, 8, 1, 3, scale=200), image(1, 16, 1, 3)[:, 8:], 0.25)),
         "convolution": (fused.convolve, (draw(2, 16, 7, 5), draw(32, 16, 3, 3, scale=0.1), (2, 2), (1, 1), (1, 1), 1)),
         "narrow convolution": (fused.narrow_convolve, (image(2, 24, 5, 12)[:, :8], draw(8, 8, 17, 17, scale=0.1))),
         "narrow convolution of odd width": (fused.narrow_convolve, (draw(1, 6, 7, 9), draw(6, 6, 11, 11, scale=0.1))),

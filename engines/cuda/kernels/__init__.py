@@ -24,6 +24,7 @@ from .norm_groups import norm_groups
 from .norm_rows import norm_rows
 from .quantize import quantize
 from .rotate import rotate
+from .sigmoid_gate import sigmoid_gate
 from .stacked_linears import stacked_linears
 from .two_level import (
     two_level_convolve,
@@ -61,6 +62,7 @@ KERNELS: dict[Callable[..., Any], Callable[..., Any]] = {
     fused.norm_rows_fp8: norm_rows,
     fused.quantize: quantize,
     fused.rotate: rotate,
+    fused.sigmoid_gate: sigmoid_gate,
     fused.two_level_convolve: two_level_convolve,
     fused.two_level_convolve_frames: two_level_convolve_frames,
     fused.two_level_geglu: two_level_geglu,

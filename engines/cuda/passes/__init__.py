@@ -42,6 +42,7 @@ FUSIONS = (
     images.fuse_group_norms,
     images.fuse_rectifiers,
     images.fuse_scaled_residuals,
+    images.fuse_sigmoid_gates,
     images.join_channels,
     heads.fuse_rotations,
     heads.fuse_other_rotations,

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from ....graph.edit import arguments, calls, insert, is_call, is_private, is_weight, only_user, replace
+from ....graph.edit import arguments, calls, insert, is_call, is_private, is_weight, only_user, replace, replace_all
 from ....graph.spec import spec
 from .. import constants, fused
 from .patterns import on_all_axes, same_shape, same_type, terms
@@ -81,6 +81,21 @@ def fuse_scaled_residuals(graph: fx.Graph) -> None:
             x, bias = without_bias(scaled.all_input_nodes[0])
             if bias is not None and same_shape(node, scaled, residual):
                 replace(node, fused.add_bias, x, bias, residual, None, 1.0, gain)
+                break
+
+
+def fuse_sigmoid_gates(graph: fx.Graph) -> None:
+    """Fuses `(x + residual) * (sigmoid(x) - offset)`, SPAN's parameter-free attention. The gate may be used again."""
+    for node in calls(graph, "mul"):
+        for total, gate in terms(node):
+            if not (is_private(total, "add") and is_call(gate, "sub") and not gate.kwargs):
+                continue
+            sigmoid, offset = arguments(gate, "input", "other")
+            if not (is_private(sigmoid, "sigmoid") and type(offset) is float and len(spec(node).shape) == 4):
+                continue
+            residual = dict(terms(total)).get(x := arguments(sigmoid, "input")[0])
+            if residual is not None and residual < gate and same_shape(node, x, residual):
+                replace_all([gate, node], fused.sigmoid_gate, x, residual, offset)
                 break
 
 

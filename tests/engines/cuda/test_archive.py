@@ -108,6 +108,7 @@ def calls_of_width(width, dtype):
 
     x, row, image, vector = blank(1, 2, width), blank(width), blank(1, width, 1, 2), blank(1, 1, width)
     yield None, fused.add_bias, image, row, image, row
+    yield None, fused.sigmoid_gate, image, image, 0.5
     yield 8192, fused.norm_groups, image, row, None, 8, row, row, 1e-5, True
     yield 2048, fused.norm_channels, image, None, row, 1.0, 1e-5, True
     yield 8192, fused.norm_rows, x, x, row, row, 1e-5

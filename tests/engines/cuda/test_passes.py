@@ -326,6 +326,23 @@ def test_a_relu_is_fused_into_a_bias_add_with_no_other_user(body, left):
     assert calls["add_bias"] == 1 and calls["relu"] + calls["leaky_relu"] == left
 
 
+@pytest.mark.parametrize(
+    ("body", "count"),
+    [
+        (lambda x, y: (gate := x.sigmoid() - 0.5, (x + y) * gate), 1),
+        (lambda x, y: ((gate := torch.sigmoid(x) - 0.25) * 2, gate * (y + x)), 1),
+        (lambda x, y: (x.sigmoid() - 0.5) * (x + y.exp()), 0),
+        (lambda x, y: (x + y) * (0.5 - x.sigmoid()), 0),
+        (lambda x, y: (x + y) * torch.sub(x.sigmoid(), 0.5, alpha=2), 0),
+        (lambda x, y: (x + y) * ((x * y).sigmoid() - 0.5), 0),
+        (lambda x, y: (x + y[:, :1]) * (x.sigmoid() - 0.5), 0),
+    ],
+    ids=["SPAN's", "gate read first", "late residual", "reversed", "alpha", "another input", "broadcast"],
+)
+def test_a_sigmoid_gate_is_fused_with_its_residual_add(body, count):
+    assert fused_calls(body, draw(2, 8, 5, 6), draw(2, 8, 5, 6))["sigmoid_gate"] == count
+
+
 @pytest.mark.parametrize(("wanted", "casts"), [(torch.bfloat16, 0), (torch.float16, 1)])
 def test_an_rms_norm_loses_its_casts_only_if_they_cancel(wanted, casts):
     def function(x, gamma):
