@@ -35,8 +35,8 @@ class Policy:
     """Whether a module inside a block is worth a graph of its own when that block falls back."""
     check_modules: Callable[[Iterable[nn.Module]], Reason | None] = lambda modules: None
     """Returns why a block with these modules must not be recorded, or None. It may read only their attributes."""
-    any_size: bool = False
-    """Whether the blocks may be recorded with symbolic sizes, which requires that their code can be restarted."""
+    may_restart: bool = False
+    """Whether a block's code may be stopped and run again. Symbolic sizes and writes to inputs both require that."""
     ignores_training: Callable[[nn.Module], bool] = lambda module: False
     """Whether a module computes the same whatever its `training` flag says."""
     loader_state: frozenset[str] = frozenset()

@@ -122,7 +122,7 @@ class Accelerator:
             is_part=family.is_part,
             ignores_training=family.ignores_training,
             check_modules=attention.check_checkpoint_attention,
-            any_size=True,
+            may_restart=True,
             is_repeated=family.runs_every_step,
             loader_state=LOADER_STATE | family.labels,
             calls_layers=self.engine.calls_layers,

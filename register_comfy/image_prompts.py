@@ -138,7 +138,7 @@ def _projected(patch: Any, active: list[tuple[Any, dict[str, Any]]], device: tor
         layers, weight, mask = given[owner].ip_layers.to_kvs, given["weight"], given.get("mask")
         projections = [layers[f"{given['module_key']}_to_{kind}_ip"] for kind in "kv"]
         if not all(map(_is_linear, projections)):
-            raise Fallback("the adapter's projections are not plain products")
+            raise Fallback("the adapter's projections are not plain linear layers")
         alternatives = given.get("cond_alt") or {}
         tables += [projection._parameters for projection in projections]
         for embedding in (given["cond"], given["uncond"], *alternatives.values()):

@@ -30,7 +30,7 @@ class Attempt:
         self.call, self.weights = call, binding.bind(call.tensors)
         self._interceptor = Interceptor(call, binding.layers, context, parts_under)
         self.journal = Journal(call, self._interceptor, binding.guard, context)
-        self._may_restart = context.policy.any_size
+        self._may_restart = context.policy.may_restart
         self.inputs: list[Any] = [*call.tensors, *call.sizes]
         """The inputs in the caller's layout. The engine always gets these, so that it rounds alike on every call."""
         self.fault: Reason | None = None

@@ -116,7 +116,7 @@ class DeployableBlock:
         too often.
         """
         key = (self.context.engine, self.binding.structure, call.key)
-        if self.context.engine.any_size and self.context.policy.any_size:
+        if self.context.engine.any_size and self.context.policy.may_restart:
             yield (shared := cache.entries[key]), True
             if not any(call.meets(recording.assumptions) for recording in shared.recordings):
                 yield cache.entries[key, self.name], True  # The block may read its own index in the options.
@@ -228,7 +228,7 @@ class DeployableBlock:
         """Records one eager call. If the block is about to mutate an input, it restarts on a clone of that input."""
         call, policy = attempt.call, self.context.policy
         self._lay_out(attempt)
-        recorder = self.binding.recorder(call.tensors, call.sizes if any_size else None, may_restart=policy.any_size)
+        recorder = self.binding.recorder(call.tensors, call.sizes if any_size else None, may_restart=policy.may_restart)
         attributes = self.binding.guard.attributes
         weights, on_break = attributes.weights(), partial(recorder.graph_break, run=attempt.journal.reader())
 
@@ -249,7 +249,7 @@ class DeployableBlock:
                 ) from None
             written = (*written, write.position)
         finally:
-            if policy.any_size and not attempt.journal.block_was_edited:
+            if policy.may_restart and not attempt.journal.block_was_edited:
                 attributes.undo_own_edits(weights)  # Even an equal value may be a symbolic size.
         attempt.require_separate(written)
         return self._record_eager(attempt, any_size, written)

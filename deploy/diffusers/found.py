@@ -23,7 +23,7 @@ class FoundModel(Standalone):
             trust,
             is_block=lambda path, module: type(module) in blocks,
             is_part=has_code_and_layers,
-            any_size=True,
+            may_restart=True,
             is_repeated=is_repeated,
             weight_dicts=LORA_SCALES,
         )

@@ -17,7 +17,7 @@ from ..layout import stock_layout
 from ..model.proxy import Deployment, Kind, shallow
 from .parts import CONTROLNETS, LORA_SCALES, classify, trust
 
-_STOCK_LAYOUT = Policy(trust, any_size=True, weight_dicts=LORA_SCALES)
+_STOCK_LAYOUT = Policy(trust, may_restart=True, weight_dicts=LORA_SCALES)
 _CHANNELS_LAST = replace(_STOCK_LAYOUT, channels_last=True)
 
 

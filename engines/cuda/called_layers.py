@@ -29,7 +29,7 @@ In a mixed-precision checkpoint each block can have its own `Placement.kind`. Ev
 which drops every capture.
 """
 _NOT_CAPTURABLE = Note(
-    "kernels are launched one by one because a product or the attention cannot run in a CUDA graph",
+    "kernels are launched one by one because a GEMM or the attention cannot run in a CUDA graph",
     "Its quantised layers or the chosen attention allow only a part of the speed-up.",
     costs_speed=True,
 )

@@ -38,7 +38,7 @@ def engine(monkeypatch):
 @pytest.fixture
 def unchecked(engine, monkeypatch):
     monkeypatch.setattr(recording, "_CHECKED_SIZES", 1)
-    return lambda module: deployed(ready(module), engine, 1, any_size=True)
+    return lambda module: deployed(ready(module), engine, 1, may_restart=True)
 
 
 def assert_matches_eager(block, *inputs):
@@ -160,7 +160,7 @@ def test_mismatched_sizes_raise_torchs_error_and_keep_the_recording(unchecked):
 
 def test_check_at_a_second_size_catches_a_size_recorded_as_a_constant(engine):
     module = Around(lambda x, h: h * getattr(x.shape[2], "value", x.shape[2]))  # Bypasses symbolic tracking.
-    block = deployed(ready(module), engine, any_size=True)
+    block = deployed(ready(module), engine, may_restart=True)
     for side in (4, 8, 12):
         x = draw(1, 16, side, 4)
         assert distance(block(x), block.module(x)) < CLOSE

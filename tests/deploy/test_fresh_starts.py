@@ -49,7 +49,7 @@ def keeps_an_equal_size(self, x, notes):
     [keeps_a_frame, counts_and_then_writes, draws_and_then_hashes_a_size, edits_its_argument, keeps_an_equal_size],
 )
 def test_side_effects_happen_once_across_restarts(body):
-    ours = deployed(Block(body), CudaEngineOnCpu(), any_size=True)
+    ours = deployed(Block(body), CudaEngineOnCpu(), may_restart=True)
     stock, notes = copy.deepcopy(ours.module), ([], [])
     for call in range(3):
         results = []
@@ -72,7 +72,7 @@ def test_integer_and_slotted_object_arguments_are_symbolic():
         pair[0][:, :cut] *= frames.values.repeat_interleave(frames.count, 1)[:, :cut]
         return pair[0] + pair[1]
 
-    ours = deployed(Block(body), CudaEngineOnCpu(), any_size=True)
+    ours = deployed(Block(body), CudaEngineOnCpu(), may_restart=True)
     for count, cut in ((3, 4), (5, 7), (4, 3)):
         x, y, frames = draw(2, 2 * count, 8), draw(2, 2 * count, 8), Frames(draw(2, 2, 8), count)
         stock = x.clone()

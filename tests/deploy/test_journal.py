@@ -76,7 +76,7 @@ BODIES = [
 
 def run_against_stock(block, engine):
     stock = copy.deepcopy(block)
-    ours = deployed(block, engine, any_size=True, calls_layers=True, trust=Trust(Path(__file__)))
+    ours = deployed(block, engine, may_restart=True, calls_layers=True, trust=Trust(Path(__file__)))
     for tokens in (5, 5, 6, 4, 9, 9):
         x, foreign_layers.Linear.calls = draw(2, tokens, 8), 0
         with torch.inference_mode():
@@ -123,7 +123,7 @@ def test_hook_that_returns_the_same_constant_still_replays():
 def replaying_without_results(engine):
     """Returns a block that has replayed once, so that its next call frees its layers' results."""
     block = ready(Block(writes_into_a_result, returns))
-    ours, x = deployed(block, engine, any_size=True, calls_layers=True, trust=Trust(Path(__file__))), draw(2, 5, 8)
+    ours, x = deployed(block, engine, may_restart=True, calls_layers=True, trust=Trust(Path(__file__))), draw(2, 5, 8)
     with torch.inference_mode():
         ours(x)
     foreign_layers.Linear.calls = 0

@@ -23,7 +23,7 @@ class Function(nn.Module):
 
 
 def block_of(function):
-    return deployed(Function(function), CudaEngineOnCpu(), any_size=True)
+    return deployed(Function(function), CudaEngineOnCpu(), may_restart=True)
 
 
 def assert_matches_eager(function, lengths=(6, 6, 9, 12)):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from . import launch
-from .launch import Kernel, cdiv, has_fast_dot, power_of_two, require
+from .launch import Kernel, cdiv, has_fast_dot, heads_of, power_of_two, require
 from .long_attention import long_attention
 
 MAX_HEAD_DIM = 256
@@ -43,7 +43,7 @@ def attention(
     require(batch * heads < 2**16, "the batch is too large for the grid")
     out, padded = q.new_empty((batch, queries, heads, head_dim)), padded_head(head_dim)
     factor = (head_dim**-0.5 if scale is None else scale) * math.log2(math.e)
-    query, sources = _with_strides(q), (*_with_strides(k), *_with_strides(v), *_key_mask(mask, k))
+    query, sources = heads_of(q), (*heads_of(k), *heads_of(v), *_key_mask(mask, k))
     is_retry = kernel == "fp16" and keys > FEW_KEYS
     is_done = _accumulate_in_fp16(query, sources, out, factor) if is_retry else out.view(torch.uint8)
     _in_fp32(
@@ -82,11 +82,6 @@ def _accumulate_in_fp16(query: tuple[Any, ...], sources: tuple[Any, ...], out: T
             MASKED=is_masked, num_warps=4, num_stages=stages,
         )  # fmt: skip
     return is_done
-
-
-def _with_strides(x: Tensor) -> tuple[Any, ...]:
-    x = x if x.stride(3) == 1 else x.contiguous()
-    return x, *x.stride()[:3]
 
 
 def _key_mask(mask: Tensor | None, k: Tensor) -> tuple[Tensor, int, int]:

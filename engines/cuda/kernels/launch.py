@@ -133,3 +133,10 @@ def rows_of(x: Tensor) -> tuple[Tensor, int, int]:
     x = x if x.ndim == 3 else x.flatten(1, -2)
     x = x if x.stride(2) == 1 else x.contiguous()
     return x, x.stride(0), x.stride(1)
+
+
+def heads_of(x: Tensor) -> tuple[Any, ...]:
+    """Returns a 4D Q, K or V with an aligned address and a contiguous head dimension, and its other three strides."""
+    is_usable = x.stride(3) == 1 and x.data_ptr() % 16 == 0
+    x = x if is_usable else x.clone(memory_format=torch.contiguous_format)
+    return x, *x.stride()[:3]

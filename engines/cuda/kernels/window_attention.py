@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from . import launch
-from .launch import Kernel, cdiv, require
+from .launch import Kernel, cdiv, heads_of, require
 
 MAX_HEAD_DIM, _QUERIES = 32, 64
 _window_attention = Kernel("window_attention")
@@ -25,13 +25,7 @@ def window_attention(q: Tensor, k: Tensor, v: Tensor, scale: float, bias: Tensor
     out, bias = q.new_empty((windows, queries, heads, head_dim)), bias.contiguous()
     _window_attention(
         (windows * heads * cdiv(queries, _QUERIES), 1, 1),
-        *_with_strides(q), *_with_strides(k), *_with_strides(v), bias, bias if mask is None else mask.contiguous(), out,
+        *heads_of(q), *heads_of(k), *heads_of(v), bias, bias if mask is None else mask.contiguous(), out,
         masks, heads, queries, keys, head_dim, scale, PADDED=MAX_HEAD_DIM, num_stages=1,
     )  # fmt: skip
     return out.transpose(1, 2)
-
-
-def _with_strides(x: Tensor) -> tuple[Tensor | int, ...]:
-    is_usable = x.stride(3) == 1 and x.data_ptr() % 16 == 0
-    x = x if is_usable else x.clone(memory_format=torch.contiguous_format)
-    return x, *x.stride()[:3]
