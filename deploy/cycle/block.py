@@ -174,7 +174,7 @@ class DeployableBlock:
             attempt.require_separate(recording.written)
         eager = None
         if attempt.is_small and recording.is_due_for_a_check(attempt.call.shapes):
-            recording.tried.add(attempt.call.shapes)
+            recording.begin_check(attempt.inputs, attempt.call.shapes)
             with self.context.engine.eager_mode():
                 eager = self._eager(attempt, recording)
         try:

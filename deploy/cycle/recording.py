@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Hashable, Sequence
+from itertools import takewhile
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from ...engines.derived import DerivedWeights
 from ...graph.bindings import Bindings
 from ...graph.fallback import Fallback
 from ...graph.program import Break, Program, Subgraph
-from ...graph.sizes import Diverged, evaluate, free_shape
+from ...graph.sizes import Diverged, Formula, evaluate, free_shape
 from ...graph.spec import Spec
 from ...graph.tree import fill, flatten
 from ..call import OnBreak
@@ -45,8 +46,18 @@ class Recording:
 
     def is_due_for_a_check(self, shapes: Hashable) -> bool:
         """Returns whether to compare this call with eager. A second shape exposes a size recorded as a constant."""
-        unproven = self.program.any_size and self.checks < _CHECKED_SIZES and len(self.tried) < _MAX_TRIED_SIZES
-        return unproven and shapes not in self.tried
+        return self.program.any_size and self.checks < _CHECKED_SIZES and shapes not in self.tried
+
+    def begin_check(self, inputs: Sequence[Any], shapes: Hashable) -> None:
+        """Counts a check at `shapes`, or raises `Diverged` if its eager call would probably be wasted.
+
+        That is so if `inputs` violate a leading condition, or if many sizes have violated one inside a subgraph.
+        """
+        for condition in takewhile(lambda step: isinstance(step, Formula), self.program.steps):
+            evaluate(condition, inputs)
+        if len(self.tried) >= _MAX_TRIED_SIZES:
+            raise Diverged
+        self.tried.add(shapes)
 
 
 class Replay:

@@ -3,6 +3,7 @@
 The check at a second size is switched off, so that only the recorded conditions protect the result.
 """
 
+import itertools
 import math
 import random
 
@@ -53,6 +54,11 @@ def images(count):
     return [draw(draw_size(1, 3), 16, draw_size(3, 12), draw_size(3, 12)) for _ in range(count)]
 
 
+def grid_like(x):
+    axes = [torch.linspace(-1, 1, size, device=x.device, dtype=x.dtype) for size in x.shape[2:]]
+    return torch.stack(torch.meshgrid(*axes, indexing="ij"), -1).expand(x.shape[0], -1, -1, -1)
+
+
 ARITHMETIC = {
     "reshape": lambda x, h: h.reshape(h.shape[0], -1, h.size(2) * h.size(dim=3)) + 1,
     "view": lambda x, h: x.contiguous().view(x.shape[0], 16, x.shape[3], x.shape[2]) * 2,
@@ -63,6 +69,11 @@ ARITHMETIC = {
     "isinstance": lambda x, h: h * (2 if isinstance(x.shape[2], int) else 3),
     "einops": lambda x, h: rearrange(h, "b c h w -> b (h w) c") + 1,
     "product": lambda x, h: h.reshape(math.prod(h.shape[:2]), -1) + 1,
+    "gather": lambda x, h: x.gather(3, torch.arange(h.shape[3], device=h.device).expand(*x.shape[:3], -1)),
+    "index_select": lambda x, h: x.index_select(2, torch.arange(0, x.shape[2], 2, device=h.device)) + 1,
+    "log2": lambda x, h: torch.log2(h.abs() + x.shape[2]),
+    "fold": lambda x, h: F.fold(F.unfold(x, 3, padding=1), x.shape[2:], 3, padding=1),
+    "grid_sample on a meshgrid": lambda x, h: F.grid_sample(x, grid_like(h), align_corners=False),
     "a truncated quotient": lambda x, h: h * int(h.numel() / (x.shape[0] * h.shape[2] * h.shape[3] / 2)),
 }
 BRANCHES = {
@@ -156,6 +167,31 @@ def test_mismatched_sizes_raise_torchs_error_and_keep_the_recording(unchecked):
         block(draw(2, 16, 8, 8), draw(2, 16, 5, 4))
     assert_matches_eager(block, draw(2, 16, 6, 6), draw(2, 16, 3, 3))
     assert block.report.recordings == 1 and not block.report.fallbacks
+
+
+def test_a_size_that_takes_another_branch_runs_the_blocks_code_once(engine):
+    calls = itertools.count()
+
+    def body(x, h):
+        next(calls)
+        return h * len(x)
+
+    block = deployed(ready(Around(body)), engine, may_restart=True)
+    for batch in (1, 2, 3):
+        block(draw(batch, 16, 4, 4))
+    assert next(calls) == block.report.recordings == block.report.replays == 3
+
+
+@pytest.mark.parametrize(
+    "is_narrow", [lambda x, h: x.shape[3] < 5, lambda x, h: h.shape[3] < 3], ids=["input", "temporary"]
+)
+def test_a_size_recorded_as_a_constant_is_caught_after_many_sizes_that_did_not_fit(engine, is_narrow):
+    module = Around(lambda x, h: h * getattr(x.shape[2], "value", x.shape[2]) if is_narrow(x, h) else h + 1)
+    block = deployed(ready(module), engine, may_restart=True)
+    for size in [(4, 4), *((4, width) for width in range(5, 15)), (8, 4)]:
+        x = draw(1, 16, *size)
+        assert distance(block(x), block.module(x)) < CLOSE
+    assert block.report.replays >= 11
 
 
 def test_check_at_a_second_size_catches_a_size_recorded_as_a_constant(engine):
