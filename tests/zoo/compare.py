@@ -70,11 +70,12 @@ def compare(comfyui, name, form="", coding=prompts.decoding):
     # The references run first, because they make ComfyUI load the model again. Upscalers always run in fp32.
     is_rounded = form or (uses_half_precision() and name not in UPSCALERS)
     references = [_run_in_fp32(comfyui, prompt_for(shape)) if is_rounded else None for shape in (0, 1)]
+    network, stocks = uuid.uuid4().hex, [_run(comfyui, prompt_for(shape, form))[0] for shape in (0, 1)]
     errors, against_fp32, reports = [], [], []
-    for shape in (0, 1):
-        prompt = prompt_for(shape, form)
-        wanted, _ = _run(comfyui, prompt)
-        references[shape] = references[shape] or wanted
+    for shape, wanted in enumerate(stocks):
+        prompt, references[shape] = prompt_for(shape, form), references[shape] or wanted
+        # A new network, because a block that stores its sizes would look stateless after stock's run.
+        prompt["loader"]["inputs"]["again"] = network
         prompt["ours"] = {"class_type": _NODES[socket], "inputs": {socket: ["loader", 0], "engine": "cuda"}}
         prompt["base"]["inputs"][socket] = ["ours", 0]
         found, report = _run(comfyui, prompt)
