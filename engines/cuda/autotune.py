@@ -23,8 +23,8 @@ Timings = dict[str, float]
 """Maps each candidate to its time in milliseconds. The library's time is under `TORCH`."""
 
 _ROUNDS, _TOLERANCE = 3, 1e-2
-_HEAD_START = 1_000_000
-"""GPU clock cycles of delay before each timed call, which keep the CPU's launch overhead out of the timing."""
+_HEAD_STARTS = (1_000_000, 4_000_000, 16_000_000, 64_000_000)
+"""GPU clock cycles of delay before a timed call. The shortest that outlasts the CPU's launches is used."""
 
 
 @torch.inference_mode()
@@ -65,10 +65,15 @@ def _agrees(call: Callable[[], Any], wanted: list[Tensor], label: str) -> bool:
 
 
 def milliseconds(call: Callable[[], Any]) -> float:
+    """Returns the GPU time of `call`. All its kernels are queued before the first starts, so a slow CPU adds none."""
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    torch.cuda._sleep(_HEAD_START)
-    start.record()
-    call()
-    end.record()
-    end.synchronize()
+    for cycles in _HEAD_STARTS:
+        torch.cuda._sleep(cycles)
+        start.record()
+        call()
+        end.record()
+        was_queued_in_time = not start.query()
+        end.synchronize()
+        if was_queued_in_time:
+            break
     return start.elapsed_time(end)

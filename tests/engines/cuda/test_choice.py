@@ -1,5 +1,7 @@
 """The autotuner, its choices, and its cache on disk."""
 
+from unittest.mock import Mock
+
 import pytest
 import torch
 
@@ -154,6 +156,17 @@ def test_only_a_kernel_that_agrees_is_timed(kernel, monkeypatch):
     timings = autotune.time_candidates(tunables.ShapeClass(tunable, BF16), CPU)
     assert timings == {"torch": 6.0} | ({"ours": 2.0} if kernel is fused.geglu else {})
     assert torch.equal(torch.get_rng_state(), state)
+
+
+@pytest.mark.parametrize("launch_cycles, calls", [(500_000, 1), (3_000_000, 2), (40_000_000, 4)])
+def test_a_timing_leaves_out_the_time_that_a_slow_cpu_takes_to_launch(launch_cycles, calls, monkeypatch):
+    delays, event = [], Mock()
+    event.query = lambda: delays[-1] < launch_cycles
+    event.elapsed_time = lambda end: 0.25 + max(0, launch_cycles - delays[-1]) / 1e6
+    monkeypatch.setattr(torch.cuda, "_sleep", delays.append)
+    monkeypatch.setattr(torch.cuda, "Event", lambda enable_timing: event)
+    assert autotune.milliseconds(call := Mock()) == 0.25
+    assert call.call_count == calls
 
 
 @pytest.mark.parametrize("sms", [20, 170])
