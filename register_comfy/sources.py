@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import inspect
+import linecache
 import textwrap
 import weakref
 from types import CodeType, FunctionType, MethodType
@@ -29,10 +30,10 @@ _PURE_SOURCES = {
 @functools.cache
 def fingerprint(code: CodeType) -> str:
     """Returns a digest of a function's source, ignoring line endings and blank lines, or "" if there is no source."""
-    try:
-        lines = textwrap.dedent(inspect.getsource(code)).splitlines()
-    except OSError:
+    # `inspect.getsource` would resolve the path of every loaded module, which takes a tenth of a second in ComfyUI.
+    if not (rest := linecache.getlines(code.co_filename)[code.co_firstlineno - 1 :]):
         return ""
+    lines = textwrap.dedent("".join(inspect.getblock(rest))).splitlines()
     return hashlib.sha256("\n".join(filter(None, map(str.rstrip, lines))).encode()).hexdigest()[:16]
 
 
