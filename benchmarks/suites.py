@@ -216,8 +216,8 @@ SUITES: dict[str, dict[str, Workload]] = {
         "flux_q4k_512": _gguf("flux", "Q4_K", loras=1, side=512),
         "qwen_image_q4k": _gguf("qwen_image", "Q4_K"),
         "z_image_q4k": _gguf("z_image", "Q4_K"),
-        "wan_q4k": Workload("Wan as Q4_K", _wan_gguf, is_alone=True),
-        "sdxl_q8": Workload("SDXL as Q8_0", _sdxl_gguf, is_alone=True),
+        "wan_q4k": Workload("Wan as GGUF Q4_K", _wan_gguf, is_alone=True),
+        "sdxl_q8": Workload("SDXL as GGUF Q8_0", _sdxl_gguf, is_alone=True),
     },
     "streamed": {
         f"flux{form}_lora": Workload(
@@ -226,16 +226,23 @@ SUITES: dict[str, dict[str, Workload]] = {
         for form in ("_int8", "_fp8")
     },
     "vaes": {
-        "wan_picture": Workload("Wan VAE, 1024x1024", partial(_wan_vae, 1, 128, 128), is_alone=True),
-        "wan_video": Workload("Wan VAE, 17 frames of 832x480", partial(_wan_vae, 5, 60, 104), is_alone=True),
+        "wan_picture": Workload("Wan's VAE, 1024x1024", partial(_wan_vae, 1, 128, 128), is_alone=True),
+        "wan_video": Workload("Wan's VAE, 17 frames of 832x480", partial(_wan_vae, 5, 60, 104), is_alone=True),
         "seedvr2_picture": Workload("SeedVR2's VAE, 1024x1024", partial(_from_the_zoo, "seedvr2_vae"), is_alone=True),
         "seedvr2_video": Workload(
             "SeedVR2's VAE, 9 frames of 832x480", partial(_from_the_zoo, "seedvr2_vae", shape=1), is_alone=True
         ),
     },
     "found": {
-        name: Workload(name, partial(_from_the_zoo, name), is_alone=True)
-        for name in ("Krea2", "LTXAV", "MiniMaxH3", "WAN21_T2V", "wan22_vae", "ltx_vae")
+        name: Workload(title, partial(_from_the_zoo, name), is_alone=True)
+        for name, title in [
+            ("Krea2", "Krea 2"),
+            ("LTXAV", "LTX-2"),
+            ("MiniMaxH3", "MiniMax H3"),
+            ("WAN21_T2V", "Wan"),
+            ("wan22_vae", "Wan 2.2's VAE"),
+            ("ltx_vae", "LTX's VAE"),
+        ]
     },
     "upscalers": {
         name: Workload(title, partial(_upscale_with, "ESRGAN", side, frames), is_alone=True)
