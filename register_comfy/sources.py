@@ -31,6 +31,7 @@ _PURE_SOURCES = {
 def fingerprint(code: CodeType) -> str:
     """Returns a digest of a function's source, ignoring line endings and blank lines, or "" if there is no source."""
     # `inspect.getsource` would resolve the path of every loaded module, which takes a tenth of a second in ComfyUI.
+    linecache.checkcache(code.co_filename)
     if not (rest := linecache.getlines(code.co_filename)[code.co_firstlineno - 1 :]):
         return ""
     lines = textwrap.dedent("".join(inspect.getblock(rest))).splitlines()

@@ -114,4 +114,5 @@ def test_a_fingerprint_follows_the_source_but_not_its_line_endings(tmp_path):
         != of("b.py", "def f(x):\n    return x + 2\n")
     )
     assert of("longer.py", "a = 1\ndef f(x):\n    return x + 1\nb = 2\n") == unix
+    assert of("unix.py", "def f(x):\n    return x + 10\n") != unix  # A pack that is edited and reloaded.
     assert fingerprint(compile("x + 1", "<no file>", "eval")) == ""
